@@ -1,0 +1,76 @@
+"""The accuracy limit, and the float32 truth that it is measured against."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+LIMIT = 0.015
+LATENT_LIMIT = 0.03
+TIMES_PYTORCH = 4
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.error):
+            return "values that are not finite"
+        return f"a relative error of {self.error:.3g}, where the limit is {self.limit:.3g}"
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Relative L2 error. Infinite if either side is not finite, so that it passes no limit."""
+    if actual.shape != expected.shape:
+        return math.inf
+    expected = expected.float()
+    error = ((actual.float() - expected).norm() / expected.norm().clamp_min(1e-20)).item()
+    return error if math.isfinite(error) else math.inf
+
+
+def judge(actual: Sequence[Tensor], pytorch: Sequence[Tensor], truth: Sequence[Tensor], limit: float) -> Verdict:
+    """Hold `actual` to `limit`, or to a multiple of PyTorch's own error if that is more."""
+    own = max(map(relative_error, pytorch, truth))
+    allowed = max(limit, TIMES_PYTORCH * own) if math.isfinite(own) else limit
+    return Verdict(max(map(relative_error, actual, truth)), allowed)
+
+
+def check_call(actual: Tensor, forward: Callable[[Any], Tensor], inputs: Any, limit: float) -> Verdict:
+    """Compare the output of one network call with what the host's `forward` makes of the same inputs."""
+    pytorch = forward(tree_map(lambda leaf: leaf, inputs))
+    difference = relative_error(actual, pytorch)
+    # By the triangle inequality this much agreement meets the limit, whatever PyTorch's own error is.
+    if difference <= limit * (1 - 1 / TIMES_PYTORCH):
+        return Verdict(difference, limit)
+    return judge([actual], [pytorch], [in_float32(forward, inputs)], limit)
+
+
+def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call `function` in float32. Weights are widened one layer at a time, so no second model is needed."""
+    with _WidenWeights():
+        return function(*tree_map(_widen, inputs))
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class _WidenWeights(TorchFunctionMode):
+    LAYERS = (F.linear, F.conv2d, F.group_norm, F.layer_norm)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.LAYERS:
+            args, kwargs = tree_map(_widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))

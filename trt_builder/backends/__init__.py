@@ -1,0 +1,71 @@
+"""The backends that turn a part into something that runs, and which of them this machine has."""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ..errors import BackendUnavailable
+from ..store.manifest import Environment
+from . import tensorrt_library
+
+if TYPE_CHECKING:
+    import torch
+
+AUTO, TENSORRT, ONNXRUNTIME, TORCH = "auto", "tensorrt", "onnxruntime", "torch"
+NAMES = (AUTO, TENSORRT, ONNXRUNTIME, TORCH)
+INDUCTOR = "inductor"
+
+
+def implementation(way: str) -> ModuleType:
+    """The module that builds and loads the plans of `way`. It is imported only now."""
+    if way not in (TENSORRT, ONNXRUNTIME, INDUCTOR):
+        raise BackendUnavailable(f"This version of TRT Builder has no way called {way!r}. Update it.")
+    return importlib.import_module(f"{__name__}.{way}")
+
+
+def environment(backend: str, device: "torch.device", dtype: str) -> Environment:
+    """What `backend` would build for on `device`. `auto` takes the first backend that can run there."""
+    import torch
+
+    if backend not in NAMES:
+        raise BackendUnavailable(f"There is no backend {backend!r}. Choose one of: {', '.join(NAMES)}.")
+    if device.type not in ("cuda", "cpu") or (device.type == "cuda" and torch.version.cuda is None):
+        raise BackendUnavailable(f"The model runs on {device}, which is no NVIDIA card. Use it without TRT Builder.")
+    if backend == AUTO:
+        backend = ONNXRUNTIME if device.type == "cpu" else TORCH if tensorrt_problem() else TENSORRT
+    card = "cpu"
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        card = f"{properties.name} sm{properties.major}{properties.minor}"
+    return Environment(backend, _library(backend, device, dtype), card, sys.platform)
+
+
+def tensorrt_problem() -> str | None:
+    try:
+        tensorrt_library.library()
+    except BackendUnavailable as error:
+        return str(error)
+    return None
+
+
+def _library(backend: str, device: "torch.device", dtype: str) -> str:
+    if backend == TORCH:
+        return "torch"
+    if backend == TENSORRT:
+        trt = tensorrt_library.library()
+        if device.type != "cuda":
+            raise BackendUnavailable(
+                "TensorRT needs an NVIDIA GPU, and the model runs on the CPU. "
+                "Put the model on a GPU, or set the backend to 'auto'."
+            )
+        return f"{trt.__name__} {trt.__version__}"
+    if device.type != "cpu":
+        raise BackendUnavailable("The onnxruntime backend runs models on the CPU only. Set the backend to 'auto'.")
+    if dtype == "bfloat16":
+        raise BackendUnavailable("ONNX Runtime cannot run bfloat16 on the CPU. Load the model in float32.")
+    if importlib.util.find_spec("onnxruntime") is None:
+        command = tensorrt_library.install_command("onnxruntime")
+        raise BackendUnavailable(f"The model runs on the CPU, where engines need ONNX Runtime. Run: {command}")
+    return "onnxruntime"  # Its plans are plain ONNX, which any release loads.

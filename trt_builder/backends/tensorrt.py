@@ -1,0 +1,119 @@
+"""Building and running TensorRT plans, RTX or classic."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import BuildFailed, EngineError
+from ..store.manifest import Shapes
+from .plan import InputRanges, Kernel, operand_name
+from .tensorrt_library import is_rtx, library
+
+
+def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
+    """For the build process only. Without a GPU, TensorRT-RTX builds for all the cards that it lists."""
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if is_rtx() else "0"
+    from polygraphy.backend import trt as polygraphy
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    from .onnx_graph import specialise
+
+    G_LOGGER.module_severity = G_LOGGER.ERROR
+    profile = polygraphy.Profile()
+    for index, (low, usual, high) in enumerate(zip(ranges.low, ranges.usual, ranges.high, strict=True)):
+        profile.add(operand_name(index), low, usual, high)
+    timing_cache = None if is_rtx() else str(folder / "timing.bin")
+    if is_rtx():
+        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+
+        config = CreateConfigRTX(profiles=[profile], use_gpu=device.type == "cuda")
+    else:
+        config = polygraphy.CreateConfig(profiles=[profile], load_timing_cache=timing_cache)
+    try:
+        network = polygraphy.network_from_onnx_bytes(specialise(graph, ranges), strongly_typed=True)
+        return bytes(polygraphy.engine_bytes_from_network(network, config, save_timing_cache=timing_cache))
+    except PolygraphyException as error:
+        raise BuildFailed(f"TensorRT refused the graph: {error}") from error
+
+
+class LoadedPlan:
+    """Owns one deserialised plan. Scratch memory comes from PyTorch's allocator, for one call at a time."""
+
+    def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
+        trt = library()
+        self.runtime = trt.Runtime(_logger())
+        self.engine = _checked(self.runtime.deserialize_cuda_engine(plan), "load a plan")
+        self._settings: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        # TensorRT-RTX holds a bare pointer to its cache, so the reference must outlive every context.
+        self._cache: Any = None
+        if is_rtx():
+            self._settings = self.engine.create_runtime_config()
+            self._settings.set_execution_context_allocation_strategy(
+                trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            )
+            # Specialising would stall the first image of each size, or change kernels in the middle of it.
+            self._settings.dynamic_shapes_kernel_specialization_strategy = (
+                trt.DynamicShapesKernelSpecializationStrategy.NONE
+            )
+            self._cache = self._settings.create_runtime_cache()
+            if cache:
+                self._cache.deserialize(cache)  # If a new driver refuses it, the kernels are compiled again.
+            _checked(self._settings.set_runtime_cache(self._cache), "use its runtime cache")
+        self._latest: tuple[Shapes, Any] | None = None
+
+    def kernel(self, shapes: Shapes) -> Kernel:
+        # One context for each shape: a captured graph may depend on state that a change of shape rewrites.
+        if self._latest is None or self._latest[0] != shapes:
+            context = _checked(self.engine.create_execution_context(self._settings), "prepare a plan")
+            self._latest = shapes, context
+        return _Kernel(self, self._latest[1], shapes)
+
+    def cache(self) -> bytes | None:
+        return None if self._cache is None else bytes(_checked(self._cache.serialize(), "save its runtime cache"))
+
+    def __del__(self) -> None:
+        self._latest = None  # Contexts go before the cache, the engine and the runtime that they point to.
+        self._settings = self._cache = self.engine = None
+
+
+class _Kernel:
+    def __init__(self, plan: LoadedPlan, context: Any, shapes: Shapes) -> None:
+        self._context, self._plan = context, plan
+        engine = plan.engine
+        self._inputs = [operand_name(index) for index in range(len(shapes))]
+        for name, shape in zip(self._inputs, shapes, strict=True):
+            _checked(context.set_input_shape(name, shape), f"take shape {shape} for {name}")
+        names = sorted(set(map(engine.get_tensor_name, range(engine.num_io_tensors))) - set(self._inputs))
+        self._outputs = {name: tuple(context.get_tensor_shape(name)) for name in names}
+        self._scratch = min(context.update_device_memory_size_for_shapes(), engine.device_memory_size_v2)
+
+    def __call__(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        context, first = self._context, operands[0]
+        outputs = [first.new_empty(shape) for shape in self._outputs.values()]
+        for name, tensor in zip([*self._inputs, *self._outputs], [*operands, *outputs], strict=True):
+            _checked(context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        if self._scratch:
+            scratch = first.new_empty(self._scratch, dtype=torch.uint8)
+            context.set_device_memory(scratch.data_ptr(), self._scratch)
+        _checked(context.execute_async_v3(torch.cuda.current_stream(first.device).cuda_stream), "run a plan")
+        return outputs
+
+    def __del__(self) -> None:
+        self._context = None
+
+
+@functools.cache
+def _logger() -> Any:
+    return library().Logger(library().Logger.ERROR)
+
+
+def _checked(result: Any, action: str) -> Any:
+    if result is None or result is False:
+        raise EngineError(f"TensorRT could not {action}. Its own message is in the console.")
+    return result

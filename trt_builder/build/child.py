@@ -1,0 +1,65 @@
+"""The build process. It starts without torch, so that its export workers can load theirs at the same time."""
+
+import errno
+import json
+import os
+import traceback
+from pathlib import Path
+
+from ..backends import TORCH
+from ..errors import summary
+from ..records import from_plain
+from ..store import Store
+from ..store.workshop import Workshop
+from .exporters import Exporters
+from .link import Link
+from .request import BUILD, Request
+
+
+def main(order_file: Path) -> None:
+    link = Link(order_file.parent)
+    if hasattr(os, "nice"):
+        os.nice(5)  # The host's sampler is bound by the CPU, and comes first.
+    try:
+        order = json.loads(order_file.read_text(encoding="utf-8"))
+        _work(order["task"], from_plain(Request, order["request"]), Workshop(order_file.parent), link)
+    except Exception as error:
+        traceback.print_exc()
+        link.say(error=summary(error) + _remedy(error))
+    else:
+        link.say(done=True)
+    os._exit(0)
+
+
+def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
+    store, spec = Store(Path(request.home)), request.spec
+    # Another host may be at the same engine. Whoever comes second finds the work done.
+    with store.lock(f"{task}-{spec.name}"):
+        engine = store.find_intact(spec.name)
+        if (task == BUILD) == (engine is not None):
+            return
+        exporters = Exporters(request, store, workshop)
+        exported_before = any(e.graphs and e.spec.architecture.id == spec.architecture.id for e in store.engines())
+        if spec.environment.backend != TORCH and not exported_before:
+            exporters.start()
+
+        from .assemble import assemble
+        from .site import Site
+        from .tune import tune
+
+        link.progress("surveying the model", 0.05)
+        with Site.open(request, store, workshop, exporters) as site:
+            result = tune(site, engine, link) if engine else assemble(site, link)
+        # An engine that the user deleted while it was being tuned stays deleted.
+        if task == BUILD or store.find(spec.name):
+            store.publish(result, workshop)
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install TRT Builder's requirements.txt with the host's Python."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return ". Free some disk space, or set TRT_BUILDER_HOME to another disk."
+    if "out of memory" in str(error).lower():
+        return " Unload other models, or build for a smaller size or batch."
+    return ""

@@ -1,0 +1,172 @@
+"""The host's queue of builds. Tuning has a queue of its own, because it waits for the host and a build must not."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import BuildFailed, summary
+from ..host import Host
+from ..store import Manifest, Store
+from .process import POLL_SECONDS, Cancelled, Idleness, run_child
+from .request import BUILD, TUNE, Request, is_tunable
+
+QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
+
+log = logging.getLogger(__name__)
+
+
+class Job:
+    def __init__(self, task: str, request: Request, host: Host) -> None:
+        self.task, self.request, self.host = task, request, host
+        self.name = request.spec.name
+        self.state, self.stage, self.progress = QUEUED, "", 0.0
+        self.error: str | None = None
+        self.engine: Manifest | None = None
+        self.ended = threading.Event()
+        self.cancelled = threading.Event()
+        self._listeners: dict[object, Callable[[Job], None]] = {}
+
+    def listen(self, key: object, listener: Callable[["Job"], None]) -> None:
+        """Call `listener` now, and from the job's thread at each change. It replaces any of the same key."""
+        self._listeners[key] = listener
+        listener(self)
+
+    def update(self, state: str, stage: str = "", progress: float = 1.0) -> None:
+        self.state, self.stage, self.progress = state, stage, progress
+        for listener in list(self._listeners.values()):
+            try:
+                listener(self)
+            except Exception:
+                log.exception("TRT Builder could not show a job's progress")
+        if state not in (QUEUED, RUNNING):
+            self.ended.set()
+
+    def wait(self, poll: Callable[["Job"], None] = lambda job: None) -> Manifest:
+        """Block until the engine is stored. Whatever `poll` or Ctrl-C raises cancels the job."""
+        try:
+            while not self.ended.wait(0.1):
+                poll(self)
+        except BaseException:
+            self.cancel()
+            raise
+        if self.engine is None:
+            raise BuildFailed(str(self))
+        return self.engine
+
+    def cancel(self) -> None:
+        """Returns once the build process is gone and its files with it."""
+        self.cancelled.set()
+        if self.state == RUNNING:
+            self.ended.wait()
+
+    @property
+    def is_pending(self) -> bool:
+        return self.state in (QUEUED, RUNNING) and not self.cancelled.is_set()
+
+    def __str__(self) -> str:
+        action = f"{'Building' if self.task == BUILD else 'Tuning'} {self.name}"
+        if self.state == DONE and self.engine:
+            speedup = self.engine.speedup
+            tuned = f" Tuned: its blocks are {speedup:.2f}x as fast as PyTorch's." if speedup else ""
+            return f"{self.name} is ready. It covers {self.request.spec.profile}.{tuned}"
+        if self.state == FAILED:
+            return f"{action} failed. {self.error}"
+        if self.state == RUNNING:
+            return f"{action}: {self.stage} ({self.progress:.0%})"
+        return f"{action} is {self.state}."
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self.failures = 0
+        """How many builds have ended without an engine."""
+        self._lock = threading.RLock()
+        self._jobs: dict[tuple[str, str, str], Job] = {}
+        self._queues: dict[str, queue.SimpleQueue[Job]] = {}
+
+    def build(self, request: Request, host: Host) -> Job:
+        """The job that builds this engine. It has ended already if the store has the engine."""
+        with self._lock:
+            job = self._jobs.get(_key(BUILD, request))
+            if job and job.is_pending:
+                return job
+            job = self._jobs[_key(BUILD, request)] = Job(BUILD, request, host)
+            job.engine = Store(Path(request.home)).find_intact(job.name)
+            if job.engine:
+                job.update(DONE)
+            else:
+                self._jobs.pop(_key(TUNE, request), None)
+                self._enqueue(job)
+            return job
+
+    def tune(self, request: Request, host: Host) -> Job:
+        """Each engine gets one try at tuning in the life of the host."""
+        with self._lock:
+            if _key(TUNE, request) not in self._jobs:
+                job = self._jobs[_key(TUNE, request)] = Job(TUNE, request, host)
+                self._enqueue(job)
+            return self._jobs[_key(TUNE, request)]
+
+    def all(self) -> list[Job]:
+        with self._lock:
+            return list(self._jobs.values())
+
+    def pending(self, store: Store) -> list[Job]:
+        return [job for job in self.all() if job.task == BUILD and job.is_pending and job.request.home == str(store.home)]
+
+    def cancel_all(self, store: Store) -> None:
+        for job in self.all():
+            if job.request.home == str(store.home):
+                job.cancel()
+
+    def failure(self, request: Request) -> str | None:
+        job = self._jobs.get(_key(BUILD, request))
+        return str(job) if job and job.state == FAILED else None
+
+    def _enqueue(self, job: Job) -> None:
+        if job.task not in self._queues:
+            jobs = self._queues[job.task] = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(jobs,), name=f"trt-builder-{job.task}", daemon=True).start()
+        self._queues[job.task].put(job)
+
+    def _serve(self, jobs: "queue.SimpleQueue[Job]") -> None:
+        while True:
+            job = jobs.get()
+            try:
+                self._run(job)
+                state = DONE
+            except Cancelled:
+                state = CANCELLED
+            except Exception as error:
+                state, job.error = FAILED, summary(error)
+            self.failures += job.task == BUILD and state != DONE
+            job.update(state)
+            log.log(logging.ERROR if state == FAILED else logging.INFO, "TRT Builder: %s", job)
+
+    def _run(self, job: Job) -> None:
+        def busy() -> bool:
+            return job.host.busy() or any(other.task == BUILD and other.is_pending for other in self.all())
+
+        idleness = Idleness(busy)
+        # The process holds VRAM, so it does not even start while it could only wait.
+        while job.task == TUNE and not idleness.poll() and not job.cancelled.is_set():
+            time.sleep(POLL_SECONDS)
+        if job.cancelled.is_set():
+            raise Cancelled
+        job.update(RUNNING, "starting", 0.0)
+        run_child(job.task, job.request, lambda stage, done: job.update(RUNNING, stage, done), job.cancelled, idleness)
+        job.engine = Store(Path(job.request.home)).find(job.name)
+        if job.engine is None:
+            raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
+        if job.task == BUILD and is_tunable(job.request.spec):
+            self.tune(job.request, job.host)
+
+
+def _key(task: str, request: Request) -> tuple[str, str, str]:
+    return task, request.home, request.spec.name
+
+
+JOBS = Jobs()

@@ -1,0 +1,20 @@
+"""The script that the build process runs. Its export workers import it too, to find the package."""
+
+import importlib
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+# The host's path finds the host, and replaces this folder, whose modules could shadow others.
+sys.path[:] = json.loads(os.environ["TRT_BUILDER_SYS_PATH"])
+
+# The pack's root must stay off the path, so the package is loaded by its location.
+_spec = importlib.util.spec_from_file_location("trt_builder", Path(__file__).parents[1] / "__init__.py")
+assert _spec and _spec.loader
+sys.modules["trt_builder"] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(sys.modules["trt_builder"])
+
+if __name__ == "__main__":
+    importlib.import_module("trt_builder.build.child").main(Path(sys.argv[1]))

@@ -1,0 +1,130 @@
+"""The host's side of the build process: start it, relay what it says, and see that nothing of it remains."""
+
+import json
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from ..errors import BuildFailed
+from ..records import to_json
+from ..store import Store
+from .request import Request
+
+POLL_SECONDS = 0.05
+QUIET_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Idleness:
+    """Tells whether the host is idle, and whether it was all along between two moments."""
+
+    def __init__(self, busy: Callable[[], bool]) -> None:
+        self._busy = busy
+        self.last_busy = time.monotonic()
+
+    def poll(self) -> bool:
+        if self._busy():
+            self.last_busy = time.monotonic()
+        return time.monotonic() - self.last_busy >= QUIET_SECONDS
+
+
+def run_child(
+    task: str, request: Request, progress: Callable[[str, float], None], cancelled: threading.Event, idleness: Idleness
+) -> None:
+    try:
+        with Store(Path(request.home)).workshop() as workshop:
+            order, output = workshop.folder / "order.json", workshop.folder / "output.log"
+            order.write_text(to_json({"task": task, "request": request}), encoding="utf-8")
+            with output.open("wb") as errors:
+                child = _start(order, errors)
+            try:
+                last_word = _converse(child, progress, cancelled, idleness)
+            finally:
+                _end(child)
+            if "done" not in last_word:
+                raise _failure(last_word, child.returncode, output.read_text(encoding="utf-8", errors="replace"))
+    except OSError as error:
+        raise BuildFailed(
+            f"The store at {request.home} cannot be written ({error.strerror}). "
+            "Make room or grant access, or set TRT_BUILDER_HOME to another folder."
+        ) from error
+
+
+def _start(order: Path, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+    environment = dict(os.environ, PYTHONUTF8="1", TRT_BUILDER_SYS_PATH=json.dumps([str(path) for path in sys.path]))
+    # Checks allocate and free tensors of many sizes, which PyTorch's own allocator gives back on request.
+    environment.pop("PYTORCH_CUDA_ALLOC_CONF", None)
+    # Not multiprocessing: spawn would run the host's main again, and fork breaks CUDA.
+    command = [sys.executable, str(Path(__file__).with_name("launch.py")), str(order)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment)
+
+
+def _converse(
+    child: Any, progress: Callable[[str, float], None], cancelled: threading.Event, idleness: Idleness
+) -> dict[str, Any]:
+    messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_read, args=(child.stdout, messages), daemon=True).start()
+    wants_idle = False
+    while not cancelled.is_set():
+        if idleness.poll() and wants_idle:
+            wants_idle = False
+            with suppress(OSError):
+                child.stdin.write(f"{idleness.last_busy}\n".encode())
+                child.stdin.flush()
+        try:
+            message = messages.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            continue
+        if "stage" in message:
+            progress(message["stage"], message["progress"])
+        elif "wants_idle" in message:
+            wants_idle = True
+        else:
+            if not message:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(5)
+            return message
+    raise Cancelled
+
+
+def _read(lines: IO[bytes], messages: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    with lines:
+        for line in lines:
+            if line.startswith(b'{"'):  # A sitecustomize may print before the child takes over its output.
+                with suppress(ValueError):
+                    messages.put(json.loads(line))
+    messages.put({})
+
+
+def _end(child: Any) -> None:
+    """Its export workers watch it, and follow at once."""
+    child.kill()
+    child.wait()
+    with suppress(OSError):
+        child.stdin.close()
+
+
+def _failure(last_word: dict[str, Any], code: int, output: str) -> BuildFailed:
+    log.info("TRT Builder: the build process wrote:\n%s", output[-6000:])
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    if "error" in last_word:
+        native = [line for line in lines if line.startswith(("[E]", "[TRT] [E]"))]
+        return BuildFailed(" ".join([last_word["error"], *native[:1]]))
+    said = f" Its last words: {lines[-1][:300]}" if lines else ""
+    return BuildFailed(
+        f"The build process died with exit code {code}. Check that memory is free, "
+        f"and that TensorRT is built for the same CUDA as PyTorch.{said}"
+    )

@@ -1,0 +1,30 @@
+"""What the build process is told. It gets no weights."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..backends import ONNXRUNTIME
+from ..host import Host
+from ..store import Spec, Store
+
+if TYPE_CHECKING:
+    import torch
+
+BUILD, TUNE = "build", "tune"
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    home: str
+    device: str
+    host_settings: dict[str, str]
+
+    @classmethod
+    def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":
+        return cls(spec, str(store.home), str(device), host.settings)
+
+
+def is_tunable(spec: Spec) -> bool:
+    """ONNX Runtime is there to run the graphs without a GPU, not to be fast, so its plans are always used."""
+    return spec.environment.backend != ONNXRUNTIME and not spec.whole_blocks

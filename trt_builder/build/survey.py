@@ -1,0 +1,116 @@
+"""Which parts a network runs, and at which shapes. It calls the host's own forward on the meta device."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..backends.plan import shapes_of
+from ..families.family import Family
+from ..families.parts import Part, Run, Tensors
+from ..profiles import CallShape
+from ..runtime.attach import attached
+from ..store import Spec
+from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, Shapes
+
+# Tracing fixes any axis of length 1. These sizes avoid that at every level, and differ from each other.
+EXPORT_CALL = CallShape(batch=2, width=8 * 64 * 3, height=8 * 64 * 5, tokens=77)
+
+
+@dataclass(frozen=True)
+class Use:
+    kind: str
+    block: str
+    part: str
+    shapes: Shapes
+    optional: bool = False
+    """It spans a whole block, whose smaller parts follow."""
+
+
+@dataclass
+class BlockCall:
+    """The arguments of one block, with meta tensors, and how many blocks of its kind get the like."""
+
+    block: str
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    count: int = 0
+
+
+class Survey(Run):
+    def __init__(self, network: nn.Module, family: Family, forward: Callable[[CallShape], Any]) -> None:
+        self._family, self._forward = family, forward
+        self._paths = {block: path for path, block in family.find_blocks(network).items()}
+        self.kinds = {block: family.kind(block) for block in self._paths}
+        self._results: dict[tuple[str, str, Shapes], Tensors] = {}
+        self._uses: list[Use] = []
+
+    def uses(self, call: CallShape) -> list[Use]:
+        """In the order of their use, which is the same for every call."""
+        self._uses = []
+        with attached(self, self._family, self._paths):
+            self._forward(call)
+        return self._uses
+
+    def choices(self, spec: Spec) -> list[Choice]:
+        """One for each part at its exact shapes, and one for its range. None has a plan yet."""
+        corners = [self.uses(call) for call in (spec.profile.smallest_call, spec.call, spec.profile.largest_call)]
+        first: dict[tuple[Any, ...], Use] = {}
+        counts: Counter[tuple[Any, ...]] = Counter()
+        for low, use, high in zip(*corners, strict=True):
+            spans = {(use.shapes, use.shapes)}
+            if not use.optional and use.part != ATTENTION:
+                spans.add((low.shapes, high.shapes))
+            for span in sorted(spans):
+                key = use.kind, use.part, use.shapes, *span
+                first.setdefault(key, use)
+                counts[key] += 1
+        choices = [
+            Choice(use.kind, use.block, use.part, key[3], use.shapes, key[4], counts[key], _default_way(use))
+            for key, use in first.items()
+        ]
+        return sorted(choices, key=lambda choice: not choice.exact)
+
+    def block_calls(self, call: CallShape) -> list[BlockCall]:
+        calls: dict[tuple[str, Shapes], BlockCall] = {}
+
+        def record(block: nn.Module, *arguments: Any) -> None:
+            key = self.kinds[block], shapes_of([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
+            calls.setdefault(key, BlockCall(self._paths[block], tree_map(lambda leaf: leaf, arguments))).count += 1
+
+        hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in self._paths]
+        self.uses(call)
+        for hook in hooks:
+            hook.remove()
+        return list(calls.values())
+
+    def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
+        use = self._record(block, part.name, inputs)
+        key = use.kind, use.part, use.shapes
+        if key not in self._results:
+            self._results[key] = part.function(block, *inputs)
+        return self._results[key]
+
+    def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
+        self._record(block, part.name, inputs, optional=True)
+        return False
+
+    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        self._record(block, ATTENTION, (q, k, v))
+        return q
+
+    def from_prompt(self, layer: Any, prompt: Tensor) -> Tensor:
+        return torch.empty(*prompt.shape[:-1], layer.out_features, dtype=prompt.dtype, device="meta")
+
+    from_time = from_prompt
+
+    def _record(self, block: nn.Module, part: str, inputs: Tensors, optional: bool = False) -> Use:
+        self._uses.append(Use(self.kinds[block], self._paths[block], part, shapes_of(inputs), optional))
+        return self._uses[-1]
+
+
+def _default_way(use: Use) -> str:
+    return IN_PARTS if use.optional else PYTORCH

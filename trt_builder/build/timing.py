@@ -1,0 +1,47 @@
+"""How long some work takes on the device, as it would inside the network's CUDA graph."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..runtime.graphs import capture
+
+RUNS_PER_SAMPLE = 8
+SAMPLES = 7
+# More than any card's L2 cache. In the network, each block meets its weights cold.
+COLD_BYTES = 128 << 20
+
+
+def copies_for(weight_bytes: int) -> int:
+    """How many copies of some weights to take turns with."""
+    return min(RUNS_PER_SAMPLE, COLD_BYTES // max(weight_bytes, 1) + 1)
+
+
+def median_ms(turns: Sequence[Callable[[], Any]], device: torch.device) -> float:
+    """The time of one of `turns`, which all do the same work."""
+
+    def work() -> None:
+        for index in range(RUNS_PER_SAMPLE):
+            turns[index % len(turns)]()
+
+    turns[0]()
+    replay = capture(work, device)
+    replay()
+    return statistics.median(elapsed_ms(replay, device) for _ in range(SAMPLES)) / RUNS_PER_SAMPLE
+
+
+def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
+    if device.type != "cuda":
+        started = time.perf_counter()
+        work()
+        return (time.perf_counter() - started) * 1000
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()  # With the card already busy, the launch of the timed work is hidden.
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)

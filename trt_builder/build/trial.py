@@ -1,0 +1,57 @@
+"""Trying the ways to run one part, on seeded weights and inputs."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import accuracy
+from ..backends.attention import Attention
+from ..backends.plan import Plan, shapes_of
+from ..families.parts import attend
+from ..seeded import seeded_tensor
+from ..store.manifest import ATTENTION, Choice, Shapes
+from .site import Site
+from .timing import copies_for, median_ms
+
+Way = Callable[[Any], Sequence[Tensor]]
+"""Runs the part on the trial's inputs, with the weights of the block that it is given."""
+
+
+class Trial:
+    def __init__(self, site: Site, choice: Choice, shapes: Shapes) -> None:
+        self._site, self._part = site, None if choice.part == ATTENTION else site.family.part(choice.part)
+        self._block = site.seeded_block(choice.block)
+        self._inputs = [seeded_tensor(shape, site.dtype, site.device, seed) for seed, shape in enumerate(shapes, 1)]
+        self._own = self.in_pytorch(self._block)
+        self._truth = accuracy.in_float32(functools.partial(self._function, self._block), *self._inputs)
+
+    def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
+        return self._function(block, *self._inputs)
+
+    def on_plan(self, plan: Plan) -> Way:
+        part = self._part
+        assert part is not None
+        kernel = plan.kernel(shapes_of(part.operands(self._block, self._inputs)))
+        return lambda block: kernel(part.operands(block, self._inputs))
+
+    def with_attention(self, attention: Attention) -> Way:
+        q, k, v = self._inputs
+        return lambda block: [attention(q, k, v, block.attn1.heads)]
+
+    def check(self, way: Way) -> accuracy.Verdict:
+        return accuracy.judge(way(self._block), self._own, self._truth, accuracy.LIMIT)
+
+    def time(self, way: Way) -> float:
+        weights = self._part.weights(self._block).values() if self._part else ()
+        count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
+        blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
+        return median_ms([functools.partial(way, block) for block in blocks], self._site.device)
+
+    def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
+        if self._part:
+            return self._part.function(block, *inputs)
+        q, k, v = inputs
+        return [attend(q, k, v, block.attn1.heads)]

@@ -1,0 +1,87 @@
+"""The `trt-builder` command."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from . import __version__, backends
+from .bench import options as bench_options
+from .errors import summary
+from .listing import as_text, listing
+from .records import to_json
+from .store import Store
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        # Standard output carries the result alone, whatever a library prints.
+        with contextlib.redirect_stdout(sys.stderr):
+            data, text = options.command(options)
+    except KeyboardInterrupt:
+        print("trt-builder: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if options.traceback:
+            raise
+        print(f"trt-builder: {summary(error)}", file=sys.stderr)
+        return 1
+    print(to_json(data, indent=2) if options.json else text)
+    return 0
+
+
+def _demo(options: argparse.Namespace) -> tuple[Any, str]:
+    print("Making a small UNet, exporting its blocks and building an engine. This takes about a minute.")
+    from .demo import run_demo
+
+    result = run_demo(options.backend)
+    return result, str(result)
+
+
+def _list(options: argparse.Namespace) -> tuple[Any, str]:
+    found = listing(_store(options))
+    return found, as_text(found, options.choices)
+
+
+def _remove(options: argparse.Namespace) -> tuple[Any, str]:
+    _store(options).remove(options.engine)
+    return {"removed": options.engine}, f"Removed {options.engine}."
+
+
+def _bench(options: argparse.Namespace) -> tuple[Any, str]:
+    from .bench.run import run_bench
+    from .bench.table import as_table
+
+    result = run_bench(bench_options.from_arguments(options))
+    return result, as_table(result)
+
+
+def _store(options: argparse.Namespace) -> Store:
+    return Store(options.store) if options.store else Store.default()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="trt-builder", description="TensorRT engines for diffusion models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Any, purpose: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+        subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
+        subparser.set_defaults(command=command)
+        return subparser
+
+    demo = add("demo", _demo, "build an engine for a small seeded UNet, and run it beside PyTorch")
+    demo.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
+    show = add("list", _list, "list the engines in the store")
+    show.add_argument("--choices", action="store_true", help="show how each part runs, and its timings")
+    remove = add("remove", _remove, "delete an engine, and the files that no other engine uses")
+    remove.add_argument("engine", help="its name, as `list` shows it")
+    for subparser in (show, remove):
+        subparser.add_argument("--store", type=Path, metavar="FOLDER", help="in place of the default store")
+    bench_options.add_arguments(add("bench", _bench, "time a full-size model in ComfyUI, beside its baselines"))
+    return parser

@@ -1,0 +1,41 @@
+"""Errors meant for the user. Each message names the cause and the remedy."""
+
+
+class TRTBuilderError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class BadProfile(TRTBuilderError, ValueError):
+    """No engine can be built for these ranges."""
+
+
+class UnsupportedModel(TRTBuilderError):
+    """The model belongs to no supported family, or is stored in a form that cannot be bound."""
+
+
+class BackendUnavailable(TRTBuilderError):
+    """The backend cannot run this model on this machine."""
+
+
+class BuildFailed(TRTBuilderError):
+    """A build ended without an engine."""
+
+
+class NoEngineFits(TRTBuilderError):
+    """No engine in the store serves the request."""
+
+
+class EngineError(TRTBuilderError):
+    """An engine could not be read, loaded or run."""
+
+
+class NotFinite(TRTBuilderError):
+    """An engine returned NaN or infinity in the middle of an image."""
+
+
+def summary(error: BaseException) -> str:
+    """One line that says what went wrong, for errors of any origin."""
+    if isinstance(error, TRTBuilderError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:400]}"

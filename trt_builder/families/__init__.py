@@ -1,0 +1,6 @@
+"""For each family of models: which blocks it has, and how each is run."""
+
+from .diffusers_unet import DIFFUSERS_UNET
+from .ldm_unet import LDM_UNET
+
+FAMILIES = {family.name: family for family in (LDM_UNET, DIFFUSERS_UNET)}

@@ -1,0 +1,72 @@
+"""How a family of models is described."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..records import digest
+from .parts import Part
+
+
+@dataclass(frozen=True)
+class Block:
+    """One class of the host's blocks."""
+
+    forward: Callable[..., Any]
+    """(run, block, *the host's arguments): what the host's forward computes, in terms of parts."""
+    accepts: Callable[[Any], bool] = lambda block: True
+    """Whether `forward` is right for a block of this configuration."""
+    time_layer: Callable[[Any], nn.Module] | None = None
+    """The layer that `forward` passes to `Run.from_time`."""
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    blocks: dict[str, Block]
+    """By the name of the host's class."""
+    parts: tuple[Part, ...]
+    settings: tuple[str, ...]
+    """Attributes that change what a block or a layer computes, beyond those that torch's layers declare."""
+
+    def part(self, name: str) -> Part:
+        return next(part for part in self.parts if part.name == name)
+
+    def block(self, module: nn.Module) -> Block | None:
+        return self.blocks.get(type(module).__name__)
+
+    def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
+        """The blocks that this family can run, by path. One may lie inside another."""
+        return {
+            path: module
+            for path, module in network.named_modules()
+            if (block := self.block(module)) and block.accepts(module)
+        }
+
+    def layers(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+        """`module` and all below it, without the blocks nested in it."""
+        yield path, module
+        for name, child in module.named_children():
+            if not self.block(child):
+                yield from self.layers(child, f"{path}.{name}")
+
+    def kind(self, block: nn.Module) -> str:
+        """An id shared by all blocks that compute the same function of their inputs and weights."""
+        return digest(self.name, [(path, self._describe(layer)) for path, layer in self.layers(block)])
+
+    def _describe(self, layer: nn.Module) -> list[Any]:
+        names = (*getattr(layer, "__constants__", ()), *self.settings)
+        state = vars(layer)
+        return [
+            type(layer).__qualname__,
+            {name: _plain(state[name]) for name in names if name in state},
+            {name: (weight.shape, str(weight.dtype)) for name, weight in layer.named_parameters(recurse=False)},
+        ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float | str | None) else type(value).__qualname__

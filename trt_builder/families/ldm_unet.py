@@ -1,0 +1,65 @@
+"""The UNet of SD 1.x, SD 2.x, SDXL and its refiner, in the `ldm` layout that ComfyUI uses."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import resampling, spatial_transformer
+from .family import Block, Family
+from .parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
+
+
+def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
+    return (nhwc(own_forward(stand_in(block, emb_layers=nn.Identity()), nchw(x), time)),)
+
+
+def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
+    return (nhwc(own_forward(block, nchw(x), output_shape=(0, 0, *like.shape[:2]))),)
+
+
+RESIDUAL = Part("residual", _residual_part, ("in_layers", "out_layers", "skip_connection"))
+UPSAMPLE = Part("upsample", _upsample_part, ("conv",))
+
+
+def _time_layer(block: Any) -> nn.Module:
+    return block.emb_layers[1]
+
+
+def _residual(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensor:
+    return nchw(run.part(RESIDUAL, block, nhwc(x), run.from_time(_time_layer(block), emb))[0])
+
+
+def _upsample(run: Run, block: Any, x: Tensor, output_shape: Any = None) -> Tensor:
+    return resampling.upsample(run, UPSAMPLE, block, x, output_shape and output_shape[2:])
+
+
+def _transformer(run: Run, block: Any, x: Tensor, context: Tensor, transformer_options: dict[str, Any]) -> Tensor:
+    def call(index: int, inner: Any, tokens: Tensor) -> Tensor:
+        transformer_options["block_index"] = index
+        return inner(tokens, context=context, transformer_options=transformer_options)
+
+    transformer_options["activations_shape"] = list(x.shape)
+    return spatial_transformer.transformer(run, block, x, call)
+
+
+def _transformer_block(run: Run, block: Any, x: Tensor, context: Tensor, transformer_options: Any = None) -> Tensor:
+    return spatial_transformer.transformer_block(run, block, x, context)
+
+
+def _is_plain_transformer_block(block: Any) -> bool:
+    unusual = block.ff_in or block.disable_self_attn or block.switch_temporal_ca_to_sa
+    return block.is_res and block.attn2 is not None and not unusual
+
+
+LDM_UNET = Family(
+    name="ldm-unet",
+    blocks={
+        "ResBlock": Block(_residual, lambda block: not (block.updown or block.skip_t_emb), _time_layer),
+        "SpatialTransformer": Block(_transformer),
+        "BasicTransformerBlock": Block(_transformer_block, _is_plain_transformer_block),
+        "Downsample": Block(resampling.downsample, lambda block: block.use_conv),
+        "Upsample": Block(_upsample, lambda block: block.use_conv),
+    },
+    parts=(RESIDUAL, UPSAMPLE, resampling.DOWNSAMPLE, *spatial_transformer.PARTS),
+    settings=("heads", "use_scale_shift_norm", "exchange_temb_dims", "use_linear", "dims"),
+)

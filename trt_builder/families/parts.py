@@ -1,0 +1,116 @@
+"""The pieces that a block is run in."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Tensors = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A pure function of a block's layers and some tensors. One plan computes one part.
+
+    Inputs and outputs are contiguous with channels last. Every axis but the last may vary from call to call.
+    """
+
+    name: str
+    function: Callable[..., Tensors]
+    """(block, *tensors) to outputs."""
+    layers: tuple[str, ...]
+    """The layers whose parameters it reads. A block may lack some of them."""
+
+    def weights(self, block: nn.Module) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        for path in self.layers:
+            layer = functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), block)
+            if isinstance(layer, nn.Module):
+                weights.update(layer.named_parameters(path))
+        return weights
+
+    def operands(self, block: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """All that a plan reads, in order: the inputs, then views of the block's own weights."""
+        weights = self.weights(block).values()
+        return [*inputs, *(nhwc(weight) if weight.ndim == 4 else weight for weight in weights)]
+
+
+class WeightFree(nn.Module):
+    """A part as a function of its operands. It owns no parameter, so none can end up in a plan."""
+
+    def __init__(self, part: Part, block: nn.Module) -> None:
+        super().__init__()
+        self.names = list(part.weights(block))
+        self.hidden = (_Applied(part, block),)
+
+    def forward(self, *operands: Tensor) -> Tensors:
+        count = len(operands) - len(self.names)
+        weights = {
+            f"block.{name}": nchw(weight) if weight.ndim == 4 else weight
+            for name, weight in zip(self.names, operands[count:], strict=True)
+        }
+        outputs = torch.func.functional_call(self.hidden[0], weights, operands[:count])
+        return tuple(output.contiguous() for output in outputs)
+
+
+class _Applied(nn.Module):
+    def __init__(self, part: Part, block: nn.Module) -> None:
+        super().__init__()
+        self.part, self.block = part, block
+
+    def forward(self, *inputs: Tensor) -> Tensors:
+        return self.part.function(self.block, *inputs)
+
+
+class Run:
+    """What a block's replacement calls to get its work done. This base class does it all in plain PyTorch."""
+
+    def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
+        return part.function(block, *inputs)
+
+    def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
+        """Whether to run `part`, which spans the whole block, in place of the block's smaller parts."""
+        return False
+
+    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, heads)
+
+    def from_prompt(self, layer: nn.Module, prompt: Tensor) -> Tensor:
+        """`layer(prompt)`, which need not be computed again until the prompt or the weights change."""
+        return layer(prompt)
+
+    def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
+        """`layer(silu(embedding))`, which can be computed for all blocks at once."""
+        return layer(F.silu(embedding))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    q, k, v = (tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def nhwc(tensor: Tensor) -> Tensor:
+    return tensor.permute(0, 2, 3, 1)
+
+
+def nchw(tensor: Tensor) -> Tensor:
+    return tensor.permute(0, 3, 1, 2)
+
+
+def own_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """The host's forward, whatever is set on the instance."""
+    return type(block).forward(block, *args, **kwargs)
+
+
+def stand_in(block: nn.Module, **changes: Any) -> nn.Module:
+    """A shallow copy of `block` with some layers or settings changed. It shares all weights."""
+    twin = copy.copy(block)
+    twin._modules = dict(block._modules)
+    for name, value in changes.items():
+        setattr(twin, name, value)
+    return twin

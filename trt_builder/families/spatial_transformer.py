@@ -1,0 +1,73 @@
+"""The transformer of Stable Diffusion's UNets, cut at its attentions. Its layers have the same names in all hosts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .parts import Part, Run, Tensors, nchw, nhwc
+
+
+def _project(layer: Any, tokens: Tensor) -> Tensor:
+    # SD 1.x stores these projections as 1x1 convolutions.
+    return F.linear(tokens, layer.weight.flatten(1), layer.bias)
+
+
+def _to_tokens(block: Any, x: Tensor) -> Tensors:
+    return (_project(block.proj_in, nhwc(block.norm(nchw(x))).flatten(1, 2)),)
+
+
+def _to_image(block: Any, tokens: Tensor, x: Tensor) -> Tensors:
+    return (_project(block.proj_out, tokens).reshape(x.shape) + x,)
+
+
+def _before_self(block: Any, x: Tensor) -> Tensors:
+    normed = block.norm1(x)
+    return block.attn1.to_q(normed), block.attn1.to_k(normed), block.attn1.to_v(normed)
+
+
+def _before_cross(block: Any, x: Tensor, attended: Tensor) -> Tensors:
+    x = block.attn1.to_out[0](attended) + x
+    return x, block.attn2.to_q(block.norm2(x))
+
+
+def _feed_forward(block: Any, x: Tensor, attended: Tensor) -> Tensors:
+    x = block.attn2.to_out[0](attended) + x
+    return (block.ff(block.norm3(x)) + x,)
+
+
+def _whole(block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensors:
+    return (_in_parts(Run(), block, x, keys, values),)
+
+
+TO_TOKENS = Part("to_tokens", _to_tokens, ("norm", "proj_in"))
+TO_IMAGE = Part("to_image", _to_image, ("proj_out",))
+BEFORE_SELF = Part("before_self_attention", _before_self, ("norm1", "attn1.to_q", "attn1.to_k", "attn1.to_v"))
+BEFORE_CROSS = Part("before_cross_attention", _before_cross, ("attn1.to_out", "norm2", "attn2.to_q"))
+FEED_FORWARD = Part("feed_forward", _feed_forward, ("attn2.to_out", "norm3", "ff"))
+WHOLE = Part("whole_block", _whole, BEFORE_SELF.layers + BEFORE_CROSS.layers + FEED_FORWARD.layers)
+PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
+
+
+def _in_parts(run: Run, block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    attended = run.attention(block, block.attn1.heads, *run.part(BEFORE_SELF, block, x))
+    x, queries = run.part(BEFORE_CROSS, block, x, attended)
+    attended = run.attention(block, block.attn2.heads, queries, keys, values)
+    return run.part(FEED_FORWARD, block, x, attended)[0]
+
+
+def transformer_block(run: Run, block: Any, x: Tensor, prompt: Tensor) -> Tensor:
+    keys, values = run.from_prompt(block.attn2.to_k, prompt), run.from_prompt(block.attn2.to_v, prompt)
+    if run.prefers(WHOLE, block, x, keys, values):
+        return run.part(WHOLE, block, x, keys, values)[0]
+    return _in_parts(run, block, x, keys, values)
+
+
+def transformer(run: Run, block: Any, x: Tensor, call: Callable[[int, Any, Tensor], Tensor]) -> Tensor:
+    """`call(index, inner block, tokens)` calls an inner block as the host does, so each can be patched alone."""
+    image = nhwc(x).contiguous()
+    (tokens,) = run.part(TO_TOKENS, block, image)
+    for index, inner in enumerate(block.transformer_blocks):
+        tokens = call(index, inner, tokens)
+    return nchw(run.part(TO_IMAGE, block, tokens, image)[0])

@@ -1,0 +1,42 @@
+"""What the library knows of a host and of its model. The packages under hosts/ fill these in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .records import digest
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A network without its weights. Checkpoints that share one share its engines."""
+
+    host: str
+    family: str
+    label: str
+    dtype: str
+    config: dict[str, Any]
+
+    @property
+    def id(self) -> str:
+        return digest(self.host, self.family, self.dtype, self.config)
+
+    def __str__(self) -> str:
+        return f"{self.label} ({self.dtype}, {self.host})"
+
+
+@dataclass(frozen=True)
+class Host:
+    package: str
+    """The top-level package of the host's own layers. Code from anywhere else is a patch."""
+    busy: Callable[[], bool] = lambda: False
+    """Whether the host has work queued. The tuner times nothing while it does."""
+    altered: Callable[["nn.Module"], str | None] = lambda layer: None
+    """Why a layer will not simply compute with the weights that it holds, if that is so."""
+    attention: Callable[..., Any] | None = None
+    """The attention function that the host is set to: (q, k, v, heads) to its output."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """What the build process needs to set the host up in the same way."""

@@ -1,0 +1,26 @@
+"""The only code that imports a host."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..host import Architecture, Host
+from ..profiles import CallShape
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Blueprint(Protocol):
+    """How the build process makes and calls a host's network, with no checkpoint."""
+
+    def host(self) -> Host: ...
+
+    def network(self, architecture: Architecture) -> "nn.Module":
+        """On the meta device, with plain layers."""
+
+    def call(self, network: Any, architecture: Architecture, shape: CallShape) -> Any:
+        """Run the network's own forward on meta tensors."""
+
+
+def blueprint(host: str, settings: dict[str, str]) -> Blueprint:
+    return importlib.import_module(f"{__name__}.{host}.blueprint").Blueprint(settings)

@@ -1,0 +1,1 @@
+"""diffusers' `UNet2DConditionModel`, alone or in a pipeline."""

@@ -1,0 +1,42 @@
+"""diffusers' UNet without weights, for the build process."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...host import Architecture, Host
+from ...profiles import PIXELS_PER_LATENT, CallShape
+
+
+class Blueprint:
+    def __init__(self, settings: dict[str, str]) -> None:
+        pass
+
+    def host(self) -> Host:
+        return Host("diffusers")
+
+    def network(self, architecture: Architecture) -> nn.Module:
+        from diffusers import UNet2DConditionModel
+
+        with torch.device("meta"):
+            network = UNet2DConditionModel(**architecture.config)
+        return nn.Module.to(network, getattr(torch, architecture.dtype)).eval().requires_grad_(False)
+
+    def call(self, network: Any, architecture: Architecture, shape: CallShape) -> Any:
+        config = network.config
+
+        def empty(*size: int) -> Tensor:
+            return torch.empty(shape.batch, *size, dtype=network.dtype, device="meta")
+
+        extra: dict[str, Any] = {}
+        if config.addition_embed_type == "text_time":
+            # The pooled prompt and the sizes are concatenated, so only the sum of their widths matters.
+            pooled = config.projection_class_embeddings_input_dim - config.addition_time_embed_dim
+            extra["added_cond_kwargs"] = {"text_embeds": empty(pooled), "time_ids": empty(1)}
+        if config.class_embed_type == "projection":
+            extra["class_labels"] = empty(config.projection_class_embeddings_input_dim)
+        elif network.class_embedding is not None:
+            extra["class_labels"] = empty().long()
+        latent = empty(config.in_channels, shape.height // PIXELS_PER_LATENT, shape.width // PIXELS_PER_LATENT)
+        return network(latent, empty(), empty(shape.tokens, config.cross_attention_dim), **extra)

@@ -1,0 +1,51 @@
+"""`trt-builder list`: the store as data and as text."""
+
+from typing import Any
+
+from .store import Manifest, Store
+
+
+def listing(store: Store) -> dict[str, Any]:
+    engines, unreadable = store.scan()
+    return {"store": str(store.home), "engines": [_row(engine) for engine in engines], "unreadable": unreadable}
+
+
+def _row(engine: Manifest) -> dict[str, Any]:
+    spec = engine.spec
+    return {
+        "name": engine.name,
+        "architecture": str(spec.architecture),
+        "profile": spec.profile,
+        "backend": spec.environment.backend,
+        "built_with": str(spec.environment),
+        "plans": len(engine.plans),
+        "bytes": engine.size,
+        "relative_error": engine.error,
+        "speedup": engine.speedup,
+        "choices": [
+            {"block": c.block, "part": c.part, "exact": c.exact, "count": c.count, "way": c.way, "ms": c.timings}
+            for c in engine.choices
+        ],
+    }
+
+
+def as_text(found: dict[str, Any], with_choices: bool) -> str:
+    lines = [f"Store: {found['store']}"]
+    for row in found["engines"]:
+        speed = f"blocks {row['speedup']:.2f}x as fast as PyTorch's" if row["speedup"] else "not tuned"
+        lines += [
+            "",
+            row["name"],
+            f"  {row['architecture']}: {row['profile']}",
+            f"  {row['built_with']}",
+            f"  {row['plans']} plans, {row['bytes'] / 1e6:.1f} MB, error {row['relative_error']:.1e}, {speed}",
+        ]
+        for choice in row["choices"] if with_choices else ():
+            times = ", ".join(f"{way} {ms:.3f}" for way, ms in sorted(choice["ms"].items(), key=lambda item: item[1]))
+            what = f"{choice['count']} x {choice['part']} of {choice['block']}{'' if choice['exact'] else ', ranged'}"
+            lines.append(f"    {what}: {choice['way']}" + (f" ({times} ms)" if times else ""))
+    for name, problem in found["unreadable"].items():
+        lines += ["", name, f"  Cannot be read. {problem}"]
+    if not found["engines"] and not found["unreadable"]:
+        lines.append("No engines. ComfyUI keeps its own in models/tensorrt: pass that folder with --store.")
+    return "\n".join(lines)

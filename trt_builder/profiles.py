@@ -1,0 +1,125 @@
+"""What an engine covers, in the user's units, and the shape of one network call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .errors import BadProfile
+
+PIXELS_PER_LATENT = 8
+MIN_SIDE, MAX_SIDE = 16, 8192
+MAX_IMAGES = 64
+MAX_TOKENS = 77 * 64
+# Keeps the largest tensor of a CFG batch below 2**31 elements.
+MAX_PIXELS = 24 * 1024 * 1024
+
+Size = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class CallShape:
+    """One call of the network: its batch (twice the images under CFG), size in pixels and prompt length."""
+
+    batch: int
+    width: int
+    height: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height} at network batch {self.batch} with {self.tokens} tokens"
+
+
+@dataclass(frozen=True)
+class Range:
+    min: int
+    opt: int
+    max: int
+
+    def __contains__(self, value: int) -> bool:
+        return self.min <= value <= self.max
+
+    def __str__(self) -> str:
+        return str(self.opt) if self.min == self.max else f"{self.min}-{self.max}"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Ranges of width and height in pixels, of images in a batch, and of prompt length in tokens."""
+
+    width: Range
+    height: Range
+    batch_size: Range
+    prompt_tokens: Range
+
+    def __post_init__(self) -> None:
+        _check("width", self.width, MIN_SIDE, MAX_SIDE, PIXELS_PER_LATENT)
+        _check("height", self.height, MIN_SIDE, MAX_SIDE, PIXELS_PER_LATENT)
+        _check("batch_size", self.batch_size, 1, MAX_IMAGES)
+        _check("prompt_tokens", self.prompt_tokens, 1, MAX_TOKENS)
+        if self.pixels > MAX_PIXELS:
+            raise BadProfile(
+                f"{self.batch_size.max} images of {self.width.max}x{self.height.max} exceed the limit of "
+                f"{MAX_PIXELS >> 20} images of 1024x1024 in one batch. Lower the largest size or batch."
+            )
+
+    @classmethod
+    def of(cls, width: Size, height: Size, batch_size: Size = 1, prompt_tokens: Size = (1, 77, MAX_TOKENS)) -> "Profile":
+        """Each argument is one number or (min, opt, max)."""
+        return cls(
+            _range("width", width),
+            _range("height", height),
+            _range("batch_size", batch_size),
+            _range("prompt_tokens", prompt_tokens),
+        )
+
+    @classmethod
+    def around(cls, call: CallShape) -> "Profile":
+        """The static profile that covers `call`."""
+        return cls.of(call.width, call.height, (call.batch + 1) // 2)
+
+    @property
+    def pixels(self) -> int:
+        return self.width.max * self.height.max * self.batch_size.max
+
+    @property
+    def smallest_call(self) -> CallShape:
+        return CallShape(1, self.width.min, self.height.min, self.prompt_tokens.opt)
+
+    @property
+    def usual_call(self) -> CallShape:
+        return CallShape(2 * self.batch_size.opt, self.width.opt, self.height.opt, self.prompt_tokens.opt)
+
+    @property
+    def largest_call(self) -> CallShape:
+        return CallShape(2 * self.batch_size.max, self.width.max, self.height.max, self.prompt_tokens.opt)
+
+    def covers(self, call: CallShape) -> bool:
+        # Hosts split a batch as memory and prompts dictate, so every smaller one is covered too.
+        return (
+            1 <= call.batch <= 2 * self.batch_size.max
+            and call.width in self.width
+            and call.height in self.height
+            and call.tokens in self.prompt_tokens
+        )
+
+    def __str__(self) -> str:
+        return f"{self.width} x {self.height} px, batch up to {self.batch_size.max}, {self.prompt_tokens} tokens"
+
+
+def _range(name: str, size: Size) -> Range:
+    values = list(size) if isinstance(size, Sequence) else [size] * 3
+    if len(values) != 3 or any(type(value) is not int for value in values):
+        raise BadProfile(f"{name} is {size!r}. Give one whole number, or three: min, opt and max.")
+    return Range(*values)
+
+
+def _check(name: str, span: Range, low: int, high: int, step: int = 1) -> None:
+    for value in (span.opt, span.min, span.max):
+        if not low <= value <= high:
+            raise BadProfile(f"{name} {value} is out of bounds. Choose a value from {low} to {high}.")
+        if value % step:
+            below = value - value % step
+            raise BadProfile(f"{name} {value} is not a multiple of {step}. Use {below} or {below + step}.")
+    if not span.min <= span.opt <= span.max:
+        raise BadProfile(
+            f"{name} has min {span.min}, opt {span.opt} and max {span.max}. Order them as min <= opt <= max."
+        )

@@ -1,0 +1,1 @@
+"""Running a host's network on engines: choice, binding, dispatch and CUDA graphs."""

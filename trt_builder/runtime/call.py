@@ -1,0 +1,45 @@
+"""One call of the network, as a host hands it over."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from ..profiles import PIXELS_PER_LATENT, CallShape
+
+
+@dataclass(frozen=True)
+class Call:
+    forward: Callable[[dict[str, Any]], Tensor]
+    """The host's own forward. It depends on nothing that varies but its argument, and may be called many times."""
+    inputs: dict[str, Any]
+    """Tensors, or lists and dicts of them. "latent" and "prompt" are always there."""
+    weights: Hashable = None
+    """Differs whenever the host knows that the weights do."""
+    prompt: Hashable = None
+    """The same for calls that probably share their prompt. None if weights may be rewritten between calls."""
+
+    @property
+    def device(self) -> Any:
+        return self.inputs["latent"].device
+
+    @property
+    def shape(self) -> CallShape:
+        batch, _, height, width = self.inputs["latent"].shape
+        return CallShape(batch, width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, self.inputs["prompt"].shape[1])
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that differ only in the values of their tensors."""
+        leaves, structure = tree_flatten(self.inputs)
+        return repr(structure), *((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
+
+    def in_pytorch(self) -> Tensor:
+        return self.forward(fresh(self.inputs))
+
+
+def fresh(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The same tensors in new lists. Hosts empty the lists that they are given."""
+    return tree_map(lambda leaf: leaf, inputs)

@@ -1,0 +1,165 @@
+"""Picking the engine for a call, and ordering the engines that are missing."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import torch
+
+from .. import backends
+from ..build.jobs import JOBS
+from ..build.request import Request, is_tunable
+from ..errors import NoEngineFits, TRTBuilderError
+from ..host import Architecture, Host
+from ..profiles import CallShape, Profile
+from ..store import Manifest, Spec, Store
+from .engine import is_stale
+from .policy import BUILD, STOP
+
+IMAGES_BEFORE_STATIC = 3
+MAX_PENDING_BUILDS = 4
+
+# Outlives each chooser, because a change to the workflow makes a new one.
+_images_on_ranged_plans: Counter[tuple[str, CallShape]] = Counter()
+
+
+@dataclass(frozen=True)
+class Preferences:
+    engine: str | None = None
+    backend: str = backends.AUTO
+    when_no_engine_fits: str = BUILD
+
+
+class Chooser:
+    """Looks at the store once for each image, so that engines never change within one."""
+
+    def __init__(
+        self, store: Store, architecture: Architecture, host: Host, device: torch.device, preferences: Preferences
+    ) -> None:
+        self.store, self.architecture, self.host, self.device = store, architecture, host, device
+        self._preferences = preferences
+        self._engines: list[Manifest] | None = None
+        self._chosen: dict[CallShape, Manifest | str] = {}
+        self._verified: set[tuple[str, float]] = set()
+
+    def next_image(self) -> None:
+        self._engines = None
+        self._chosen.clear()
+
+    def choose(self, call: CallShape) -> Manifest | str:
+        """The engine for `call`, or why it runs in PyTorch."""
+        if call not in self._chosen:
+            self._chosen[call] = self._choose(call)
+        return self._chosen[call]
+
+    def check_named_engine(self) -> None:
+        """Refuse a name that cannot serve this model, now or once its build ends."""
+        name = self._preferences.engine
+        if name is None or any(job.name == name for job in JOBS.pending(self.store)):
+            return
+        engine = self.store.find(name)
+        if engine is None:
+            problem = self.store.scan()[1].get(name, "There is no such engine.")
+        elif engine.spec.architecture.id != self.architecture.id:
+            problem = f"It was built for {engine.spec.architecture}, and this model is another {self.architecture}."
+        else:
+            problem = self._mismatch(engine) or ""
+        if problem:
+            raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} Set engine to 'auto', or pick another.")
+
+    def _choose(self, call: CallShape) -> Manifest | str:
+        if self._engines is None:
+            self._engines = [e for e in self.store.engines() if e.spec.architecture.id == self.architecture.id]
+        name, backend = self._preferences.engine, self._preferences.backend
+        allowed = [
+            engine
+            for engine in self._engines
+            if backend in (backends.AUTO, engine.spec.environment.backend)
+            # What is built because the named engine does not fit must be used once it is there.
+            and (name in (None, engine.name) or self._preferences.when_no_engine_fits == BUILD)
+        ]
+        problems = []
+        for engine in sorted((e for e in allowed if e.spec.profile.covers(call)), key=lambda e: self._rank(e, call)):
+            if problem := self._mismatch(engine) or self._damage(engine):
+                problems.append(f"{engine.name} cannot be used. {problem}")
+                continue
+            self._improve(engine, call)
+            if engine.speedup is not None and engine.speedup < 1:
+                return f"Engine {engine.name} ran at {engine.speedup:.2f}x of PyTorch's speed on this card."
+            return engine
+        if allowed and not problems:
+            nearest = min(allowed, key=lambda e: abs(e.spec.call.width * e.spec.call.height - call.width * call.height))
+            problems.append(f"The nearest, {nearest.name}, covers {nearest.spec.profile}.")
+        return self._without_engine(call, " ".join([f"No engine fits {call}.", *problems[:1]]))
+
+    def _rank(self, engine: Manifest, call: CallShape) -> tuple[int | str, ...]:
+        spec = engine.spec
+        return (
+            engine.name != self._preferences.engine,
+            backends.NAMES.index(spec.environment.backend),
+            not _is_exact(spec, call),
+            engine.speedup is None,
+            spec.profile.pixels,
+            engine.name,
+        )
+
+    def _mismatch(self, engine: Manifest) -> str | None:
+        built_for = engine.spec.environment
+        try:
+            here = backends.environment(built_for.backend, self.device, self.architecture.dtype)
+        except TRTBuilderError as error:
+            return str(error)
+        return None if here == built_for else f"It was built with {built_for}, and this is {here}."
+
+    def _damage(self, engine: Manifest) -> str | None:
+        if (engine.name, engine.written) not in self._verified:
+            if self.store.find_intact(engine.name) is None:
+                return "One of its files is missing or damaged."
+            self._verified.add((engine.name, engine.written))
+        return None
+
+    def _without_engine(self, call: CallShape, reason: str) -> str:
+        policy = self._preferences.when_no_engine_fits
+        job = next((job for job in JOBS.pending(self.store) if self._serves(job.request.spec, call)), None)
+        if policy == STOP:
+            remedy = f"Wait for {job.name}, which is being built" if job else "Build one with Build TRT Engine"
+            raise NoEngineFits(f"{reason} {remedy}, or change when_no_engine_fits.")
+        if job:
+            return f"{reason} {job.name} is being built in the background."
+        return f"{reason} {self._order(call, self._preferences.backend)}" if policy == BUILD else reason
+
+    def _serves(self, spec: Spec, call: CallShape) -> bool:
+        return spec.architecture.id == self.architecture.id and spec.profile.covers(call)
+
+    def _improve(self, engine: Manifest, call: CallShape) -> None:
+        """Tune an engine that is not yet tuned, and give a size that keeps coming its own plans."""
+        if is_tunable(engine.spec) and (engine.speedup is None or any(map(is_stale, engine.choices))):
+            JOBS.tune(self._request(engine.spec), self.host)
+        preferences = self._preferences
+        if not _is_exact(engine.spec, call) and preferences.when_no_engine_fits == BUILD and not preferences.engine:
+            key = self.architecture.id, replace(call, tokens=0)
+            _images_on_ranged_plans[key] += 1
+            if _images_on_ranged_plans[key] >= IMAGES_BEFORE_STATIC:
+                self._order(call, engine.spec.environment.backend)
+
+    def _order(self, call: CallShape, backend: str) -> str:
+        """Queue a static engine for `call`, and say what came of it."""
+        try:
+            environment = backends.environment(backend, self.device, self.architecture.dtype)
+            profile = Profile.around(call)
+        except TRTBuilderError as error:
+            return f"None can be built: {error}"
+        spec = Spec(self.architecture, profile, replace(call, tokens=profile.prompt_tokens.opt), environment)
+        if not profile.covers(call):
+            return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."
+        if failure := JOBS.failure(self._request(spec)):
+            return f"{failure} Run Build TRT Engine to try again."
+        if len(JOBS.pending(self.store)) >= MAX_PENDING_BUILDS:
+            return "One will be built once the other builds have ended."
+        return f"{JOBS.build(self._request(spec), self.host).name} is being built in the background."
+
+    def _request(self, spec: Spec) -> Request:
+        return Request.of(spec, self.store, self.host, self.device)
+
+
+def _is_exact(spec: Spec, call: CallShape) -> bool:
+    return replace(spec.call, tokens=call.tokens) == call

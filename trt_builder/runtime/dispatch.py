@@ -1,0 +1,98 @@
+"""Running each part of each block in the way that the engine chose for it."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.attention import attention_ways
+from ..backends.plan import Kernel, shapes_of
+from ..families.family import Family
+from ..families.parts import Part, Run, Tensors
+from ..host import Host
+from ..store.manifest import ATTENTION, PYTORCH, Choice, Shapes
+from .attach import attached
+from .binding import is_aligned
+from .engine import Engine
+from .kept import Kept, TimeProjection
+
+
+@dataclass
+class Tally:
+    """What one network call did, by way."""
+
+    runs: Counter[str] = field(default_factory=Counter)
+    ms: dict[str, float] = field(default_factory=dict)
+    """By the timings in the manifest."""
+
+
+class Dispatch(Run):
+    """Owns the kernels that it has used, so a CUDA graph that captured its work must keep it alive."""
+
+    def __init__(self, engine: Engine, family: Family, kinds: dict[nn.Module, str], host: Host) -> None:
+        self._engine, self._family, self._kinds = engine, family, kinds
+        self._attention = attention_ways(host)
+        self._kernels: dict[tuple[str, Shapes], Kernel] = {}
+        rules = {block: family.blocks[type(block).__name__] for block in kinds}
+        self._project_time = TimeProjection([rule.time_layer(b) for b, rule in rules.items() if rule.time_layer])
+        self._kept = Kept(None)
+        self._time: tuple[Tensor, dict[Any, Tensor]] | None = None
+        self.tally = Tally()
+
+    def run(self, forward: Callable[[], Any], kept: Kept) -> Any:
+        """Call the host's `forward` with our blocks attached."""
+        self._kept, self.tally = kept, Tally()
+        try:
+            with attached(self, self._family, self._kinds):
+                return forward()
+        finally:
+            self._kept, self._time = Kept(None), None
+
+    def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
+        choice = self._use(block, part.name, inputs)
+        if choice is None or choice.plan is None:
+            return part.function(block, *inputs)
+        operands = part.operands(block, [_bindable(tensor) for tensor in inputs])
+        weight = operands[-1]
+        if any(tensor.dtype != weight.dtype or tensor.device != weight.device for tensor in inputs):
+            raise RuntimeError(f"the inputs of {choice.block} differ from its weights in dtype or device")
+        key = choice.plan.key, shapes_of(inputs)
+        if key not in self._kernels:
+            self._kernels[key] = self._engine.plan(choice.way, choice.plan).kernel(shapes_of(operands))
+        return tuple(self._kernels[key](operands))
+
+    def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
+        choice = self._engine.choice(self._kinds[block], part.name, shapes_of(inputs))
+        return choice is not None and choice.plan is not None
+
+    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        choice = self._use(block, ATTENTION, (q, k, v))
+        # The host may have been started with another attention than the one that was tuned.
+        way = choice.way if choice and choice.way in self._attention else PYTORCH
+        return self._attention[way](q, k, v, heads)
+
+    def from_prompt(self, layer: nn.Module, prompt: Tensor) -> Tensor:
+        return self._kept.get(layer, lambda: layer(prompt)) if prompt is self._kept.prompt else layer(prompt)
+
+    def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
+        if self._time is None or self._time[0] is not embedding:
+            self._time = embedding, self._project_time(embedding, self._kept)
+        return self._time[1][layer]
+
+    def _use(self, block: nn.Module, part: str, inputs: Sequence[Tensor]) -> Choice | None:
+        kind = self._kinds[block]
+        choice = self._engine.choice(kind, part, shapes_of(inputs))
+        way = choice.way if choice and choice.plan else PYTORCH
+        ms = choice.timings.get(choice.way, 0.0) if choice else self._engine.typical_ms(kind, part)
+        self.tally.runs[way] += 1
+        self.tally.ms[way] = self.tally.ms.get(way, 0.0) + ms
+        return choice
+
+
+def _bindable(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and is_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

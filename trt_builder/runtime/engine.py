@@ -1,0 +1,50 @@
+"""An engine in memory."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from .. import backends
+from ..backends.plan import Plan
+from ..store import Manifest, Store
+from ..store.manifest import PYTORCH, Choice, PlanRecord, Shapes
+
+
+class Engine:
+    """Finds the choice for each part, and loads plans as they are first needed. Dropping it frees them all."""
+
+    def __init__(self, choices: Iterable[Choice], load: Callable[[str, PlanRecord], Plan]) -> None:
+        self._load = load
+        self._plans: dict[str, Plan] = {}
+        self._choices: dict[tuple[str, str], list[Choice]] = {}
+        for choice in sorted(choices, key=lambda choice: not choice.exact):
+            usable = replace(choice, way=PYTORCH, plan=None) if is_stale(choice) else choice
+            self._choices.setdefault((choice.kind, choice.part), []).append(usable)
+        self.kinds = {kind for kind, _ in self._choices}
+
+    @classmethod
+    def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
+        return cls(manifest.choices, lambda way, record: load_plan(way, record, store, device))
+
+    def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
+        return next((choice for choice in self._choices.get((kind, part), ()) if choice.covers(shapes)), None)
+
+    def typical_ms(self, kind: str, part: str) -> float:
+        """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
+        return next((choice.timings.get(choice.way, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
+
+    def plan(self, way: str, record: PlanRecord) -> Plan:
+        if record.key not in self._plans:
+            self._plans[record.key] = self._load(way, record)
+        return self._plans[record.key]
+
+
+def load_plan(way: str, record: PlanRecord, store: Store, device: torch.device) -> Plan:
+    cache = store.read(record.cache) if record.cache else None
+    return backends.implementation(way).LoadedPlan(store.read(record.plan), cache, device)
+
+
+def is_stale(choice: Choice) -> bool:
+    """Whether its plan was compiled by another release of PyTorch."""
+    return choice.plan is not None and choice.plan.version not in (None, torch.__version__)

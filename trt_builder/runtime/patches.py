@@ -1,0 +1,50 @@
+"""Finding code in a network that is neither the host's nor PyTorch's."""
+
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from .watch import METHODS
+
+
+def find_patch(network: nn.Module, package: str) -> str | None:
+    """Describe the first patch found. Such code may depend on the step, so it can be neither skipped nor repeated."""
+    if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
+        return "a global forward hook is set"
+    for kind in {type(layer) for layer in network.modules()}:
+        methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
+        if stranger := next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None):
+            return f"{kind.__name__} runs code from {stranger}"
+    for path, layer in network.named_modules():
+        # What is set on the network itself wraps the call from outside, and runs as ever.
+        if path and (patch := _patch_on(layer, package)):
+            return f"{path} {patch}"
+    return None
+
+
+def foreign_origin(code: Any, package: str) -> str | None:
+    """The module that defines a function, class or callable object, unless it is in `package` or in torch."""
+    while isinstance(code, functools.partial | types.MethodType):
+        code = code.func if isinstance(code, functools.partial) else code.__func__
+    # functools.wraps copies __module__, but cannot disguise the globals.
+    name = code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else getattr(code, "__module__", None)
+    return None if str(name).partition(".")[0] in (package, "torch") else str(name)
+
+
+def _patch_on(layer: nn.Module, package: str) -> str | None:
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        return "has a forward hook"
+    if isinstance(layer, nn.Dropout) and layer.training and layer.p > 0:
+        return "is in training mode"
+    for name, value in vars(layer).items():
+        if not callable(value):
+            continue
+        method = getattr(type(layer), name, None)
+        if callable(method) and value != types.MethodType(method, layer):
+            return f"has its {name} replaced"
+        if stranger := foreign_origin(value, package):
+            return f"runs code from {stranger}"
+    return None

@@ -1,0 +1,56 @@
+"""What ran during one image."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..backends import TENSORRT
+from ..store import Manifest
+from ..store.manifest import PYTORCH
+from .dispatch import Tally
+
+
+@dataclass
+class Report:
+    engines: Counter[str] = field(default_factory=Counter)
+    """Network calls that ran on each engine."""
+    pytorch: Counter[str] = field(default_factory=Counter)
+    """Network calls that ran in PyTorch, by reason."""
+    plan_runs: int = 0
+    replays: int = 0
+    """Engine calls that were one CUDA graph."""
+    speedups: dict[str, float] = field(default_factory=dict)
+    """Of each tuned engine, as the tuner measured it."""
+    notes: list[str] = field(default_factory=list)
+    ms: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def tensorrt_share(self) -> float:
+        """The share of the blocks' time that was spent in TensorRT, by the engines' own timings."""
+        return self.ms.get(TENSORRT, 0.0) / (sum(self.ms.values()) or 1.0)
+
+    def add(self, engine: Manifest, tally: Tally, replayed: bool) -> None:
+        self.engines[engine.name] += 1
+        self.replays += replayed
+        self.plan_runs += tally.runs.total() - tally.runs[PYTORCH]
+        for way, ms in tally.ms.items():
+            self.ms[way] = self.ms.get(way, 0.0) + ms
+        if engine.speedup:
+            self.speedups[engine.name] = engine.speedup
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __str__(self) -> str:
+        lines = []
+        for name, count in self.engines.items():
+            tuned = f", its blocks {self.speedups[name]:.2f}x as fast as PyTorch's" if name in self.speedups else ""
+            lines.append(f"Engine {name}: {_calls(count)}{tuned}.")
+        if self.engines:
+            lines.append(f"{self.tensorrt_share:.0%} of the blocks' time was in TensorRT.")
+        lines += [f"PyTorch: {_calls(count)}. {reason}" for reason, count in self.pytorch.items()]
+        return "\n".join(lines + self.notes) or "Nothing has run yet."
+
+
+def _calls(count: int) -> str:
+    return f"{count} call{'s' * (count != 1)}"

@@ -1,0 +1,50 @@
+"""Noticing any change to a network between two calls."""
+
+from typing import Any
+
+from torch import nn
+
+METHODS = ("forward", "_forward", "_conv_forward", "__call__")
+
+
+class Watch:
+    """Remembers every attribute of every layer, and where each weight lies. It holds no weight alive."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._layers = list(network.modules())
+        self._classes = list({type(layer) for layer in self._layers})
+        self._states = [vars(layer) for layer in self._layers]
+        self._tables = [layer._parameters for layer in self._layers if layer._parameters]
+        self._saved_states = [{name: _remember(name, value) for name, value in s.items()} for s in self._states]
+        self._saved = self._look()
+
+    def changed(self) -> bool:
+        try:
+            # Comparing whole dicts keeps the loop in C: this runs at every step, over thousands of layers.
+            return self._states != self._saved_states or self._look() != self._saved
+        except (RuntimeError, ValueError):  # An attribute now holds another tensor or array.
+            return True
+
+    def _look(self) -> tuple[list[Any], ...]:
+        weights = [weight for table in self._tables for weight in table.values() if weight is not None]
+        return (
+            list(map(type, self._layers)),
+            [getattr(kind, name, None) for kind in self._classes for name in METHODS],
+            # An address also tells the device: all of them share one address space.
+            [(weight.data_ptr(), weight.stride(), weight.dtype) for weight in weights],
+        )
+
+
+class _Anything:
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def _remember(name: str, value: Any) -> Any:
+    if name == "_parameters" and value:
+        return _Anything()
+    if isinstance(value, dict):
+        return dict(value)
+    return value.copy() if isinstance(value, list | set) else value

@@ -1,0 +1,27 @@
+"""Random weights and inputs that keep activations at a realistic scale, for checks, the demo and the benchmark."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:
+    """Replace every parameter, also those on the meta device and those that start as zeros."""
+    generator = torch.Generator(device).manual_seed(seed)
+    for layer in module.modules():
+        for name, old in list(layer.named_parameters(recurse=False)):
+            noise = torch.randn(old.shape, generator=generator, device=device)
+            if old.ndim > 1:
+                noise *= old.shape[1:].numel() ** -0.5
+            else:
+                noise = 1 + 0.1 * noise if name == "weight" else 0.05 * noise
+            setattr(layer, name, nn.Parameter(noise.to(old.dtype), requires_grad=False))
+    return module
+
+
+def seeded_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype)

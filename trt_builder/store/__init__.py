@@ -1,0 +1,6 @@
+"""Manifests, plans, caches and locks on disk."""
+
+from .manifest import Manifest, Spec
+from .store import Store
+
+__all__ = ["Manifest", "Spec", "Store"]

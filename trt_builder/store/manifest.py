@@ -1,0 +1,154 @@
+"""The description of an engine, as kept in its manifest.json."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+from ..errors import EngineError
+from ..host import Architecture
+from ..profiles import CallShape, Profile
+from ..records import digest, from_plain
+
+FORMAT = 1
+
+PYTORCH = "pytorch"
+IN_PARTS = "in parts"
+ATTENTION = "attention"
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What plans are tied to."""
+
+    backend: str
+    library: str
+    """The backend's package and version."""
+    device: str
+    """The card with its compute capability, or "cpu"."""
+    platform: str
+
+    def __str__(self) -> str:
+        return f"{self.library} on {self.device} ({self.platform})"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that was asked of an engine. Equal specs give the same engine."""
+
+    architecture: Architecture
+    profile: Profile
+    call: CallShape
+    """The call that gets plans of its exact shape. Ranged plans serve the rest of the profile."""
+    environment: Environment
+    whole_blocks: bool = False
+    """Run every block whole on the backend, attention included, and do not tune."""
+
+    @property
+    def name(self) -> str:
+        label = re.sub(r"[^a-z0-9]+", "", self.architecture.label.lower())
+        identity = digest(self.architecture.id, self.profile, self.call, self.environment, self.whole_blocks)
+        return f"{label}-{self.call.width}x{self.call.height}-{self.environment.backend}-{identity[:8]}"
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    sha256: str
+    size: int
+    suffix: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[0-9a-f]{64}\.[a-z]+", self.sha256 + self.suffix):
+            raise ValueError("a file is not named by its checksum")
+
+    @property
+    def name(self) -> str:
+        return self.sha256[:32] + self.suffix
+
+
+@dataclass(frozen=True)
+class PlanRecord:
+    key: str
+    """Equal for plans that compute the same thing on the same machine, so that engines share them."""
+    plan: StoredFile
+    cache: StoredFile | None = None
+    """Kernels that the backend compiled on the first load."""
+    version: str | None = None
+    """The release of PyTorch that compiled it, for plans that no other release can load."""
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.plan, self.cache] if self.cache else [self.plan]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one part of one kind of block is run, for inputs from `low` to `high`."""
+
+    kind: str
+    block: str
+    """The path of one block of this kind."""
+    part: str
+    low: Shapes
+    usual: Shapes
+    high: Shapes
+    count: int
+    """How often one network call runs it."""
+    way: str = PYTORCH
+    plan: PlanRecord | None = None
+    error: float = 0.0
+    timings: dict[str, float] = field(default_factory=dict)
+    """Milliseconds at the usual shapes, for each way that passed the accuracy check."""
+    rejected: dict[str, str] = field(default_factory=dict)
+    """Why other ways were not timed."""
+
+    @property
+    def exact(self) -> bool:
+        return self.low == self.high
+
+    def covers(self, shapes: Shapes) -> bool:
+        return len(shapes) == len(self.low) and all(
+            len(shape) == len(low) and all(a <= size <= b for a, size, b in zip(low, shape, high, strict=True))
+            for low, shape, high in zip(self.low, shapes, self.high, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    spec: Spec
+    choices: tuple[Choice, ...]
+    graphs: tuple[str, ...]
+    """The ONNX graphs that it was built from. Other profiles reuse them."""
+    error: float
+    """The largest relative error of a block against float32, on seeded weights."""
+    written: float
+    speedup: float | None = None
+    """Of the blocks over the host's own, both in CUDA graphs. None until the engine is tuned."""
+    format: int = FORMAT
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def plans(self) -> list[PlanRecord]:
+        return list({choice.plan.key: choice.plan for choice in self.choices if choice.plan}.values())
+
+    @property
+    def files(self) -> set[StoredFile]:
+        return {file for plan in self.plans for file in plan.files}
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Manifest":
+        try:
+            plain = json.loads(text)
+            if plain["format"] > FORMAT:
+                raise EngineError(f"Its manifest has format {plain['format']}. Update TRT Builder to use it.")
+            return from_plain(cls, plain)
+        except (ValueError, TypeError, KeyError) as error:
+            raise EngineError(f"Its manifest is damaged ({error}). Build the engine again.") from error
