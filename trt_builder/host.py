@@ -34,8 +34,8 @@ class Host:
     """The top-level package of the host's own layers. Code from anywhere else is a patch."""
     busy: Callable[[], bool] = lambda: False
     """Whether the host has work queued. The tuner times nothing while it does."""
-    altered: Callable[["nn.Module"], str | None] = lambda layer: None
-    """Why a layer will not simply compute with the weights that it holds, if that is so."""
+    altered: Callable[["nn.Module"], bool] = lambda layer: False
+    """Whether the host casts or patches a layer's weights at each use."""
     attention: Callable[..., Any] | None = None
     """The attention function that the host is set to: (q, k, v, heads) to its output."""
     settings: dict[str, str] = field(default_factory=dict)

@@ -27,16 +27,16 @@ class Job:
         self.engine: Manifest | None = None
         self.ended = threading.Event()
         self.cancelled = threading.Event()
-        self._listeners: dict[object, Callable[[Job], None]] = {}
+        self.listeners: dict[object, Callable[[Job], None]] = {}
 
     def listen(self, key: object, listener: Callable[["Job"], None]) -> None:
         """Call `listener` now, and from the job's thread at each change. It replaces any of the same key."""
-        self._listeners[key] = listener
+        self.listeners[key] = listener
         listener(self)
 
     def update(self, state: str, stage: str = "", progress: float = 1.0) -> None:
         self.state, self.stage, self.progress = state, stage, progress
-        for listener in list(self._listeners.values()):
+        for listener in list(self.listeners.values()):
             try:
                 listener(self)
             except Exception:
@@ -162,7 +162,7 @@ class Jobs:
         if job.engine is None:
             raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
         if job.task == BUILD and is_tunable(job.request.spec):
-            self.tune(job.request, job.host)
+            self.tune(job.request, job.host).listeners.update(job.listeners)
 
 
 def _key(task: str, request: Request) -> tuple[str, str, str]:

@@ -1,16 +1,17 @@
 """The tuner: time every way to run each part on this card, and keep the fastest that is accurate."""
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from .. import backends
 from ..backends import inductor
 from ..backends.attention import attention_ways
 from ..backends.plan import Plan
 from ..errors import summary
-from ..runtime.engine import Engine, is_stale
+from ..runtime.engine import Engine, needs_tuning
 from ..store import Manifest
 from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice
 from .blocks import check_blocks, host_ms
@@ -21,101 +22,116 @@ from .survey import Use
 from .trial import Trial, Way
 
 
+@dataclass
+class _Contest:
+    """The plans that compete for one choice, and why others do not."""
+
+    choice: Choice
+    plans: dict[str, MadePlan] = field(default_factory=dict)
+    rejected: dict[str, str] = field(default_factory=dict)
+
+    def enter(self, way: str, make: Callable[[], MadePlan]) -> None:
+        try:
+            self.plans[way] = make()
+        except Exception as error:  # A way that fails for any reason just loses.
+            self.rejected[way] = summary(error)
+
+
 def tune(site: Site, engine: Manifest, link: Link) -> Manifest:
-    if engine.speedup is not None and not any(map(is_stale, engine.choices)):
+    if not needs_tuning(engine):
         return engine
+    contests = _prepare(site, link)
     tuner = _Tuner(site, link)
-    drafts = site.survey.choices(site.spec)
     # A whole block competes with the sum of its parts, so those are settled first.
-    drafts.sort(key=lambda choice: choice.way == IN_PARTS)
-    orders = [tuner.order(choice) for choice in drafts]
-    for order in filter(None, orders):
-        order.exception()  # No thread may be compiling on the card while anything is timed.
-    for index, (choice, order) in enumerate(zip(drafts, orders, strict=True)):
-        link.progress(f"timing part {index + 1} of {len(drafts)}", 0.1 + 0.8 * index / len(drafts))
-        tuner.settle(choice, order)
+    for index, contest in enumerate(sorted(contests, key=lambda contest: contest.choice.way == IN_PARTS)):
+        link.progress(f"timing part {index + 1} of {len(contests)}", 0.7 + 0.2 * index / len(contests))
+        tuner.settle(contest)
         site.free_memory()
-    link.progress("comparing with the host's blocks", 0.9)
-    error = check_blocks(site, tuner.engine())
     calls = site.survey.block_calls(site.spec.call)
-    theirs = sum(call.count * link.undisturbed(lambda call=call: host_ms(site, call)) for call in calls)  # type: ignore[misc]
+    theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, site, call)) for call in calls)
+    link.progress("comparing with the host's blocks", 0.95)
+    error = check_blocks(site, tuner.engine())
     graphs = tuple(sorted({*engine.graphs, *site.exporters.graphs}))
     return Manifest(site.spec, tuple(tuner.choices), graphs, error, time.time(), theirs / tuner.network_ms())
 
 
+def _prepare(site: Site, link: Link) -> list[_Contest]:
+    """Make every plan before any is timed, so that no compiler shares the card with a measurement."""
+    plans, backend = Plans(site), site.spec.environment.backend
+    contests = [_Contest(choice) for choice in site.survey.choices(site.spec)]
+    with_plans = [contest for contest in contests if contest.choice.part != ATTENTION]
+    orders: list[Future[MadePlan]] = []
+    if backend != backends.TORCH:
+        orders = [plans.on_backend(contest.choice) for contest in with_plans]
+    for contest, order in zip(with_plans, orders, strict=False):
+        contest.enter(backend, order.result)
+    if inductor.is_available(site.device):
+        exact = [contest for contest in with_plans if contest.choice.exact and contest.choice.way != IN_PARTS]
+        for index, contest in enumerate(exact):
+            link.progress(f"compiling part {index + 1} of {len(exact)}", 0.1 + 0.6 * index / len(exact))
+            link.wait_for_idle()  # Inductor times its kernels too.
+            contest.enter(backends.INDUCTOR, functools.partial(plans.with_inductor, contest.choice))
+            site.free_memory()
+    return contests
+
+
 class _Tuner:
     def __init__(self, site: Site, link: Link) -> None:
-        self._site, self._link, self._plans = site, link, Plans(site)
-        self._backend = site.spec.environment.backend
+        self._site, self._link = site, link
         self._uses = site.survey.uses(site.spec.call)
         self._loaded: dict[str, Plan] = {}
         self.choices: list[Choice] = []
 
-    def order(self, choice: Choice) -> "Future[MadePlan] | None":
-        return None if self._backend == backends.TORCH or choice.part == ATTENTION else self._plans.on_backend(choice)
-
     def engine(self) -> Engine:
         return Engine(self.choices, lambda way, record: self._loaded[record.key])
 
-    def settle(self, choice: Choice, order: "Future[MadePlan] | None") -> None:
-        if choice.way == IN_PARTS and order is None:
-            self.choices.append(choice)
-            return
+    def settle(self, contest: _Contest) -> None:
+        choice, rejected = contest.choice, contest.rejected
         self._link.wait_for_idle()
-        trial, made = Trial(self._site, choice, choice.usual), {}
+        trial = Trial(self._site, choice, choice.usual)
         timings = {IN_PARTS: self._parts_ms(choice)} if choice.way == IN_PARTS else {}
-        errors, rejected = {}, {}
-        for name, prepare in self._candidates(choice, trial, order).items():
+        errors = {}
+        for name, prepare in self._ways(contest, trial).items():
             try:
                 way = prepare()
-                if isinstance(way, MadePlan):
-                    made[name], way = way, trial.on_plan(way.loaded)
                 verdict = trial.check(way)
                 if verdict.passed:
-                    errors[name], timings[name] = verdict.error, self._time(trial, way)
+                    errors[name] = verdict.error
+                    timings[name] = self._link.undisturbed(functools.partial(trial.time, way))
                 else:
                     rejected[name] = f"It gave {verdict}."
-            except Exception as error:  # A way that fails for any reason just loses.
+            except Exception as error:
                 rejected[name] = summary(error)
         best = min(timings, key=timings.__getitem__, default=choice.way)
-        plan = made.get(best)
-        if plan:
+        choice = replace(choice, way=best, error=errors.get(best, 0.0), timings=timings, rejected=rejected)
+        if plan := contest.plans.get(best):
             self._loaded[plan.key] = plan.loaded
-        record = plan.record(self._site) if plan else None
-        error = errors.get(best, 0.0)
-        self.choices.append(replace(choice, way=best, plan=record, error=error, timings=timings, rejected=rejected))
+            choice = replace(choice, plan=plan.record(self._site))
+        contest.plans.clear()
+        self.choices.append(choice)
 
     def network_ms(self) -> float:
         """The time of all blocks in one call."""
         engine = self.engine()
-        whole = {use.block: self._ms(engine, use) for use in self._uses if use.optional}
-        return sum(whole.values()) + sum(self._ms(engine, use) for use in self._uses if not whole.get(use.block))
+        whole = {use.block: _ms(engine, use) for use in self._uses if use.optional}
+        return sum(whole.values()) + sum(_ms(engine, use) for use in self._uses if use.block not in whole)
 
-    def _candidates(
-        self, choice: Choice, trial: Trial, order: "Future[MadePlan] | None"
-    ) -> dict[str, Callable[[], Way | MadePlan]]:
-        candidates: dict[str, Callable[[], Way | MadePlan]] = {}
-        if choice.part == ATTENTION:
-            for name, attention in attention_ways(self._site.host).items():
-                if name != PYTORCH or self._site.device.type != "cuda":  # On a card, it is one of the others.
-                    candidates[name] = lambda attention=attention: trial.with_attention(attention)  # type: ignore[misc]
-            return candidates
-        if order:
-            candidates[self._backend] = order.result
-        if choice.way != IN_PARTS:
-            candidates[PYTORCH] = lambda: trial.in_pytorch
-            if choice.exact and inductor.is_available(self._site.device):
-                candidates[backends.INDUCTOR] = lambda: self._plans.with_inductor(choice)
-        return candidates
-
-    def _time(self, trial: Trial, way: Way) -> float:
-        return self._link.undisturbed(lambda: trial.time(way))
+    def _ways(self, contest: _Contest, trial: Trial) -> dict[str, Callable[[], Way]]:
+        if contest.choice.part == ATTENTION:
+            attentions = attention_ways(self._site.host)
+            if self._site.device.type == "cuda":
+                del attentions[PYTORCH]  # It is one of the others.
+            return {name: functools.partial(trial.with_attention, way) for name, way in attentions.items()}
+        ways: dict[str, Callable[[], Way]] = {
+            name: functools.partial(trial.on_plan, plan.loaded) for name, plan in contest.plans.items()
+        }
+        return ways if contest.choice.way == IN_PARTS else ways | {PYTORCH: lambda: trial.in_pytorch}
 
     def _parts_ms(self, whole: Choice) -> float:
         engine = self.engine()
-        return sum(self._ms(engine, use) for use in self._uses if use.block == whole.block and not use.optional)
+        return sum(_ms(engine, use) for use in self._uses if use.block == whole.block and not use.optional)
 
-    @staticmethod
-    def _ms(engine: Engine, use: Use) -> float:
-        choice = engine.choice(use.kind, use.part, use.shapes)
-        return choice.timings.get(choice.way, 0.0) if choice else 0.0
+
+def _ms(engine: Engine, use: Use) -> float:
+    choice = engine.choice(use.kind, use.part, use.shapes)
+    return choice.timings.get(choice.way, 0.0) if choice else 0.0

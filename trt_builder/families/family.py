@@ -56,12 +56,14 @@ class Family:
         """An id shared by all blocks that compute the same function of their inputs and weights."""
         return digest(self.name, [(path, self._describe(layer)) for path, layer in self.layers(block)])
 
+    def settings_of(self, layer: nn.Module) -> dict[str, Any]:
+        names, state = (*getattr(layer, "__constants__", ()), *self.settings), vars(layer)
+        return {name: _plain(state[name]) for name in names if name in state}
+
     def _describe(self, layer: nn.Module) -> list[Any]:
-        names = (*getattr(layer, "__constants__", ()), *self.settings)
-        state = vars(layer)
         return [
             type(layer).__qualname__,
-            {name: _plain(state[name]) for name in names if name in state},
+            self.settings_of(layer),
             {name: (weight.shape, str(weight.dtype)) for name, weight in layer.named_parameters(recurse=False)},
         ]
 

@@ -12,7 +12,7 @@ from ..errors import NoEngineFits, TRTBuilderError
 from ..host import Architecture, Host
 from ..profiles import CallShape, Profile
 from ..store import Manifest, Spec, Store
-from .engine import is_stale
+from .engine import needs_tuning
 from .policy import BUILD, STOP
 
 IMAGES_BEFORE_STATIC = 3
@@ -132,7 +132,7 @@ class Chooser:
 
     def _improve(self, engine: Manifest, call: CallShape) -> None:
         """Tune an engine that is not yet tuned, and give a size that keeps coming its own plans."""
-        if is_tunable(engine.spec) and (engine.speedup is None or any(map(is_stale, engine.choices))):
+        if is_tunable(engine.spec) and needs_tuning(engine):
             JOBS.tune(self._request(engine.spec), self.host)
         preferences = self._preferences
         if not _is_exact(engine.spec, call) and preferences.when_no_engine_fits == BUILD and not preferences.engine:

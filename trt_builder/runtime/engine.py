@@ -19,7 +19,7 @@ class Engine:
         self._plans: dict[str, Plan] = {}
         self._choices: dict[tuple[str, str], list[Choice]] = {}
         for choice in sorted(choices, key=lambda choice: not choice.exact):
-            usable = replace(choice, way=PYTORCH, plan=None) if is_stale(choice) else choice
+            usable = replace(choice, way=PYTORCH, plan=None) if _is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.kinds = {kind for kind, _ in self._choices}
 
@@ -45,6 +45,10 @@ def load_plan(way: str, record: PlanRecord, store: Store, device: torch.device) 
     return backends.implementation(way).LoadedPlan(store.read(record.plan), cache, device)
 
 
-def is_stale(choice: Choice) -> bool:
+def needs_tuning(engine: Manifest) -> bool:
+    return engine.speedup is None or any(map(_is_stale, engine.choices))
+
+
+def _is_stale(choice: Choice) -> bool:
     """Whether its plan was compiled by another release of PyTorch."""
     return choice.plan is not None and choice.plan.version not in (None, torch.__version__)

@@ -1,12 +1,11 @@
 """What kind of UNet a diffusers model is."""
 
-import inspect
-import json
 from typing import Any
 
 from ...errors import UnsupportedModel
 from ...families.diffusers_unet import DIFFUSERS_UNET
 from ...host import Architecture
+from ..config import plain_config
 
 _LABELS = {768: "SD 1", 1024: "SD 2", 1280: "SDXL refiner", 2048: "SDXL"}
 _SUPPORTED = {
@@ -44,11 +43,5 @@ def describe(unet: Any) -> Architecture:
     width = unet.config.cross_attention_dim
     if not isinstance(width, int):
         raise UnsupportedModel("A UNet2DConditionModel with a cross_attention_dim for each level is not supported.")
-    # Defaults are left out, so that an option added by a later diffusers keeps the engines valid.
-    parameters = inspect.signature(type(unet).__init__).parameters
-    config = {
-        name: value
-        for name, value in json.loads(json.dumps(dict(unet.config), default=str)).items()
-        if name in parameters and name not in _IRRELEVANT and json.dumps(value) != json.dumps(parameters[name].default)
-    }
+    config = plain_config(unet.config, type(unet), _IRRELEVANT)
     return Architecture("diffusers", DIFFUSERS_UNET.name, _LABELS.get(width, "UNet"), dtypes.pop(), config)

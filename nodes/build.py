@@ -1,0 +1,85 @@
+from typing import Any
+
+from ..trt_builder import backends
+from ..trt_builder.build.jobs import JOBS
+from ..trt_builder.profiles import MAX_IMAGES, MAX_SIDE, MAX_TOKENS, MIN_SIDE, PIXELS_PER_LATENT, Profile
+
+
+def _number(default: int, low: int, high: int, tooltip: str, step: int = 1) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": default, "min": low, "max": high, "step": step, "tooltip": tooltip}
+
+
+def _bounds(name: str, high: int, step: int = 1) -> dict[str, Any]:
+    return {
+        f"{end}_{name}": _number(0, 0, high, f"The {word} {name} to cover. 0 means the same as {name}.", step)
+        for end, word in (("min", "smallest"), ("max", "largest"))
+    }
+
+
+class BuildTRTEngine:
+    DESCRIPTION = "Builds an engine for this model's architecture. It serves every checkpoint and LoRA of that kind."
+    CATEGORY = "TensorRT"
+    FUNCTION = "build"
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("MODEL", "STRING")
+    RETURN_NAMES = ("model", "engine")
+    OUTPUT_TOOLTIPS = ("The model that came in, unchanged.", "The name of the engine.")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {"model": ("MODEL",)},
+            "optional": {
+                "width": _number(512, MIN_SIDE, MAX_SIDE, "The usual width, in pixels.", PIXELS_PER_LATENT),
+                "height": _number(512, MIN_SIDE, MAX_SIDE, "The usual height, in pixels.", PIXELS_PER_LATENT),
+                "batch_size": _number(1, 1, MAX_IMAGES, "The usual number of images at once."),
+                "wait": ("BOOLEAN", {"default": False, "tooltip": "Hold the queue until the engine is built."}),
+                "backend": (list(backends.NAMES), {"default": backends.AUTO}),
+                **_bounds("width", MAX_SIDE, PIXELS_PER_LATENT),
+                **_bounds("height", MAX_SIDE, PIXELS_PER_LATENT),
+                **_bounds("batch_size", MAX_IMAGES),
+                "prompt_tokens": _number(77, 1, MAX_TOKENS, "The usual prompt length: 77 for each 75 words or so."),
+                "min_prompt_tokens": _number(1, 1, MAX_TOKENS, "The shortest prompt to take."),
+                "max_prompt_tokens": _number(MAX_TOKENS, 1, MAX_TOKENS, "The longest prompt to take."),
+                "whole_blocks": (
+                    "BOOLEAN",
+                    {"default": False, "tooltip": "Run attention in TensorRT too, and skip the tuner."},
+                ),
+            },
+            "hidden": {"node_id": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, *args: Any, **inputs: Any) -> int:
+        """After a failed or cancelled build, queueing the same workflow tries again."""
+        return JOBS.failures
+
+    def build(
+        self,
+        model: Any,
+        width: int = 512,
+        height: int = 512,
+        batch_size: int = 1,
+        wait: bool = False,
+        backend: str = backends.AUTO,
+        min_width: int = 0,
+        max_width: int = 0,
+        min_height: int = 0,
+        max_height: int = 0,
+        min_batch_size: int = 0,
+        max_batch_size: int = 0,
+        prompt_tokens: int = 77,
+        min_prompt_tokens: int = 1,
+        max_prompt_tokens: int = MAX_TOKENS,
+        whole_blocks: bool = False,
+        node_id: str | None = None,
+    ) -> tuple[Any, str]:
+        from ..trt_builder.hosts.comfyui.building import build_engine
+
+        profile = Profile.of(
+            (min_width or width, width, max_width or width),
+            (min_height or height, height, max_height or height),
+            (min_batch_size or batch_size, batch_size, max_batch_size or batch_size),
+            (min_prompt_tokens, prompt_tokens, max_prompt_tokens),
+        )
+        return model, build_engine(model, profile, backend, whole_blocks, wait, node_id).name

@@ -1,0 +1,42 @@
+from typing import Any
+
+from ..trt_builder.hosts.comfyui import running
+from ..trt_builder.runtime.policy import BUILD, POLICIES
+
+AUTO = "auto"
+
+
+class TensorRTUNetLoader:
+    DESCRIPTION = "Runs the model on engines. Whatever an engine cannot honour runs in PyTorch, and the node says why."
+    CATEGORY = "TensorRT"
+    FUNCTION = "load"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        names = [engine.name for engine in running.store().engines() if engine.spec.architecture.host == "comfyui"]
+        return {
+            "required": {"model": ("MODEL",)},
+            "optional": {
+                "engine": ([AUTO, *names], {"default": AUTO, "tooltip": "auto picks the best engine for each call."}),
+                "when_no_engine_fits": (
+                    list(POLICIES),
+                    {"default": BUILD, "tooltip": "While an engine is built in the background, PyTorch runs."},
+                ),
+            },
+            "hidden": {"node_id": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, engine: str = AUTO) -> bool:
+        """The engine may be built earlier in the same workflow, so its name is checked when the node runs."""
+        return True
+
+    def load(
+        self, model: Any, engine: str = AUTO, when_no_engine_fits: str = BUILD, node_id: str | None = None
+    ) -> tuple[Any]:
+        from ..trt_builder.hosts.comfyui.loader import with_engines
+        from ..trt_builder.runtime.choice import Preferences
+
+        preferences = Preferences(None if engine == AUTO else engine, when_no_engine_fits=when_no_engine_fits)
+        return (with_engines(model, preferences, node_id),)

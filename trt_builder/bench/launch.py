@@ -1,0 +1,51 @@
+"""The script of one phase. It loads the pack as ComfyUI does, and sets ComfyUI up before torch is imported."""
+
+import importlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+PACK = "trt_builder_pack"
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{PACK}.trt_builder.{name}")
+
+
+def _has_gpu() -> bool:
+    """Asked of the driver, because importing torch would settle its allocator before ComfyUI can."""
+    try:
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).returncode == 0
+    except OSError:
+        return False
+
+
+def main(phase: str, folder: Path, comfyui: Path) -> None:
+    sys.path[:] = [path for path in sys.path if Path(path) != Path(__file__).parent]
+    spec = importlib.util.spec_from_file_location(PACK, Path(__file__).parents[2] / "__init__.py")
+    assert spec and spec.loader
+    pack = sys.modules[PACK] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(pack)
+    errors = _module("errors")
+    try:
+        plain = json.loads((folder / "options.json").read_text(encoding="utf-8"))
+        options = _module("records").from_plain(_module("bench.options").Options, plain)
+        cpu = options.backend == "onnxruntime" or not _has_gpu()
+        _module("hosts.comfyui.headless").start(comfyui, cpu, options.dynamic_vram)
+        result = _module("bench.phases").run_phase(phase, options, folder, pack.NODE_CLASS_MAPPINGS)
+    except Exception as error:
+        if not isinstance(error, errors.TRTBuilderError):
+            traceback.print_exc()
+        result = {"error": errors.summary(error)}
+    (folder / f"{phase}.json").write_text(json.dumps(result), encoding="utf-8")
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

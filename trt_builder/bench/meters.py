@@ -1,0 +1,61 @@
+"""Peak memory, and the card's arithmetic rate."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from ..build.timing import elapsed_ms
+
+GIB = 1 << 30
+
+
+@dataclass
+class Peak:
+    bytes: int = 0
+
+    def gib_above(self, base: int = 0) -> float:
+        return round((self.bytes - base) / GIB, 3)
+
+
+@contextmanager
+def peak_of(read: Callable[[], int], interval: float) -> Iterator[Peak]:
+    peak, done = Peak(read()), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(interval):
+            peak.bytes = max(peak.bytes, read())
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        thread.join()
+        peak.bytes = max(peak.bytes, read())
+
+
+def vram_in_use(device: torch.device) -> int:
+    """By the driver's count for the whole card, which includes what TensorRT and CUDA graphs take."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def largest_child_ram() -> int:
+    sizes = [0]
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            sizes.append(child.memory_info().rss)
+    return max(sizes)
+
+
+def matmul_tflops(device: torch.device) -> float:
+    side, dtype = (8192, torch.float16) if device.type == "cuda" else (512, torch.float32)
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    return 2 * side**3 / min(elapsed_ms(lambda: matrix @ matrix, device) for _ in range(5)) / 1e9

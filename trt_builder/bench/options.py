@@ -1,0 +1,64 @@
+"""What to measure."""
+
+import argparse
+from dataclasses import dataclass
+
+from .. import backends
+from ..errors import TRTBuilderError
+from ..profiles import Profile
+
+SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
+
+STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
+OURS, OURS_WHOLE, OURS_TORCH = "ours", "ours_whole_blocks", "ours_torch"
+ALWAYS = (STOCK, EAGER_GRAPH, OURS)
+OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH)
+
+
+@dataclass(frozen=True)
+class Options:
+    arch: str
+    width: int
+    height: int
+    batch_size: int
+    steps: int
+    rounds: int
+    backend: str
+    ways: tuple[str, ...]
+    tune: bool
+    dynamic_vram: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", choices=SIDES, required=True, help="'small' is a cut-down SD 1.5, for the CPU")
+    parser.add_argument("--width", type=int, help="in pixels (default: the model's own)")
+    parser.add_argument("--height", type=int, help="in pixels (default: the model's own)")
+    parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
+    parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")
+    parser.add_argument("--rounds", type=int, default=5, help="timed images for each way (default: 5)")
+    parser.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
+    parser.add_argument(
+        "--also", nargs="*", choices=OPTIONAL, default=(), help=f"ways to time beside {', '.join(ALWAYS)}"
+    )
+    parser.add_argument("--tune", action="store_true", help="wait for the tuner before timing")
+    parser.add_argument("--dynamic-vram", action="store_true", help="turn on ComfyUI's dynamic VRAM")
+
+
+def from_arguments(given: argparse.Namespace) -> Options:
+    width, height = (SIDES[given.arch] if side is None else side for side in (given.width, given.height))
+    Profile.of(width, height, given.batch_size)
+    if given.steps < 2 or given.rounds < 1:
+        raise TRTBuilderError("There is nothing to time. Give --steps of 2 or more, and --rounds of 1 or more.")
+    ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
+    return Options(
+        arch=given.arch,
+        width=width,
+        height=height,
+        batch_size=given.batch_size,
+        steps=given.steps,
+        rounds=given.rounds,
+        backend=given.backend,
+        ways=ways,
+        tune=given.tune,
+        dynamic_vram=given.dynamic_vram,
+    )

@@ -1,0 +1,39 @@
+"""Runs each phase of the benchmark in a process of its own, so that a restart is a real one."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import TRTBuilderError
+from ..hosts.comfyui.headless import PACK, find_comfyui
+from ..records import to_json
+from .options import Options
+
+
+def run_bench(options: Options) -> dict[str, Any]:
+    comfyui = find_comfyui()
+    if comfyui is None:
+        raise TRTBuilderError("The benchmark needs ComfyUI. Set COMFYUI_PATH to its folder.")
+    if not (PACK / "nodes" / "loader.py").is_file():
+        raise TRTBuilderError("The benchmark uses the nodes, which the wheel lacks. Run it from a clone of the project.")
+    with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / "options.json").write_text(to_json(options), encoding="utf-8")
+        result = _phase("first_start", folder, comfyui) | _phase("restart", folder, comfyui)
+    stock, ours = result["stock_peak_vram_gib"], result["peak_vram_gib"]
+    return {"options": options, **result, "vram_above_stock_gib": None if ours is None else round(ours - stock, 3)}
+
+
+def _phase(name: str, folder: Path, comfyui: Path) -> dict[str, Any]:
+    command = [sys.executable, str(Path(__file__).with_name("launch.py")), name, str(folder), str(comfyui)]
+    environment = dict(os.environ, TRT_BUILDER_HOME=str(folder / "store"))
+    code = subprocess.run(command, stdout=sys.stderr, env=environment, check=False).returncode
+    path = folder / f"{name}.json"
+    result = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {"error": f"Exit code {code}."}
+    if "error" in result:
+        raise TRTBuilderError(f"The benchmark failed. {result['error']}")
+    return result

@@ -1,0 +1,28 @@
+"""The benchmark's result as text."""
+
+from typing import Any
+
+_FIGURES = {
+    "latent_error": "Final latent error",
+    "first_step_s": "Empty store to first accelerated step (s)",
+    "engine_ready_s": "After a restart, engine ready (s)",
+    "engine_mb": "Engine on disk (MB)",
+    "vram_above_stock_gib": "Peak VRAM above stock (GiB)",
+    "network_call_ms": "One network call alone (ms)",
+    "share_of_arithmetic_limit": "Share of the arithmetic limit",
+}
+
+
+def as_table(result: dict[str, Any]) -> str:
+    options, ways = result["options"], result["ways"]
+    lines = [
+        f"{options.arch}, {options.batch_size} x {options.width}x{options.height}, {options.steps} steps, "
+        f"on {result['device']} with {result['library']}",
+        f"{'way':<20}{'ms an image':>12}{'spread':>18}{'x stock':>9}{'error':>9}",
+    ]
+    for way, row in ways.items():
+        spread = f"{row['min_ms']:.0f}-{row['max_ms']:.0f}"
+        speedup = ways["stock"]["image_ms"] / row["image_ms"]
+        lines.append(f"{way:<20}{row['image_ms']:>12.1f}{spread:>18}{speedup:>9.2f}{row['latent_error']:>9.4f}")
+    lines += [f"{label}: {result[key]:.3g}" for key, label in _FIGURES.items() if result[key] is not None]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""ComfyUI. Its modules are imported inside functions, because the build process must set its arguments first."""

@@ -1,0 +1,43 @@
+"""Building an engine for a MODEL."""
+
+from typing import Any
+
+from ... import backends
+from ...build.jobs import JOBS, Job
+from ...build.request import Request
+from ...profiles import Profile
+from ...store import Spec
+from . import running
+from .describe import describe
+
+_BAR_STEPS = 100
+
+
+def build_engine(
+    patcher: Any, profile: Profile, backend: str, whole_blocks: bool, wait: bool, node_id: str | None = None
+) -> Job:
+    """Reads only the model's configuration, so the model is neither loaded nor changed."""
+    architecture, device, host = describe(patcher), patcher.load_device, running.host()
+    environment = backends.environment(backend, device, architecture.dtype)
+    spec = Spec(architecture, profile, profile.usual_call, environment, whole_blocks)
+    job = JOBS.build(Request.of(spec, running.store(), host, device), host)
+    without_tensorrt = backend == backends.AUTO and device.type == "cuda" and backends.tensorrt_problem()
+    job.listen(node_id, lambda job: running.show(node_id, f"{job} {without_tensorrt or ''}".strip()))
+    if wait:
+        _wait(job)
+    return job
+
+
+def _wait(job: Job) -> None:
+    import comfy.model_management
+    import comfy.utils
+
+    bar = comfy.utils.ProgressBar(_BAR_STEPS)
+
+    def poll(job: Job) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        if (done := int(job.progress * _BAR_STEPS)) != bar.current:
+            bar.update_absolute(done)
+
+    job.wait(poll)
+    bar.update_absolute(_BAR_STEPS)

@@ -1,0 +1,58 @@
+"""ComfyUI as a library, with no server: for the benchmark and the tests."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...errors import TRTBuilderError
+
+PACK = Path(__file__).parents[3]
+
+
+def find_comfyui() -> Path | None:
+    """`COMFYUI_PATH`, else the install that encloses the pack, else ~/comfy/ComfyUI."""
+    if named := os.environ.get("COMFYUI_PATH"):
+        if not _is_comfyui(Path(named)):
+            raise TRTBuilderError(f"COMFYUI_PATH is {named}, which has no ComfyUI. Name the folder that holds comfy/.")
+        return Path(named).absolute()
+    return next(filter(_is_comfyui, (PACK.parent.parent, Path.home() / "comfy" / "ComfyUI")), None)
+
+
+def _is_comfyui(folder: Path) -> bool:
+    return (folder / "comfy" / "model_patcher.py").is_file()
+
+
+def start(root: Path, cpu: bool, dynamic_vram: bool = False) -> None:
+    """Set ComfyUI up as its own start does. On a GPU, call this before torch is imported."""
+    sys.path.insert(0, str(root))
+    from comfy.cli_args import args
+
+    args.cpu = cpu
+    if cpu:
+        args.use_pytorch_cross_attention = True
+    if dynamic_vram:
+        try:
+            aimdo = importlib.import_module("comfy_aimdo.control")
+        except ImportError as error:
+            raise TRTBuilderError("This ComfyUI has no dynamic VRAM. Leave out --dynamic-vram.") from error
+        aimdo.init(nvml_pressure=True)
+    if not cpu:
+        importlib.import_module("cuda_malloc")  # It picks PyTorch's allocator.
+    import comfy.model_management
+    import comfy.model_patcher
+
+    if dynamic_vram:
+        if cpu or not aimdo.init_devices([(comfy.model_management.get_torch_device().index, 0)]):
+            raise TRTBuilderError("ComfyUI's dynamic VRAM does not start on this machine. Leave out --dynamic-vram.")
+        aimdo.set_log_warning()
+        comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+        comfy.memory_management.aimdo_enabled = True
+
+
+def load_checkpoint(path: Path) -> Any:
+    """The MODEL that Load Checkpoint gives."""
+    import comfy.sd
+
+    return comfy.sd.load_checkpoint_guess_config(str(path), output_vae=False, output_clip=False)[0]

@@ -1,0 +1,78 @@
+"""A model whose weights stay on the card. Dynamic VRAM moves them at each use, so that no plan could be bound."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from ...errors import summary
+from ...families.ldm_unet import LDM_UNET
+from ...runtime.patches import find_patch
+
+_SAMPLE = 16
+
+# For each dynamic model, the classic patcher of its second copy.
+_copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def resident_clone(patcher: Any) -> tuple[Any, str | None]:
+    """A clone with a classic patcher, or else a plain clone and the reason."""
+    if not is_dynamic(patcher):
+        return patcher.clone(), None
+    try:
+        problem = _why_not(patcher)
+    except Exception as error:  # The loader that made this model may be anyone's.
+        problem = f"it could not be loaded a second time ({summary(error)})"
+    if problem:
+        remedy = "Start ComfyUI with --disable-dynamic-vram to use engines with it."
+        return patcher.clone(), f"Dynamic VRAM keeps this model's weights off the card, and {problem}. {remedy}"
+    base = _copies[patcher.model]
+    clone = patcher.clone(disable_dynamic=True, model_override=base.get_clone_model_override())
+    # When a clone is collected, ComfyUI unloads through its parent, which must therefore own the same network.
+    clone.parent, clone.hook_backup = base, base.hook_backup
+    return clone, None
+
+
+def is_dynamic(patcher: Any) -> bool:
+    return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+
+
+def _why_not(patcher: Any) -> str | None:
+    if patch := find_patch(patcher.model.diffusion_model, "comfy"):
+        return f"a second copy would lack a patch ({patch})"
+    if any(key.startswith("diffusion_model") for key in patcher.object_patches):
+        return "a node has replaced a part of its network"
+    if patcher.model not in _copies:
+        root = patcher
+        while root.parent is not None and root.parent.model is patcher.model:
+            root = root.parent
+        base = root.clone(disable_dynamic=True)
+        base.parent, base.hook_backup = None, {}
+        if difference := _weight_difference(patcher, base):
+            return difference
+        _copies[patcher.model] = base
+    return _layer_difference(patcher.model.diffusion_model, _copies[patcher.model].model.diffusion_model)
+
+
+def _layer_difference(source: Any, copy: Any) -> str | None:
+    ours, theirs = (
+        {path: (type(layer), LDM_UNET.settings_of(layer)) for path, layer in network.named_modules()}
+        for network in (source, copy)
+    )
+    changed = next((path for path in ours | theirs if ours.get(path) != theirs.get(path)), None)
+    return None if changed is None else f"{changed} was changed after the checkpoint was loaded"
+
+
+def _weight_difference(patcher: Any, base: Any) -> str | None:
+    """Spot-check each weight, in case the file or the loaded model has changed since the first load."""
+    copies = dict(base.model.named_parameters())
+    for name, weight in patcher.model.named_parameters():
+        original = patcher.backup[name].weight if name in patcher.backup else weight
+        copy = copies.get(name)
+        if copy is None or not torch.equal(_sample(original, copy.dtype), _sample(copy, copy.dtype)):
+            return f"{name} differs from the checkpoint on disk"
+    return None
+
+
+def _sample(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return weight.detach()[:_SAMPLE].reshape(-1)[:_SAMPLE].to("cpu", dtype).nan_to_num()

@@ -1,0 +1,20 @@
+"""A network's configuration in the form that identifies its architecture."""
+
+import inspect
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+
+def plain_config(config: Mapping[str, Any], network_class: Any, irrelevant: Collection[str]) -> dict[str, Any]:
+    """The constructor's arguments as JSON values. Defaults are left out, so a host that adds one keeps its engines."""
+    parameters = inspect.signature(network_class.__init__).parameters
+    return {
+        name: _plain(value)
+        for name, value in config.items()
+        if name in parameters and name not in irrelevant and _plain(value) != _plain(parameters[name].default)
+    }
+
+
+def _plain(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
