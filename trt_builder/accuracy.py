@@ -40,11 +40,14 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-def judge(actual: Sequence[Tensor], pytorch: Sequence[Tensor], truth: Sequence[Tensor], limit: float) -> Verdict:
+def judge(
+    actual: Sequence[Tensor], pytorch: Callable[[], Sequence[Tensor]], truth: Sequence[Tensor], limit: float
+) -> Verdict:
     """Hold `actual` to `limit`, or to a multiple of PyTorch's own error if that is more."""
-    own = max(map(relative_error, pytorch, truth))
-    allowed = max(limit, TIMES_PYTORCH * own) if math.isfinite(own) else limit
-    return Verdict(max(map(relative_error, actual, truth)), allowed)
+    error = max(map(relative_error, actual, truth))
+    if error > limit and math.isfinite(own := max(map(relative_error, pytorch(), truth))):
+        limit = max(limit, TIMES_PYTORCH * own)
+    return Verdict(error, limit)
 
 
 def check_call(actual: Tensor, forward: Callable[[Any], Tensor], inputs: Any, limit: float) -> Verdict:
@@ -54,7 +57,7 @@ def check_call(actual: Tensor, forward: Callable[[Any], Tensor], inputs: Any, li
     # By the triangle inequality this much agreement meets the limit, whatever PyTorch's own error is.
     if difference <= limit * (1 - 1 / TIMES_PYTORCH):
         return Verdict(difference, limit)
-    return judge([actual], [pytorch], [in_float32(forward, inputs)], limit)
+    return judge([actual], lambda: [pytorch], [in_float32(forward, inputs)], limit)
 
 
 def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:

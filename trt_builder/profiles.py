@@ -77,6 +77,10 @@ class Profile:
         return cls.of(call.width, call.height, (call.batch + 1) // 2)
 
     @property
+    def is_static(self) -> bool:
+        return all(span.min == span.max for span in (self.width, self.height, self.batch_size))
+
+    @property
     def pixels(self) -> int:
         return self.width.max * self.height.max * self.batch_size.max
 

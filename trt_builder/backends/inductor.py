@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,34 @@ from torch import Tensor, nn
 from ..store.manifest import Shapes
 from .plan import Kernel
 
+_SETTINGS = {
+    "size_asserts": False,
+    # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
+    "shape_padding": False,
+    "triton.autotune_pointwise": False,
+}
+
 
 def is_available(device: torch.device) -> bool:
     import torch._inductor
-    from torch.utils._triton import has_triton
 
-    return hasattr(torch._inductor, "standalone_compile") and (device.type == "cpu" or has_triton())
+    return hasattr(torch._inductor, "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
 
 
-def compile_part(function: nn.Module, operands: Sequence[Tensor], folder: Path) -> bytes:
-    """Compile for exactly the shapes of `operands`."""
+def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
+    """Compile for exactly the shapes of `operands`. Nothing is run."""
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with torch.inference_mode(False), torch.no_grad():
-        examples: list[Any] = [operand.clone() for operand in operands]
-        graph = make_fx(function)(*examples)
-        options = {"config_patches": {"size_asserts": False, "coordinate_descent_tuning": True}}
+    examples: list[Any] = list(operands)
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        graph = make_fx(function, tracing_mode="fake")(*examples)
         artifact = torch._inductor.standalone_compile(
-            graph, examples, dynamic_shapes="from_example_inputs", options=options
+            graph, examples, dynamic_shapes="from_example_inputs", options={"config_patches": _SETTINGS}
         )
-        artifact(*examples)  # Triton picks its launch settings on the first run.
-    path = folder / "inductor.bin"
-    artifact.save(path=str(path), format="binary")
-    return path.read_bytes()
+        path = Path(folder, "inductor.bin")
+        artifact.save(path=str(path), format="binary")
+        return path.read_bytes()
 
 
 class LoadedPlan:

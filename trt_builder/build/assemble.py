@@ -1,59 +1,76 @@
 """The first build of an engine: a checked plan for every part, and no time spent on alternatives."""
 
 import time
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 from .. import backends
 from ..backends.attention import attention_ways
-from ..errors import BuildFailed
-from ..runtime.engine import Engine
-from ..store import Manifest
-from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice
+from ..errors import BuildFailed, summary
+from ..store import Manifest, Spec
+from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
 from .link import Link
-from .plans import MadePlan, Plans, finished
+from .plans import Plans
+from .request import is_tunable
 from .site import Site
 from .trial import Trial
 
 
-def assemble(site: Site, link: Link) -> Manifest:
-    plans = Plans(site)
-    drafts = site.survey.choices(site.spec)
-    if site.spec.whole_blocks:
-        whole = {choice.kind for choice in drafts if choice.way == IN_PARTS}
-        drafts = [c for c in drafts if c.way == IN_PARTS or not c.exact or c.kind not in whole]
-    orders = [plans.on_backend(choice) if _gets_a_plan(site, choice) else None for choice in drafts]
-    choices, made = [], {}
-    for index, (choice, order) in enumerate(zip(drafts, orders, strict=True)):
-        link.progress(f"part {index + 1} of {len(drafts)}", 0.1 + 0.8 * index / len(drafts))
-        plan = finished(order, choice) if order else None
-        choices.append(_accept(site, choice, plan))
-        if plan:
-            made[plan.key] = plan.loaded
-        site.free_memory()
-    link.progress("comparing with the host's blocks", 0.9)
-    error = check_blocks(site, Engine(choices, lambda way, record: made[record.key]))
-    return Manifest(site.spec, tuple(choices), tuple(sorted(site.exporters.graphs)), error, time.time())
+def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
+    spec, backend = site.spec, site.spec.environment.backend
+    choices = site.survey.choices(spec)
+    if spec.whole_blocks:
+        whole = {choice.kind for choice in choices if choice.way == IN_PARTS}
+        choices = [c for c in choices if c.way == IN_PARTS or not c.exact or c.kind not in whole]
+    planned = [index for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)]
+    wanted = [(choices[index], backend) for index in planned]
+    results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
+    for index, result in zip(planned, results, strict=True):
+        choices[index] = replace(choices[index], way=backend, plan=_plan_or_raise(choices[index], result))
+    with site.on_device():
+        for index, choice in enumerate(choices):
+            link.progress("checking plans", 0.8 + 0.1 * index / len(choices))
+            choices[index] = _checked(site, choice)
+            site.free_memory()
+        link.progress("comparing with the host's blocks", 0.9)
+        error = check_blocks(site, choices)
+    return Manifest(spec, tuple(choices), plans.graphs, error, time.time())
 
 
-def _gets_a_plan(site: Site, choice: Choice) -> bool:
-    if site.spec.environment.backend == backends.TORCH or choice.part == ATTENTION:
+def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
+    if spec.environment.backend == backends.TORCH or choice.part == ATTENTION:
         return False
-    return site.spec.whole_blocks or choice.way != IN_PARTS
+    if choice.way == IN_PARTS:
+        return spec.whole_blocks
+    # A static profile needs ranged plans only for smaller batches. They would double the wait for the first image,
+    # so the tuner builds them; until then those calls run PyTorch's kernels in the CUDA graph.
+    return choice.exact or not (spec.profile.is_static and is_tunable(spec))
 
 
-def _accept(site: Site, choice: Choice, plan: MadePlan | None) -> Choice:
-    backend = site.spec.environment.backend
-    if plan is None and (choice.way == IN_PARTS or backend != backends.TENSORRT):
+def _plan_or_raise(choice: Choice, result: PlanRecord | BaseException) -> PlanRecord:
+    if isinstance(result, PlanRecord):
+        return result
+    if isinstance(result, OSError | ImportError):
+        raise result
+    cause = summary(result)
+    if isinstance(result, BrokenProcessPool):
+        cause = "A worker crashed. Check that memory is free, and that TensorRT is built for the same CUDA as PyTorch."
+    raise BuildFailed(f"No plan for {choice.part} of {choice.block}. {cause}") from result
+
+
+def _checked(site: Site, choice: Choice) -> Choice:
+    # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
+    timed = site.spec.environment.backend == backends.TENSORRT
+    if choice.plan is None and not (timed and choice.part == ATTENTION):
         return choice
-    trial = Trial(site, choice, choice.usual)
-    if plan is None:
+    trial = Trial(site, choice)
+    if choice.plan is None:
         way = trial.with_attention(attention_ways(site.host)[PYTORCH])
     else:
-        way = trial.on_plan(plan.loaded)
+        way = trial.on_plan(choice.way, choice.plan)
         verdict = trial.check(way)
         if not verdict.passed:
             raise BuildFailed(f"The plan for {choice.part} of {choice.block} gave {verdict}. Try the 'torch' backend.")
-        choice = replace(choice, way=backend, plan=plan.record(site), error=verdict.error)
-    # The host may be rendering, so this only says roughly where the time goes until the tuner has run.
-    return replace(choice, timings={choice.way: trial.time(way)}) if backend == backends.TENSORRT else choice
+        choice = replace(choice, error=verdict.error)
+    return replace(choice, timings={choice.way: trial.time(way)}) if timed else choice

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,17 @@ from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Engine
 from ..runtime.kept import Kept
 from ..seeded import seeded_tensor
+from ..store.manifest import Choice
 from .site import Site
 from .survey import BlockCall
 from .timing import copies_for, median_ms
 
 
-def check_blocks(site: Site, engine: Engine) -> float:
+def check_blocks(site: Site, choices: Sequence[Choice]) -> float:
     """Compare every kind of block with the host's, on its exact plans and on its ranged ones. Returns the worst."""
-    shapes = dict.fromkeys([site.spec.call, site.spec.profile.smallest_call])
+    engine, shapes = Engine(choices, site.plan), [site.spec.call]
+    if any(choice.plan and not choice.exact for choice in choices):
+        shapes.append(site.spec.profile.smallest_call)
     return max(_check(site, engine, call) for shape in shapes for call in site.survey.block_calls(shape))
 
 
@@ -39,7 +42,9 @@ def _check(site: Site, engine: Engine, call: BlockCall) -> float:
     kind = site.survey.kinds[site.network.get_submodule(call.block)]
     forward: Callable[[Any], list[Tensor]] = functools.partial(_call, block)
     ours = Dispatch(engine, site.family, {block: kind}, site.host).run(lambda: forward(arguments), Kept(None))
-    verdict = accuracy.judge(ours, forward(arguments), accuracy.in_float32(forward, arguments), accuracy.LIMIT)
+    truth = accuracy.in_float32(forward, arguments)
+    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.LIMIT)
+    site.free_memory()
     if not verdict.passed:
         raise BuildFailed(f"Against the host's own {call.block}, the engine gave {verdict}. Try the 'torch' backend.")
     return verdict.error

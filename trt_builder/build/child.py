@@ -1,4 +1,4 @@
-"""The build process. It starts without torch, so that its export workers can load theirs at the same time."""
+"""The build process. It starts without torch, so that its workers can load theirs at the same time."""
 
 import errno
 import json
@@ -11,9 +11,9 @@ from ..errors import summary
 from ..records import from_plain
 from ..store import Store
 from ..store.workshop import Workshop
-from .exporters import Exporters
 from .link import Link
 from .request import BUILD, Request
+from .workers import hire
 
 
 def main(order_file: Path) -> None:
@@ -38,18 +38,21 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
         engine = store.find_intact(spec.name)
         if (task == BUILD) == (engine is not None):
             return
-        exporters = Exporters(request, store, workshop)
-        exported_before = any(e.graphs and e.spec.architecture.id == spec.architecture.id for e in store.engines())
-        if spec.environment.backend != TORCH and not exported_before:
-            exporters.start()
+        exporters, compilers = hire(request)
+        if spec.environment.backend != TORCH:
+            compilers.start()
+            if not any(e.graphs and e.spec.architecture.id == spec.architecture.id for e in store.engines()):
+                exporters.start()
 
         from .assemble import assemble
+        from .plans import Plans
         from .site import Site
         from .tune import tune
 
         link.progress("surveying the model", 0.05)
-        with Site.open(request, store, workshop, exporters) as site:
-            result = tune(site, engine, link) if engine else assemble(site, link)
+        site = Site(request, store, workshop)
+        plans = Plans(site, exporters, compilers)
+        result = tune(site, plans, engine, link) if engine else assemble(site, plans, link)
         # An engine that the user deleted while it was being tuned stays deleted.
         if task == BUILD or store.find(spec.name):
             store.publish(result, workshop)

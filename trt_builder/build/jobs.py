@@ -35,6 +35,8 @@ class Job:
         listener(self)
 
     def update(self, state: str, stage: str = "", progress: float = 1.0) -> None:
+        if stage != self.stage:
+            log.debug("%s %s: %s", self.task, self.name, stage or state)
         self.state, self.stage, self.progress = state, stage, progress
         for listener in list(self.listeners.values()):
             try:

@@ -1,4 +1,4 @@
-"""The script that the build process runs. Its export workers import it too, to find the package."""
+"""The script that the build process runs. Its workers import it too, to find the package."""
 
 import importlib
 import importlib.util

@@ -1,107 +1,120 @@
-"""Making plans: export, build and first load, overlapped."""
+"""Getting plans into the workshop: from the store where it has them, and else from the workers."""
 
 import functools
 import hashlib
 import inspect
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
+import onnx
 import torch
 
 from .. import backends
-from ..backends import inductor, tensorrt_library
-from ..backends.plan import InputRanges, Plan, shapes_of
-from ..errors import BuildFailed, summary
-from ..families.parts import WeightFree
+from ..backends.plan import InputRanges, shapes_of
 from ..records import digest
-from ..seeded import seeded_tensor
 from ..store.manifest import Choice, PlanRecord
-from .exporters import worker_count
+from ..store.workshop import write_atomically
+from . import tasks
 from .site import Site
 from .survey import EXPORT_CALL
+from .workers import Workers
 
 GRAPH_VERSION = 1
 """Raise this when the same block would be exported or compiled differently."""
 
 
-@dataclass(frozen=True)
-class MadePlan:
-    key: str
-    data: bytes
-    loaded: Plan
-    version: str | None = None
-    stored_cache: bytes | None = None
-
-    def record(self, site: Site) -> PlanRecord:
-        """Put its files in the workshop. Call this after it has run, when its cache is complete."""
-        cache = self.stored_cache or self.loaded.cache()
-        add = site.workshop.add
-        return PlanRecord(self.key, add(self.data, ".plan"), add(cache, ".cache") if cache else None, self.version)
-
-
 class Plans:
-    def __init__(self, site: Site) -> None:
-        self._site, self._backend = site, site.spec.environment.backend
+    def __init__(self, site: Site, exporters: Workers, compilers: Workers) -> None:
+        self._site, self._exporters, self._compilers = site, exporters, compilers
         self._export_shapes = {(use.kind, use.part): use.shapes for use in site.survey.uses(EXPORT_CALL)}
-        # Classic TensorRT times kernels as it builds, so its builds must not overlap.
-        alone = self._backend == backends.TENSORRT and not tensorrt_library.is_rtx()
-        self._threads = ThreadPoolExecutor(1 if alone else worker_count())
-        self._store_plans = {plan.key for engine in site.store.engines() for plan in engine.plans}
+        self._in_store = {plan.key for engine in site.store.engines() for plan in engine.plans}
+        self._exports: dict[str, Future[None]] = {}
 
-    def on_backend(self, choice: Choice) -> "Future[MadePlan]":
-        graph_id = self._graph_id(choice)
-        shapes = self._export_shapes[choice.kind, choice.part]
-        graph = self._site.exporters.graph(graph_id, choice.block, choice.part, shapes)
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        return tuple(sorted(name for name in self._exports if self._graph_path(name).exists()))
+
+    def make(
+        self, wanted: Sequence[tuple[Choice, str]], progress: Callable[[float], None]
+    ) -> list[PlanRecord | BaseException]:
+        """A plan, or why there is none, for each choice and way. The workers are gone when this returns."""
+        for choice, way in wanted:
+            if way != backends.INDUCTOR:
+                self._export(choice)
+        try:
+            orders = []
+            for index, (choice, way) in enumerate(wanted):
+                progress(0.5 * index / len(wanted))
+                orders.append(self._with_inductor(choice) if way == backends.INDUCTOR else self._on_backend(choice))
+            self._exporters.stop()
+            results: list[PlanRecord | BaseException] = []
+            for index, order in enumerate(orders):
+                progress(0.5 + 0.5 * index / len(wanted))
+                results.append(order.exception() or order.result())
+            return results
+        finally:
+            self._compilers.stop()
+
+    def _export(self, choice: Choice) -> None:
+        name = self._graph_id(choice)
+        if name in self._exports:
+            return
+        if stored := _read_valid(self._site.store.graph(name)):
+            write_atomically(self._graph_path(name), stored)
+            self._exports[name] = _done(None)
+        else:
+            shapes = self._export_shapes[choice.kind, choice.part]
+            self._exports[name] = self._exporters.submit(tasks.export, self._graph_path(name), choice, shapes)
+
+    def _on_backend(self, choice: Choice) -> Future:
+        site, name = self._site, self._graph_id(choice)
+        if self._exports[name].exception():
+            return self._exports[name]
         ranges = InputRanges(choice.low, choice.usual, choice.high)
+        key = digest(name, ranges, site.spec.environment)
         inputs = [torch.empty(shape, device="meta") for shape in choice.usual]
-        operands = self._site.family.part(choice.part).operands(self._site.network.get_submodule(choice.block), inputs)
+        operands = shapes_of(site.family.part(choice.part).operands(site.network.get_submodule(choice.block), inputs))
+        arguments = site.workshop, key, self._graph_path(name), ranges, operands
+        return self._stored(key) or self._compilers.submit(tasks.build_plan, *arguments)
 
-        def make() -> MadePlan:
-            device = self._site.device
-            key = digest(graph_id, ranges, self._site.spec.environment)
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                build = backends.implementation(self._backend).build
-                made = self._stored(self._backend, key) or self._load(
-                    self._backend, key, build(graph.result(), ranges, device, self._site.workshop.folder)
-                )
-                made.loaded.kernel(shapes_of(operands))  # TensorRT-RTX compiles its kernels here.
-                graph.result()
-            return made
-
-        return self._threads.submit(make)
-
-    def with_inductor(self, choice: Choice) -> MadePlan:
+    def _with_inductor(self, choice: Choice) -> Future:
         site = self._site
         key = digest(self._graph_id(choice), choice.usual, site.spec.environment.device, torch.__version__)
-        if stored := self._stored(backends.INDUCTOR, key):
-            return stored
-        part, block = site.family.part(choice.part), site.seeded_block(choice.block)
-        operands = part.operands(block, [seeded_tensor(shape, site.dtype, site.device) for shape in choice.usual])
-        data = inductor.compile_part(WeightFree(part, block), operands, site.workshop.folder)
-        return self._load(backends.INDUCTOR, key, data)
+        return self._stored(key) or self._compilers.submit(tasks.compile_with_inductor, site.workshop, key, choice)
 
-    def _stored(self, way: str, key: str) -> MadePlan | None:
-        store = self._site.store
-        record = store.intact_plan(key) if key in self._store_plans else None
-        return record and self._load(way, key, store.read(record.plan), record.cache and store.read(record.cache))
-
-    def _load(self, way: str, key: str, data: bytes, cache: bytes | None = None) -> MadePlan:
-        loaded = backends.implementation(way).LoadedPlan(data, cache, self._site.device)
-        return MadePlan(key, data, loaded, str(torch.__version__) if way == backends.INDUCTOR else None, cache)
+    def _stored(self, key: str) -> Future | None:
+        """Its files are copied, because the engine that has them may be deleted before this one is stored."""
+        site = self._site
+        record = site.store.intact_plan(key) if key in self._in_store else None
+        if record is None:
+            return None
+        for file in record.files:
+            site.workshop.add(site.store.read(file), file.suffix)
+        return _done(record)
 
     def _graph_id(self, choice: Choice) -> str:
         layers = self._site.family.layers(self._site.network.get_submodule(choice.block))
         sources = sorted({_source_checksum(type(layer)) for _, layer in layers})
         return digest(GRAPH_VERSION, choice.kind, choice.part, sources)
 
+    def _graph_path(self, name: str) -> Path:
+        return self._site.workshop.folder / f"{name}.onnx"
 
-def finished(plan: "Future[MadePlan]", choice: Choice) -> MadePlan:
+
+def _done(result: object) -> Future:
+    future: Future = Future()
+    future.set_result(result)
+    return future
+
+
+def _read_valid(path: Path) -> bytes | None:
     try:
-        return plan.result()
-    except (BuildFailed, RuntimeError) as error:
-        raise BuildFailed(f"No plan for {choice.part} of {choice.block}: {summary(error)}") from error
+        data = path.read_bytes()
+        onnx.checker.check_model(data)
+    except (OSError, ValueError, onnx.checker.ValidationError):
+        return None
+    return data
 
 
 @functools.cache

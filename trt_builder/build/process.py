@@ -110,7 +110,7 @@ def _read(lines: IO[bytes], messages: "queue.SimpleQueue[dict[str, Any]]") -> No
 
 
 def _end(child: Any) -> None:
-    """Its export workers watch it, and follow at once."""
+    """Its workers watch it, and follow at once."""
     child.kill()
     child.wait()
     with suppress(OSError):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .. import accuracy
 from ..backends.attention import Attention
-from ..backends.plan import Plan, shapes_of
+from ..backends.plan import shapes_of
 from ..families.parts import attend
 from ..seeded import seeded_tensor
-from ..store.manifest import ATTENTION, Choice, Shapes
+from ..store.manifest import ATTENTION, Choice, PlanRecord
 from .site import Site
 from .timing import copies_for, median_ms
 
@@ -21,18 +21,20 @@ Way = Callable[[Any], Sequence[Tensor]]
 
 
 class Trial:
-    def __init__(self, site: Site, choice: Choice, shapes: Shapes) -> None:
+    def __init__(self, site: Site, choice: Choice) -> None:
         self._site, self._part = site, None if choice.part == ATTENTION else site.family.part(choice.part)
         self._block = site.seeded_block(choice.block)
-        self._inputs = [seeded_tensor(shape, site.dtype, site.device, seed) for seed, shape in enumerate(shapes, 1)]
-        self._own = self.in_pytorch(self._block)
-        self._truth = accuracy.in_float32(functools.partial(self._function, self._block), *self._inputs)
+        self._inputs = [seeded_tensor(shape, site.dtype, site.device, i) for i, shape in enumerate(choice.usual, 1)]
+
+    @functools.cached_property
+    def _truth(self) -> Sequence[Tensor]:
+        return accuracy.in_float32(functools.partial(self._function, self._block), *self._inputs)
 
     def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
         return self._function(block, *self._inputs)
 
-    def on_plan(self, plan: Plan) -> Way:
-        part = self._part
+    def on_plan(self, way: str, record: PlanRecord) -> Way:
+        part, plan = self._part, self._site.plan(way, record)
         assert part is not None
         kernel = plan.kernel(shapes_of(part.operands(self._block, self._inputs)))
         return lambda block: kernel(part.operands(block, self._inputs))
@@ -42,7 +44,7 @@ class Trial:
         return lambda block: [attention(q, k, v, block.attn1.heads)]
 
     def check(self, way: Way) -> accuracy.Verdict:
-        return accuracy.judge(way(self._block), self._own, self._truth, accuracy.LIMIT)
+        return accuracy.judge(way(self._block), lambda: self.in_pytorch(self._block), self._truth, accuracy.LIMIT)
 
     def time(self, way: Way) -> float:
         weights = self._part.weights(self._block).values() if self._part else ()

@@ -32,7 +32,8 @@ class Part:
             layer = functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), block)
             if isinstance(layer, nn.Module):
                 weights.update(layer.named_parameters(path))
-        return weights
+        # Hosts do not all register a layer's weight before its bias.
+        return dict(sorted(weights.items()))
 
     def operands(self, block: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
         """All that a plan reads, in order: the inputs, then views of the block's own weights."""

@@ -8,7 +8,7 @@ import torch
 from .. import backends
 from ..backends.plan import Plan
 from ..store import Manifest, Store
-from ..store.manifest import PYTORCH, Choice, PlanRecord, Shapes
+from ..store.manifest import PYTORCH, Choice, PlanRecord, Shapes, StoredFile
 
 
 class Engine:
@@ -25,7 +25,7 @@ class Engine:
 
     @classmethod
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
-        return cls(manifest.choices, lambda way, record: load_plan(way, record, store, device))
+        return cls(manifest.choices, lambda way, record: load_plan(way, record, store.read, device))
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
         return next((choice for choice in self._choices.get((kind, part), ()) if choice.covers(shapes)), None)
@@ -40,9 +40,9 @@ class Engine:
         return self._plans[record.key]
 
 
-def load_plan(way: str, record: PlanRecord, store: Store, device: torch.device) -> Plan:
-    cache = store.read(record.cache) if record.cache else None
-    return backends.implementation(way).LoadedPlan(store.read(record.plan), cache, device)
+def load_plan(way: str, record: PlanRecord, read: Callable[[StoredFile], bytes], device: torch.device) -> Plan:
+    cache = read(record.cache) if record.cache else None
+    return backends.implementation(way).LoadedPlan(read(record.plan), cache, device)
 
 
 def needs_tuning(engine: Manifest) -> bool:

@@ -22,6 +22,9 @@ class Workshop:
         write_atomically(self.folder / file.name, data)
         return file
 
+    def read(self, file: StoredFile) -> bytes:
+        return (self.folder / file.name).read_bytes()
+
 
 def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")

@@ -1,0 +1,80 @@
+"""What the workers do."""
+
+import ctypes
+import importlib
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .. import backends
+from ..backends import inductor
+from ..backends.plan import InputRanges, shapes_of
+from ..errors import BuildFailed, summary
+from ..families import FAMILIES
+from ..families.parts import WeightFree
+from ..hosts import blueprint
+from ..store.manifest import Choice, PlanRecord, Shapes
+from ..store.workshop import Workshop, write_atomically
+from .request import Request
+
+_networks: dict[str, nn.Module] = {}
+
+
+def warm_up(request: Request, on_device: bool) -> None:
+    if not on_device:
+        _block(request, "")
+        importlib.import_module(f"{__package__}.export")
+    elif request.device != "cpu":
+        torch.cuda.set_device(request.device)
+        torch.cuda.synchronize()
+        _shrink_context()
+
+
+def export(request: Request, target: Path, choice: Choice, shapes: Shapes) -> None:
+    from .export import export_part
+
+    block = _block(request, choice.block)
+    try:
+        graph = export_part(request.spec.architecture, block, choice.part, shapes)
+    except Exception as error:
+        raise BuildFailed(f"It could not be exported ({summary(error.__cause__ or error)}).") from error
+    write_atomically(target, graph)
+
+
+def build_plan(
+    request: Request, workshop: Workshop, key: str, graph: Path, ranges: InputRanges, operands: Shapes
+) -> PlanRecord:
+    backend, device = backends.implementation(request.spec.environment.backend), torch.device(request.device)
+    plan = backend.build(graph.read_bytes(), ranges, device, workshop.folder)
+    loaded = backend.LoadedPlan(plan, None, device)
+    loaded.kernel(operands)  # TensorRT-RTX compiles its kernels now, and the cache keeps them.
+    cache = loaded.cache()
+    return PlanRecord(key, workshop.add(plan, ".plan"), workshop.add(cache, ".cache") if cache else None)
+
+
+def compile_with_inductor(request: Request, workshop: Workshop, key: str, choice: Choice) -> PlanRecord:
+    architecture = request.spec.architecture
+    part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
+    shapes = shapes_of(part.operands(block, [torch.empty(shape, device="meta") for shape in choice.usual]))
+    operands = [torch.empty(shape, dtype=getattr(torch, architecture.dtype), device=request.device) for shape in shapes]
+    plan = inductor.compile_part(WeightFree(part, block), operands)
+    del operands
+    torch.cuda.empty_cache()
+    return PlanRecord(key, workshop.add(plan, ".plan"), version=str(torch.__version__))
+
+
+def _block(request: Request, path: str) -> nn.Module:
+    architecture = request.spec.architecture
+    if architecture.id not in _networks:
+        _networks[architecture.id] = blueprint(architecture.host, request.host_settings).network(architecture)
+    return _networks[architecture.id].get_submodule(path)
+
+
+def _shrink_context() -> None:
+    """Most of a CUDA context is stack for kernels, of which a compiler runs none. The driver regrows it on need."""
+    with suppress(OSError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuCtxSetLimit(0, ctypes.c_size_t(0))  # CU_LIMIT_STACK_SIZE
