@@ -4,7 +4,6 @@ import importlib
 import importlib.util
 import json
 import os
-import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -17,14 +16,6 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"{PACK}.trt_builder.{name}")
 
 
-def _has_gpu() -> bool:
-    """Asked of the driver, because importing torch would settle its allocator before ComfyUI can."""
-    try:
-        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).returncode == 0
-    except OSError:
-        return False
-
-
 def main(phase: str, folder: Path, comfyui: Path) -> None:
     sys.path[:] = [path for path in sys.path if Path(path) != Path(__file__).parent]
     spec = importlib.util.spec_from_file_location(PACK, Path(__file__).parents[2] / "__init__.py")
@@ -35,8 +26,8 @@ def main(phase: str, folder: Path, comfyui: Path) -> None:
     try:
         plain = json.loads((folder / "options.json").read_text(encoding="utf-8"))
         options = _module("records").from_plain(_module("bench.options").Options, plain)
-        cpu = options.backend == "onnxruntime" or not _has_gpu()
-        _module("hosts.comfyui.headless").start(comfyui, cpu, options.dynamic_vram)
+        headless = _module("hosts.comfyui.headless")
+        headless.start(comfyui, options.backend == "onnxruntime" or not headless.has_gpu(), options.dynamic_vram)
         result = _module("bench.phases").run_phase(phase, options, folder, pack.NODE_CLASS_MAPPINGS)
     except Exception as error:
         if not isinstance(error, errors.TRTBuilderError):

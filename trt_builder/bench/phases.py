@@ -11,6 +11,7 @@ from ..build.jobs import JOBS, Job
 from ..build.request import TUNE
 from ..hosts.comfyui import checkpoints, running, sampling
 from ..hosts.comfyui.obstacles import KEY
+from ..runtime.graphs import give_back_memory
 from . import options as names
 from .meters import largest_child_ram, matmul_tflops, peak_of, vram_in_use
 from .options import Options
@@ -32,8 +33,7 @@ _HOLD = object()
 def first_start(work: Workload) -> Result:
     say("writing a checkpoint with seeded weights")
     checkpoints.write_checkpoint(work.checkpoint, work.config, work.device)
-    if work.device.type == "cuda":
-        torch.cuda.empty_cache()
+    give_back_memory(work.device)
     with measuring("stock ComfyUI's first image"):
         stock = work.load()
         first = _first_image(work, stock)

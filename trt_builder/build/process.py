@@ -65,8 +65,6 @@ def run_child(
 
 def _start(order: Path, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
     environment = dict(os.environ, PYTHONUTF8="1", TRT_BUILDER_SYS_PATH=json.dumps([str(path) for path in sys.path]))
-    # Checks allocate and free tensors of many sizes, which PyTorch's own allocator gives back on request.
-    environment.pop("PYTORCH_CUDA_ALLOC_CONF", None)
     # Not multiprocessing: spawn would run the host's main again, and fork breaks CUDA.
     command = [sys.executable, str(Path(__file__).with_name("launch.py")), str(order)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment)

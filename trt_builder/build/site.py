@@ -12,7 +12,7 @@ from ..errors import UnsupportedModel
 from ..families import FAMILIES
 from ..hosts import blueprint
 from ..runtime.engine import load_plan
-from ..runtime.graphs import own_stream
+from ..runtime.graphs import give_back_memory, own_stream
 from ..seeded import seed_weights
 from ..store import Store
 from ..store.manifest import PlanRecord
@@ -55,5 +55,4 @@ class Site:
         return seeded.to(memory_format=layout)  # type: ignore[call-overload]
 
     def free_memory(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        give_back_memory(self.device)

@@ -1,9 +1,6 @@
 """What the workers do."""
 
-import ctypes
 import importlib
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +13,7 @@ from ..errors import BuildFailed, summary
 from ..families import FAMILIES
 from ..families.parts import WeightFree
 from ..hosts import blueprint
+from ..runtime.driver import shrink_context
 from ..store.manifest import Choice, PlanRecord, Shapes
 from ..store.workshop import Workshop, write_atomically
 from .request import Request
@@ -30,7 +28,7 @@ def warm_up(request: Request, on_device: bool) -> None:
     elif request.device != "cpu":
         torch.cuda.set_device(request.device)
         torch.cuda.synchronize()
-        _shrink_context()
+        shrink_context()
 
 
 def export(request: Request, target: Path, choice: Choice, shapes: Shapes) -> None:
@@ -71,10 +69,3 @@ def _block(request: Request, path: str) -> nn.Module:
     if architecture.id not in _networks:
         _networks[architecture.id] = blueprint(architecture.host, request.host_settings).network(architecture)
     return _networks[architecture.id].get_submodule(path)
-
-
-def _shrink_context() -> None:
-    """Most of a CUDA context is stack for kernels, of which a compiler runs none. The driver regrows it on need."""
-    with suppress(OSError):
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        driver.cuCtxSetLimit(0, ctypes.c_size_t(0))  # CU_LIMIT_STACK_SIZE

@@ -16,7 +16,7 @@ from .binding import Binding, Layout
 from .call import Call
 from .choice import Chooser
 from .engine import Engine
-from .graphs import Later
+from .graphs import Later, give_back_memory
 from .report import Report
 from .routes import Routes
 
@@ -90,10 +90,12 @@ class Accelerator:
     def release(self, plans_too: bool = True) -> None:
         """Free the CUDA graphs, and leave the network as it was found. The next call sets all up again."""
         with self._lock:
-            self._routes = None
+            in_use, self._routes = self._routes is not None, None
             self._layout.restore()
             if plans_too:
                 self._engines.clear()
+            if in_use:
+                give_back_memory(self.chooser.device)
 
     def _obstacle(self, call: Call) -> str | None:
         latent, prompt = call.inputs["latent"], call.inputs["prompt"]

@@ -1,6 +1,9 @@
 """CUDA graphs, and the one stream and memory pool that each device has for them."""
 
 import functools
+import sys
+import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from .driver import trim_graph_memory
 
 
 class _Lane:
@@ -45,17 +50,54 @@ def capture(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     lane, graph = _lane(device), torch.cuda.CUDAGraph()
     # A pool lives only as long as one of its graphs does.
     sibling = next(iter(lane.graphs), None)
-    with own_stream(device):
+    with own_stream(device), _inductor_by_address():
         graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
             work()
-        except BaseException:
+        except BaseException as error:
+            # Under cudaMallocAsync, freeing a captured tensor after the capture aborts the process.
+            cause: BaseException | None = error
+            while cause:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
             with suppress(RuntimeError):
                 graph.capture_end()
             raise
         graph.capture_end()
     lane.graphs.add(graph)
     return graph.replay
+
+
+def give_back_memory(device: torch.device) -> None:
+    """Return to the driver what graphs and tensors that are gone have left behind."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        trim_graph_memory(device.index or 0)
+
+
+@contextmanager
+def _inductor_by_address() -> Iterator[None]:
+    """Hand Inductor's kernels addresses in place of tensors, on this thread.
+
+    Given a tensor, their launcher asks the driver whether its memory exists. Under cudaMallocAsync, ComfyUI's
+    default, what is allocated during a capture does not exist yet, so the launch would be refused.
+    """
+    kernel_class = getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)
+    if kernel_class is None or torch.cuda.get_allocator_backend() != "cudaMallocAsync":
+        yield
+        return
+    run, thread = kernel_class.run, threading.get_ident()
+
+    def run_by_address(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            args = tuple(arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args)
+        return run(kernel, *args, **kwargs)
+
+    kernel_class.run = run_by_address
+    try:
+        yield
+    finally:
+        kernel_class.run = run
 
 
 class Later:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .call import Call, fresh
 from .dispatch import Dispatch
-from .graphs import Later, capture, own_stream
+from .graphs import Later, capture, give_back_memory, own_stream
 from .kept import Kept
 
 
@@ -34,8 +34,7 @@ class Replay:
             warm = self._forward()
         self._output = output = torch.empty_like(warm, memory_format=torch.contiguous_format)
         del warm
-        if output.is_cuda:
-            torch.cuda.empty_cache()  # The graphs' pool cannot reuse what the warm-up left cached.
+        give_back_memory(call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
         forward = self._forward
         self._refresh = capture(self._kept.refresh, call.device)
         self._step = capture(lambda: output.copy_(forward()), call.device)

@@ -15,7 +15,7 @@ from .binding import Binding
 from .call import Call
 from .dispatch import Dispatch
 from .engine import Engine
-from .graphs import own_stream
+from .graphs import give_back_memory, own_stream
 from .replay import Replay, run_directly
 from .report import Report
 
@@ -63,6 +63,7 @@ class Routes:
         if (key, call.weights) not in self._checked:
             with own_stream(call.device):
                 verdict = accuracy.check_call(output, call.forward, call.inputs, accuracy.LIMIT)
+            give_back_memory(call.device)
             if not verdict.passed:
                 raise EngineError(f"With these weights it gave {verdict}.")
             self._checked.add((key, call.weights))

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,14 @@ def find_comfyui() -> Path | None:
 
 def _is_comfyui(folder: Path) -> bool:
     return (folder / "comfy" / "model_patcher.py").is_file()
+
+
+def has_gpu() -> bool:
+    """Asked of the driver, because importing torch would settle its allocator before ComfyUI can."""
+    try:
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).returncode == 0
+    except OSError:
+        return False
 
 
 def start(root: Path, cpu: bool, dynamic_vram: bool = False) -> None:

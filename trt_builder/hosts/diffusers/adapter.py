@@ -96,6 +96,7 @@ class _Adapter:
     def __init__(self, unet: Any, store: Store, preferences: Preferences) -> None:
         self._unet, self._store, self._preferences = unet, store, preferences
         self._signature = inspect.signature(type(unet).forward)
+        self._size = torch.Size()
         self._first_timestep = self._last_timestep = -math.inf
         self.accelerator = self._new_accelerator()
 
@@ -109,7 +110,7 @@ class _Adapter:
         given = self._signature.bind(unet, *args, **kwargs).arguments
         given = {name: value for name, value in list(given.items())[1:] if not _is_empty(value)}
         return_dict = given.pop("return_dict", True)
-        self._follow(given["timestep"])
+        self._follow(given["sample"].shape[2:], given["timestep"])
 
         def forward(inputs: dict[str, Any]) -> Tensor:
             rest = {name: value for name, value in inputs.items() if name not in _RENAMED.values()}
@@ -125,15 +126,15 @@ class _Adapter:
             output = self.accelerator.run(Call(forward, inputs))
         return UNet2DConditionOutput(sample=output) if return_dict else (output,)
 
-    def _follow(self, timestep: Any) -> None:
-        """Keep up with `.to()`, and tell a new image by its timestep: within one, they only fall."""
+    def _follow(self, size: torch.Size, timestep: Any) -> None:
+        """Keep up with `.to()`, and tell where a new image starts: within one, the size stays and timesteps fall."""
         weight, chooser = self._unet.conv_in.weight, self.accelerator.chooser
         if (weight.device, weight.dtype) != (chooser.device, getattr(torch, chooser.architecture.dtype)):
             self.accelerator.release()
             self.accelerator = self._new_accelerator()
         now = float(torch.as_tensor(timestep).flatten()[0])
-        if now > self._last_timestep or now >= self._first_timestep:
-            self._first_timestep = now
+        if size != self._size or now > self._last_timestep or now >= self._first_timestep:
+            self._size, self._first_timestep = size, now
             self.accelerator.next_image()
         self._last_timestep = now
 

@@ -1,0 +1,44 @@
+import importlib
+import importlib.util
+import sys
+
+import pytest
+
+from trt_builder.hosts.comfyui.headless import PACK
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pack(comfyui_root):
+    """The pack, loaded as ComfyUI loads it, but sharing its library, and so its jobs, with the tests."""
+    for name in ("building", "loader"):
+        importlib.import_module(f"trt_builder.hosts.comfyui.{name}")
+    sys.modules.update({f"pack.{name}": module for name, module in sys.modules.items() if "trt_builder" in name})
+    spec = importlib.util.spec_from_file_location("pack", PACK / "__init__.py")
+    module = sys.modules["pack"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(autouse=True)
+def as_in_the_server():
+    import torch
+
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint_file(tmp_path_factory):
+    from workflow import write_small
+
+    return write_small(tmp_path_factory.mktemp("checkpoints") / "small.safetensors")
+
+
+@pytest.fixture
+def model(checkpoint_file):
+    """A freshly loaded small SD 1.5, whose ranged engine is in the store."""
+    from workflow import build, load_checkpoint
+
+    model = load_checkpoint(checkpoint_file)
+    build(model)
+    return model

@@ -1,0 +1,165 @@
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+from machine import LATENT_TOLERANCE, assert_ran_on_plans, copy_store, files_in, finish_builds
+from workflow import build, load_checkpoint, loader, node, report, sample
+
+from trt_builder.accuracy import relative_error
+from trt_builder.build.jobs import JOBS
+from trt_builder.errors import BadProfile, NoEngineFits, UnsupportedModel
+from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.headless import PACK
+from trt_builder.hosts.comfyui.resident import is_dynamic
+
+
+def test_importing_the_pack_loads_nothing_heavy():
+    script = (
+        "import importlib.util as u, sys; s = u.spec_from_file_location('p', sys.argv[1]);"
+        "m = sys.modules['p'] = u.module_from_spec(s); s.loader.exec_module(m);"
+        "print(sorted(m.NODE_CLASS_MAPPINGS), {'torch', 'onnx', 'tensorrt_rtx', 'polygraphy'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, PACK / "__init__.py"], text=True)
+    assert printed.strip() == "['BuildTRTEngine', 'TensorRTUNetLoader'] set()"
+
+
+def test_when_no_engine_fits(model, shared_store):
+    expected = sample(model, width=160)
+    with pytest.raises(NoEngineFits, match=r"No engine fits 160x64 .* covers 48-128 x 48-128"):
+        sample(loader(model), width=160)
+    patient = loader(model, "use PyTorch")
+    assert relative_error(sample(patient, width=160), expected) < LATENT_TOLERANCE
+    assert "PyTorch: 3 calls. No engine fits" in running.statuses["7"] and not JOBS.pending(shared_store)
+
+    eager = loader(model, "build in background")
+    for _ in range(2):
+        assert relative_error(sample(eager, width=160), expected) < LATENT_TOLERANCE
+        assert "is being built in the background" in running.statuses["7"] and len(JOBS.pending(shared_store)) == 1
+    finish_builds()
+    assert "is ready" in running.statuses["7"]
+    for fast in (eager, patient):
+        assert relative_error(sample(fast, width=160), expected) < LATENT_TOLERANCE
+        assert_ran_on_plans(report(fast))
+        assert running.statuses["7"].startswith("Engine sd1-160x64-")
+
+
+def test_auto_picks_for_each_call_and_a_name_is_obeyed(model):
+    ranged = build(model)
+    returned, static = node("BuildTRTEngine").build(model, width=96, height=96, node_id="5")
+    assert returned is model and "is ready" not in running.statuses["5"], "it did not return at once"
+    named_early = loader(model, engine=static)
+    finish_builds()
+    assert "is ready" in running.statuses["5"]
+    assert {ranged, static} < set(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
+    auto = loader(model)
+    for fast, side, engine in [(auto, 64, ranged), (auto, 96, static), (loader(model, engine=ranged), 96, ranged)]:
+        sample(fast, width=side, height=side)
+        assert list(report(fast).engines) == [engine]
+    with pytest.raises(NoEngineFits, match=static):
+        sample(named_early)
+
+
+def test_an_unknown_name_is_refused(model):
+    with pytest.raises(NoEngineFits, match="no such engine"):
+        loader(model, engine="../../<b>x</b>")
+
+
+def test_an_engine_from_another_card_is_refused_with_the_reason(model, shared_store, own_store):
+    copy_store(shared_store, own_store)
+    engine = own_store.find(build(model))
+    spec = replace(engine.spec, environment=replace(engine.spec.environment, device="Voodoo 2"))
+    with own_store.workshop() as workshop:
+        own_store.publish(replace(engine, spec=spec), workshop)
+    own_store.remove(engine.name)
+    with pytest.raises(NoEngineFits, match="Voodoo 2"):
+        loader(model, engine=spec.name)
+    with pytest.raises(NoEngineFits, match="Voodoo 2"):
+        sample(loader(model))
+
+
+def test_an_impossible_profile_is_refused_before_any_work(model, own_store):
+    with pytest.raises(BadProfile, match="min 96, opt 64"):
+        build(model, min_width=96)
+    assert not own_store.home.exists()
+
+
+def test_unsupported_models_are_refused_by_name(checkpoint_file):
+    import comfy.model_patcher
+    import comfy.sd
+    import comfy.supported_models
+
+    flux = torch.nn.Module()
+    flux.model_config = comfy.supported_models.Flux({})
+    flux = comfy.model_patcher.ModelPatcher(flux, torch.device("cpu"), torch.device("cpu"))
+    options = {"output_vae": False, "output_clip": False, "model_options": {"dtype": torch.float8_e4m3fn}}
+    fp8 = comfy.sd.load_checkpoint_guess_config(str(checkpoint_file), **options)[0]
+    for step in (build, loader):
+        with pytest.raises(UnsupportedModel, match="Flux models are not supported"):
+            step(flux)
+        with pytest.raises(UnsupportedModel, match="float8_e4m3fn"):
+            step(fp8)
+
+
+def test_waiting_shows_progress_and_obeys_cancel(checkpoint_file, own_store, monkeypatch):
+    import comfy.model_management as management
+
+    progress, before = [], node("BuildTRTEngine").IS_CHANGED()
+
+    def on_progress(value, total, *args, **kwargs):
+        progress.append(value)
+        threading.Timer(0.2, management.interrupt_current_processing).start()
+
+    monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", on_progress)
+    with pytest.raises(management.InterruptProcessingException):
+        build(load_checkpoint(checkpoint_file), node_id="5")
+    assert progress and "cancelled" in running.statuses["5"] and files_in(own_store) == []
+    assert node("BuildTRTEngine").IS_CHANGED() != before, "the same workflow would not try again"
+
+
+def test_cancel_during_the_first_call_keeps_the_engine(model, monkeypatch):
+    import comfy.model_management as management
+
+    from trt_builder.runtime.dispatch import Dispatch
+
+    fast, calls, attention = loader(model), [], Dispatch.attention
+
+    def interrupting(*arguments):
+        calls.append(None)
+        if len(calls) == 8:  # In the second pass, which on a GPU is the capture.
+            raise management.InterruptProcessingException
+        return attention(*arguments)
+
+    monkeypatch.setattr(Dispatch, "attention", interrupting)
+    with pytest.raises(management.InterruptProcessingException):
+        sample(fast)
+    assert relative_error(sample(fast), sample(model)) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+
+
+@pytest.fixture
+def dynamic(model):
+    if not is_dynamic(model):
+        pytest.skip("Dynamic VRAM needs a GPU and TEST_DYNAMIC_VRAM=1.")
+    return model
+
+
+def test_a_dynamic_model_is_loaded_again_only_once(dynamic):
+    first, second = loader(dynamic), loader(dynamic.clone())
+    assert first.model is second.model is not dynamic.model and is_dynamic(dynamic)
+
+
+@pytest.mark.parametrize("reason", ["loaded a second time", "was changed after", "differs from the checkpoint"])
+def test_a_dynamic_model_that_a_second_load_would_not_match_runs_in_pytorch(dynamic, reason):
+    layer = dynamic.model.diffusion_model.out[2]
+    if reason == "loaded a second time":
+        dynamic.cached_patcher_init = None
+    elif reason == "was changed after":
+        layer.padding_mode = "circular"
+    else:
+        layer.weight = torch.nn.Parameter(-layer.weight, requires_grad=False)
+    fast = loader(dynamic)
+    assert relative_error(sample(fast), sample(dynamic)) < LATENT_TOLERANCE
+    assert not report(fast).engines and reason in running.statuses["7"]

@@ -1,0 +1,45 @@
+"""The tests run on TensorRT in float16 where there is a GPU, and else on ONNX Runtime in float32."""
+
+import os
+
+import pytest
+
+from trt_builder.hosts.comfyui import headless
+
+# ComfyUI picks PyTorch's allocator, so it starts before anything imports torch.
+COMFYUI = headless.find_comfyui()
+if COMFYUI:
+    headless.start(COMFYUI, not headless.has_gpu(), os.environ.get("TEST_DYNAMIC_VRAM") == "1")
+
+
+@pytest.fixture(scope="session")
+def comfyui_root():
+    if COMFYUI is None:
+        pytest.skip("COMFYUI IS ABSENT, so its tests did not run. Set COMFYUI_PATH.")
+    return COMFYUI
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_store(tmp_path_factory):
+    """One store for most tests, so that each graph is exported once. Nothing tunes unless a test asks."""
+    from trt_builder.build import jobs
+    from trt_builder.runtime import choice
+    from trt_builder.store import Store
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRT_BUILDER_HOME", str(tmp_path_factory.mktemp("store")))
+        for module in (jobs, choice):
+            patch.setattr(module, "is_tunable", lambda spec: False)
+        yield Store.default()
+
+
+@pytest.fixture
+def own_store(tmp_path, monkeypatch):
+    """An empty store, in a folder with an awkward name."""
+    from trt_builder.build.jobs import JOBS
+    from trt_builder.store import Store
+
+    monkeypatch.setenv("TRT_BUILDER_HOME", str(tmp_path / "engines $HOME; ü [1]"))
+    store = Store.default()
+    yield store
+    JOBS.cancel_all(store)

@@ -1,0 +1,44 @@
+"""What differs between a run on the GPU and one on the CPU, and what many tests ask."""
+
+import shutil
+import time
+
+import torch
+
+from trt_builder.accuracy import LATENT_LIMIT, LIMIT
+from trt_builder.build.jobs import JOBS
+from trt_builder.store import Store
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+DTYPE = torch.float16 if ON_GPU else torch.float32
+BACKEND = "tensorrt" if ON_GPU else "onnxruntime"
+CALL_TOLERANCE = LIMIT if ON_GPU else 1e-4
+LATENT_TOLERANCE = LATENT_LIMIT if ON_GPU else 1e-4
+VISIBLE = 2 * LATENT_LIMIT
+"""A change that no accuracy limit could hide."""
+
+
+def assert_ran_on_plans(report):
+    assert report.engines and report.plan_runs > 0 and not report.pytorch, str(report)
+
+
+def finish_builds():
+    for job in JOBS.pending(Store.default()):
+        job.wait()
+
+
+def copy_store(source, target):
+    shutil.copytree(source.home, target.home, dirs_exist_ok=True)
+
+
+def files_in(store):
+    return sorted(path.name for path in store.home.rglob("*") if path.is_file() and path.suffix != ".lock")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result

@@ -1,0 +1,45 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from machine import BACKEND, LATENT_TOLERANCE, ON_GPU
+
+
+def trt_builder(*arguments):
+    return subprocess.run([sys.executable, "-m", "trt_builder", *arguments], capture_output=True, text=True)
+
+
+def test_demo(own_store):
+    done = trt_builder("demo", "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["backend"] == BACKEND and result["plans"] > 0 and result["plan_runs"] > 0
+    assert result["relative_error"] < LATENT_TOLERANCE
+    assert ON_GPU or "No NVIDIA GPU" in result["note"]
+    assert not own_store.home.exists()
+
+
+def test_bench(comfyui_root):
+    done = trt_builder("bench", "--arch=small", "--steps=2", "--rounds=1", "--also", "ours_whole_blocks", "--json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    ways = result["ways"]
+    assert ways.keys() == {"stock", "eager_graph", "ours", "ours_whole_blocks"}
+    assert all(row["latent_error"] < LATENT_TOLERANCE for row in ways.values())
+    assert ways["ours"]["plan_runs"] > ways["ours_whole_blocks"]["plan_runs"] > 0
+    assert result["speedup_vs_stock"] == pytest.approx(ways["stock"]["image_ms"] / ways["ours"]["image_ms"], abs=0.01)
+    assert result["engine_ready_s"] > 0 and result["first_step_s"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(("remove", "../.."), "no engine named '../..'"), (("bench", "--arch=sd15", "--width=500"), "Use 496 or 504")],
+)
+def test_a_failure_is_one_line(own_store, arguments, message):
+    done = trt_builder(*arguments)
+    assert done.returncode == 1 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_an_empty_store_lists_as_empty(own_store):
+    assert "No engines" in trt_builder("list").stdout

@@ -1,0 +1,96 @@
+"""The build process, seen from the host."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+from machine import DEVICE, copy_store, files_in, wait_until
+from unets import RANGED, accelerated, unet
+
+from trt_builder import Profile, backends
+from trt_builder.build.jobs import JOBS
+from trt_builder.build.request import Request
+from trt_builder.errors import BuildFailed
+from trt_builder.hosts.diffusers.adapter import HOST
+from trt_builder.hosts.diffusers.describe import describe
+from trt_builder.store import Spec, Store
+
+
+def submit(store, profile=RANGED, **config):
+    architecture = describe(unet())
+    architecture = replace(architecture, config=architecture.config | config)
+    spec = Spec(architecture, profile, profile.usual_call, backends.environment("auto", DEVICE, architecture.dtype))
+    return JOBS.build(Request.of(spec, store, HOST, DEVICE), HOST)
+
+
+def builders(parent):
+    """The build process and its workers, once there are some."""
+    return wait_until(lambda: len(found := parent.children(recursive=True)) >= 3 and found)
+
+
+def assert_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(alive, processes)), 30)
+
+
+def test_the_same_request_builds_once_and_a_new_size_exports_nothing(shared_store, own_store):
+    accelerated()
+    copy_store(shared_store, own_store)
+    graphs = {path.name: path.read_bytes() for path in own_store.home.glob("graphs/*")}
+    job = submit(own_store, Profile.of(104, 88))
+    assert job.is_pending and submit(own_store, Profile.of(104, 88)) is job
+    stages = set()
+    engine = job.wait(lambda job: stages.add(job.stage))
+    assert engine.plans and "building plans" in stages
+    again = submit(own_store, Profile.of(104, 88))
+    assert again.ended.is_set() and again.engine.written == engine.written
+    assert {path.name: path.read_bytes() for path in own_store.home.glob("graphs/*")} == graphs
+
+
+def test_a_failed_build_names_its_cause_and_leaves_nothing(own_store):
+    with pytest.raises(BuildFailed, match="NoSuchBlock"):
+        submit(own_store, mid_block_type="NoSuchBlock").wait()
+    assert files_in(own_store) == []
+
+
+def test_a_crashed_build_is_reported(own_store):
+    job = submit(own_store)
+    processes = builders(psutil.Process())
+    next(process for process in processes if "launch.py" in " ".join(process.cmdline())).kill()
+    with pytest.raises(BuildFailed, match="died with exit code"):
+        job.wait()
+    assert_gone(processes)
+    assert files_in(own_store) == []
+
+
+def test_cancelling_leaves_no_process_and_no_file(own_store):
+    job = submit(own_store)
+    wait_until(lambda: list(own_store.home.glob("work/*/*.onnx")))
+    processes = builders(psutil.Process())
+    job.cancel()
+    assert job.state == "cancelled"
+    assert_gone(processes)
+    assert files_in(own_store) == []
+
+
+def test_the_build_dies_with_its_host(own_store):
+    script = "import trt_builder, torch; from trt_builder.demo import small_unet as make;"
+    script += "trt_builder.accelerate(make(torch.device('cpu'), torch.float32))"
+    with subprocess.Popen([sys.executable, "-c", script]) as host:
+        processes = builders(psutil.Process(host.pid))
+        host.kill()
+    assert_gone(processes)
+    assert files_in(own_store) == []
+
+
+def test_a_store_that_cannot_be_written_says_so(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(BuildFailed, match=r"cannot be written.*TRT_BUILDER_HOME"):
+        submit(Store(tmp_path / "file" / "store")).wait()

@@ -1,0 +1,56 @@
+"""Real TensorRT-RTX plans, which need no GPU to build."""
+
+import onnx
+import pytest
+import torch
+
+from trt_builder import Profile
+from trt_builder.backends import tensorrt, tensorrt_library
+from trt_builder.backends.plan import InputRanges
+from trt_builder.build.export import export_part
+from trt_builder.build.survey import EXPORT_CALL, Survey
+from trt_builder.errors import BuildFailed
+from trt_builder.families import FAMILIES
+from trt_builder.host import Architecture
+from trt_builder.hosts import blueprint
+from trt_builder.hosts.comfyui.checkpoints import CONFIGS
+from trt_builder.store import Spec
+
+CPU = torch.device("cpu")
+PROFILE = Profile.of((512, 1024, 1536), (512, 1024, 1536), (1, 1, 4))
+DIFFUSERS_SD15 = Architecture("diffusers", "diffusers-unet", "SD 1", "float16", {"cross_attention_dim": 768})
+LATENTS = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
+COMFYUI_SDXL = Architecture("comfyui", "ldm-unet", "SDXL", "float16", LATENTS | CONFIGS["sdxl"])
+
+pytestmark = pytest.mark.skipif(
+    tensorrt_library.installed() != tensorrt_library.RTX, reason="TENSORRT-RTX IS ABSENT. Run install.py."
+)
+
+
+@pytest.mark.parametrize("architecture", [DIFFUSERS_SD15, COMFYUI_SDXL], ids=str)
+def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architecture, request, tmp_path, monkeypatch):
+    if architecture.host == "comfyui":
+        request.getfixturevalue("comfyui_root")
+        monkeypatch.setattr("comfy.cli_args.args.cpu", True)
+    source, family = blueprint(architecture.host, {}), FAMILIES[architecture.family]
+    network = source.network(architecture)
+    survey = Survey(network, family, lambda call: source.call(network, architecture, call))
+    shapes = {(use.kind, use.part): use.shapes for use in survey.uses(EXPORT_CALL)}
+    choices = survey.choices(Spec(architecture, PROFILE, PROFILE.usual_call, None))
+    for part in family.parts:
+        first = next(choice for choice in choices if choice.part == part.name)
+        graph = export_part(architecture, network.get_submodule(first.block), part.name, shapes[first.kind, part.name])
+        assert all(len(constant.raw_data) < 1024 for constant in onnx.load_from_string(graph).graph.initializer)
+        alike = [choice for choice in choices if (choice.block, choice.part) == (first.block, part.name)]
+        assert len(alike) == (1 if part.name == "whole_block" else 2), "an exact plan and a ranged one"
+        for choice in alike:
+            plan = tensorrt.build(graph, InputRanges(choice.low, choice.usual, choice.high), CPU, tmp_path)
+            assert 10_000 < len(plan) < 5_000_000
+
+
+def test_an_unsupported_operator_is_an_error(tmp_path):
+    value = onnx.helper.make_tensor_value_info
+    node = onnx.helper.make_node("NoSuchOperator", ["operand0"], ["result0"])
+    graph = onnx.helper.make_graph([node], "g", [value("operand0", 1, [2, 2])], [value("result0", 1, [2, 2])])
+    with pytest.raises(BuildFailed, match="TensorRT refused"):
+        tensorrt.build(onnx.helper.make_model(graph).SerializeToString(), InputRanges(*[((2, 2),)] * 3), CPU, tmp_path)

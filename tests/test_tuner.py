@@ -1,0 +1,83 @@
+import time
+from dataclasses import replace
+
+import pytest
+from machine import BACKEND, CALL_TOLERANCE, DEVICE, ON_GPU, wait_until
+from unets import call, unet
+
+import trt_builder
+from trt_builder import Profile, report
+from trt_builder.accuracy import relative_error
+from trt_builder.build.jobs import JOBS
+from trt_builder.build.link import Link
+from trt_builder.build.request import Request
+from trt_builder.host import Host
+from trt_builder.listing import as_text, listing
+from trt_builder.store import Store
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """An engine of the torch backend on the CPU, or of TensorRT on a GPU, tuned while its host comes and goes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRT_BUILDER_HOME", str(tmp_path_factory.mktemp("tuned")))
+        store, busy = Store.default(), [True]
+        fast = trt_builder.accelerate(unet(), profile=Profile.of(128, 128), backend=BACKEND if ON_GPU else "torch")
+        (before,) = store.engines()
+        host = Host("diffusers", busy=lambda: busy[0])
+        job = JOBS.tune(Request.of(before.spec, store, host, DEVICE), host)
+        time.sleep(1.5)
+        states = [job.state]
+        busy[0] = False
+        wait_until(lambda: job.state != "queued")
+        busy[0] = True
+        wait_until(lambda: job.progress > 0.6 or job.ended.is_set(), 600)
+        time.sleep(3)
+        states.append(job.stage)
+        busy[0] = False
+        yield fast, store, before, job.wait(), states
+
+
+def rewrite(store, engine, **changes):
+    with store.workshop() as workshop:
+        store.publish(replace(engine, written=time.time(), **changes), workshop)
+
+
+def test_nothing_is_timed_while_the_host_is_busy(tuned):
+    assert tuned[4] == ["queued", "compiling other ways"]
+
+
+def test_a_measurement_is_repeated_if_the_host_woke_during_it():
+    link = Link.__new__(Link)
+    marks, results = iter([1, 2, 2]), iter(["disturbed", "clean"])
+    link.wait_for_idle = lambda: next(marks)
+    assert link.undisturbed(lambda: next(results)) == "clean"
+
+
+def test_each_part_gets_its_fastest_way_and_the_user_sees_it(tuned):
+    _, store, before, after, _ = tuned
+    assert before.speedup is None and after.speedup > 0 and after.name == before.name
+    for choice in after.choices:
+        assert choice.timings[choice.way] == min(choice.timings.values())
+        if choice.exact and choice.part not in ("attention", "whole_block"):
+            assert {"inductor", "pytorch"} <= choice.timings.keys(), choice.rejected
+    text = as_text(listing(store), with_choices=True)
+    assert f"{after.speedup:.2f}x as fast" in text and "inductor" in text
+
+
+def test_the_tuned_engine_matches_pytorch(tuned):
+    fast, store, _, after, _ = tuned
+    rewrite(store, after, speedup=1.5)  # On a noisy machine, the measured figure may be below 1.
+    for shape in ({}, {"batch": 1}):
+        assert relative_error(call(fast, **shape), call(unet(), **shape)) < CALL_TOLERANCE
+        assert report(fast).replays == 1 and "1.50x" in str(report(fast))
+    call(fast)
+    planned = [c for c in after.choices if c.plan and c.exact]
+    assert (report(fast).plan_runs > 0) == bool(planned)
+
+
+def test_an_engine_that_is_slower_than_pytorch_is_not_used(tuned):
+    fast, store, _, after, _ = tuned
+    rewrite(store, after, speedup=0.8)
+    assert relative_error(call(fast), call(unet())) < CALL_TOLERANCE
+    assert not report(fast).engines and "0.80x of PyTorch's speed" in str(report(fast))
