@@ -50,14 +50,13 @@ def judge(
     return Verdict(error, limit)
 
 
-def check_call(actual: Tensor, forward: Callable[[Any], Tensor], inputs: Any, limit: float) -> Verdict:
-    """Compare the output of one network call with what the host's `forward` makes of the same inputs."""
-    pytorch = forward(tree_map(lambda leaf: leaf, inputs))
+def check_call(actual: Tensor, pytorch: Tensor, truth: Callable[[], Tensor], limit: float) -> Verdict:
+    """Compare the output of one network call with the host's own, and with float32 only if they are far apart."""
     difference = relative_error(actual, pytorch)
     # By the triangle inequality this much agreement meets the limit, whatever PyTorch's own error is.
     if difference <= limit * (1 - 1 / TIMES_PYTORCH):
         return Verdict(difference, limit)
-    return judge([actual], lambda: [pytorch], [in_float32(forward, inputs)], limit)
+    return judge([actual], lambda: [pytorch], [truth()], limit)
 
 
 def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:

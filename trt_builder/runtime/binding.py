@@ -72,3 +72,5 @@ def is_aligned(tensor: Tensor) -> bool:
 def _copy_as(weight: Tensor, layout: torch.memory_format) -> None:
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
         weight.data = weight.data.clone(memory_format=layout)
+        if weight.is_cuda:  # Move it back into the gap that it left, or the gaps would add up to hundreds of MB.
+            weight.data = weight.data.clone()

@@ -1,5 +1,6 @@
 """The checked ways from a call to its result, for one state of the weights."""
 
+import functools
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from .binding import Binding
 from .call import Call
 from .dispatch import Dispatch
 from .engine import Engine
-from .graphs import give_back_memory, own_stream
+from .graphs import own_stream
 from .replay import Replay, run_directly
 from .report import Report
 
@@ -55,15 +56,19 @@ class Routes:
     def run(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> Tensor:
         """Raises EngineError if the first call of a shape, or with new weights, is not accurate."""
         key = manifest.name, manifest.written, call.key
+        expected = None
+        if (key, call.weights) not in self._checked:
+            # PyTorch goes first, so that its memory is free again before a graph takes its own.
+            with own_stream(call.device):
+                expected = call.in_pytorch()
         route = self._routes.pop(key, None) or self._open(engine, call, report)
         route.last_image = report
         if len(self._routes) < MAX_ROUTES:
             self._routes[key] = route
         output = route.replay(call) if route.replay else run_directly(route.dispatch, call)
-        if (key, call.weights) not in self._checked:
-            with own_stream(call.device):
-                verdict = accuracy.check_call(output, call.forward, call.inputs, accuracy.LIMIT)
-            give_back_memory(call.device)
+        if expected is not None:
+            truth = functools.partial(accuracy.in_float32, call.forward, call.inputs)
+            verdict = accuracy.check_call(output, expected, truth, accuracy.LIMIT)
             if not verdict.passed:
                 raise EngineError(f"With these weights it gave {verdict}.")
             self._checked.add((key, call.weights))
