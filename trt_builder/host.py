@@ -1,5 +1,6 @@
 """What the library knows of a host and of its model. The packages under hosts/ fill these in."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,7 @@ class Architecture:
     dtype: str
     config: dict[str, Any]
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         return digest(self.host, self.family, self.dtype, self.config)
 

@@ -62,7 +62,9 @@ class Profile:
             )
 
     @classmethod
-    def of(cls, width: Size, height: Size, batch_size: Size = 1, prompt_tokens: Size = (1, 77, MAX_TOKENS)) -> "Profile":
+    def of(
+        cls, width: Size, height: Size, batch_size: Size = 1, prompt_tokens: Size = (1, 77, MAX_TOKENS)
+    ) -> "Profile":
         """Each argument is one number or (min, opt, max)."""
         return cls(
             _range("width", width),

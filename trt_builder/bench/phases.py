@@ -19,15 +19,19 @@ from .workload import Workload, measuring, say
 
 Result = dict[str, Any]
 
+_HOLD = object()
+_BUILD_INPUTS: dict[str, dict[str, Any]] = {
+    names.OURS: {},
+    names.OURS_WHOLE: {"whole_blocks": True},
+    names.OURS_TORCH: {"backend": "torch"},
+}
+
 
 def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any]) -> Result:
     # The host counts as busy, so that no tuner starts until it is asked for.
     running.sampling.add(_HOLD)
     with torch.inference_mode():
         return {"first_start": first_start, "restart": restart}[phase](Workload(options, folder, nodes))
-
-
-_HOLD = object()
 
 
 def first_start(work: Workload) -> Result:
@@ -117,8 +121,7 @@ def _prepare(work: Workload, way: str, source: Any) -> Any:
     elif way in (names.EAGER_GRAPH, names.COMPILE_GRAPH):
         model = sampling.in_cuda_graph(model, compiled=way == names.COMPILE_GRAPH)
     else:
-        changes = {names.OURS_WHOLE: {"whole_blocks": True}, names.OURS_TORCH: {"backend": "torch"}}.get(way, {})
-        engine = work.build(model, **changes)
+        engine = work.build(model, **_BUILD_INPUTS[way])
         if work.options.tune:
             _tune(engine)
         model = work.accelerate(model, engine)

@@ -19,7 +19,9 @@ def run_bench(options: Options) -> dict[str, Any]:
     if comfyui is None:
         raise TRTBuilderError("The benchmark needs ComfyUI. Set COMFYUI_PATH to its folder.")
     if not (PACK / "nodes" / "loader.py").is_file():
-        raise TRTBuilderError("The benchmark uses the nodes, which the wheel lacks. Run it from a clone of the project.")
+        raise TRTBuilderError(
+            "The benchmark uses the nodes, which the wheel lacks. Run it from a clone of the project."
+        )
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")

@@ -26,6 +26,7 @@ def say(text: str) -> None:
 def measuring(what: str) -> Iterator[None]:
     """Tells the user when other work on the machine would spoil a figure."""
     say(f"measuring {what}")
+    time.sleep(0.5)  # Memory that was just freed takes a moment to show as free.
     yield
     say(f"measured {what}")
 
@@ -53,7 +54,8 @@ class Workload:
         options = self.options
         size = options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
         empty = torch.zeros(options.batch_size, 4, *size)
-        latent = sampling.sample(model, *self._prompts, empty, steps or options.steps, on_step=on_step)
+        positive, negative = self._prompts
+        latent = sampling.sample(model, positive, negative, empty, steps or options.steps, on_step=on_step)
         accelerator = model.get_attachment(KEY)
         if accelerator and (accelerator.report.pytorch or not accelerator.report.engines):
             raise EngineError(f"The engine did not run every step. {accelerator.report}")

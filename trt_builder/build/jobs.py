@@ -117,7 +117,9 @@ class Jobs:
             return list(self._jobs.values())
 
     def pending(self, store: Store) -> list[Job]:
-        return [job for job in self.all() if job.task == BUILD and job.is_pending and job.request.home == str(store.home)]
+        return [
+            job for job in self.all() if job.task == BUILD and job.is_pending and job.request.home == str(store.home)
+        ]
 
     def cancel_all(self, store: Store) -> None:
         for job in self.all():

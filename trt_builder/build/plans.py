@@ -95,7 +95,7 @@ class Plans:
 
     def _graph_id(self, choice: Choice) -> str:
         layers = self._site.family.layers(self._site.network.get_submodule(choice.block))
-        sources = sorted({_source_checksum(type(layer)) for _, layer in layers})
+        sources = sorted({_source_checksum(inspect.getfile(type(layer))) for _, layer in layers})
         return digest(GRAPH_VERSION, choice.kind, choice.part, sources)
 
     def _graph_path(self, name: str) -> Path:
@@ -118,6 +118,6 @@ def _read_valid(path: Path) -> bytes | None:
 
 
 @functools.cache
-def _source_checksum(kind: type) -> str:
+def _source_checksum(file: str) -> str:
     """A host that is updated may compute something else with the same classes."""
-    return hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()

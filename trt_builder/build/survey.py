@@ -105,7 +105,8 @@ class Survey(Run):
     def from_prompt(self, layer: Any, prompt: Tensor) -> Tensor:
         return torch.empty(*prompt.shape[:-1], layer.out_features, dtype=prompt.dtype, device="meta")
 
-    from_time = from_prompt
+    def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
+        return self.from_prompt(layer, embedding)
 
     def _record(self, block: nn.Module, part: str, inputs: Tensors, optional: bool = False) -> Use:
         self._uses.append(Use(self.kinds[block], self._paths[block], part, shapes_of(inputs), optional))

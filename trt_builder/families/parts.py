@@ -1,7 +1,6 @@
 """The pieces that a block is run in."""
 
 import copy
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,9 @@ class Part:
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
         for path in self.layers:
-            layer = functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), block)
+            layer: Any = block
+            for name in path.split("."):
+                layer = getattr(layer, name, None)
             if isinstance(layer, nn.Module):
                 weights.update(layer.named_parameters(path))
         # Hosts do not all register a layer's weight before its bias.

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from ..errors import EngineError, NotFinite, summary
 from ..families import FAMILIES
 from ..store import Manifest
-from .binding import Binding, Layout
+from .binding import Binding
 from .call import Call
 from .choice import Chooser
 from .engine import Engine
 from .graphs import Later, give_back_memory
+from .layout import Layout
 from .report import Report
 from .routes import Routes
 
@@ -114,7 +115,9 @@ class Accelerator:
         if self._routes is None or self._routes.binding.watch.changed():
             self._routes = None
             host = self.chooser.host
-            self._routes = Routes(Binding(self.network, self._family, host, call.device, self._layout), self._family, host)
+            self._routes = Routes(
+                Binding(self.network, self._family, host, call.device, self._layout), self._family, host
+            )
         engine = self._engine(manifest)
         if obstacle := self._routes.obstacle(manifest, engine, call):
             return obstacle
@@ -135,7 +138,7 @@ class Accelerator:
     def _refuse(self, manifest: Manifest, call: Call, reason: str) -> None:
         log.warning("TRT Builder: %s", reason)
         if self._routes:
-            self._routes.refused[manifest.name, call.weights] = reason
+            self._routes.refused[manifest.written, call.weights] = reason
 
     def _expect_finite(self, output: Tensor, source: tuple[Manifest, Call] | None) -> None:
         total = Later(output.detach().sum(dtype=torch.float32))

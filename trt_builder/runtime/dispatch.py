@@ -15,9 +15,9 @@ from ..families.parts import Part, Run, Tensors
 from ..host import Host
 from ..store.manifest import ATTENTION, PYTORCH, Choice, Shapes
 from .attach import attached
-from .binding import is_aligned
 from .engine import Engine
 from .kept import Kept, TimeProjection
+from .layout import is_aligned
 
 
 @dataclass

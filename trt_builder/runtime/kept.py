@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .binding import ALIGNMENT
+from .layout import ALIGNMENT
 
 
 class Kept:

@@ -30,7 +30,9 @@ def foreign_origin(code: Any, package: str) -> str | None:
     while isinstance(code, functools.partial | types.MethodType):
         code = code.func if isinstance(code, functools.partial) else code.__func__
     # functools.wraps copies __module__, but cannot disguise the globals.
-    name = code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else getattr(code, "__module__", None)
+    name = (
+        code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else getattr(code, "__module__", None)
+    )
     return None if str(name).partition(".")[0] in (package, "torch") else str(name)
 
 

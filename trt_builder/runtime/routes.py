@@ -37,8 +37,8 @@ class Routes:
 
     def __init__(self, binding: Binding, family: Family, host: Host) -> None:
         self.binding, self._family, self._host = binding, family, host
-        self.refused: dict[tuple[str, Hashable], str] = {}
-        """Why an engine is not to be used with some weights."""
+        self.refused: dict[tuple[float, Hashable], str] = {}
+        """Why an engine, known by when it was written, is not to be used with some weights."""
         self._routes: dict[Hashable, _Route] = {}
         self._checked: set[Hashable] = set()
 
@@ -51,7 +51,7 @@ class Routes:
         if not engine.kinds.issuperset(binding.kinds.values()):
             changed = next(binding.paths[block] for block, kind in binding.kinds.items() if kind not in engine.kinds)
             return f"The settings of {changed} differ from those that {manifest.name} was built for."
-        return self.refused.get((manifest.name, call.weights))
+        return self.refused.get((manifest.written, call.weights))
 
     def run(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> Tensor:
         """Raises EngineError if the first call of a shape, or with new weights, is not accurate."""

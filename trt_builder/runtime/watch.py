@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 METHODS = ("forward", "_forward", "_conv_forward", "__call__")
 
@@ -31,20 +31,15 @@ class Watch:
             list(map(type, self._layers)),
             [getattr(kind, name, None) for kind in self._classes for name in METHODS],
             # An address also tells the device: all of them share one address space.
-            [(weight.data_ptr(), weight.stride(), weight.dtype) for weight in weights],
+            list(map(Tensor.data_ptr, weights)),
+            list(map(Tensor.stride, weights)),
+            [weight.dtype for weight in weights],
         )
-
-
-class _Anything:
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return True
 
 
 def _remember(name: str, value: Any) -> Any:
     if name == "_parameters" and value:
-        return _Anything()
+        return value  # A copy would keep replaced weights alive. `_look` sees those.
     if isinstance(value, dict):
         return dict(value)
     return value.copy() if isinstance(value, list | set) else value

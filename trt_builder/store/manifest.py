@@ -1,5 +1,6 @@
 """The description of an engine, as kept in its manifest.json."""
 
+import functools
 import json
 import re
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ class Spec:
     whole_blocks: bool = False
     """Run every block whole on the backend, attention included, and do not tune."""
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         label = re.sub(r"[^a-z0-9]+", "", self.architecture.label.lower())
         identity = digest(self.architecture.id, self.profile, self.call, self.environment, self.whole_blocks)

@@ -37,7 +37,9 @@ def describe(patcher: Any) -> Architecture:
             f"This {name} model keeps its weights in {dtype} and computes in {computed}, but engines read weights "
             "as they are stored. Load it with the default weight type, and start ComfyUI without --fp8 flags."
         )
-    return Architecture("comfyui", LDM_UNET.name, label, dtype, plain_config(config.unet_config, UNetModel, _IRRELEVANT))
+    return Architecture(
+        "comfyui", LDM_UNET.name, label, dtype, plain_config(config.unet_config, UNetModel, _IRRELEVANT)
+    )
 
 
 def _name(dtype: Any) -> str:

@@ -46,7 +46,9 @@ class _Activity:
 HOST = Host("diffusers", busy=lambda: time.monotonic() < _Activity.until)
 
 
-def accelerate(pipeline_or_unet: Any, profile: Profile | None, backend: str, wait: bool, store: Store | None = None) -> None:
+def accelerate(
+    pipeline_or_unet: Any, profile: Profile | None, backend: str, wait: bool, store: Store | None = None
+) -> None:
     unet = find_unet(pipeline_or_unet)
     if profile is not None and not isinstance(profile, Profile):
         raise BadProfile(f"profile is {profile!r}. Make one with trt_builder.Profile.of(width, height).")
@@ -57,7 +59,9 @@ def accelerate(pipeline_or_unet: Any, profile: Profile | None, backend: str, wai
         )
     architecture, store = describe(unet), store or Store.default()
     profile = profile or _usual_profile(unet)
-    spec = Spec(architecture, profile, profile.usual_call, backends.environment(backend, unet.device, architecture.dtype))
+    spec = Spec(
+        architecture, profile, profile.usual_call, backends.environment(backend, unet.device, architecture.dtype)
+    )
     job = JOBS.build(Request.of(spec, store, HOST, unet.device), HOST)
     if wait:
         job.wait()
@@ -122,7 +126,7 @@ class _Adapter:
             output = self.accelerator.ran_in_pytorch(forward(inputs), obstacle)
         else:
             # A number, or a tensor on the CPU, would be frozen into the CUDA graph.
-            inputs["timestep"] = torch.as_tensor(inputs["timestep"]).to(inputs["latent"].device)
+            inputs["timestep"] = torch.as_tensor(inputs["timestep"]).to(given["sample"].device)
             output = self.accelerator.run(Call(forward, inputs))
         return UNet2DConditionOutput(sample=output) if return_dict else (output,)
 

@@ -1,0 +1,49 @@
+import pytest
+import torch
+from machine import DEVICE
+
+from trt_builder.runtime.layout import Layout
+from trt_builder.runtime.watch import Watch
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_weights_keep_their_values_for_everyone_who_holds_them(shared, inference):
+    with torch.inference_mode(inference):
+        conv = torch.nn.Conv2d(8, 16, 3, device=DEVICE)
+    values, address, layout = conv.weight.detach().clone(), conv.weight.data_ptr(), Layout()
+    held = conv.state_dict() if shared else {"weight": conv.weight}
+    with torch.inference_mode():
+        layout.arrange([conv])
+    assert conv.weight.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(conv.weight, values) and torch.equal(held["weight"], values)
+    assert (conv.weight.data_ptr() == address) != shared
+    held = conv.state_dict()
+    layout.restore()
+    assert conv.weight.is_contiguous() and torch.equal(conv.weight, values) and torch.equal(held["weight"], values)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: setattr(net[0], "weight", torch.nn.Parameter(net[0].weight.clone())),
+        lambda net: setattr(net[0], "bias", None),
+        lambda net: Layout().arrange([net[0]]),
+        lambda net: net.half(),
+        lambda net: setattr(net[0], "padding_mode", "circular"),
+        lambda net: setattr(net[1], "forward", torch.neg),
+        lambda net: setattr(net[1], "__class__", torch.nn.ReLU),
+        lambda net: net[1].register_forward_pre_hook(print),
+        lambda net: net.append(torch.nn.SiLU()),
+        lambda net: net[0].weight_function.append(torch.neg),
+        lambda net: setattr(net[0], "table", torch.ones(3)),
+    ],
+)
+def test_every_change_to_a_network_is_noticed(change):
+    net = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3), torch.nn.SiLU())
+    net[0].weight_function, net[0].table = [], torch.zeros(3)
+    watch = Watch(net)
+    net(torch.zeros(1, 4, 3, 3))
+    assert not watch.changed()
+    change(net)
+    assert watch.changed()
