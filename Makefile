@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint
+
+demo: .venv/.demo
+	@$(BIN)/trt-builder demo $(ARGS)
+
+# Where there is a ComfyUI, the tests run it with this environment's Python, so its requirements are installed too.
+test: .venv/.test
+	@requirements="$$($(BIN)/python tests/host_requirements.py)" && { [ -z "$$requirements" ] || echo "$$requirements" | $(PIP) -r /dev/stdin; }
+	$(BIN)/pytest $(ARGS)
+
+# mypy needs the pack's folder to have the name of a package, as it has inside ComfyUI.
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@folder="$$(mktemp -d)" && trap 'rm -rf "$$folder"' EXIT && ln -s "$(CURDIR)" "$$folder/pack" && cd "$$folder" && \
+		pack/$(BIN)/mypy --config-file pack/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+		pack/__init__.py pack/install.py pack/nodes pack/trt_builder
+
+$(BIN)/python:
+	@$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv. PyTorch is several GB, so this takes a few minutes." >&2
+	@$(PIP) --editable '.[demo]' >&2
+	@$(BIN)/python install.py >&2 || true
+	@touch $@
+
+.venv/.test: .venv/.demo
+	@$(PIP) --editable '.[test]'
+	@touch $@

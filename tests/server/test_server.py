@@ -1,0 +1,107 @@
+"""The pack in custom_nodes of a real ComfyUI server: the one under test, and each ComfyUI-* beside it."""
+
+import json
+
+import pytest
+import torch
+from comfy_server import PACK_NAME, serve
+from machine import BACKEND, LATENT_TOLERANCE, wait_until
+from workflow import write_small
+
+from trt_builder.accuracy import relative_error
+from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
+
+MAIN = find_comfyui()
+HOSTS = [MAIN, *sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py"))] if MAIN else [None]
+
+
+def workflow(side=64, seed=1, build=None, loader=None):
+    """Without `build` and `loader`, it has no node of the pack."""
+    nodes = {
+        "checkpoint": ("CheckpointLoaderSimple", {"ckpt_name": "small.safetensors"}),
+        "positive": ("SeededPrompt", {"seed": 1}),
+        "negative": ("SeededPrompt", {"seed": 2}),
+        "empty": ("EmptyLatentImage", {"width": side, "height": side, "batch_size": 1}),
+        "show": ("ShowLatent", {"latent": ["sampler", 0]}),
+    }
+    model = ["checkpoint", 0]
+    if build is not None:
+        nodes["build"] = "BuildTRTEngine", {"model": model, "width": side, "height": side, **build}
+        model = ["build", 0]
+    if loader is not None:
+        nodes["loader"] = "TensorRTUNetLoader", {"model": model, **loader}
+        model = ["loader", 0]
+    links = {"model": model, "positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["empty", 0]}
+    settings = {"seed": seed, "steps": 4, "cfg": 7.0, "sampler_name": "euler", "scheduler": "normal", "denoise": 1.0}
+    nodes["sampler"] = "KSampler", links | settings
+    return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+
+
+def latent(server, **request):
+    result = server.result(server.queue(workflow(**request)))
+    assert result["status"]["status_str"] == "success", result["status"]
+    return torch.tensor(result["outputs"]["show"]["latent"])
+
+
+def status(server, node):
+    return server.ask("/trt_builder/status")["nodes"].get(node, "")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(comfyui_root, tmp_path_factory):
+    return write_small(tmp_path_factory.mktemp("server") / "small.safetensors")
+
+
+@pytest.fixture(scope="module", params=HOSTS, ids=lambda root: root and root.name)
+def root(request, comfyui_root):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def without_the_pack(root, checkpoint, tmp_path_factory):
+    with serve(root, tmp_path_factory.mktemp("stock"), checkpoint, with_pack=False) as server:
+        return {(side, seed): latent(server, side=side, seed=seed) for side, seed in [(64, 1), (96, 1), (96, 2)]}
+
+
+@pytest.fixture(scope="module")
+def server(root, checkpoint, tmp_path_factory):
+    with serve(root, tmp_path_factory.mktemp("pack"), checkpoint, with_pack=True) as server:
+        yield server
+
+
+def test_build_load_and_sample_gives_the_latent_of_stock_comfyui(without_the_pack, server):
+    actual = latent(server, build={"wait": True}, loader={"when_no_engine_fits": "stop with an error"})
+    assert relative_error(actual, without_the_pack[64, 1]) < LATENT_TOLERANCE
+    (manifest,) = server.base.glob(f"models/tensorrt/engines/sd1-64x64-{BACKEND}-*/manifest.json")
+    assert status(server, "loader").startswith(f"Engine {manifest.parent.name}: 4 calls")
+    assert "PyTorch:" not in status(server, "loader")
+    assert relative_error(latent(server, loader={"engine": manifest.parent.name}), actual) < LATENT_TOLERANCE
+
+
+def test_the_queue_renders_during_a_build_and_picks_the_engine_up(without_the_pack, server):
+    request = {"side": 96, "build": {}, "loader": {}}
+    assert relative_error(latent(server, **request), without_the_pack[96, 1]) < LATENT_TOLERANCE
+    assert status(server, "loader").startswith("PyTorch: 4 calls") and "being built" in status(server, "loader")
+    wait_until(lambda: "is ready" in status(server, "build"), 600)
+    assert relative_error(latent(server, seed=2, **request), without_the_pack[96, 2]) < LATENT_TOLERANCE
+    assert status(server, "loader").startswith("Engine sd1-96x96-")
+
+
+def test_cancel_ends_a_build_that_the_queue_waits_for(server):
+    prompt_id = server.queue(workflow(side=128, build={"wait": True}))
+    wait_until(lambda: "Building sd1-128x128" in status(server, "build") and "%" in status(server, "build"))
+    server.ask("/interrupt", {})
+    assert server.result(prompt_id)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert "cancelled" in status(server, "build")
+    assert not list(server.base.glob("models/tensorrt/engines/sd1-128x128-*"))
+    assert not list(server.base.glob("models/tensorrt/work/*"))
+
+
+def test_the_template_is_offered_and_its_widgets_are_the_nodes_defaults(server):
+    assert server.ask("/workflow_templates")[PACK_NAME] == ["text_to_image"]
+    template = json.loads((PACK / "workflows" / "text_to_image.json").read_text(encoding="utf-8"))
+    widgets = {node["type"]: node["widgets_values"] for node in template["nodes"]}
+    for name in ("BuildTRTEngine", "TensorRTUNetLoader"):
+        inputs = server.ask(f"/object_info/{name}")[name]["input"]
+        assert list(inputs["required"]) == ["model"]
+        assert widgets[name] == [options["default"] for _, options in inputs["optional"].values()]
