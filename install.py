@@ -1,4 +1,4 @@
-"""Installs the backend that suits this PyTorch. ComfyUI's Manager runs it after requirements.txt; it is safe to repeat."""
+"""Installs the backend that suits this PyTorch. ComfyUI's Manager runs it after requirements.txt. Safe to repeat."""
 
 import importlib.util
 import subprocess

@@ -19,8 +19,7 @@ from trt_builder.store import Spec
 CPU = torch.device("cpu")
 PROFILE = Profile.of((512, 1024, 1536), (512, 1024, 1536), (1, 1, 4))
 DIFFUSERS_SD15 = Architecture("diffusers", "diffusers-unet", "SD 1", "float16", {"cross_attention_dim": 768})
-LATENTS = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
-COMFYUI_SDXL = Architecture("comfyui", "ldm-unet", "SDXL", "float16", LATENTS | CONFIGS["sdxl"])
+COMFYUI_SDXL = Architecture("comfyui", "ldm-unet", "SDXL", "float16", CONFIGS["sdxl"])
 
 pytestmark = pytest.mark.skipif(
     tensorrt_library.installed() != tensorrt_library.RTX, reason="TENSORRT-RTX IS ABSENT. Run install.py."

@@ -1,5 +1,6 @@
 """`trt-builder demo`: the whole path on a small seeded UNet, beside PyTorch."""
 
+import copy
 import statistics
 import tempfile
 import time
@@ -73,14 +74,14 @@ def run_demo(backend: str) -> DemoResult:
     # A store of its own, so that the demo always shows a build and leaves nothing behind.
     with tempfile.TemporaryDirectory(prefix="trt-builder-demo-", ignore_cleanup_errors=True) as folder:
         store = Store(Path(folder))
-        backends.environment(backend, device, str(unet.dtype).removeprefix("torch."))
-        expected, pytorch_ms = _timed(unet)
+        plain = copy.deepcopy(unet)
         started = time.perf_counter()
         adapter.accelerate(unet, Profile.of(SIDE, SIDE), backend, wait=True, store=store)
         build_seconds = time.perf_counter() - started
         actual, engine_ms = _timed(unet)
         (engine,), ran = store.engines(), report(unet)
         JOBS.cancel_all(store)
+    expected, pytorch_ms = _timed(plain)
     error = accuracy.relative_error(actual, expected)
     if ran.pytorch or error > accuracy.LATENT_LIMIT:
         raise EngineError(f"The demo's engine did not do its job (relative error {error:.3g}). {ran}")
@@ -109,7 +110,7 @@ def _note(backend: str) -> str:
 
 def _timed(unet: Any) -> tuple[Tensor, float]:
     latent, times = _denoise(unet), []
-    for _ in range(3):
+    for _ in range(3 if unet.device.type == "cuda" else 1):
         started = time.perf_counter()
         latent = _denoise(unet)
         times.append((time.perf_counter() - started) * 1000 / STEPS)

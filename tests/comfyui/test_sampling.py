@@ -145,7 +145,6 @@ def test_sd2_sdxl_and_its_refiner(kind, width, label):
     if getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False):
         pytest.skip("Under dynamic VRAM, layers get their weights only from a file.")
     narrow = checkpoints.CONFIGS["small"] | {"model_channels": 64, "context_dim": width, "adm_in_channels": label}
-    narrow |= {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
     narrow |= {"use_linear_in_transformer": True, "transformer_depth": [2, 0], "num_classes": label and "sequential"}
     config = getattr(comfy.supported_models, kind)(narrow)
     config.set_inference_dtype(torch.float16 if ON_GPU else torch.float32, None)

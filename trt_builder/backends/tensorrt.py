@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import BuildFailed, EngineError
 from ..store.manifest import Shapes
 from .plan import InputRanges, Kernel, operand_name
-from .tensorrt_library import is_rtx, library
+from .tensorrt_library import install_command, is_rtx, library
 
 
 def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
@@ -30,8 +30,11 @@ def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path)
         profile.add(operand_name(index), low, usual, high)
     timing_cache = None if is_rtx() else str(folder / "timing.bin")
     if is_rtx():
-        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
-
+        try:
+            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+        except ImportError as error:
+            command = install_command("--upgrade polygraphy")
+            raise BuildFailed(f"This Polygraphy is too old for TensorRT-RTX. Run: {command}") from error
         config = CreateConfigRTX(profiles=[profile], use_gpu=device.type == "cuda")
     else:
         config = polygraphy.CreateConfig(profiles=[profile], load_timing_cache=timing_cache)

@@ -1,10 +1,9 @@
-"""Which TensorRT is installed: TensorRT-RTX, or classic TensorRT 10 or later."""
+"""Which TensorRT is installed: TensorRT-RTX, or classic TensorRT 10.1 or later."""
 
 import functools
 import importlib
 import importlib.util
 import sys
-from pathlib import Path
 from typing import Any
 
 from ..errors import BackendUnavailable, summary
@@ -23,8 +22,7 @@ def requirement(cuda_version: str | None) -> str:
 
 
 def install_command(package: str) -> str:
-    python = Path(sys.executable)
-    return f'"{python}" -m pip install {package}'
+    return f'"{sys.executable}" -m pip install {package}'
 
 
 @functools.cache
@@ -39,8 +37,8 @@ def library() -> Any:
         module = importlib.import_module(name)
     except Exception as error:
         raise BackendUnavailable(f"{name} is installed but does not load ({summary(error)}). {remedy}") from error
-    if name == CLASSIC and int(module.__version__.partition(".")[0]) < 10:
-        raise BackendUnavailable(f"TensorRT {module.__version__} is too old: 10 is the least. {remedy}")
+    if name == CLASSIC and [int(part) for part in module.__version__.split(".")[:2]] < [10, 1]:
+        raise BackendUnavailable(f"TensorRT {module.__version__} is too old: 10.1 is the least. {remedy}")
     return module
 
 

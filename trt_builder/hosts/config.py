@@ -5,6 +5,13 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+DTYPES = ("float16", "bfloat16", "float32")
+"""The types of weight that plans can read."""
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
 
 def plain_config(config: Mapping[str, Any], network_class: Any, irrelevant: Collection[str]) -> dict[str, Any]:
     """The constructor's arguments as JSON values. Defaults are left out, so a host that adds one keeps its engines."""

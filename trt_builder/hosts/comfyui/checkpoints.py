@@ -8,8 +8,9 @@ from safetensors.torch import save_file
 
 from ...seeded import seed_weights, seeded_tensor
 
-_SD1 = {"model_channels": 320, "context_dim": 768, "num_heads": 8}
-_SD2 = {"model_channels": 320, "context_dim": 1024, "num_head_channels": 64, "use_linear_in_transformer": True}
+_ALL = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
+_SD1 = _ALL | {"model_channels": 320, "context_dim": 768, "num_heads": 8}
+_SD2 = _ALL | {"model_channels": 320, "context_dim": 1024, "num_head_channels": 64, "use_linear_in_transformer": True}
 _XL = _SD2 | {"context_dim": 2048, "num_classes": "sequential", "adm_in_channels": 2816}
 _REFINER = _XL | {"model_channels": 384, "context_dim": 1280, "adm_in_channels": 2560}
 
@@ -41,8 +42,7 @@ def empty_unet(config: dict[str, Any]) -> torch.nn.Module:
     class Operations(disable_weight_init):
         Linear = torch.nn.Linear  # Under dynamic VRAM, the host's own has no weights until a file is loaded.
 
-    common = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
-    return UNetModel(**common | config, dtype=torch.float16, device="meta", operations=Operations)
+    return UNetModel(**config, dtype=torch.float16, device="meta", operations=Operations)
 
 
 def write_checkpoint(path: Path, config: dict[str, Any], device: torch.device, seed: int = 0) -> None:

@@ -5,12 +5,11 @@ from typing import Any
 from ...errors import UnsupportedModel
 from ...families.ldm_unet import LDM_UNET
 from ...host import Architecture
-from ..config import plain_config
+from ..config import DTYPES, dtype_name, plain_config
 
 # By ComfyUI's model configuration. Inpainting, pix2pix and distilled models derive from these.
 _LABELS = {"SD15": "SD 1", "SD20": "SD 2", "SDXL": "SDXL", "SDXLRefiner": "SDXL refiner"}
 _IRRELEVANT = ("dtype", "attn_precision", "use_checkpoint")
-_DTYPES = ("float16", "bfloat16", "float32")
 
 
 def describe(patcher: Any) -> Architecture:
@@ -25,14 +24,14 @@ def describe(patcher: Any) -> Architecture:
             f"{name} models are not supported. Engines are for the UNets of SD 1.x, SD 2.x, SDXL and its refiner. "
             "Connect this model to the sampler directly."
         )
-    dtype = _name(model.get_dtype())
+    dtype = dtype_name(model.get_dtype())
     if config.custom_operations is not None or getattr(config, "quant_config", None):
         raise UnsupportedModel(
             f"This {name} model is quantised (GGUF or the like), and engines cannot read its weights. "
             "Load a checkpoint in float16."
         )
-    computed = _name(model.manual_cast_dtype or model.get_dtype())
-    if dtype not in _DTYPES or computed != dtype:
+    computed = dtype_name(model.manual_cast_dtype or model.get_dtype())
+    if dtype not in DTYPES or computed != dtype:
         raise UnsupportedModel(
             f"This {name} model keeps its weights in {dtype} and computes in {computed}, but engines read weights "
             "as they are stored. Load it with the default weight type, and start ComfyUI without --fp8 flags."
@@ -40,7 +39,3 @@ def describe(patcher: Any) -> Architecture:
     return Architecture(
         "comfyui", LDM_UNET.name, label, dtype, plain_config(config.unet_config, UNetModel, _IRRELEVANT)
     )
-
-
-def _name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")

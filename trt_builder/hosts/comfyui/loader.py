@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ... import backends
 from ...build.jobs import JOBS, Job
+from ...errors import TRTBuilderError
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
 from ...runtime.choice import Chooser, Preferences
@@ -63,7 +64,7 @@ class Seam:
                 report.note(f"PyTorch ran. {obstacle or 'No call of the network reached the loader.'}")
             self._show_report()
             return result
-        except Exception as error:
+        except TRTBuilderError as error:
             running.show(self._node_id, str(error))
             raise
         finally:

@@ -5,7 +5,7 @@ from typing import Any
 from ...errors import UnsupportedModel
 from ...families.diffusers_unet import DIFFUSERS_UNET
 from ...host import Architecture
-from ..config import plain_config
+from ..config import DTYPES, dtype_name, plain_config
 
 _LABELS = {768: "SD 1", 1024: "SD 2", 1280: "SDXL refiner", 2048: "SDXL"}
 _SUPPORTED = {
@@ -30,9 +30,7 @@ def find_unet(pipeline_or_unet: Any) -> Any:
 
 
 def describe(unet: Any) -> Architecture:
-    dtypes = {str(weight.dtype).removeprefix("torch.") for weight in unet.conv_in.parameters()}
-    stored = {str(weight.dtype).removeprefix("torch.") for weight in unet.parameters()}
-    if unusual := stored - {"float16", "bfloat16", "float32"}:
+    if unusual := {dtype_name(weight.dtype) for weight in unet.parameters()} - set(DTYPES):
         raise UnsupportedModel(f"This UNet has {min(unusual)} weights. Load it in float16, bfloat16 or float32.")
     for name, allowed in _SUPPORTED.items():
         if unet.config.get(name, allowed[0]) not in allowed:
@@ -44,4 +42,6 @@ def describe(unet: Any) -> Architecture:
     if not isinstance(width, int):
         raise UnsupportedModel("A UNet2DConditionModel with a cross_attention_dim for each level is not supported.")
     config = plain_config(unet.config, type(unet), _IRRELEVANT)
-    return Architecture("diffusers", DIFFUSERS_UNET.name, _LABELS.get(width, "UNet"), dtypes.pop(), config)
+    return Architecture(
+        "diffusers", DIFFUSERS_UNET.name, _LABELS.get(width, "UNet"), dtype_name(unet.conv_in.weight.dtype), config
+    )
