@@ -27,7 +27,7 @@ app.registerExtension({
       "overflow:auto;white-space:pre-wrap;overflow-wrap:anywhere;user-select:text;font:11px sans-serif;" +
       "padding:4px 6px;box-sizing:border-box;border-radius:4px;color:var(--input-text);background:var(--comfy-input-bg)";
     box.textContent = NODES[node.comfyClass];
-    const widget = node.addDOMWidget("status", "trt_builder_status", box, { serialize: false, getMinHeight: () => 80 });
+    const widget = node.addDOMWidget("status", "trt_builder_status", box, { serialize: false, getMinHeight: () => 110 });
     widget.serialize = false;
     boxes.set(node, box);
   },

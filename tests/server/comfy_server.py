@@ -15,7 +15,7 @@ from machine import ON_GPU, wait_until
 
 from trt_builder.hosts.comfyui.headless import PACK
 
-PACK_NAME = "TRT Builder (main)"
+PACK_NAME = "TRT-Builder"
 PACK_FILES = ("__init__.py", "pyproject.toml", "nodes", "trt_builder", "web", "workflows")
 
 

@@ -65,7 +65,7 @@ def without_the_pack(root, checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(root, checkpoint, tmp_path_factory):
-    with serve(root, tmp_path_factory.mktemp("pack"), checkpoint, with_pack=True) as server:
+    with serve(root, tmp_path_factory.mktemp("pack") / "Comfy UI (1)", checkpoint, with_pack=True) as server:
         yield server
 
 
