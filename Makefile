@@ -10,7 +10,7 @@ demo: .venv/.demo
 # Where there is a ComfyUI, the tests run it with this environment's Python, so its requirements are installed too.
 test: .venv/.test
 	@requirements="$$($(BIN)/python tests/host_requirements.py)" && { [ -z "$$requirements" ] || echo "$$requirements" | $(PIP) -r /dev/stdin; }
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # mypy needs the pack's folder to have the name of a package, as it has inside ComfyUI.
 lint: .venv/.test

@@ -6,10 +6,20 @@ import pytest
 
 from trt_builder.hosts.comfyui import headless
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Else the two halves spin against each other on a small machine.
+
 # ComfyUI picks PyTorch's allocator, so it starts before anything imports torch.
 COMFYUI = headless.find_comfyui()
 if COMFYUI:
     headless.start(COMFYUI, not headless.has_gpu(), os.environ.get("TEST_DYNAMIC_VRAM") == "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two halves side by side. Tests that share engines stay in the same half."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("comfyui" if "comfyui_root" in item.fixturenames else "library"))
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import onnx
 import psutil
 import pytest
 from machine import DEVICE, copy_store, files_in, wait_until
@@ -40,9 +41,18 @@ def assert_gone(processes):
     wait_until(lambda: not any(map(alive, processes)), 30)
 
 
-def test_the_same_request_builds_once_and_a_new_size_exports_nothing(shared_store, own_store):
+@pytest.fixture(scope="module")
+def filled_store(shared_store):
     accelerated()
-    copy_store(shared_store, own_store)
+    return shared_store
+
+
+def test_the_same_request_builds_once_and_a_new_size_exports_nothing(filled_store, own_store):
+    copy_store(filled_store, own_store)
+    for path in own_store.home.glob("graphs/*"):
+        graph = onnx.load_from_string(path.read_bytes())
+        graph.doc_string = "A new export would lack this mark."
+        path.write_bytes(graph.SerializeToString())
     graphs = {path.name: path.read_bytes() for path in own_store.home.glob("graphs/*")}
     job = submit(own_store, Profile.of(104, 88))
     assert job.is_pending and submit(own_store, Profile.of(104, 88)) is job

@@ -11,9 +11,8 @@ from workflow import build, load_checkpoint, loader, node, report, sample
 from trt_builder.accuracy import relative_error
 from trt_builder.build.jobs import JOBS
 from trt_builder.errors import BadProfile, NoEngineFits, UnsupportedModel
-from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui import checkpoints, resident, running
 from trt_builder.hosts.comfyui.headless import PACK
-from trt_builder.hosts.comfyui.resident import is_dynamic
 
 
 def test_importing_the_pack_loads_nothing_heavy():
@@ -139,16 +138,34 @@ def test_cancel_during_the_first_call_keeps_the_engine(model, monkeypatch):
     assert_ran_on_plans(report(fast))
 
 
+@pytest.mark.parametrize("owner", ["", "diffusion_model", "diffusion_model.out"])
+def test_no_second_copy_is_made_of_a_model_that_was_patched_in_place(model, owner):
+    sample(model)
+    assert resident._why_not(model) is None
+    model.model.get_submodule(owner).forward = lambda *args, **kwargs: None
+    assert "has its forward replaced" in resident._why_not(model)
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind"), [("sd15", "SD15"), ("sd21", "SD20"), ("sdxl", "SDXL"), ("refiner", "SDXLRefiner")]
+)
+def test_comfyui_detects_each_full_size_checkpoint_of_the_benchmark(arch, kind):
+    from comfy.model_detection import model_config_from_unet
+
+    weights = checkpoints.empty_unet(checkpoints.CONFIGS[arch]).state_dict()
+    assert type(model_config_from_unet(weights, "")).__name__ == kind
+
+
 @pytest.fixture
 def dynamic(model):
-    if not is_dynamic(model):
+    if not resident.is_dynamic(model):
         pytest.skip("Dynamic VRAM needs a GPU and TEST_DYNAMIC_VRAM=1.")
     return model
 
 
 def test_a_dynamic_model_is_loaded_again_only_once(dynamic):
     first, second = loader(dynamic), loader(dynamic.clone())
-    assert first.model is second.model is not dynamic.model and is_dynamic(dynamic)
+    assert first.model is second.model is not dynamic.model and resident.is_dynamic(dynamic)
 
 
 @pytest.mark.parametrize("reason", ["loaded a second time", "was changed after", "differs from the checkpoint"])

@@ -1,6 +1,7 @@
 """CUDA graphs, and the one stream and memory pool that each device has for them."""
 
 import functools
+import gc
 import sys
 import threading
 import traceback
@@ -50,7 +51,7 @@ def capture(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     lane, graph = _lane(device), torch.cuda.CUDAGraph()
     # A pool lives only as long as one of its graphs does.
     sibling = next(iter(lane.graphs), None)
-    with own_stream(device), _inductor_by_address():
+    with own_stream(device), _no_collection(), _inductor_by_address():
         graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
             work()
@@ -73,6 +74,18 @@ def give_back_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         trim_graph_memory(device.index or 0)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an old graph or plan calls the driver in ways that would ruin a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def find_patch(network: nn.Module, package: str) -> str | None:
             return f"{kind.__name__} runs code from {stranger}"
     for path, layer in network.named_modules():
         # What is set on the network itself wraps the call from outside, and runs as ever.
-        if path and (patch := _patch_on(layer, package)):
+        if path and (patch := patch_on(layer, package)):
             return f"{path} {patch}"
     return None
 
@@ -36,7 +36,8 @@ def foreign_origin(code: Any, package: str) -> str | None:
     return None if str(name).partition(".")[0] in (package, "torch") else str(name)
 
 
-def _patch_on(layer: nn.Module, package: str) -> str | None:
+def patch_on(layer: nn.Module, package: str) -> str | None:
+    """What is set on this one module, as the end of a sentence."""
     if layer._forward_hooks or layer._forward_pre_hooks:
         return "has a forward hook"
     if isinstance(layer, nn.Dropout) and layer.training and layer.p > 0:

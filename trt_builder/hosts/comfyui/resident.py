@@ -7,7 +7,7 @@ import torch
 
 from ...errors import summary
 from ...families.ldm_unet import LDM_UNET
-from ...runtime.patches import find_patch
+from ...runtime.patches import find_patch, patch_on
 
 _SAMPLE = 16
 
@@ -40,6 +40,9 @@ def is_dynamic(patcher: Any) -> bool:
 def _why_not(patcher: Any) -> str | None:
     if patch := find_patch(patcher.model.diffusion_model, "comfy"):
         return f"a second copy would lack a patch ({patch})"
+    for owner in (patcher.model, patcher.model.diffusion_model):
+        if patch := patch_on(owner, "comfy"):
+            return f"a second copy would lack a patch ({type(owner).__name__} {patch})"
     if any(key.startswith("diffusion_model") for key in patcher.object_patches):
         return "a node has replaced a part of its network"
     if patcher.model not in _copies:
