@@ -140,6 +140,8 @@ def test_cancel_during_the_first_call_keeps_the_engine(model, monkeypatch):
 
 @pytest.mark.parametrize("owner", ["", "diffusion_model", "diffusion_model.out"])
 def test_no_second_copy_is_made_of_a_model_that_was_patched_in_place(model, owner):
+    if not hasattr(model, "is_dynamic"):
+        pytest.skip("This ComfyUI has no dynamic VRAM.")
     sample(model)
     assert resident._why_not(model) is None
     model.model.get_submodule(owner).forward = lambda *args, **kwargs: None
