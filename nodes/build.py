@@ -3,6 +3,8 @@ from typing import Any
 from ..trt_builder import backends
 from ..trt_builder.build.jobs import JOBS
 from ..trt_builder.profiles import MAX_IMAGES, MAX_SIDE, MAX_TOKENS, MIN_SIDE, PIXELS_PER_LATENT, Profile
+from ..trt_builder.store.manifest import DEFAULT_PRECISION
+from .loader import PRECISION
 
 
 def _number(default: int, low: int, high: int, tooltip: str, step: int = 1) -> tuple[str, dict[str, Any]]:
@@ -45,6 +47,7 @@ class BuildTRTEngine:
                     "BOOLEAN",
                     {"default": False, "tooltip": "Run attention in TensorRT too, and skip the tuner."},
                 ),
+                "precision": PRECISION,
             },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
@@ -73,6 +76,7 @@ class BuildTRTEngine:
         max_prompt_tokens: int = MAX_TOKENS,
         whole_blocks: bool = False,
         node_id: str | None = None,
+        precision: str = DEFAULT_PRECISION,
     ) -> tuple[Any, str]:
         from ..trt_builder.hosts.comfyui.building import build_engine
 
@@ -82,4 +86,4 @@ class BuildTRTEngine:
             (min_batch_size or batch_size, batch_size, max_batch_size or batch_size),
             (min_prompt_tokens, prompt_tokens, max_prompt_tokens),
         )
-        return model, build_engine(model, profile, backend, whole_blocks, wait, node_id).name
+        return model, build_engine(model, profile, backend, whole_blocks, wait, node_id, precision).name

@@ -2,8 +2,13 @@ from typing import Any
 
 from ..trt_builder.hosts.comfyui import running
 from ..trt_builder.runtime.policy import BUILD, POLICIES
+from ..trt_builder.store.manifest import DEFAULT_PRECISION, PRECISIONS
 
 AUTO = "auto"
+PRECISION = (
+    list(PRECISIONS),
+    {"default": DEFAULT_PRECISION, "tooltip": "fp8 is faster, but changes images in detail and takes more VRAM."},
+)
 
 
 class TensorRTUNetLoader:
@@ -23,6 +28,7 @@ class TensorRTUNetLoader:
                     list(POLICIES),
                     {"default": BUILD, "tooltip": "While an engine is built in the background, PyTorch runs."},
                 ),
+                "precision": PRECISION,
             },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
@@ -33,10 +39,17 @@ class TensorRTUNetLoader:
         return True
 
     def load(
-        self, model: Any, engine: str = AUTO, when_no_engine_fits: str = BUILD, node_id: str | None = None
+        self,
+        model: Any,
+        engine: str = AUTO,
+        when_no_engine_fits: str = BUILD,
+        node_id: str | None = None,
+        precision: str = DEFAULT_PRECISION,
     ) -> tuple[Any]:
         from ..trt_builder.hosts.comfyui.loader import with_engines
         from ..trt_builder.runtime.choice import Preferences
 
-        preferences = Preferences(None if engine == AUTO else engine, when_no_engine_fits=when_no_engine_fits)
+        preferences = Preferences(
+            None if engine == AUTO else engine, when_no_engine_fits=when_no_engine_fits, precision=precision
+        )
         return (with_engines(model, preferences, node_id),)

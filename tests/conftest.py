@@ -1,6 +1,8 @@
 """The tests run on TensorRT in float16 where there is a GPU, and else on ONNX Runtime in float32."""
 
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,9 @@ from trt_builder.hosts.comfyui import headless
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Else the two halves spin against each other on a small machine.
+
+if not headless.has_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"  # Our kernels then run on the CPU.
 
 # ComfyUI picks PyTorch's allocator, so it starts before anything imports torch.
 COMFYUI = headless.find_comfyui()
@@ -53,3 +58,12 @@ def own_store(tmp_path, monkeypatch):
     store = Store.default()
     yield store
     JOBS.cancel_all(store)
+
+
+@pytest.fixture
+def fp8(monkeypatch):
+    pytest.importorskip("triton", reason="TRITON IS ABSENT, so FP8 was not tested.")
+    if "TRITON_INTERPRET" in os.environ:
+        folder = Path(__file__).with_name("exact_fp8")
+        runpy.run_path(str(folder / "sitecustomize.py"))
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

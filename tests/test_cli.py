@@ -29,7 +29,7 @@ def test_bench(comfyui_root):
     assert all(row["latent_error"] < LATENT_TOLERANCE for row in ways.values())
     assert ways["ours"]["plan_runs"] > ways["ours_whole_blocks"]["plan_runs"] > 0
     assert result["speedup_vs_stock"] == pytest.approx(ways["stock"]["image_ms"] / ways["ours"]["image_ms"], abs=0.01)
-    assert result["engine_ready_s"] > 0 and result["first_step_s"] > 0
+    assert result["engine_ready_s"] > 0 and result["first_step_s"] > 0 and result["further_size_s"] > 0
 
 
 @pytest.mark.parametrize(

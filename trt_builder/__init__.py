@@ -15,16 +15,22 @@ Model = TypeVar("Model")
 
 
 def accelerate(
-    pipeline_or_unet: Model, *, profile: Profile | None = None, backend: str = "auto", wait: bool = True
+    pipeline_or_unet: Model,
+    *,
+    profile: Profile | None = None,
+    backend: str = "auto",
+    wait: bool = True,
+    precision: str = "default",
 ) -> Model:
     """Make a diffusers `UNet2DConditionModel`, or the one in a pipeline, run on engines. Returns its argument.
 
     An engine for `profile` (by default the model's own size and one image) is built unless the store has it.
     With `wait=False` that happens in the background, and calls run in PyTorch meanwhile.
+    `precision="fp8"` trades accuracy and VRAM for speed.
     """
     from .hosts.diffusers import adapter
 
-    adapter.accelerate(pipeline_or_unet, profile, backend, wait)
+    adapter.accelerate(pipeline_or_unet, profile, backend, wait, precision=precision)
     return pipeline_or_unet
 
 

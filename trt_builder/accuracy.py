@@ -10,9 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from .store.manifest import FP8
+
 LIMIT = 0.015
 LATENT_LIMIT = 0.03
 TIMES_PYTORCH = 4
+# Rounding both sides of one product to FP8's three bits costs 0.04, and a feed-forward layer chains two.
+FP8_LIMIT = 0.08
+FP8_LATENT_LIMIT = 0.16
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,10 @@ class Verdict:
         if not math.isfinite(self.error):
             return "values that are not finite"
         return f"a relative error of {self.error:.3g}, where the limit is {self.limit:.3g}"
+
+
+def limit_for(precision: str) -> float:
+    return FP8_LIMIT if precision == FP8 else LIMIT
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

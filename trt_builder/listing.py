@@ -3,6 +3,7 @@
 from typing import Any
 
 from .store import Manifest, Store
+from .store.manifest import FP8
 
 
 def listing(store: Store) -> dict[str, Any]:
@@ -17,6 +18,8 @@ def _row(engine: Manifest) -> dict[str, Any]:
         "architecture": str(spec.architecture),
         "profile": spec.profile,
         "backend": spec.environment.backend,
+        "precision": spec.precision,
+        "fp8_bytes": engine.fp8_bytes,
         "built_with": str(spec.environment),
         "plans": len(engine.plans),
         "bytes": engine.size,
@@ -40,6 +43,8 @@ def as_text(found: dict[str, Any], with_choices: bool) -> str:
             f"  {row['built_with']}",
             f"  {row['plans']} plans, {row['bytes'] / 1e6:.1f} MB, error {row['relative_error']:.1e}, {speed}",
         ]
+        if row["precision"] == FP8:
+            lines.append(f"  FP8, which takes {row['fp8_bytes'] / 2**20:,.0f} MiB more VRAM")
         for choice in row["choices"] if with_choices else ():
             times = ", ".join(f"{way} {ms:.3f}" for way, ms in sorted(choice["ms"].items(), key=lambda item: item[1]))
             what = f"{choice['count']} x {choice['part']} of {choice['block']}{'' if choice['exact'] else ', ranged'}"

@@ -1,9 +1,11 @@
-"""Peak memory, and the card's arithmetic rate."""
+"""Time, peak memory, and the card's arithmetic rate."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -11,6 +13,25 @@ import torch
 from ..build.timing import elapsed_ms
 
 GIB = 1 << 30
+
+
+class Stopwatch:
+    """Notes when the card gets to each lap, without making Python wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_card = device.type == "cuda"
+        self._laps: list[Any] = []
+
+    def lap(self, step: int) -> None:
+        self._laps.append(torch.cuda.Event(enable_timing=True) if self._on_card else time.perf_counter())
+        if self._on_card:
+            self._laps[-1].record()
+
+    def mean_ms(self) -> float:
+        first, last = self._laps[0], self._laps[-1]
+        if self._on_card:
+            last.synchronize()
+        return (first.elapsed_time(last) if self._on_card else (last - first) * 1000) / (len(self._laps) - 1)
 
 
 @dataclass

@@ -10,9 +10,9 @@ from ..profiles import Profile
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
-OURS, OURS_WHOLE, OURS_TORCH = "ours", "ours_whole_blocks", "ours_torch"
+OURS, OURS_WHOLE, OURS_TORCH, OURS_FP8 = "ours", "ours_whole_blocks", "ours_torch", "ours_fp8"
 ALWAYS = (STOCK, EAGER_GRAPH, OURS)
-OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH)
+OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH, OURS_FP8)
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=5, help="timed images for each way (default: 5)")
     parser.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
     parser.add_argument(
-        "--also", nargs="*", choices=OPTIONAL, default=(), help=f"ways to time beside {', '.join(ALWAYS)}"
+        "--also",
+        nargs="*",
+        choices=OPTIONAL,
+        default=OPTIONAL,
+        help=f"ways beside {', '.join(ALWAYS)} (default: all)",
     )
-    parser.add_argument("--tune", action="store_true", help="wait for the tuner before timing")
+    parser.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True, help="wait for the tuner")
     parser.add_argument("--dynamic-vram", action="store_true", help="turn on ComfyUI's dynamic VRAM")
 
 

@@ -5,10 +5,12 @@ from typing import Any
 _FIGURES = {
     "latent_error": "Final latent error",
     "first_step_s": "Empty store to first accelerated step (s)",
+    "further_size_s": "A further size (s)",
     "engine_ready_s": "After a restart, engine ready (s)",
     "engine_mb": "Engine on disk (MB)",
     "vram_above_stock_gib": "Peak VRAM above stock (GiB)",
     "network_call_ms": "One network call alone (ms)",
+    "sampler_step_ms": "One step in the sampler (ms)",
     "share_of_arithmetic_limit": "Share of the arithmetic limit",
 }
 
@@ -24,5 +26,6 @@ def as_table(result: dict[str, Any]) -> str:
         spread = f"{row['min_ms']:.0f}-{row['max_ms']:.0f}"
         speedup = ways["stock"]["image_ms"] / row["image_ms"]
         lines.append(f"{way:<20}{row['image_ms']:>12.1f}{spread:>18}{speedup:>9.2f}{row['latent_error']:>9.4f}")
+    lines += [f"{way} was left out. {reason}" for way, reason in result["skipped"].items()]
     lines += [f"{label}: {result[key]:.3g}" for key, label in _FIGURES.items() if result[key] is not None]
     return "\n".join(lines)

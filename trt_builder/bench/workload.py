@@ -1,21 +1,35 @@
 """The image that every way samples, and the nodes that it goes through."""
 
+import copy
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..build.jobs import JOBS, Job
+from ..build.request import TUNE
 from ..errors import EngineError
-from ..hosts.comfyui import checkpoints, headless, sampling
+from ..hosts.comfyui import checkpoints, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
 from ..profiles import PIXELS_PER_LATENT
 from ..runtime.policy import STOP
+from .meters import peak_of, vram_in_use
 from .options import Options
+
+Result = dict[str, Any]
+T = TypeVar("T")
+
+_HOLD = object()
+
+
+def hold_the_tuner() -> None:
+    """The host counts as busy, so that no tuner starts until it is asked for."""
+    running.sampling.add(_HOLD)
 
 
 def say(text: str) -> None:
@@ -35,9 +49,15 @@ class Workload:
     def __init__(self, options: Options, folder: Path, nodes: dict[str, Any]) -> None:
         self.options, self._nodes = options, nodes
         self.checkpoint = folder / "model.safetensors"
+        self.engine_file = folder / "engine"
         self.config = checkpoints.CONFIGS[options.arch]
         self.device = sampling.device()
         self._prompts = [checkpoints.seeded_conditioning(self.config["context_dim"], seed) for seed in (1, 2)]
+
+    def with_options(self, options: Options) -> "Workload":
+        other = copy.copy(self)
+        other.options = options
+        return other
 
     def load(self) -> Any:
         return headless.load_checkpoint(self.checkpoint)
@@ -47,8 +67,26 @@ class Workload:
         inputs = {"width": options.width, "height": options.height, "backend": options.backend} | changes
         return self._nodes["BuildTRTEngine"]().build(model, batch_size=options.batch_size, wait=True, **inputs)[1]
 
+    def tune(self, engine: str) -> None:
+        stages = [""]
+
+        def report(job: Job) -> None:
+            stage = job.stage.partition(" ")[0]
+            if stage != stages[-1]:
+                stages.append(stage)
+                say(f"tuner: {stage}")
+
+        for job in JOBS.all():
+            if self.options.tune and job.task == TUNE and job.name == engine:
+                running.sampling.discard(_HOLD)
+                job.wait(report)
+                hold_the_tuner()
+                say("tuner: done")
+
     def accelerate(self, model: Any, engine: str) -> Any:
-        return self._nodes["TensorRTUNetLoader"]().load(model, engine, STOP)[0]
+        manifest = running.store().find(engine)
+        assert manifest is not None
+        return self._nodes["TensorRTUNetLoader"]().load(model, engine, STOP, precision=manifest.spec.precision)[0]
 
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
         options = self.options
@@ -60,6 +98,32 @@ class Workload:
         if accelerator and (accelerator.report.pytorch or not accelerator.report.engines):
             raise EngineError(f"The engine did not run every step. {accelerator.report}")
         return latent
+
+    def first_image(self, model: Any) -> Result:
+        before, started, steps = vram_in_use(self.device), self.now(), []
+        with peak_of(lambda: vram_in_use(self.device), 0.002) as peak:
+            self.sample(model, on_step=lambda step: steps.append(self.now()))
+        vram = peak.gib_above(before) if self.device.type == "cuda" else None
+        return {"first_step_s": round(steps[0] - started, 2), "peak_vram_gib": vram}
+
+    @contextmanager
+    def first_call(self, model: Any) -> Iterator[list[tuple[Any, float]]]:
+        """Catches the next network call that reaches the engine, and its milliseconds."""
+        accelerator, calls = model.get_attachment(KEY), []
+
+        def run(call: Any) -> Any:
+            del accelerator.run
+            ms, output = self.timed(lambda: accelerator.run(call))
+            calls.append((call, ms))
+            return output
+
+        accelerator.run = run
+        yield calls
+
+    def timed(self, work: Callable[[], T]) -> tuple[float, T]:
+        started = self.now()
+        result = work()
+        return (self.now() - started) * 1000, result
 
     def now(self) -> float:
         """The time, once the card has finished what is queued."""

@@ -1,17 +1,16 @@
 """The first build of an engine: a checked plan for every part, and no time spent on alternatives."""
 
-import time
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
-from .. import backends
+from .. import accuracy, backends
 from ..backends.attention import attention_ways
 from ..errors import BuildFailed, summary
 from ..store import Manifest, Spec
-from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
+from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
 from .link import Link
-from .plans import Plans
+from .plans import Plans, Result
 from .request import is_tunable
 from .site import Site
 from .trial import Trial
@@ -23,11 +22,12 @@ def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
     if spec.whole_blocks:
         whole = {choice.kind for choice in choices if choice.way == IN_PARTS}
         choices = [c for c in choices if c.way == IN_PARTS or not c.exact or c.kind not in whole]
-    planned = [index for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)]
-    wanted = [(choices[index], backend) for index in planned]
+    ways = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
+    ways |= {index: FP8 for index, choice in enumerate(choices) if site.takes_fp8(choice)}
+    wanted = [(choices[index], way) for index, way in ways.items()]
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
-    for index, result in zip(planned, results, strict=True):
-        choices[index] = replace(choices[index], way=backend, plan=_plan_or_raise(choices[index], result))
+    for (index, way), result in zip(ways.items(), results, strict=True):
+        choices[index] = replace(choices[index], way=way, plan=_plan_or_raise(choices[index], result))
     with site.on_device():
         for index, choice in enumerate(choices):
             link.progress("checking plans", 0.8 + 0.1 * index / len(choices))
@@ -35,7 +35,7 @@ def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
             site.free_memory()
         link.progress("comparing with the host's blocks", 0.9)
         error = check_blocks(site, choices)
-    return Manifest(spec, tuple(choices), plans.graphs, error, time.time())
+    return site.manifest(choices, plans.graphs, error)
 
 
 def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
@@ -48,8 +48,8 @@ def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
     return choice.exact or not (spec.profile.is_static and is_tunable(spec))
 
 
-def _plan_or_raise(choice: Choice, result: PlanRecord | BaseException) -> PlanRecord:
-    if isinstance(result, PlanRecord):
+def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
+    if not isinstance(result, BaseException):
         return result
     if isinstance(result, OSError | ImportError):
         raise result
@@ -62,14 +62,15 @@ def _plan_or_raise(choice: Choice, result: PlanRecord | BaseException) -> PlanRe
 def _checked(site: Site, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
     timed = site.spec.environment.backend == backends.TENSORRT
-    if choice.plan is None and not (timed and choice.part == ATTENTION):
+    compiled = choice.plan is not None or choice.way == FP8
+    if not compiled and not (timed and choice.part == ATTENTION):
         return choice
     trial = Trial(site, choice)
-    if choice.plan is None:
+    if not compiled:
         way = trial.with_attention(attention_ways(site.host)[PYTORCH])
     else:
-        way = trial.on_plan(choice.way, choice.plan)
-        verdict = trial.check(way)
+        way = trial.on_plan(choice.way, choice.plan) if choice.plan else trial.on_kernels(choice.way)
+        verdict = trial.check(way, accuracy.limit_for(choice.way))
         if not verdict.passed:
             raise BuildFailed(f"The plan for {choice.part} of {choice.block} gave {verdict}. Try the 'torch' backend.")
         choice = replace(choice, error=verdict.error)

@@ -39,10 +39,11 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
         if (task == BUILD) == (engine is not None):
             return
         exporters, compilers = hire(request)
-        if spec.environment.backend != TORCH:
+        has_graphs = any(e.graphs and e.spec.architecture.id == spec.architecture.id for e in store.engines())
+        if spec.environment.backend != TORCH or task != BUILD:
             compilers.start()
-            if not any(e.graphs and e.spec.architecture.id == spec.architecture.id for e in store.engines()):
-                exporters.start()
+        if spec.environment.backend != TORCH and not has_graphs:
+            exporters.start()
 
         from .assemble import assemble
         from .plans import Plans

@@ -73,7 +73,7 @@ class Job:
         if self.state == DONE and self.engine:
             speedup = self.engine.speedup
             tuned = f" Tuned: its blocks are {speedup:.2f}x as fast as PyTorch's." if speedup else ""
-            return f"{self.name} is ready. It covers {self.request.spec.profile}.{tuned}"
+            return f"{self.name} is ready. It covers {self.request.spec.profile}.{tuned} {self.engine.fp8_cost}".strip()
         if self.state == FAILED:
             return f"{action} failed. {self.error}"
         if self.state == RUNNING:
@@ -121,10 +121,15 @@ class Jobs:
             job for job in self.all() if job.task == BUILD and job.is_pending and job.request.home == str(store.home)
         ]
 
+    def cancel(self, store: Store, engine: str) -> None:
+        """End the building or the tuning of one engine."""
+        for job in self.all():
+            if (job.request.home, job.name) == (str(store.home), engine):
+                job.cancel()
+
     def cancel_all(self, store: Store) -> None:
         for job in self.all():
-            if job.request.home == str(store.home):
-                job.cancel()
+            self.cancel(store, job.name)
 
     def failure(self, request: Request) -> str | None:
         job = self._jobs.get(_key(BUILD, request))

@@ -11,7 +11,8 @@ import onnx
 import torch
 
 from .. import backends
-from ..backends.plan import InputRanges, shapes_of
+from ..backends import fused
+from ..backends.plan import InputRanges
 from ..records import digest
 from ..store.manifest import Choice, PlanRecord
 from ..store.workshop import write_atomically
@@ -22,6 +23,9 @@ from .workers import Workers
 
 GRAPH_VERSION = 1
 """Raise this when the same block would be exported or compiled differently."""
+
+Result = PlanRecord | BaseException | None
+"""A plan, or why there is none. None for our own kernels, which Triton keeps in its cache."""
 
 
 class Plans:
@@ -35,26 +39,29 @@ class Plans:
     def graphs(self) -> tuple[str, ...]:
         return tuple(sorted(name for name in self._exports if self._graph_path(name).exists()))
 
-    def make(
-        self, wanted: Sequence[tuple[Choice, str]], progress: Callable[[float], None]
-    ) -> list[PlanRecord | BaseException]:
-        """A plan, or why there is none, for each choice and way. The workers are gone when this returns."""
+    def make(self, wanted: Sequence[tuple[Choice, str]], progress: Callable[[float], None]) -> list[Result]:
+        """One result for each choice and way. The workers are gone when this returns."""
         for choice, way in wanted:
-            if way != backends.INDUCTOR:
+            if way not in (backends.INDUCTOR, *fused.WAYS):
                 self._export(choice)
         try:
             orders = []
             for index, (choice, way) in enumerate(wanted):
                 progress(0.5 * index / len(wanted))
-                orders.append(self._with_inductor(choice) if way == backends.INDUCTOR else self._on_backend(choice))
+                orders.append(self._order(choice, way))
             self._exporters.stop()
-            results: list[PlanRecord | BaseException] = []
+            results: list[Result] = []
             for index, order in enumerate(orders):
                 progress(0.5 + 0.5 * index / len(wanted))
                 results.append(order.exception() or order.result())
             return results
         finally:
             self._compilers.stop()
+
+    def _order(self, choice: Choice, way: str) -> Future:
+        if way in fused.WAYS:
+            return self._compilers.submit(tasks.compile_kernels, choice, way)
+        return self._with_inductor(choice) if way == backends.INDUCTOR else self._on_backend(choice)
 
     def _export(self, choice: Choice) -> None:
         name = self._graph_id(choice)
@@ -73,8 +80,7 @@ class Plans:
             return self._exports[name]
         ranges = InputRanges(choice.low, choice.usual, choice.high)
         key = digest(name, ranges, site.spec.environment)
-        inputs = [torch.empty(shape, device="meta") for shape in choice.usual]
-        operands = shapes_of(site.family.part(choice.part).operands(site.network.get_submodule(choice.block), inputs))
+        operands = site.family.part(choice.part).operand_shapes(site.network.get_submodule(choice.block), choice.usual)
         arguments = site.workshop, key, self._graph_path(name), ranges, operands
         return self._stored(key) or self._compilers.submit(tasks.build_plan, *arguments)
 

@@ -1,7 +1,9 @@
 """What the build process works with: the host's network without weights, and seeded copies of its blocks."""
 
 import copy
-from collections.abc import Iterator
+import functools
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,11 +13,11 @@ from ..backends.plan import Plan
 from ..errors import UnsupportedModel
 from ..families import FAMILIES
 from ..hosts import blueprint
-from ..runtime.engine import load_plan
+from ..runtime.engine import Engine, load_plan
 from ..runtime.graphs import give_back_memory, own_stream
 from ..seeded import seed_weights
-from ..store import Store
-from ..store.manifest import PlanRecord
+from ..store import Manifest, Store
+from ..store.manifest import ATTENTION, FP8, Choice, PlanRecord
 from ..store.workshop import Workshop
 from .request import Request
 from .survey import Survey
@@ -29,7 +31,8 @@ class Site:
         self.family = FAMILIES[architecture.family]
         source = blueprint(architecture.host, request.host_settings)
         self.host, self.network = source.host(), source.network(architecture)
-        self.survey = Survey(self.network, self.family, lambda call: source.call(self.network, architecture, call))
+        forward = functools.partial(source.call, self.network, architecture)
+        self.survey = Survey(self.network, self.family, forward, source.can_share_halves(self.network))
         if not self.survey.kinds:
             raise UnsupportedModel(f"{architecture} has no block that an engine can run.")
         self._plans: dict[str, Plan] = {}
@@ -53,6 +56,17 @@ class Site:
         nested = {id(items): nn.ModuleList() for items in lists if all(map(self.family.block, items))}
         seeded = seed_weights(copy.deepcopy(block, nested), self.device)
         return seeded.to(memory_format=layout)  # type: ignore[call-overload]
+
+    def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
+        engine, fp8_bytes = Engine(choices, self.plan), 0
+        for use in self.survey.uses(self.spec.call):
+            if (choice := engine.choice(use.kind, use.part, use.shapes)) and choice.way == FP8:
+                fp8_bytes += self.family.part(use.part).fp8_bytes(self.network.get_submodule(use.block))
+        facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
+        return Manifest(*facts, shares_halves=self.survey.shares_halves(self.spec), fp8_bytes=fp8_bytes)
+
+    def takes_fp8(self, choice: Choice) -> bool:
+        return self.spec.precision == FP8 and choice.part != ATTENTION and bool(self.family.part(choice.part).narrowed)
 
     def free_memory(self) -> None:
         give_back_memory(self.device)

@@ -41,16 +41,23 @@ class BlockCall:
 
 
 class Survey(Run):
-    def __init__(self, network: nn.Module, family: Family, forward: Callable[[CallShape], Any]) -> None:
-        self._family, self._forward = family, forward
+    def __init__(
+        self, network: nn.Module, family: Family, forward: Callable[[CallShape], Any], can_share: bool = False
+    ) -> None:
+        self._family, self._forward, self._can_share = family, forward, can_share
         self._paths = {block: path for path, block in family.find_blocks(network).items()}
+        self._blocks = [module for module in network.modules() if family.block(module)]
         self.kinds = {block: family.kind(block) for block in self._paths}
         self._results: dict[tuple[str, str, Shapes], Tensors] = {}
         self._uses: list[Use] = []
 
-    def uses(self, call: CallShape) -> list[Use]:
+    def shares_halves(self, spec: Spec) -> bool:
+        every_block = all(module in self._paths for module in self._blocks)
+        return self._can_share and every_block and spec.call.batch % 2 == 0 and not spec.whole_blocks
+
+    def uses(self, call: CallShape, halves_equal: bool = False) -> list[Use]:
         """In the order of their use, which is the same for every call."""
-        self._uses = []
+        self._uses, self.halves_equal = [], halves_equal
         with attached(self, self._family, self._paths):
             self._forward(call)
         return self._uses
@@ -68,6 +75,9 @@ class Survey(Run):
                 key = use.kind, use.part, use.shapes, *span
                 first.setdefault(key, use)
                 counts[key] += 1
+        for use in self.uses(spec.call, halves_equal=True) if self.shares_halves(spec) else ():
+            if (key := (use.kind, use.part, *[use.shapes] * 3)) not in first:
+                first[key], counts[key] = use, 1
         choices = [
             Choice(use.kind, use.block, use.part, key[3], use.shapes, key[4], counts[key], _default_way(use))
             for key, use in first.items()

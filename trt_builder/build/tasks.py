@@ -2,19 +2,21 @@
 
 import importlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from .. import backends
-from ..backends import inductor
-from ..backends.plan import InputRanges, shapes_of
+from ..backends import fused, inductor
+from ..backends.attention import few_keys
+from ..backends.plan import InputRanges
 from ..errors import BuildFailed, summary
 from ..families import FAMILIES
 from ..families.parts import WeightFree
 from ..hosts import blueprint
 from ..runtime.driver import shrink_context
-from ..store.manifest import Choice, PlanRecord, Shapes
+from ..store.manifest import ATTENTION, Choice, PlanRecord, Shapes
 from ..store.workshop import Workshop, write_atomically
 from .request import Request
 
@@ -56,12 +58,25 @@ def build_plan(
 def compile_with_inductor(request: Request, workshop: Workshop, key: str, choice: Choice) -> PlanRecord:
     architecture = request.spec.architecture
     part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
-    shapes = shapes_of(part.operands(block, [torch.empty(shape, device="meta") for shape in choice.usual]))
+    shapes = part.operand_shapes(block, choice.usual)
     operands = [torch.empty(shape, dtype=getattr(torch, architecture.dtype), device=request.device) for shape in shapes]
     plan = inductor.compile_part(WeightFree(part, block), operands)
     del operands
     torch.cuda.empty_cache()
     return PlanRecord(key, workshop.add(plan, ".plan"), version=str(torch.__version__))
+
+
+def compile_kernels(request: Request, choice: Choice, way: str) -> None:
+    """Fills Triton's cache, side by side with the other workers. Meta tensors take no memory, and nothing runs."""
+    if request.device == "cpu":
+        return
+    architecture = request.spec.architecture
+    block: Any = _block(request, choice.block)
+    inputs = [torch.empty(shape, dtype=getattr(torch, architecture.dtype), device="meta") for shape in choice.usual]
+    if choice.part == ATTENTION:
+        few_keys(inputs[0], inputs[1], inputs[2], block.attn1.heads)
+    elif function := FAMILIES[architecture.family].part(choice.part).fused:
+        function(fused.toolkit(way, {}, lambda key, compute: compute()), block, *inputs)
 
 
 def _block(request: Request, path: str) -> nn.Module:

@@ -27,7 +27,8 @@ def median_ms(turns: Sequence[Callable[[], Any]], device: torch.device) -> float
         for index in range(RUNS_PER_SAMPLE):
             turns[index % len(turns)]()
 
-    turns[0]()
+    for turn in turns:
+        turn()
     replay = capture(work, device)
     replay()
     return statistics.median(elapsed_ms(replay, device) for _ in range(SAMPLES)) / RUNS_PER_SAMPLE

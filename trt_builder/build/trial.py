@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import accuracy
+from ..backends import fused
 from ..backends.attention import Attention
 from ..backends.plan import shapes_of
 from ..families.parts import attend
+from ..runtime.kept import Kept
 from ..seeded import seeded_tensor
 from ..store.manifest import ATTENTION, Choice, PlanRecord
 from .site import Site
@@ -39,12 +41,19 @@ class Trial:
         kernel = plan.kernel(shapes_of(part.operands(self._block, self._inputs)))
         return lambda block: kernel(part.operands(block, self._inputs))
 
+    def on_kernels(self, way: str) -> Way:
+        assert self._part is not None and self._part.fused is not None
+        function, toolkit = self._part.fused, fused.toolkit(way, {}, Kept(None).from_weights)
+        if not fused.fits(self._inputs):
+            raise NotImplementedError("The tensors are too large for our kernels.")
+        return lambda block: function(toolkit, block, *self._inputs)
+
     def with_attention(self, attention: Attention) -> Way:
         q, k, v = self._inputs
         return lambda block: [attention(q, k, v, block.attn1.heads)]
 
-    def check(self, way: Way) -> accuracy.Verdict:
-        return accuracy.judge(way(self._block), lambda: self.in_pytorch(self._block), self._truth, accuracy.LIMIT)
+    def check(self, way: Way, limit: float = accuracy.LIMIT) -> accuracy.Verdict:
+        return accuracy.judge(way(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
 
     def time(self, way: Way) -> float:
         weights = self._part.weights(self._block).values() if self._part else ()

@@ -1,17 +1,16 @@
 """The tuner: time every way to run each part on this card, and keep the fastest that is accurate."""
 
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from .. import backends
-from ..backends import inductor
+from .. import accuracy, backends
+from ..backends import fused, inductor
 from ..backends.attention import attention_ways
 from ..errors import summary
 from ..runtime.engine import Engine, needs_tuning
 from ..store import Manifest
-from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
+from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord
 from .blocks import check_blocks, host_ms
 from .link import Link
 from .plans import Plans
@@ -25,7 +24,8 @@ class _Contest:
     """The plans that compete for one choice, and why others do not."""
 
     choice: Choice
-    plans: dict[str, PlanRecord] = field(default_factory=dict)
+    plans: dict[str, PlanRecord | None] = field(default_factory=dict)
+    """Our own kernels have no record."""
     rejected: dict[str, str] = field(default_factory=dict)
 
 
@@ -44,8 +44,8 @@ def tune(site: Site, plans: Plans, engine: Manifest, link: Link) -> Manifest:
         theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, site, call)) for call in calls)
         link.progress("comparing with the host's blocks", 0.95)
         error = check_blocks(site, tuner.choices)
-    graphs = tuple(sorted({*engine.graphs, *plans.graphs}))
-    return Manifest(site.spec, tuple(tuner.choices), graphs, error, time.time(), theirs / tuner.network_ms())
+    tuned = site.manifest(tuner.choices, [*engine.graphs, *plans.graphs], error)
+    return replace(tuned, speedup=theirs / tuner.network_ms(), tuner=TUNER)
 
 
 def _prepare(site: Site, plans: Plans, link: Link) -> list[_Contest]:
@@ -57,14 +57,21 @@ def _prepare(site: Site, plans: Plans, link: Link) -> list[_Contest]:
         entries += [(c, backends.INDUCTOR) for c in parts if c.choice.exact and c.choice.way != IN_PARTS]
     if backend != backends.TORCH:
         entries += [(contest, backend) for contest in parts]
+    if fused.can_be_fast(site.device, site.dtype):
+        entries += [(c, fused.TRITON) for c in contests if _has_kernels(site, c.choice)]
+    entries += [(contest, FP8) for contest in parts if site.takes_fp8(contest.choice)]
     wanted = [(contest.choice, way) for contest, way in entries]
     results = plans.make(wanted, lambda done: link.progress("compiling other ways", 0.1 + 0.6 * done))
     for (contest, way), result in zip(entries, results, strict=True):
-        if isinstance(result, PlanRecord):
-            contest.plans[way] = result
-        else:
+        if isinstance(result, BaseException):
             contest.rejected[way] = summary(result)
+        else:
+            contest.plans[way] = result
     return contests
+
+
+def _has_kernels(site: Site, choice: Choice) -> bool:
+    return choice.part == ATTENTION or site.family.part(choice.part).fused is not None
 
 
 class _Tuner:
@@ -81,7 +88,7 @@ class _Tuner:
         for name, prepare in self._ways(contest, trial).items():
             try:
                 way = prepare()
-                verdict = trial.check(way)
+                verdict = trial.check(way, accuracy.limit_for(name))
                 if verdict.passed:
                     errors[name] = verdict.error
                     timings[name] = self._link.undisturbed(functools.partial(trial.time, way))
@@ -104,9 +111,14 @@ class _Tuner:
             attentions = attention_ways(self._site.host)
             if self._site.device.type == "cuda":
                 del attentions[PYTORCH]  # It is one of the others.
+            if fused.TRITON not in contest.plans:
+                attentions.pop(fused.TRITON, None)
             return {name: functools.partial(trial.with_attention, way) for name, way in attentions.items()}
         ways: dict[str, Callable[[], Way]] = {
-            name: functools.partial(trial.on_plan, name, record) for name, record in contest.plans.items()
+            name: functools.partial(trial.on_plan, name, record)
+            if record
+            else functools.partial(trial.on_kernels, name)
+            for name, record in contest.plans.items()
         }
         return ways if contest.choice.way == IN_PARTS else ways | {PYTORCH: lambda: trial.in_pytorch}
 

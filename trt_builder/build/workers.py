@@ -16,7 +16,7 @@ from .request import Request
 
 MAX_EXPORTERS = 10
 # Each holds a CUDA context. Threads would not do: TensorRT-RTX compiles one plan at a time in a process.
-MAX_COMPILERS = 6
+MAX_COMPILERS = 4
 BYTES_PER_WORKER = 3 << 29
 
 

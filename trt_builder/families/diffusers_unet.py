@@ -1,10 +1,11 @@
 """diffusers' `UNet2DConditionModel`."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import resampling, spatial_transformer
+from . import convolutional, fused, spatial_transformer
 from .family import Block, Family
 from .parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
 
@@ -13,20 +14,26 @@ def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
     return (nhwc(own_forward(stand_in(block, time_emb_proj=nn.Identity(), skip_time_act=True), nchw(x), time)),)
 
 
+def _fused_residual(kit: Any, block: Any, x: Tensor, time: Tensor) -> Tensors:
+    fused.require(block.output_scale_factor == 1)
+    return fused.residual(kit, (block.norm1, block.conv1, block.norm2, block.conv2, block.conv_shortcut), x, time)
+
+
 def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
     return (nhwc(own_forward(block, nchw(x), like.shape[:2])),)
 
 
-RESIDUAL = Part("residual", _residual_part, ("norm1", "conv1", "norm2", "conv2", "conv_shortcut"))
-UPSAMPLE = Part("upsample", _upsample_part, ("conv",))
+RESIDUAL = Part("residual", _residual_part, ("norm1", "conv1", "norm2", "conv2", "conv_shortcut"), _fused_residual)
+UPSAMPLE = Part("upsample", _upsample_part, ("conv",), fused.upsample)
+LAST = Part("last_norm", convolutional.whole, ("",), fused.last_norm)
 
 
 def _residual(run: Run, block: Any, input_tensor: Tensor, temb: Tensor) -> Tensor:
-    return nchw(run.part(RESIDUAL, block, nhwc(input_tensor), run.from_time(block.time_emb_proj, temb))[0])
+    return convolutional.residual(run, RESIDUAL, block, block.time_emb_proj, input_tensor, temb)
 
 
 def _upsample(run: Run, block: Any, hidden_states: Tensor, output_size: Any = None) -> Tensor:
-    return resampling.upsample(run, UPSAMPLE, block, hidden_states, output_size)
+    return convolutional.upsample(run, UPSAMPLE, block, hidden_states, output_size)
 
 
 def _transformer(
@@ -69,10 +76,10 @@ DIFFUSERS_UNET = Family(
         "ResnetBlock2D": Block(_residual, _is_plain_residual, lambda block: block.time_emb_proj),
         "Transformer2DModel": Block(_transformer, lambda block: block.is_input_continuous),
         "BasicTransformerBlock": Block(_transformer_block, _is_plain_transformer_block),
-        "Downsample2D": Block(resampling.downsample, lambda block: block.use_conv and block.norm is None),
+        "Downsample2D": Block(convolutional.downsample, lambda block: block.use_conv and block.norm is None),
         "Upsample2D": Block(_upsample, lambda block: block.use_conv and block.norm is None and block.name == "conv"),
     },
-    parts=(RESIDUAL, UPSAMPLE, resampling.DOWNSAMPLE, *spatial_transformer.PARTS),
+    parts=(RESIDUAL, UPSAMPLE, LAST, convolutional.DOWNSAMPLE, *spatial_transformer.PARTS),
     settings=(
         "heads",
         "processor",
@@ -85,4 +92,5 @@ DIFFUSERS_UNET = Family(
         "padding",
         "_chunk_size",
     ),
+    last=("conv_norm_out", Block(functools.partial(convolutional.in_one_part, LAST))),
 )

@@ -30,6 +30,8 @@ class Family:
     parts: tuple[Part, ...]
     settings: tuple[str, ...]
     """Attributes that change what a block or a layer computes, beyond those that torch's layers declare."""
+    last: tuple[str, Block]
+    """The path of the network's last norm. Its class is too common to be known by."""
 
     def part(self, name: str) -> Part:
         return next(part for part in self.parts if part.name == name)
@@ -37,12 +39,16 @@ class Family:
     def block(self, module: nn.Module) -> Block | None:
         return self.blocks.get(type(module).__name__)
 
+    def rule(self, block: nn.Module) -> Block:
+        """For one of those that `find_blocks` gave."""
+        return self.block(block) or self.last[1]
+
     def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
         """The blocks that this family can run, by path. One may lie inside another."""
         return {
             path: module
             for path, module in network.named_modules()
-            if (block := self.block(module)) and block.accepts(module)
+            if path == self.last[0] or ((block := self.block(module)) and block.accepts(module))
         }
 
     def layers(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

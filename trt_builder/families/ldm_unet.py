@@ -1,10 +1,11 @@
 """The UNet of SD 1.x, SD 2.x, SDXL and its refiner, in the `ldm` layout that ComfyUI uses."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import resampling, spatial_transformer
+from . import convolutional, fused, spatial_transformer
 from .family import Block, Family
 from .parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
 
@@ -13,12 +14,18 @@ def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
     return (nhwc(own_forward(stand_in(block, emb_layers=nn.Identity()), nchw(x), time)),)
 
 
+def _fused_residual(kit: Any, block: Any, x: Tensor, time: Tensor) -> Tensors:
+    first, second = block.in_layers, block.out_layers
+    return fused.residual(kit, (first[0], first[2], second[0], second[3], block.skip_connection), x, time)
+
+
 def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
     return (nhwc(own_forward(block, nchw(x), output_shape=(0, 0, *like.shape[:2]))),)
 
 
-RESIDUAL = Part("residual", _residual_part, ("in_layers", "out_layers", "skip_connection"))
-UPSAMPLE = Part("upsample", _upsample_part, ("conv",))
+RESIDUAL = Part("residual", _residual_part, ("in_layers", "out_layers", "skip_connection"), _fused_residual)
+UPSAMPLE = Part("upsample", _upsample_part, ("conv",), fused.upsample)
+LAST = Part("last_layers", convolutional.whole, ("0", "2"), fused.last_layers)
 
 
 def _time_layer(block: Any) -> nn.Module:
@@ -26,11 +33,11 @@ def _time_layer(block: Any) -> nn.Module:
 
 
 def _residual(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensor:
-    return nchw(run.part(RESIDUAL, block, nhwc(x), run.from_time(_time_layer(block), emb))[0])
+    return convolutional.residual(run, RESIDUAL, block, _time_layer(block), x, emb)
 
 
 def _upsample(run: Run, block: Any, x: Tensor, output_shape: Any = None) -> Tensor:
-    return resampling.upsample(run, UPSAMPLE, block, x, output_shape and output_shape[2:])
+    return convolutional.upsample(run, UPSAMPLE, block, x, output_shape and output_shape[2:])
 
 
 def _transformer(run: Run, block: Any, x: Tensor, context: Tensor, transformer_options: dict[str, Any]) -> Tensor:
@@ -57,9 +64,10 @@ LDM_UNET = Family(
         "ResBlock": Block(_residual, lambda block: not (block.updown or block.skip_t_emb), _time_layer),
         "SpatialTransformer": Block(_transformer),
         "BasicTransformerBlock": Block(_transformer_block, _is_plain_transformer_block),
-        "Downsample": Block(resampling.downsample, lambda block: block.use_conv),
+        "Downsample": Block(convolutional.downsample, lambda block: block.use_conv),
         "Upsample": Block(_upsample, lambda block: block.use_conv),
     },
-    parts=(RESIDUAL, UPSAMPLE, resampling.DOWNSAMPLE, *spatial_transformer.PARTS),
+    parts=(RESIDUAL, UPSAMPLE, LAST, convolutional.DOWNSAMPLE, *spatial_transformer.PARTS),
     settings=("heads", "use_scale_shift_norm", "exchange_temb_dims", "use_linear", "dims"),
+    last=("out", Block(functools.partial(convolutional.in_one_part, LAST))),
 )

@@ -24,12 +24,16 @@ class Part:
     """(block, *tensors) to outputs."""
     layers: tuple[str, ...]
     """The layers whose parameters it reads. A block may lack some of them."""
+    fused: Callable[..., Tensors] | None = None
+    """(toolkit, block, *tensors) to the same outputs, on our own kernels."""
+    narrowed: tuple[str, ...] = ()
+    """The layers whose products `fused` computes in FP8, given a toolkit for that."""
 
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
         for path in self.layers:
             layer: Any = block
-            for name in path.split("."):
+            for name in filter(None, path.split(".")):
                 layer = getattr(layer, name, None)
             if isinstance(layer, nn.Module):
                 weights.update(layer.named_parameters(path))
@@ -40,6 +44,13 @@ class Part:
         """All that a plan reads, in order: the inputs, then views of the block's own weights."""
         weights = self.weights(block).values()
         return [*inputs, *(nhwc(weight) if weight.ndim == 4 else weight for weight in weights)]
+
+    def operand_shapes(self, block: nn.Module, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...], ...]:
+        return (*shapes, *(tuple(weight.shape) for weight in self.operands(block, ())))
+
+    def fp8_bytes(self, block: nn.Module) -> int:
+        weights = self.weights(block).items()
+        return sum(weight.numel() for name, weight in weights if name.startswith(self.narrowed) and weight.ndim > 1)
 
 
 class WeightFree(nn.Module):
@@ -72,6 +83,12 @@ class _Applied(nn.Module):
 class Run:
     """What a block's replacement calls to get its work done. This base class does it all in plain PyTorch."""
 
+    halves_equal = False
+    """Under CFG, the two halves of the batch are equal until the prompt enters. Only one need be computed."""
+
+    def distinct(self, x: Tensor) -> Tensor:
+        return x[: len(x) // 2] if self.halves_equal else x
+
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
         return part.function(block, *inputs)
 
@@ -94,6 +111,10 @@ class Run:
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     q, k, v = (tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def twice(x: Tensor) -> Tensor:
+    return torch.cat([x, x])
 
 
 def nhwc(tensor: Tensor) -> Tensor:

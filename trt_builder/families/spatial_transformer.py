@@ -6,7 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .parts import Part, Run, Tensors, nchw, nhwc
+from . import fused
+from .parts import Part, Run, Tensors, nchw, nhwc, twice
 
 
 def _project(layer: Any, tokens: Tensor) -> Tensor:
@@ -41,11 +42,18 @@ def _whole(block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensors:
     return (_in_parts(Run(), block, x, keys, values),)
 
 
-TO_TOKENS = Part("to_tokens", _to_tokens, ("norm", "proj_in"))
-TO_IMAGE = Part("to_image", _to_image, ("proj_out",))
-BEFORE_SELF = Part("before_self_attention", _before_self, ("norm1", "attn1.to_q", "attn1.to_k", "attn1.to_v"))
-BEFORE_CROSS = Part("before_cross_attention", _before_cross, ("attn1.to_out", "norm2", "attn2.to_q"))
-FEED_FORWARD = Part("feed_forward", _feed_forward, ("attn2.to_out", "norm3", "ff"))
+TO_TOKENS = Part("to_tokens", _to_tokens, ("norm", "proj_in"), fused.to_tokens)
+TO_IMAGE = Part("to_image", _to_image, ("proj_out",), fused.to_image)
+_QKV = ("attn1.to_q", "attn1.to_k", "attn1.to_v")
+BEFORE_SELF = Part("before_self_attention", _before_self, ("norm1", *_QKV), fused.before_self, _QKV)
+BEFORE_CROSS = Part(
+    "before_cross_attention",
+    _before_cross,
+    ("attn1.to_out", "norm2", "attn2.to_q"),
+    fused.before_cross,
+    ("attn2.to_q",),
+)
+FEED_FORWARD = Part("feed_forward", _feed_forward, ("attn2.to_out", "norm3", "ff"), fused.feed_forward, ("ff",))
 WHOLE = Part("whole_block", _whole, BEFORE_SELF.layers + BEFORE_CROSS.layers + FEED_FORWARD.layers)
 PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
 
@@ -53,13 +61,15 @@ PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
 def _in_parts(run: Run, block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     attended = run.attention(block, block.attn1.heads, *run.part(BEFORE_SELF, block, x))
     x, queries = run.part(BEFORE_CROSS, block, x, attended)
+    if run.halves_equal:
+        x, queries, run.halves_equal = twice(x), twice(queries), False
     attended = run.attention(block, block.attn2.heads, queries, keys, values)
     return run.part(FEED_FORWARD, block, x, attended)[0]
 
 
 def transformer_block(run: Run, block: Any, x: Tensor, prompt: Tensor) -> Tensor:
     keys, values = run.from_prompt(block.attn2.to_k, prompt), run.from_prompt(block.attn2.to_v, prompt)
-    if run.prefers(WHOLE, block, x, keys, values):
+    if not run.halves_equal and run.prefers(WHOLE, block, x, keys, values):
         return run.part(WHOLE, block, x, keys, values)[0]
     return _in_parts(run, block, x, keys, values)
 
@@ -67,7 +77,7 @@ def transformer_block(run: Run, block: Any, x: Tensor, prompt: Tensor) -> Tensor
 def transformer(run: Run, block: Any, x: Tensor, call: Callable[[int, Any, Tensor], Tensor]) -> Tensor:
     """`call(index, inner block, tokens)` calls an inner block as the host does, so each can be patched alone."""
     image = nhwc(x).contiguous()
-    (tokens,) = run.part(TO_TOKENS, block, image)
+    (tokens,) = run.part(TO_TOKENS, block, run.distinct(image))
     for index, inner in enumerate(block.transformer_blocks):
         tokens = call(index, inner, tokens)
     return nchw(run.part(TO_IMAGE, block, tokens, image)[0])

@@ -18,6 +18,9 @@ class Blueprint(Protocol):
     def network(self, architecture: Architecture) -> "nn.Module":
         """On the meta device, with plain layers."""
 
+    def can_share_halves(self, network: Any) -> bool:
+        """Whether only the latent and the timestep act before the first cross-attention."""
+
     def call(self, network: Any, architecture: Architecture, shape: CallShape) -> Any:
         """Run the network's own forward on meta tensors."""
 

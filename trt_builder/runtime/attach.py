@@ -16,7 +16,7 @@ def attached(run: Run, family: Family, blocks: Iterable[nn.Module]) -> Iterator[
     before = [(block, vars(block).get("forward")) for block in blocks]
     try:
         for block, _ in before:
-            vars(block)["forward"] = functools.partial(family.blocks[type(block).__name__].forward, run, block)
+            vars(block)["forward"] = functools.partial(family.rule(block).forward, run, block)
         yield
     finally:
         for block, forward in before:

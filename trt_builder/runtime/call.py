@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
@@ -20,6 +21,10 @@ class Call:
     """Differs whenever the host knows that the weights do."""
     prompt: Hashable = None
     """The same for calls that probably share their prompt. None if weights may be rewritten between calls."""
+    steady: Hashable = None
+    """The same for calls between which no weight is rewritten in place. None if that cannot be known."""
+    guided: bool = False
+    """Probably a CFG batch, in which nothing but the latent and the timestep acts before the first cross-attention."""
 
     @property
     def device(self) -> Any:
@@ -35,6 +40,11 @@ class Call:
         """Equal for calls that differ only in the values of their tensors."""
         leaves, structure = tree_flatten(self.inputs)
         return repr(structure), *((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
+
+    def halves_differ(self) -> Tensor:
+        """True or false, on the device."""
+        latent, timestep = self.inputs["latent"], self.inputs["timestep"].expand(len(self.inputs["latent"]))
+        return torch.ne(*latent.chunk(2)).any() | torch.ne(*timestep.chunk(2)).any()
 
     def in_pytorch(self) -> Tensor:
         return self.forward(fresh(self.inputs))

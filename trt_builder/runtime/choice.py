@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from .. import backends
+from ..backends.fused import check_precision
 from ..build.jobs import JOBS
 from ..build.request import Request, is_tunable
 from ..errors import NoEngineFits, TRTBuilderError
 from ..host import Architecture, Host
 from ..profiles import CallShape, Profile
 from ..store import Manifest, Spec, Store
+from ..store.manifest import DEFAULT_PRECISION
 from .engine import needs_tuning
 from .policy import BUILD, STOP
 
@@ -27,6 +29,7 @@ class Preferences:
     engine: str | None = None
     backend: str = backends.AUTO
     when_no_engine_fits: str = BUILD
+    precision: str = DEFAULT_PRECISION
 
 
 class Chooser:
@@ -36,6 +39,7 @@ class Chooser:
         self, store: Store, architecture: Architecture, host: Host, device: torch.device, preferences: Preferences
     ) -> None:
         self.store, self.architecture, self.host, self.device = store, architecture, host, device
+        check_precision(preferences.precision, device, architecture.dtype)
         self._preferences = preferences
         self._engines: list[Manifest] | None = None
         self._chosen: dict[CallShape, Manifest | str] = {}
@@ -61,6 +65,10 @@ class Chooser:
             problem = self.store.scan()[1].get(name, "There is no such engine.")
         elif engine.spec.architecture.id != self.architecture.id:
             problem = f"It was built for {engine.spec.architecture}, and this model is another {self.architecture}."
+        elif engine.spec.precision != self._preferences.precision:
+            problem = (
+                f"Its precision is {engine.spec.precision!r}, and the loader's is {self._preferences.precision!r}."
+            )
         else:
             problem = self._mismatch(engine) or ""
         if problem:
@@ -68,7 +76,7 @@ class Chooser:
 
     def _choose(self, call: CallShape) -> Manifest | str:
         if self._engines is None:
-            self._engines = [e for e in self.store.engines() if e.spec.architecture.id == self.architecture.id]
+            self._engines = [e for e in self.store.engines() if self._is_for_this_model(e.spec)]
         name, backend = self._preferences.engine, self._preferences.backend
         allowed = [
             engine
@@ -96,7 +104,7 @@ class Chooser:
         return (
             engine.name != self._preferences.engine,
             backends.NAMES.index(spec.environment.backend),
-            not _is_exact(spec, call),
+            not spec.is_exact(call),
             engine.speedup is None,
             spec.profile.pixels,
             engine.name,
@@ -128,14 +136,17 @@ class Chooser:
         return f"{reason} {self._order(call, self._preferences.backend)}" if policy == BUILD else reason
 
     def _serves(self, spec: Spec, call: CallShape) -> bool:
-        return spec.architecture.id == self.architecture.id and spec.profile.covers(call)
+        return self._is_for_this_model(spec) and spec.profile.covers(call)
+
+    def _is_for_this_model(self, spec: Spec) -> bool:
+        return spec.architecture.id == self.architecture.id and spec.precision == self._preferences.precision
 
     def _improve(self, engine: Manifest, call: CallShape) -> None:
         """Tune an engine that is not yet tuned, and give a size that keeps coming its own plans."""
         if is_tunable(engine.spec) and needs_tuning(engine):
             JOBS.tune(self._request(engine.spec), self.host)
         preferences = self._preferences
-        if not _is_exact(engine.spec, call) and preferences.when_no_engine_fits == BUILD and not preferences.engine:
+        if not engine.spec.is_exact(call) and preferences.when_no_engine_fits == BUILD and not preferences.engine:
             key = self.architecture.id, replace(call, tokens=0)
             _images_on_ranged_plans[key] += 1
             if _images_on_ranged_plans[key] >= IMAGES_BEFORE_STATIC:
@@ -148,7 +159,8 @@ class Chooser:
             profile = Profile.around(call)
         except TRTBuilderError as error:
             return f"None can be built: {error}"
-        spec = Spec(self.architecture, profile, replace(call, tokens=profile.prompt_tokens.opt), environment)
+        exact = replace(call, tokens=profile.prompt_tokens.opt)
+        spec = Spec(self.architecture, profile, exact, environment, precision=self._preferences.precision)
         if not profile.covers(call):
             return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."
         if failure := JOBS.failure(self._request(spec)):
@@ -159,7 +171,3 @@ class Chooser:
 
     def _request(self, spec: Spec) -> Request:
         return Request.of(spec, self.store, self.host, self.device)
-
-
-def _is_exact(spec: Spec, call: CallShape) -> bool:
-    return replace(spec.call, tokens=call.tokens) == call

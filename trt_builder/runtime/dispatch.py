@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backends import fused
 from ..backends.attention import attention_ways
 from ..backends.plan import Kernel, shapes_of
 from ..families.family import Family
@@ -32,19 +33,27 @@ class Tally:
 class Dispatch(Run):
     """Owns the kernels that it has used, so a CUDA graph that captured its work must keep it alive."""
 
-    def __init__(self, engine: Engine, family: Family, kinds: dict[nn.Module, str], host: Host) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        family: Family,
+        kinds: dict[nn.Module, str],
+        host: Host,
+        fp8_copies: dict[Any, Tensor] | None = None,
+    ) -> None:
+        self._fp8_copies = {} if fp8_copies is None else fp8_copies
         self._engine, self._family, self._kinds = engine, family, kinds
         self._attention = attention_ways(host)
         self._kernels: dict[tuple[str, Shapes], Kernel] = {}
-        rules = {block: family.blocks[type(block).__name__] for block in kinds}
+        rules = {block: family.rule(block) for block in kinds}
         self._project_time = TimeProjection([rule.time_layer(b) for b, rule in rules.items() if rule.time_layer])
         self._kept = Kept(None)
         self._time: tuple[Tensor, dict[Any, Tensor]] | None = None
         self.tally = Tally()
 
-    def run(self, forward: Callable[[], Any], kept: Kept) -> Any:
+    def run(self, forward: Callable[[], Any], kept: Kept, halves_equal: bool = False) -> Any:
         """Call the host's `forward` with our blocks attached."""
-        self._kept, self.tally = kept, Tally()
+        self._kept, self.tally, self.halves_equal = kept, Tally(), halves_equal
         try:
             with attached(self, self._family, self._kinds):
                 return forward()
@@ -53,12 +62,16 @@ class Dispatch(Run):
 
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
         choice = self._use(block, part.name, inputs)
-        if choice is None or choice.plan is None:
+        if choice is None or not _is_compiled(choice, inputs):
             return part.function(block, *inputs)
-        operands = part.operands(block, [_bindable(tensor) for tensor in inputs])
-        weight = operands[-1]
+        weight = next(block.parameters())
         if any(tensor.dtype != weight.dtype or tensor.device != weight.device for tensor in inputs):
             raise RuntimeError(f"the inputs of {choice.block} differ from its weights in dtype or device")
+        inputs = tuple(map(_bindable, inputs))
+        if choice.plan is None:
+            assert part.fused is not None
+            return part.fused(fused.toolkit(choice.way, self._fp8_copies, self._kept.from_weights), block, *inputs)
+        operands = part.operands(block, inputs)
         key = choice.plan.key, shapes_of(inputs)
         if key not in self._kernels:
             self._kernels[key] = self._engine.plan(choice.way, choice.plan).kernel(shapes_of(operands))
@@ -78,6 +91,8 @@ class Dispatch(Run):
         return self._kept.get(layer, lambda: layer(prompt)) if prompt is self._kept.prompt else layer(prompt)
 
     def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
+        if self._kept.prompt is None:
+            return super().from_time(layer, embedding)
         if self._time is None or self._time[0] is not embedding:
             self._time = embedding, self._project_time(embedding, self._kept)
         return self._time[1][layer]
@@ -85,11 +100,15 @@ class Dispatch(Run):
     def _use(self, block: nn.Module, part: str, inputs: Sequence[Tensor]) -> Choice | None:
         kind = self._kinds[block]
         choice = self._engine.choice(kind, part, shapes_of(inputs))
-        way = choice.way if choice and choice.plan else PYTORCH
+        way = choice.way if choice and _is_compiled(choice, inputs) else PYTORCH
         ms = choice.timings.get(choice.way, 0.0) if choice else self._engine.typical_ms(kind, part)
         self.tally.runs[way] += 1
         self.tally.ms[way] = self.tally.ms.get(way, 0.0) + ms
         return choice
+
+
+def _is_compiled(choice: Choice, inputs: Sequence[Tensor]) -> bool:
+    return choice.plan is not None or (choice.way in fused.WAYS and fused.fits(inputs))
 
 
 def _bindable(tensor: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 
 from .. import backends
+from ..backends import fused
 from ..backends.plan import Plan
 from ..store import Manifest, Store
-from ..store.manifest import PYTORCH, Choice, PlanRecord, Shapes, StoredFile
+from ..store.manifest import PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile
 
 
 class Engine:
@@ -46,9 +47,11 @@ def load_plan(way: str, record: PlanRecord, read: Callable[[StoredFile], bytes],
 
 
 def needs_tuning(engine: Manifest) -> bool:
-    return engine.speedup is None or any(map(_is_stale, engine.choices))
+    return engine.speedup is None or engine.tuner < TUNER or any(map(_is_stale, engine.choices))
 
 
 def _is_stale(choice: Choice) -> bool:
-    """Whether its plan was compiled by another release of PyTorch."""
+    """Whether it needs a Triton that is gone, or its plan was compiled by another release of PyTorch."""
+    if choice.way in fused.WAYS:
+        return not fused.is_installed()
     return choice.plan is not None and choice.plan.version not in (None, torch.__version__)

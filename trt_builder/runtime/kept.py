@@ -9,22 +9,40 @@ from torch import Tensor
 
 from .layout import ALIGNMENT
 
+_Values = dict[Hashable, tuple[Callable[[], Tensor], Tensor]]
+
 
 class Kept:
     """Tensors at fixed addresses, each with the function that fills it."""
 
     def __init__(self, prompt: Tensor | None) -> None:
         self.prompt = prompt
-        self._values: dict[Hashable, tuple[Callable[[], Tensor], Tensor]] = {}
+        self._of_prompt: _Values = {}
+        self._of_weights: _Values = {}
 
     def get(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        if key not in self._values:
-            self._values[key] = compute, compute()
-        return self._values[key][1]
+        """A value that depends on the prompt and the weights."""
+        return _get(self._of_prompt, key, compute)
+
+    def from_weights(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        return _get(self._of_weights, key, compute)
 
     def refresh(self) -> None:
-        for compute, value in self._values.values():
-            value.copy_(compute())
+        _refresh(self._of_prompt)
+
+    def refresh_weights(self) -> None:
+        _refresh(self._of_weights)
+
+
+def _get(values: _Values, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+    if key not in values:
+        values[key] = compute, compute()
+    return values[key][1]
+
+
+def _refresh(values: _Values) -> None:
+    for compute, value in values.values():
+        value.copy_(compute())
 
 
 class TimeProjection:
@@ -36,8 +54,8 @@ class TimeProjection:
 
     def __call__(self, embedding: Tensor, kept: Kept) -> dict[Any, Tensor]:
         layers, batch = self._layers, len(embedding)
-        weight = kept.get("time weight", lambda: torch.cat([layer.weight for layer in layers]))
-        bias = kept.get("time bias", lambda: torch.cat([layer.bias for layer in layers]))
+        weight = kept.from_weights("time weight", lambda: torch.cat([layer.weight for layer in layers]))
+        bias = kept.from_weights("time bias", lambda: torch.cat([layer.bias for layer in layers]))
         if batch not in self._orders:
             self._orders[batch] = self._order(batch, embedding.device)
         order, lengths = self._orders[batch]

@@ -22,45 +22,54 @@ def run_directly(dispatch: Dispatch, call: Call) -> Tensor:
 class Replay:
     """Serves all calls with the key of `call`, for as long as no weight moves.
 
-    There are two graphs: one fills what is kept from the prompt and the weights, and one runs a step.
+    There are three graphs: two fill what is kept from the weights and from the prompt, and one runs a step.
     """
 
-    def __init__(self, dispatch: Dispatch, call: Call) -> None:
+    def __init__(self, dispatch: Dispatch, call: Call, halves_equal: bool = False) -> None:
         inputs = tree_map_only(Tensor, torch.clone, call.inputs)
-        self._inputs, self._prompt = _tensors(inputs), inputs["prompt"]
-        self._kept = Kept(self._prompt)
-        self._forward = functools.partial(_forward, dispatch, call.forward, inputs, self._kept)
+        self._inputs, self._prompt, self._halves_equal = _tensors(inputs), inputs["prompt"], halves_equal
+        self._kept = kept = Kept(self._prompt)
+        self._forward = forward = functools.partial(_forward, dispatch, call.forward, inputs, kept, halves_equal)
         with own_stream(call.device):
-            warm = self._forward()
+            warm = forward()
         self._output = output = torch.empty_like(warm, memory_format=torch.contiguous_format)
         del warm
         give_back_memory(call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
-        forward = self._forward
-        self._refresh = capture(self._kept.refresh, call.device)
+        self._refresh_weights = capture(kept.refresh_weights, call.device)
+        self._refresh = capture(kept.refresh, call.device)
         self._step = capture(lambda: output.copy_(forward()), call.device)
+        self._steady: Hashable = None
         self._kept_for: Hashable = None
         self._mistrusted: Hashable = None
 
-    def __call__(self, call: Call) -> Tensor:
-        """The result lies in a buffer that the next call overwrites."""
+    def __call__(self, call: Call) -> Tensor | None:
+        """The result lies in a buffer that the next call overwrites. None if the halves were wrongly held equal."""
         probably_same = call.prompt is not None and call.prompt == self._kept_for and call.prompt != self._mistrusted
-        differs = Later((call.inputs["prompt"] != self._prompt).any()) if probably_same else None
+        doubts = [(call.inputs["prompt"] != self._prompt).any()] if probably_same else []
+        doubts += [call.halves_differ()] if self._halves_equal else []
+        wrong = Later(functools.reduce(torch.logical_or, doubts)) if doubts else None
         for buffer, tensor in zip(self._inputs, _tensors(call.inputs), strict=True):
             buffer.copy_(tensor)
-        if differs is not None:
-            # The step is queued before the comparison is read, so that the card never waits for Python.
-            self._step()
-            if not differs.value():
-                return self._output
-            self._mistrusted = call.prompt
-        self._kept_for = call.prompt
-        self._refresh()
+        if call.steady is None or call.steady != self._steady:
+            self._refresh_weights()
+        if not probably_same:
+            self._refresh()
+        self._steady, self._kept_for = call.steady, call.prompt
+        # The step is queued before the comparisons are read, so that the card never waits for Python.
         self._step()
+        if wrong is not None and wrong.value():
+            if self._halves_equal and doubts[-1]:
+                return None
+            self._mistrusted = call.prompt
+            self._refresh()
+            self._step()
         return self._output
 
 
-def _forward(dispatch: Dispatch, forward: Callable[[Any], Tensor], inputs: dict[str, Any], kept: Kept) -> Tensor:
-    return dispatch.run(lambda: forward(fresh(inputs)), kept)
+def _forward(
+    dispatch: Dispatch, forward: Callable[[Any], Tensor], inputs: dict[str, Any], kept: Kept, halves_equal: bool
+) -> Tensor:
+    return dispatch.run(lambda: forward(fresh(inputs)), kept, halves_equal)
 
 
 def _tensors(inputs: dict[str, Any]) -> list[Tensor]:

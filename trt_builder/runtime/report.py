@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from ..accuracy import FP8_LIMIT
 from ..backends import TENSORRT
 from ..store import Manifest
-from ..store.manifest import PYTORCH
+from ..store.manifest import FP8, PYTORCH
 from .dispatch import Tally
 
 
@@ -36,6 +37,8 @@ class Report:
             self.ms[way] = self.ms.get(way, 0.0) + ms
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
+        if engine.spec.precision == FP8:
+            self.note(f"{engine.fp8_cost} Each call may be off by up to {FP8_LIMIT:.0%}, so images differ in detail.")
 
     def note(self, text: str) -> None:
         if text not in self.notes:

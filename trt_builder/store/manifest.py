@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import EngineError
 from ..host import Architecture
@@ -15,6 +15,12 @@ FORMAT = 1
 PYTORCH = "pytorch"
 IN_PARTS = "in parts"
 ATTENTION = "attention"
+
+DEFAULT_PRECISION, FP8 = "default", "fp8"
+PRECISIONS = (DEFAULT_PRECISION, FP8)
+
+TUNER = 1
+"""Raise this when the tuner has new ways to try. Engines that an earlier one tuned are tuned again."""
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -45,12 +51,17 @@ class Spec:
     environment: Environment
     whole_blocks: bool = False
     """Run every block whole on the backend, attention included, and do not tune."""
+    precision: str = DEFAULT_PRECISION
 
     @functools.cached_property
     def name(self) -> str:
         label = re.sub(r"[^a-z0-9]+", "", self.architecture.label.lower())
         identity = digest(self.architecture.id, self.profile, self.call, self.environment, self.whole_blocks)
-        return f"{label}-{self.call.width}x{self.call.height}-{self.environment.backend}-{identity[:8]}"
+        precision = "-fp8" if self.precision == FP8 else ""
+        return f"{label}-{self.call.width}x{self.call.height}-{self.environment.backend}{precision}-{identity[:8]}"
+
+    def is_exact(self, call: CallShape) -> bool:
+        return replace(self.call, tokens=call.tokens) == call
 
 
 @dataclass(frozen=True)
@@ -127,10 +138,19 @@ class Manifest:
     speedup: float | None = None
     """Of the blocks over the host's own, both in CUDA graphs. None until the engine is tuned."""
     format: int = FORMAT
+    tuner: int = 0
+    shares_halves: bool = False
+    """It has choices for half of the exact call's batch, up to the first cross-attention."""
+    fp8_bytes: int = 0
+    """The VRAM that the FP8 copies of weights take."""
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def fp8_cost(self) -> str:
+        return f"FP8 takes {self.fp8_bytes / 2**20:,.0f} MiB more VRAM." if self.spec.precision == FP8 else ""
 
     @property
     def plans(self) -> list[PlanRecord]:

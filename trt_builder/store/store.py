@@ -16,11 +16,14 @@ from .workshop import Workshop, open_workshop
 
 MANIFEST = "manifest.json"
 
+# By store and engine, each manifest with the state of its file. Hosts make a `Store` wherever they need one.
+_parsed: dict[Path, dict[str, tuple[tuple[int, ...], Manifest]]] = {}
+
 
 class Store:
     def __init__(self, home: Path) -> None:
         self.home = home.expanduser().absolute()
-        self._parsed: dict[str, tuple[tuple[int, ...], Manifest]] = {}
+        self._parsed = _parsed.setdefault(self.home, {})
 
     @classmethod
     def default(cls, host_folder: Path | None = None) -> "Store":

@@ -39,6 +39,10 @@ class Blueprint:
         return network.eval().requires_grad_(False)
 
     @staticmethod
+    def can_share_halves(network: Any) -> bool:
+        return network.num_classes is None
+
+    @staticmethod
     def call(network: Any, architecture: Architecture, shape: CallShape) -> Any:
         config = architecture.config
 

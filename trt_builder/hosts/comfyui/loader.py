@@ -75,6 +75,8 @@ class Seam:
         """Wraps one call of the network. A replay would skip the wrappers inside ours, so ours goes innermost."""
         innermost = functools.partial(self._run, executor)
         later = executor.wrappers[executor.idx + 1 :]
+        if not later:
+            return innermost(*args, **kwargs)
         return type(executor).new_class_executor(innermost, executor.class_obj, later).execute(*args, **kwargs)
 
     def detached(self, patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
@@ -95,7 +97,9 @@ class Seam:
 
         inputs = {"latent": latent, "timestep": timestep, "prompt": prompt, "label": label, "control": control}
         same_prompt = self._steady_image and (self._steady_image, tuple(options.get("uuids", ())))
-        output = accelerator.run(Call(forward, inputs, (patcher.patches_uuid, id(patcher.current_hooks)), same_prompt))
+        weights = patcher.patches_uuid, id(patcher.current_hooks)
+        guided = len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input")
+        output = accelerator.run(Call(forward, inputs, weights, same_prompt, self._steady_image, guided))
         for residuals in (control or {}).values():
             if isinstance(residuals, list):
                 residuals.clear()  # The host's forward uses them up, and a wrapper that calls twice can tell.

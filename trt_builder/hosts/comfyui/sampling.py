@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.graphs import capture, own_stream
+from ...runtime.graphs import capture, give_back_memory, own_stream
 from .resident import is_dynamic
 
 
@@ -69,6 +69,7 @@ def in_cuda_graph(model: Any, compiled: bool) -> Any:
             buffers = [None if tensor is None else tensor.clone() for tensor in args[:4]]
             with own_stream(args[0].device):
                 output = forward(*buffers).contiguous()
+            give_back_memory(args[0].device)
             graphs[key] = buffers, output, capture(lambda: output.copy_(forward(*buffers)), args[0].device)
         buffers, result, replay = graphs[key]
         for buffer, tensor in zip(buffers, inputs, strict=False):

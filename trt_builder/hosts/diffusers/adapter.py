@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ... import backends
+from ...backends.fused import check_precision
 from ...build.jobs import JOBS
 from ...build.request import Request
 from ...errors import BadProfile, TRTBuilderError
@@ -21,6 +22,7 @@ from ...runtime.call import Call
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.report import Report
 from ...store import Spec, Store
+from ...store.manifest import DEFAULT_PRECISION
 from .describe import describe, find_unet
 
 _ATTRIBUTE = "_trt_builder"
@@ -47,7 +49,12 @@ HOST = Host("diffusers", busy=lambda: time.monotonic() < _Activity.until)
 
 
 def accelerate(
-    pipeline_or_unet: Any, profile: Profile | None, backend: str, wait: bool, store: Store | None = None
+    pipeline_or_unet: Any,
+    profile: Profile | None,
+    backend: str,
+    wait: bool,
+    store: Store | None = None,
+    precision: str = DEFAULT_PRECISION,
 ) -> None:
     unet = find_unet(pipeline_or_unet)
     if profile is not None and not isinstance(profile, Profile):
@@ -59,9 +66,9 @@ def accelerate(
         )
     architecture, store = describe(unet), store or Store.default()
     profile = profile or _usual_profile(unet)
-    spec = Spec(
-        architecture, profile, profile.usual_call, backends.environment(backend, unet.device, architecture.dtype)
-    )
+    environment = backends.environment(backend, unet.device, architecture.dtype)
+    check_precision(precision, unet.device, architecture.dtype)
+    spec = Spec(architecture, profile, profile.usual_call, environment, precision=precision)
     job = JOBS.build(Request.of(spec, store, HOST, unet.device), HOST)
     if wait:
         job.wait()
@@ -69,7 +76,7 @@ def accelerate(
         unet.forward = types.MethodType(_forward, unet)
     else:
         adapter.accelerator.release()
-    vars(unet)[_ATTRIBUTE] = _Adapter(unet, store, Preferences(backend=backend))
+    vars(unet)[_ATTRIBUTE] = _Adapter(unet, store, Preferences(backend=backend, precision=precision))
 
 
 def report(pipeline_or_unet: Any) -> Report:
@@ -127,7 +134,7 @@ class _Adapter:
         else:
             # A number, or a tensor on the CPU, would be frozen into the CUDA graph.
             inputs["timestep"] = torch.as_tensor(inputs["timestep"]).to(given["sample"].device)
-            output = self.accelerator.run(Call(forward, inputs))
+            output = self.accelerator.run(Call(forward, inputs, guided=given.keys() == {*_RENAMED, "timestep"}))
         return UNet2DConditionOutput(sample=output) if return_dict else (output,)
 
     def _follow(self, size: torch.Size, timestep: Any) -> None:

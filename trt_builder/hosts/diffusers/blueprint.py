@@ -23,6 +23,13 @@ class Blueprint:
             network = UNet2DConditionModel(**architecture.config)
         return nn.Module.to(network, getattr(torch, architecture.dtype)).eval().requires_grad_(False)
 
+    @staticmethod
+    def can_share_halves(network: Any) -> bool:
+        config = network.config
+        plain = set(config.down_block_types) <= {"CrossAttnDownBlock2D", "DownBlock2D"}
+        extras = config.addition_embed_type, network.class_embedding, config.time_cond_proj_dim
+        return plain and "CrossAttnDownBlock2D" in config.down_block_types and all(x is None for x in extras)
+
     def call(self, network: Any, architecture: Architecture, shape: CallShape) -> Any:
         config = network.config
 

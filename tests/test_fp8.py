@@ -1,0 +1,74 @@
+import pytest
+import torch
+from machine import assert_ran_on_plans
+from unets import call, unet
+
+import trt_builder
+from trt_builder import Profile, report
+from trt_builder.accuracy import FP8_LIMIT, relative_error
+from trt_builder.backends import fused
+from trt_builder.errors import BackendUnavailable
+from trt_builder.listing import as_text, listing
+from trt_builder.store import Store
+
+SMALL = {"width": 32, "height": 32}
+
+
+@pytest.fixture
+def fast(fp8):
+    return trt_builder.accelerate(unet(), profile=Profile.of(32, 32), backend="torch", precision="fp8")
+
+
+def test_fp8_stays_within_its_limit_and_says_what_it_costs(fast):
+    assert 0.003 < relative_error(call(fast, **SMALL), call(unet(), **SMALL)) < FP8_LIMIT
+    assert_ran_on_plans(report(fast))
+    assert "-fp8-" in str(report(fast)) and "more VRAM" in str(report(fast)) and "8%" in str(report(fast))
+    found = listing(Store.default())
+    assert any(row["fp8_bytes"] > 0 for row in found["engines"]) and "FP8, which takes" in as_text(found, False)
+
+
+def test_weights_that_are_rewritten_in_place_reach_the_fp8_copies(fast):
+    plain, before = unet(), call(fast, **SMALL)
+    for network in (fast, plain):
+        for name, weight in network.named_parameters():
+            if "ff.net.2.weight" in name:
+                weight.data.neg_()
+    after = call(fast, timestep=999, **SMALL)
+    assert_ran_on_plans(report(fast))
+    assert relative_error(after, call(plain, **SMALL)) < FP8_LIMIT < relative_error(after, before) / 2
+
+
+def test_weights_beyond_the_range_of_fp8_fail_its_check(fast):
+    plain = unet()
+    for network in (fast, plain):
+        for name, weight in network.named_parameters():
+            if "ff.net.2.weight" in name:
+                weight.data[0, 0] = 200
+    assert relative_error(call(fast, **SMALL), call(plain, **SMALL)) < 0.003
+    assert not report(fast).engines and "the limit is 0.08" in str(report(fast))
+
+
+def test_an_fp8_engine_is_never_chosen_unasked(fast):
+    from trt_builder.runtime.choice import Chooser, Preferences
+
+    theirs = fast._trt_builder.accelerator.chooser
+    (engine,) = [engine for engine in theirs.store.engines() if engine.spec.precision == "fp8"]
+    facts = theirs.store, theirs.architecture, theirs.host, theirs.device
+    assert theirs.choose(engine.spec.call) == engine
+    assert "No engine fits" in Chooser(*facts, Preferences(when_no_engine_fits="use PyTorch")).choose(engine.spec.call)
+    with pytest.raises(trt_builder.TRTBuilderError, match="Its precision is 'fp8'"):
+        Chooser(*facts, Preferences(engine.name)).check_named_engine()
+
+
+def test_fp8_is_refused_with_the_reason_where_it_cannot_run(monkeypatch):
+    card = torch.device("cuda", 0)
+    monkeypatch.setattr(fused, "is_installed", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 3090")
+    with pytest.raises(BackendUnavailable, match="RTX 3090 has no FP8"):
+        fused.check_precision("fp8", card, "float16")
+    with pytest.raises(BackendUnavailable, match="no precision 'int4'"):
+        fused.check_precision("int4", card, "float16")
+    monkeypatch.setattr(fused, "is_installed", lambda: False)
+    with pytest.raises(BackendUnavailable, match="pip install triton"):
+        fused.check_precision("fp8", card, "float16")

@@ -1,0 +1,54 @@
+"""Starting a kernel, and storing its result."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+FP8_MAX = tl.constexpr(448.0)
+
+
+class _Address(int):
+    def data_ptr(self) -> int:
+        return int(self)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """As `kernel[grid](...)`, but the launcher gets addresses: see `runtime.graphs` for why a capture needs that.
+
+    With meta tensors it only compiles, into Triton's cache on disk.
+    """
+    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter.
+        kernel[grid](*arguments, **constants)
+        return
+    compiled = kernel.run(*arguments, grid=grid, warmup=True, **constants)
+    start = compiled[(*grid, 1, 1)[:3]]
+    if not getattr(arguments[0], "base", arguments[0]).is_meta:
+        start(*map(_by_address, arguments), *(constants[name] for name in kernel.arg_names[len(arguments) :]))
+
+
+@functools.cache
+def processors(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 4
+    return torch.cuda.get_device_properties(device.index).multi_processor_count
+
+
+def _by_address(argument: Any) -> Any:
+    if isinstance(argument, TensorDescriptor):
+        argument = copy.copy(argument)
+        argument.base = _by_address(argument.base)
+    return _Address(argument.data_ptr()) if isinstance(argument, Tensor) else argument
+
+
+@triton.jit
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """FP8 has no infinity, so large values stop at its largest. NaN stays NaN."""
+    if dtype.is_fp8():
+        values = tl.clamp(values, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+    return values.to(dtype)

@@ -1,0 +1,114 @@
+"""Matrix products that PyTorch would split: several of one input, and the gated one of a feed-forward layer."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .launch import launch, narrow, processors
+from .pointwise import gelu
+
+# Two programs of this size fit on one processor of a large card, so one computes while the other stores.
+_SIDE, _DEPTH_BYTES = 128, 128
+
+
+def three(x: Tensor, weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """`scale * x @ weight.T` for each of three weights of one shape."""
+    flat, width, depth = x.flatten(0, -2), len(weights[0]), _DEPTH_BYTES // x.itemsize
+    out = x.new_empty(3, len(flat), width, dtype=dtype)
+    grid = triton.cdiv(width, _SIDE), 3, triton.cdiv(len(flat), _SIDE)
+    operands = [_tiles(tensor, _SIDE, depth) for tensor in (flat, *weights)]
+    launch(_three, grid, *operands, _tiles(out, 1, _SIDE, _SIDE), flat.shape[1], scale=scale, num_stages=3)
+    return out.unflatten(1, x.shape[:-1]).unbind()
+
+
+def gated(x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """GEGLU: the first half of `scale * x @ weight.T + bias`, times the GELU of the second. In the dtype of `x`."""
+    flat, width, depth = x.flatten(0, -2), len(weight) // 2, _DEPTH_BYTES // x.itemsize
+    out = x.new_empty(len(flat), width)
+    launch(
+        _gated,
+        (min(triton.cdiv(len(flat), _SIDE) * triton.cdiv(2 * width, _SIDE), 2 * processors(x.device)),),
+        _tiles(flat, _SIDE, depth),
+        _tiles(weight.view(2, width, -1), 2, _SIDE // 2, depth),
+        _tiles(out, _SIDE, _SIDE // 2),
+        bias,
+        len(flat),
+        width,
+        flat.shape[1],
+        scale=scale,
+        num_stages=3 if _shared_memory(x.device) >= 128 << 10 else 2,
+    )
+    return out.unflatten(0, x.shape[:-1])
+
+
+def suit(device: torch.device) -> bool:
+    """Before compute capability 9, cards cannot copy tiles in the background, which these kernels rely on for speed."""
+    return device.type == "cpu" or torch.cuda.get_device_properties(device.index).major >= 9
+
+
+def _shared_memory(device: torch.device) -> int:
+    return 0 if device.type == "cpu" else torch.cuda.get_device_properties(device.index).shared_memory_per_block_optin
+
+
+def _tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor, list(shape))
+
+
+@triton.jit
+def _three(
+    x: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    out: tl.tensor,
+    inner: tl.tensor,
+    scale: tl.constexpr,
+) -> None:
+    weight = first
+    if tl.program_id(1) == 1:
+        weight = second
+    elif tl.program_id(1) == 2:
+        weight = third
+    rows: tl.constexpr = x.block_shape[0]
+    depth: tl.constexpr = x.block_shape[1]
+    columns: tl.constexpr = first.block_shape[0]
+    row, column = tl.program_id(2) * rows, tl.program_id(0) * columns
+    total = tl.zeros((rows, columns), tl.float32)
+    for start in range(0, inner, depth):
+        total = tl.dot(x.load([row, start]), weight.load([column, start]).T, total)
+    out.store([tl.program_id(1), row, column], (total * scale).to(out.dtype).reshape(1, rows, columns))
+
+
+@triton.jit(do_not_specialize=["height"])
+def _gated(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    inner: tl.tensor,
+    scale: tl.constexpr,
+) -> None:
+    rows: tl.constexpr = x.block_shape[0]
+    depth: tl.constexpr = x.block_shape[1]
+    columns: tl.constexpr = out.block_shape[1]
+    down, across = tl.cdiv(height, rows), tl.cdiv(width, columns)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        # Tiles go down bands of 16, so that those which run together share their operands in the L2 cache.
+        top, index = tile // (16 * across) * 16, tile % (16 * across)
+        band = tl.minimum(down - top, 16)
+        row, column = (top + index % band) * rows, index // band * columns
+        total = tl.zeros((rows, 2 * columns), tl.float32)
+        for step in range(tl.cdiv(inner, depth)):
+            both = weight.load([0, column, step * depth]).reshape(2 * columns, depth)
+            total = tl.dot(x.load([row, step * depth]), both.T, total)
+        value, gate = total.reshape(rows, 2, columns).permute(0, 2, 1).split()
+        at = column + tl.arange(0, columns)
+        value = value * scale + tl.load(bias + at, at < width).to(tl.float32)[None, :]
+        gate = gate * scale + tl.load(bias + width + at, at < width).to(tl.float32)[None, :]
+        out.store([row, column], narrow(value * gelu(gate), out.dtype))
