@@ -1,21 +1,44 @@
 """The pack's HTTP routes."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from ..trt_builder.build.jobs import JOBS
-from ..trt_builder.hosts.comfyui import running
+from ..trt_builder.errors import NoEngineFits, NoSuchJob, TRTBuilderError, summary
+from ..trt_builder.hosts.comfyui import panel, running
+
+
+def _status() -> dict[str, Any]:
+    return {"nodes": dict(running.statuses), "jobs": [panel.job_row(job) for job in JOBS.all()]}
+
+
+_ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
+    ("GET", "status"): _status,
+    ("GET", "jobs/{id}/log"): lambda job: {"log": panel.find_job(job).log},
+    ("POST", "jobs/{id}/cancel"): lambda job: panel.find_job(job).cancel(),
+    ("GET", "engines"): lambda: {"engines": panel.engine_rows()},
+    ("POST", "engines/{id}/delete"): panel.delete,
+    ("POST", "engines/{id}/rebuild"): lambda engine: panel.job_row(panel.rebuild(engine)),
+}
 
 
 def add_routes() -> None:
     if server := running.server():
-        server.routes.get("/trt_builder/status")(_status)
+        JOBS.on_end.append(panel.announce)
+        for (method, path), action in _ROUTES.items():
+            server.routes.route(method, f"/trt_builder/{path}")(_handler(action))
 
 
-async def _status(request: Any) -> Any:
-    from aiohttp import web
+def _handler(action: Callable[..., Any]) -> Callable[[Any], Any]:
+    async def handle(request: Any) -> Any:
+        from aiohttp import web
 
-    jobs = [
-        {"task": job.task, "engine": job.name, "state": job.state, "progress": job.progress, "text": str(job)}
-        for job in JOBS.all()
-    ]
-    return web.json_response({"nodes": dict(running.statuses), "jobs": jobs})
+        try:
+            # These read the disk or wait for a process, which must not hold up the server.
+            return web.json_response(await asyncio.to_thread(action, *request.match_info.values()) or {})
+        except (TRTBuilderError, OSError) as error:
+            status = 404 if isinstance(error, NoEngineFits | NoSuchJob) else 409
+            return web.json_response({"error": summary(error)}, status=status)
+
+    return handle

@@ -34,7 +34,7 @@ def test_every_call_in_the_profile_matches_pytorch(pair, shape):
     fast, plain = pair
     assert relative_error(call(fast, **shape), call(plain, **shape)) < CALL_TOLERANCE
     assert_ran_on_plans(report(fast))
-    assert report(fast).plan_runs == 30, "a part ran in PyTorch"
+    assert report(fast).plan_runs == 32, "a part ran in PyTorch"
     assert all(f"-{BACKEND}-" in name for name in report(fast).engines)
 
 
@@ -125,9 +125,14 @@ def own_attention(network):
 
 @pytest.mark.parametrize(
     ("patch", "reason"),
-    [(hook, "forward hook"), (replace_forward, "replaced"), (tile, "settings of"), (own_attention, "runs code from")],
+    [
+        (hook, "forward hook"),
+        (replace_forward, "replaced"),
+        (tile, "settings differ"),
+        (own_attention, "runs code from"),
+    ],
 )
-def test_a_patch_made_after_the_first_call_runs_in_pytorch_and_is_named(patch, reason):
+def test_a_patch_made_after_the_first_call_is_honoured_and_named(patch, reason):
     fast, plain = accelerated(), unet()
     before = call(fast)
     assert_ran_on_plans(report(fast))
@@ -135,7 +140,8 @@ def test_a_patch_made_after_the_first_call_runs_in_pytorch_and_is_named(patch, r
     after = call(fast)
     assert relative_error(after, call(plain)) < CALL_TOLERANCE
     assert relative_error(after, before) > VISIBLE
-    assert reason in str(report(fast)) and not report(fast).engines
+    assert_ran_on_plans(report(fast))
+    assert reason in str(report(fast)) and report(fast).plan_runs < 32
 
 
 def test_a_mask_is_not_ignored(pair):

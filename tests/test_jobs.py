@@ -41,13 +41,19 @@ def assert_gone(processes):
     wait_until(lambda: not any(map(alive, processes)), 30)
 
 
+@pytest.fixture
+def workers(monkeypatch):
+    """On a small machine, the build process would do without."""
+    monkeypatch.setenv("TRT_BUILDER_WORKERS", "3")
+
+
 @pytest.fixture(scope="module")
 def filled_store(shared_store):
     accelerated()
     return shared_store
 
 
-def test_the_same_request_builds_once_and_a_new_size_exports_nothing(filled_store, own_store):
+def test_the_same_request_builds_once_and_a_new_size_exports_nothing(filled_store, own_store, workers):
     copy_store(filled_store, own_store)
     for path in own_store.home.glob("graphs/*"):
         graph = onnx.load_from_string(path.read_bytes())
@@ -70,7 +76,7 @@ def test_a_failed_build_names_its_cause_and_leaves_nothing(own_store):
     assert files_in(own_store) == []
 
 
-def test_a_crashed_build_is_reported(own_store):
+def test_a_crashed_build_is_reported(own_store, workers):
     job = submit(own_store)
     processes = builders(psutil.Process())
     next(process for process in processes if "launch.py" in " ".join(process.cmdline())).kill()
@@ -80,7 +86,7 @@ def test_a_crashed_build_is_reported(own_store):
     assert files_in(own_store) == []
 
 
-def test_cancelling_leaves_no_process_and_no_file(own_store):
+def test_cancelling_leaves_no_process_and_no_file(own_store, workers):
     job = submit(own_store)
     wait_until(lambda: list(own_store.home.glob("work/*/*.onnx")))
     processes = builders(psutil.Process())
@@ -90,7 +96,7 @@ def test_cancelling_leaves_no_process_and_no_file(own_store):
     assert files_in(own_store) == []
 
 
-def test_the_build_dies_with_its_host(own_store):
+def test_the_build_dies_with_its_host(own_store, workers):
     script = "import trt_builder, torch; from trt_builder.demo import small_unet as make;"
     script += "trt_builder.accelerate(make(torch.device('cpu'), torch.float32))"
     with subprocess.Popen([sys.executable, "-c", script]) as host:

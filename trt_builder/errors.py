@@ -25,12 +25,21 @@ class NoEngineFits(TRTBuilderError):
     """No engine in the store serves the request."""
 
 
+class NoSuchJob(TRTBuilderError):
+    """The id names no build or tuning of this process."""
+
+
 class EngineError(TRTBuilderError):
     """An engine could not be read, loaded or run."""
 
 
 class NotFinite(TRTBuilderError):
     """An engine returned NaN or infinity in the middle of an image."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error).lower()
+    return type(error).__name__ == "OutOfMemoryError" or "out of memory" in text or "alloc_failed" in text
 
 
 def summary(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .records import digest
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -41,3 +41,5 @@ class Host:
     """The attention function that the host is set to: (q, k, v, heads) to its output."""
     settings: dict[str, str] = field(default_factory=dict)
     """What the build process needs to set the host up in the same way."""
+    fetch: Callable[["nn.Module", "Tensor"], tuple[dict[str, Any], dict[str, Any]]] | None = None
+    """For an altered layer and an input: its weights as the host would use them, and the settings of a plain layer."""

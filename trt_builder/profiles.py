@@ -8,7 +8,8 @@ from .errors import BadProfile
 PIXELS_PER_LATENT = 8
 MIN_SIDE, MAX_SIDE = 16, 8192
 MAX_IMAGES = 64
-MAX_TOKENS = 77 * 64
+USUAL_TOKENS = 77
+MAX_TOKENS = 64 * USUAL_TOKENS
 # Keeps the largest tensor of a CFG batch below 2**31 elements.
 MAX_PIXELS = 24 * 1024 * 1024
 
@@ -63,7 +64,7 @@ class Profile:
 
     @classmethod
     def of(
-        cls, width: Size, height: Size, batch_size: Size = 1, prompt_tokens: Size = (1, 77, MAX_TOKENS)
+        cls, width: Size, height: Size, batch_size: Size = 1, prompt_tokens: Size = (1, USUAL_TOKENS, MAX_TOKENS)
     ) -> "Profile":
         """Each argument is one number or (min, opt, max)."""
         return cls(

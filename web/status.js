@@ -2,7 +2,11 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const NODES = { BuildTRTEngine: "Nothing has been built yet.", TensorRTUNetLoader: "Nothing has run yet." };
+const NODES = {
+  BuildTRTEngine: "Nothing has been built yet.",
+  TensorRTUNetLoader: "Nothing has run yet.",
+  TensorRTVAELoader: "Nothing has run yet.",
+};
 const boxes = new WeakMap();
 
 // A node inside subgraphs has an id such as "7:3".

@@ -22,7 +22,7 @@ def test_importing_the_pack_loads_nothing_heavy():
         "print(sorted(m.NODE_CLASS_MAPPINGS), {'torch', 'onnx', 'tensorrt_rtx', 'polygraphy'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, PACK / "__init__.py"], text=True)
-    assert printed.strip() == "['BuildTRTEngine', 'TensorRTUNetLoader'] set()"
+    assert printed.strip() == "['BuildTRTEngine', 'TensorRTUNetLoader', 'TensorRTVAELoader'] set()"
 
 
 def test_when_no_engine_fits(model, shared_store):
@@ -143,9 +143,9 @@ def test_no_second_copy_is_made_of_a_model_that_was_patched_in_place(model, owne
     if not hasattr(model, "is_dynamic"):
         pytest.skip("This ComfyUI has no dynamic VRAM.")
     sample(model)
-    assert resident._why_not(model) is None
+    assert resident._patch_that_would_be_lost(model) is None
     model.model.get_submodule(owner).forward = lambda *args, **kwargs: None
-    assert "has its forward replaced" in resident._why_not(model)
+    assert "has its forward replaced" in resident._patch_that_would_be_lost(model)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,29 @@
 """Whatever the workflow, the latent is the one that ComfyUI gives without the pack."""
 
+import gc
+
 import pytest
 import torch
 from machine import LATENT_TOLERANCE, ON_GPU, VISIBLE, assert_ran_on_plans
-from workflow import build, load_checkpoint, loader, lora_file, prompt, report, sample, with_lora, write_small
+from workflow import (
+    assert_honoured,
+    build,
+    load_checkpoint,
+    loader,
+    lora_file,
+    node,
+    prompt,
+    report,
+    sample,
+    settled,
+    with_lora,
+    write_small,
+)
 
 from trt_builder.accuracy import relative_error
 from trt_builder.errors import NotFinite
 from trt_builder.hosts.comfyui import checkpoints
+from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.kept import Kept
 from trt_builder.seeded import seed_weights, seeded_tensor
 
@@ -28,15 +44,9 @@ def test_text_to_image(model, request_):
     assert report(fast).replays == report(fast).engines.total() == request_.get("steps", 3)
 
 
-@pytest.mark.parametrize("tokens", [(154, 231), (385, 77)], ids=str)
+@pytest.mark.parametrize("tokens", [(154, 231), (385, 77), (462, 462)], ids=str)
 def test_long_prompts_of_unequal_length(model, tokens):
     assert_same_on_plans(loader(model), model, prompt(1, tokens[0]), prompt(2, tokens[1]))
-
-
-def settled(model):
-    """ComfyUI computes the schedule wherever the model lies, so the image that loads it differs in the last bits."""
-    sample(model)
-    return sample(model)
 
 
 def test_the_model_that_went_in_is_unharmed(model):
@@ -125,17 +135,15 @@ def test_a_prompt_that_changes_behind_the_hosts_back(model, monkeypatch):
 
 @pytest.mark.parametrize("channels", [4, 9, 8], ids=["same architecture", "inpainting", "instruct-pix2pix"])
 def test_other_checkpoints_share_the_plans(model, shared_store, tmp_path, channels):
-    plans = set(shared_store.home.glob("plans/*.plan"))
+    plans = {plan.key for engine in shared_store.engines() for plan in engine.plans}
     other = load_checkpoint(write_small(tmp_path / "other.safetensors", seed=3, in_channels=channels))
     assert (build(other) == build(model)) == (channels == 4)
     assert relative_error(assert_same_on_plans(loader(other), other), sample(model)) > VISIBLE
-    assert set(shared_store.home.glob("plans/*.plan")) == plans
+    choices = shared_store.find(build(other)).choices
+    assert {choice.part for choice in choices if choice.plan and choice.plan.key not in plans} <= {"first_layer"}
 
 
-@pytest.mark.parametrize(
-    ("kind", "width", "label"), [("SD20", 1024, None), ("SDXL", 2048, 2816), ("SDXLRefiner", 1280, 2560)]
-)
-def test_sd2_sdxl_and_its_refiner(kind, width, label):
+def narrow_model(kind, width, label):
     """The loader detects these only at full size, so they are made from ComfyUI's own configuration classes."""
     import comfy.model_management
     import comfy.model_patcher
@@ -153,40 +161,120 @@ def test_sd2_sdxl_and_its_refiner(kind, width, label):
     model = comfy.model_patcher.ModelPatcher(network, comfy.model_management.get_torch_device(), torch.device("cpu"))
     name = build(model, min_width=0, max_width=0, min_height=0, max_height=0, max_batch_size=0)
     assert name.startswith({"SD20": "sd2-", "SDXL": "sdxl-", "SDXLRefiner": "sdxlrefiner-"}[kind])
-    assert_same_on_plans(loader(model), model, prompt(1, width=width), prompt(2, width=width))
+    return model, prompt(1, width=width), prompt(2, width=width)
 
 
-def test_a_controlnet_that_ends_halfway(model):
-    import comfy.cldm.cldm
-    import comfy.controlnet
-
-    config = model.model.model_config.unet_config | {"hint_channels": 3}
-    operations = type("Operations", (comfy.ops.manual_cast,), {"Linear": torch.nn.Linear})
-    network = comfy.cldm.cldm.ControlNet(**config | {"transformer_depth_middle": -1}, operations=operations)
-    seed_weights(network, torch.device("cpu"), 4)
-    control = comfy.controlnet.ControlNet(network, load_device=model.load_device)
-    hint = seeded_tensor((1, 3, 64, 64), torch.float32, torch.device("cpu"))
-    control = control.set_cond_hint(hint, 1.0, (0.0, 0.5))
-    prompts = prompt(1, control=control), prompt(2, control=control)
-    controlled = assert_same_on_plans(loader(model), model, *prompts, steps=4)
-    assert relative_error(controlled, sample(model, steps=4)) > VISIBLE
+def test_sd2():
+    model, *prompts = narrow_model("SD20", 1024, None)
+    assert_same_on_plans(loader(model), model, *prompts)
 
 
-def test_blocks_that_the_host_offloads_run_in_pytorch_alone(model):
+def test_sdxl_and_then_its_refiner():
+    import comfy.sample
+
+    stages = [narrow_model("SDXL", 2048, 2816), narrow_model("SDXLRefiner", 1280, 2560)]
+
+    def render(wrap):
+        latents = [torch.zeros(1, 4, 8, 8)]
+        for (model, *prompts), span in zip(stages, ({"last_step": 2}, {"start_step": 2}), strict=True):
+            noise, model = comfy.sample.prepare_noise(latents[0], 1) * ("last_step" in span), wrap(model)
+            arguments = model, noise, 4, 4.0, "euler", "normal", *prompts, latents[-1]
+            latents.append(comfy.sample.sample(*arguments, disable_pbar=True, **span))
+            if wrap is loader:
+                assert_ran_on_plans(report(model))
+        return latents
+
+    (_, base, refined), expected = render(loader), render(lambda model: model)[-1]
+    assert relative_error(refined, expected) < LATENT_TOLERANCE and relative_error(refined, base) > 0.01
+
+
+@pytest.mark.parametrize("images", [3, 5])
+def test_more_images_than_the_engine_was_built_for(model, images):
     fast = loader(model)
-    sample(fast, steps=10)
-    all_runs = report(fast).plan_runs
-    layers = [patcher.model.diffusion_model.input_blocks[1][0].out_layers[3] for patcher in (fast, model)]
+    assert_same_on_plans(fast, model, images=images, steps=1)
+    assert report(fast).plan_runs == 26 * {3: 2, 5: 3}[images], "each part in slices of at most 4"
 
-    def offload(step):
-        layers[0].weight_function = [lambda weight: -3 * weight]
 
-    actual = sample(fast, steps=10, on_step=offload)
-    assert_ran_on_plans(report(fast))
-    assert report(fast).plan_runs == all_runs - 9 and "1 blocks ran in PyTorch" in str(report(fast))
-    layers.pop(0).weight_function = []
-    assert relative_error(actual, sample(model, steps=10)) > VISIBLE
-    assert relative_error(actual, sample(model, steps=10, on_step=offload)) < LATENT_TOLERANCE
+def test_the_two_halves_of_cfg_share_what_comes_before_the_prompt(model, monkeypatch):
+    batches, part = {}, Dispatch.part
+
+    def noting(dispatch, which, block, x, *rest):
+        batches.setdefault(which.name, len(x))
+        return part(dispatch, which, block, x, *rest)
+
+    monkeypatch.setattr(Dispatch, "part", noting)
+    assert_same_on_plans(loader(model), model)
+    shared = {"residual", "to_tokens", "before_self_attention", "before_cross_attention"}
+    assert {name for name, batch in batches.items() if batch == 1} == shared
+
+
+def from_latent(model, latent, **request):
+    import comfy.sample
+
+    noise = comfy.sample.prepare_noise(latent, 1)
+    arguments = model, noise, 3, 4.0, "euler", "normal", prompt(1), prompt(2), latent
+    return comfy.sample.sample(*arguments, disable_pbar=True, **request)
+
+
+@pytest.mark.parametrize(
+    "request_", [{"denoise": 0.5}, {"noise_mask": torch.eye(8)[None]}], ids=["img2img", "inpainting"]
+)
+def test_from_an_image(model, request_):
+    fast, latent = loader(model), seeded_tensor((1, 4, 8, 8), torch.float32, torch.device("cpu"))
+    actual = from_latent(fast, latent, **request_)
+    assert_honoured(fast, actual, from_latent(model, latent, **request_), from_latent(model, latent))
+
+
+def test_a_hires_fix_takes_the_best_engine_for_each_pass(model):
+    ranged, static = build(model), node("BuildTRTEngine").build(model, width=96, height=96, wait=True)[1]
+    fast, results = loader(model), []
+    for patcher in (fast, model):
+        first = sample(patcher)
+        assert patcher is model or list(report(fast).engines) == [ranged]
+        results.append(from_latent(patcher, torch.nn.functional.interpolate(first, 12), denoise=0.6))
+    assert list(report(fast).engines) == [static]
+    assert_honoured(fast, *results, torch.nn.functional.interpolate(first, 12))
+
+
+def dora(model):
+    tensors = lora_file(model, 8)
+    for key in [key for key in tensors if key.endswith("lora_up.weight")]:
+        tensors[key.replace("lora_up.weight", "dora_scale")] = torch.full_like(tensors[key][:, :1], 1.2)
+    return with_lora(model, 1.0, tensors)
+
+
+def stack(model):
+    return with_lora(with_lora(model, 0.7), -0.6, lora_file(model, 8))
+
+
+def v_prediction(model):
+    from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
+
+    return ModelSamplingDiscrete().patch(model, "v_prediction", False)[0]
+
+
+@pytest.mark.parametrize("change", [dora, stack, v_prediction, "merge"])
+def test_other_weights_before_or_after_the_loader_need_no_build(model, shared_store, tmp_path, change):
+    if change == "merge":
+        from comfy_extras.nodes_model_merging import ModelMergeSimple
+
+        other = load_checkpoint(write_small(tmp_path / "other.safetensors", seed=3))
+
+        def change(patcher):
+            return ModelMergeSimple().merge(patcher, other, 0.7)[0]
+
+    engines, without, expected = shared_store.engines(), sample(model), sample(change(model))
+    for fast in (loader(change(model)), change(loader(model))):
+        assert_honoured(fast, sample(fast), expected, without)
+        assert report(fast).replays == 3
+    assert shared_store.engines() == engines
+
+
+def test_a_new_loader_loads_no_plan_again(model, monkeypatch):
+    sample(loader(model), steps=1)
+    gc.collect()
+    monkeypatch.setattr("trt_builder.runtime.engine.load_plan", None)
+    assert_same_on_plans(loader(with_lora(model)), with_lora(model), steps=1)
 
 
 def test_an_overflow_in_mid_image_stops_it_with_a_message(model):
@@ -199,17 +287,3 @@ def test_an_overflow_in_mid_image_stops_it_with_a_message(model):
         sample(fast, on_step=overflow)
     sample(fast)
     assert not report(fast).engines and "overflows" in str(report(fast))
-
-
-def test_unloading_frees_our_memory_and_the_next_image_is_right(model):
-    import comfy.model_management
-
-    fast = loader(model)
-    first = settled(fast)
-    comfy.model_management.unload_all_models()
-    held = torch.cuda.memory_allocated() if ON_GPU else 0
-    assert all(weight.is_contiguous() for weight in fast.model.parameters())
-    assert torch.equal(settled(fast), first)
-    assert_ran_on_plans(report(fast))
-    comfy.model_management.unload_all_models()
-    assert not ON_GPU or torch.cuda.memory_allocated() <= held

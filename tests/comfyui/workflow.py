@@ -3,10 +3,11 @@
 import sys
 
 import torch
+from machine import LATENT_TOLERANCE, assert_ran_on_plans
 
+from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui import checkpoints, sampling
 from trt_builder.hosts.comfyui.headless import load_checkpoint
-from trt_builder.seeded import seeded_tensor
 
 __all__ = ["load_checkpoint"]
 
@@ -45,19 +46,25 @@ def sample(model, positive=None, negative=None, width=64, height=64, images=1, c
     return sampling.sample(model, positive or prompt(1), negative or prompt(2), latent, steps, cfg, on_step)
 
 
+def settled(model):
+    """ComfyUI computes the schedule wherever the model lies, so the image that loads it differs in the last bits."""
+    sample(model)
+    return sample(model)
+
+
+def assert_honoured(fast, actual, expected, without):
+    """A feature gave what it gives without the pack, that is far from the result without it, and engines ran."""
+    assert_ran_on_plans(report(fast))
+    error = relative_error(actual, expected)
+    assert error < LATENT_TOLERANCE
+    assert relative_error(actual, without) > max(5 * error, 0.002)
+
+
 def lora_file(model, seed=5):
-    """The tensors of a LoCon for every linear and convolutional layer of the blocks."""
-    tensors = {}
-    for name, weight in model.model.diffusion_model.named_parameters():
-        if "_blocks." in name and weight.ndim > 1:
-            key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
-            down = seeded_tensor((4, *weight.shape[1:]), torch.float32, CPU, seed) * weight[0].numel() ** -0.5
-            up = seeded_tensor((len(weight), 4, *[1] * (weight.ndim - 2)), torch.float32, CPU, seed + 1) * 0.2
-            tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
-    return tensors
+    return checkpoints.lora_weights(model.model.diffusion_model, seed)
 
 
-def with_lora(model, strength=1.0):
+def with_lora(model, strength=1.0, tensors=None):
     import comfy.sd
 
-    return comfy.sd.load_lora_for_models(model, None, lora_file(model), strength, 0)[0]
+    return comfy.sd.load_lora_for_models(model, None, tensors or lora_file(model), strength, 0)[0]

@@ -45,10 +45,32 @@ class Server:
         return wait_until(lambda: self.ask(f"/history/{prompt_id}"), 600)[prompt_id]
 
 
+def workflow(side=64, seed=1, build=None, loader=None):
+    """Without `build` and `loader`, it has no node of the pack."""
+    nodes = {
+        "checkpoint": ("CheckpointLoaderSimple", {"ckpt_name": "small.safetensors"}),
+        "positive": ("SeededPrompt", {"seed": 1}),
+        "negative": ("SeededPrompt", {"seed": 2}),
+        "empty": ("EmptyLatentImage", {"width": side, "height": side, "batch_size": 1}),
+        "show": ("ShowLatent", {"latent": ["sampler", 0]}),
+    }
+    model = ["checkpoint", 0]
+    if build is not None:
+        nodes["build"] = "BuildTRTEngine", {"model": model, "width": side, "height": side, **build}
+        model = ["build", 0]
+    if loader is not None:
+        nodes["loader"] = "TensorRTUNetLoader", {"model": model, **loader}
+        model = ["loader", 0]
+    links = {"model": model, "positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["empty", 0]}
+    settings = {"seed": seed, "steps": 4, "cfg": 7.0, "sampler_name": "euler", "scheduler": "normal", "denoise": 1.0}
+    nodes["sampler"] = "KSampler", links | settings
+    return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+
+
 @contextmanager
 def serve(root, base, checkpoint, with_pack):
     for folder in ("models/checkpoints", "custom_nodes", "user"):
-        (base / folder).mkdir(parents=True)
+        (base / folder).mkdir(parents=True, exist_ok=True)
     shutil.copy(checkpoint, base / "models/checkpoints")
     shutil.copy(Path(__file__).with_name("latent_nodes.py"), base / "custom_nodes")
     if with_pack:

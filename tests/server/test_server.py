@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from comfy_server import PACK_NAME, serve
+from comfy_server import serve, workflow
 from machine import BACKEND, LATENT_TOLERANCE, wait_until
 from workflow import write_small
 
@@ -13,28 +13,6 @@ from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
 
 MAIN = find_comfyui()
 HOSTS = [MAIN, *sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py"))] if MAIN else [None]
-
-
-def workflow(side=64, seed=1, build=None, loader=None):
-    """Without `build` and `loader`, it has no node of the pack."""
-    nodes = {
-        "checkpoint": ("CheckpointLoaderSimple", {"ckpt_name": "small.safetensors"}),
-        "positive": ("SeededPrompt", {"seed": 1}),
-        "negative": ("SeededPrompt", {"seed": 2}),
-        "empty": ("EmptyLatentImage", {"width": side, "height": side, "batch_size": 1}),
-        "show": ("ShowLatent", {"latent": ["sampler", 0]}),
-    }
-    model = ["checkpoint", 0]
-    if build is not None:
-        nodes["build"] = "BuildTRTEngine", {"model": model, "width": side, "height": side, **build}
-        model = ["build", 0]
-    if loader is not None:
-        nodes["loader"] = "TensorRTUNetLoader", {"model": model, **loader}
-        model = ["loader", 0]
-    links = {"model": model, "positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["empty", 0]}
-    settings = {"seed": seed, "steps": 4, "cfg": 7.0, "sampler_name": "euler", "scheduler": "normal", "denoise": 1.0}
-    nodes["sampler"] = "KSampler", links | settings
-    return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
 
 
 def latent(server, **request):
@@ -97,8 +75,7 @@ def test_cancel_ends_a_build_that_the_queue_waits_for(server):
     assert not list(server.base.glob("models/tensorrt/work/*"))
 
 
-def test_the_template_is_offered_and_its_widgets_are_the_nodes_defaults(server):
-    assert server.ask("/workflow_templates")[PACK_NAME] == ["text_to_image"]
+def test_the_first_templates_widgets_are_the_nodes_defaults(server):
     template = json.loads((PACK / "workflows" / "text_to_image.json").read_text(encoding="utf-8"))
     widgets = {node["type"]: node["widgets_values"] for node in template["nodes"]}
     for name in ("BuildTRTEngine", "TensorRTUNetLoader"):

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..errors import BackendUnavailable
-from ..store.manifest import Environment
-from . import tensorrt_library
+from ..store.manifest import Environment, Spec
+from . import fused, tensorrt_library
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +40,17 @@ def environment(backend: str, device: "torch.device", dtype: str) -> Environment
         properties = torch.cuda.get_device_properties(device)
         card = f"{properties.name} sm{properties.major}{properties.minor}"
     return Environment(backend, _library(backend, device, dtype), card, sys.platform)
+
+
+def mismatch(spec: Spec, device: "torch.device") -> str | None:
+    """Why an engine does not suit this machine."""
+    built_for, dtype = spec.environment, spec.architecture.dtype
+    try:
+        here = environment(built_for.backend, device, dtype)
+        fused.check_precision(spec.precision, device, dtype)
+    except BackendUnavailable as error:
+        return str(error)
+    return None if here == built_for else f"It was built with {built_for}, and this is {here}."
 
 
 def tensorrt_problem() -> str | None:

@@ -15,6 +15,7 @@ from ..store.manifest import FP8
 from . import options as names
 from .compare import compare
 from .meters import largest_child_ram, peak_of, vram_in_use
+from .workflows import workflows
 from .workload import Result, Workload, measuring, say
 
 _BUILD_INPUTS: dict[str, dict[str, Any]] = {
@@ -42,6 +43,8 @@ def first_start(work: Workload) -> Result:
     models = {names.STOCK: stock} | {way: _prepare(work, way, source) for way in ways}
     with measuring("all ways in turn"):
         result |= compare(work, models)
+    if work.options.workflows:
+        result["workflows"] = workflows(work, stock, models[names.OURS], result["engine"])
     engine = running.store().find(result["engine"])
     assert engine is not None
     return result | {

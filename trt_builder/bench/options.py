@@ -27,6 +27,7 @@ class Options:
     ways: tuple[str, ...]
     tune: bool
     dynamic_vram: bool
+    workflows: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True, help="wait for the tuner")
     parser.add_argument("--dynamic-vram", action="store_true", help="turn on ComfyUI's dynamic VRAM")
+    parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, patches and the VAE")
 
 
 def from_arguments(given: argparse.Namespace) -> Options:
@@ -65,4 +67,5 @@ def from_arguments(given: argparse.Namespace) -> Options:
         ways=ways,
         tune=given.tune,
         dynamic_vram=given.dynamic_vram,
+        workflows=given.workflows,
     )

@@ -26,6 +26,9 @@ def as_table(result: dict[str, Any]) -> str:
         spread = f"{row['min_ms']:.0f}-{row['max_ms']:.0f}"
         speedup = ways["stock"]["image_ms"] / row["image_ms"]
         lines.append(f"{way:<20}{row['image_ms']:>12.1f}{spread:>18}{speedup:>9.2f}{row['latent_error']:>9.4f}")
+    for name, row in result.get("workflows", {}).items():
+        times = f"{row['ours']['image_ms']:.1f} ms against stock's {row['stock']['image_ms']:.1f}"
+        lines.append(f"{name}: {times}, {row['speedup_vs_stock']:.2f}x, error {row['ours']['latent_error']:.4f}")
     lines += [f"{way} was left out. {reason}" for way, reason in result["skipped"].items()]
     lines += [f"{label}: {result[key]:.3g}" for key, label in _FIGURES.items() if result[key] is not None]
     return "\n".join(lines)

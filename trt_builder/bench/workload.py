@@ -52,12 +52,22 @@ class Workload:
         self.engine_file = folder / "engine"
         self.config = checkpoints.CONFIGS[options.arch]
         self.device = sampling.device()
-        self._prompts = [checkpoints.seeded_conditioning(self.config["context_dim"], seed) for seed in (1, 2)]
+        self.prompts = [checkpoints.seeded_conditioning(self.config["context_dim"], seed) for seed in (1, 2)]
 
     def with_options(self, options: Options) -> "Workload":
         other = copy.copy(self)
         other.options = options
         return other
+
+    def with_prompts(self, prompts: list[Any]) -> "Workload":
+        other = copy.copy(self)
+        other.prompts = prompts
+        return other
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        options = self.options
+        return options.batch_size, 4, options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
 
     def load(self) -> Any:
         return headless.load_checkpoint(self.checkpoint)
@@ -88,15 +98,16 @@ class Workload:
         assert manifest is not None
         return self._nodes["TensorRTUNetLoader"]().load(model, engine, STOP, precision=manifest.spec.precision)[0]
 
+    def accelerate_vae(self, vae: Any) -> Any:
+        return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
+
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
-        options = self.options
-        size = options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
-        empty = torch.zeros(options.batch_size, 4, *size)
-        positive, negative = self._prompts
-        latent = sampling.sample(model, positive, negative, empty, steps or options.steps, on_step=on_step)
-        accelerator = model.get_attachment(KEY)
-        if accelerator and (accelerator.report.pytorch or not accelerator.report.engines):
-            raise EngineError(f"The engine did not run every step. {accelerator.report}")
+        (positive, negative), empty = self.prompts, torch.zeros(self.latent_shape)
+        latent = sampling.sample(model, positive, negative, empty, steps or self.options.steps, on_step=on_step)
+        if accelerator := model.get_attachment(KEY):
+            report = accelerator.report
+            if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
+                raise EngineError(f"The engine did not run every step. {report}")
         return latent
 
     def first_image(self, model: Any) -> Result:

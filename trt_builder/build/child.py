@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from ..backends import TORCH
-from ..errors import summary
+from ..errors import is_out_of_memory, summary
 from ..records import from_plain
 from ..store import Store
 from ..store.workshop import Workshop
@@ -35,7 +35,7 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
     store, spec = Store(Path(request.home)), request.spec
     # Another host may be at the same engine. Whoever comes second finds the work done.
     with store.lock(f"{task}-{spec.name}"):
-        engine = store.find_intact(spec.name)
+        engine = None if request.again else store.find_intact(spec.name)
         if (task == BUILD) == (engine is not None):
             return
         exporters, compilers = hire(request)
@@ -52,7 +52,7 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
 
         link.progress("surveying the model", 0.05)
         site = Site(request, store, workshop)
-        plans = Plans(site, exporters, compilers)
+        plans = Plans(site, exporters, compilers, reuse=not request.again)
         result = tune(site, plans, engine, link) if engine else assemble(site, plans, link)
         # An engine that the user deleted while it was being tuned stays deleted.
         if task == BUILD or store.find(spec.name):
@@ -64,6 +64,6 @@ def _remedy(error: Exception) -> str:
         return ". Install TRT Builder's requirements.txt with the host's Python."
     if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return ". Free some disk space, or set TRT_BUILDER_HOME to another disk."
-    if "out of memory" in str(error).lower():
+    if is_out_of_memory(error):
         return " Unload other models, or build for a smaller size or batch."
     return ""

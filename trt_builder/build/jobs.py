@@ -4,7 +4,9 @@ import logging
 import queue
 import threading
 import time
+import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BuildFailed, summary
@@ -21,13 +23,20 @@ log = logging.getLogger(__name__)
 class Job:
     def __init__(self, task: str, request: Request, host: Host) -> None:
         self.task, self.request, self.host = task, request, host
-        self.name = request.spec.name
+        self.id, self.name = uuid.uuid4().hex, request.spec.name
+        self._stages: list[str] = []
+        self.output = ""
+        """The end of what the build process has written."""
         self.state, self.stage, self.progress = QUEUED, "", 0.0
         self.error: str | None = None
         self.engine: Manifest | None = None
         self.ended = threading.Event()
         self.cancelled = threading.Event()
         self.listeners: dict[object, Callable[[Job], None]] = {}
+
+    @property
+    def log(self) -> str:
+        return "\n".join([*self._stages, self.error or "", self.output]).strip() or "It has not started."
 
     def listen(self, key: object, listener: Callable[["Job"], None]) -> None:
         """Call `listener` now, and from the job's thread at each change. It replaces any of the same key."""
@@ -37,14 +46,18 @@ class Job:
     def update(self, state: str, stage: str = "", progress: float = 1.0) -> None:
         if stage != self.stage:
             log.debug("%s %s: %s", self.task, self.name, stage or state)
+            self._stages.append(f"{time.strftime('%H:%M:%S')} {stage or state}")
         self.state, self.stage, self.progress = state, stage, progress
-        for listener in list(self.listeners.values()):
+        self.tell(list(self.listeners.values()))
+        if state not in (QUEUED, RUNNING):
+            self.ended.set()
+
+    def tell(self, listeners: list[Callable[["Job"], None]]) -> None:
+        for listener in listeners:
             try:
                 listener(self)
             except Exception:
                 log.exception("TRT Builder could not show a job's progress")
-        if state not in (QUEUED, RUNNING):
-            self.ended.set()
 
     def wait(self, poll: Callable[["Job"], None] = lambda job: None) -> Manifest:
         """Block until the engine is stored. Whatever `poll` or Ctrl-C raises cancels the job."""
@@ -85,6 +98,7 @@ class Jobs:
     def __init__(self) -> None:
         self.failures = 0
         """How many builds have ended without an engine."""
+        self.on_end: list[Callable[[Job], None]] = []
         self._lock = threading.RLock()
         self._jobs: dict[tuple[str, str, str], Job] = {}
         self._queues: dict[str, queue.SimpleQueue[Job]] = {}
@@ -96,11 +110,12 @@ class Jobs:
             if job and job.is_pending:
                 return job
             job = self._jobs[_key(BUILD, request)] = Job(BUILD, request, host)
-            job.engine = Store(Path(request.home)).find_intact(job.name)
+            job.engine = None if request.again else Store(Path(request.home)).find_intact(job.name)
             if job.engine:
                 job.update(DONE)
             else:
-                self._jobs.pop(_key(TUNE, request), None)
+                if tuning := self._jobs.pop(_key(TUNE, request), None):
+                    tuning.cancelled.set()
                 self._enqueue(job)
             return job
 
@@ -154,6 +169,7 @@ class Jobs:
             self.failures += job.task == BUILD and state != DONE
             job.update(state)
             log.log(logging.ERROR if state == FAILED else logging.INFO, "TRT Builder: %s", job)
+            job.tell(self.on_end)
 
     def _run(self, job: Job) -> None:
         def busy() -> bool:
@@ -166,12 +182,19 @@ class Jobs:
         if job.cancelled.is_set():
             raise Cancelled
         job.update(RUNNING, "starting", 0.0)
-        run_child(job.task, job.request, lambda stage, done: job.update(RUNNING, stage, done), job.cancelled, idleness)
+        run_child(
+            job.task,
+            job.request,
+            lambda stage, done: job.update(RUNNING, stage, done),
+            job.cancelled,
+            idleness,
+            lambda text: setattr(job, "output", text),
+        )
         job.engine = Store(Path(job.request.home)).find(job.name)
         if job.engine is None:
             raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
         if job.task == BUILD and is_tunable(job.request.spec):
-            self.tune(job.request, job.host).listeners.update(job.listeners)
+            self.tune(replace(job.request, again=False), job.host).listeners.update(job.listeners)
 
 
 def _key(task: str, request: Request) -> tuple[str, str, str]:

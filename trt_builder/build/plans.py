@@ -29,10 +29,10 @@ Result = PlanRecord | BaseException | None
 
 
 class Plans:
-    def __init__(self, site: Site, exporters: Workers, compilers: Workers) -> None:
+    def __init__(self, site: Site, exporters: Workers, compilers: Workers, reuse: bool = True) -> None:
         self._site, self._exporters, self._compilers = site, exporters, compilers
         self._export_shapes = {(use.kind, use.part): use.shapes for use in site.survey.uses(EXPORT_CALL)}
-        self._in_store = {plan.key for engine in site.store.engines() for plan in engine.plans}
+        self._in_store = {plan.key for engine in site.store.engines() for plan in engine.plans if reuse}
         self._exports: dict[str, Future[None]] = {}
 
     @property

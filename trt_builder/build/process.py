@@ -20,6 +20,7 @@ from .request import Request
 
 POLL_SECONDS = 0.05
 QUIET_SECONDS = 1.0
+MAX_OUTPUT = 20_000
 
 log = logging.getLogger(__name__)
 
@@ -42,20 +43,34 @@ class Idleness:
 
 
 def run_child(
-    task: str, request: Request, progress: Callable[[str, float], None], cancelled: threading.Event, idleness: Idleness
+    task: str,
+    request: Request,
+    progress: Callable[[str, float], None],
+    cancelled: threading.Event,
+    idleness: Idleness,
+    show_output: Callable[[str], None] = lambda text: None,
 ) -> None:
     try:
         with Store(Path(request.home)).workshop() as workshop:
             order, output = workshop.folder / "order.json", workshop.folder / "output.log"
             order.write_text(to_json({"task": task, "request": request}), encoding="utf-8")
+
+            def written() -> str:
+                return output.read_bytes()[-MAX_OUTPUT:].decode(errors="replace")
+
+            def relay(stage: str, done: float) -> None:
+                show_output(written())
+                progress(stage, done)
+
             with output.open("wb") as errors:
                 child = _start(order, errors)
             try:
-                last_word = _converse(child, progress, cancelled, idleness)
+                last_word = _converse(child, relay, cancelled, idleness)
             finally:
                 _end(child)
+                show_output(written())
             if "done" not in last_word:
-                raise _failure(last_word, child.returncode, output.read_text(encoding="utf-8", errors="replace"))
+                raise _failure(last_word, child.returncode, written())
     except OSError as error:
         raise BuildFailed(
             f"The store at {request.home} cannot be written ({error.strerror}). "
@@ -116,7 +131,7 @@ def _end(child: Any) -> None:
 
 
 def _failure(last_word: dict[str, Any], code: int, output: str) -> BuildFailed:
-    log.info("TRT Builder: the build process wrote:\n%s", output[-6000:])
+    log.info("TRT Builder: the build process wrote:\n%s", output)
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     if "error" in last_word:
         native = [line for line in lines if line.startswith(("[E]", "[TRT] [E]"))]

@@ -19,6 +19,8 @@ class Request:
     home: str
     device: str
     host_settings: dict[str, str]
+    again: bool = False
+    """Build it though the store has it, and reuse none of the store's plans."""
 
     @classmethod
     def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,7 +64,9 @@ class Survey(Run):
 
     def choices(self, spec: Spec) -> list[Choice]:
         """One for each part at its exact shapes, and one for its range. None has a plan yet."""
-        corners = [self.uses(call) for call in (spec.profile.smallest_call, spec.call, spec.profile.largest_call)]
+        largest = spec.profile.largest_call
+        largest = replace(largest, batch=1) if self._family.one_image_at_a_time else largest
+        corners = [self.uses(call) for call in (spec.profile.smallest_call, spec.call, largest)]
         first: dict[tuple[Any, ...], Use] = {}
         counts: Counter[tuple[Any, ...]] = Counter()
         for low, use, high in zip(*corners, strict=True):

@@ -11,6 +11,7 @@ from ..runtime.graphs import capture
 
 RUNS_PER_SAMPLE = 8
 SAMPLES = 7
+ENOUGH_MS = 30
 # More than any card's L2 cache. In the network, each block meets its weights cold.
 COLD_BYTES = 128 << 20
 
@@ -24,14 +25,17 @@ def median_ms(turns: Sequence[Callable[[], Any]], device: torch.device) -> float
     """The time of one of `turns`, which all do the same work."""
 
     def work() -> None:
-        for index in range(RUNS_PER_SAMPLE):
+        for index in range(runs):
             turns[index % len(turns)]()
 
     for turn in turns:
         turn()
+    runs = RUNS_PER_SAMPLE if device.type == "cuda" else 1
     replay = capture(work, device)
-    replay()
-    return statistics.median(elapsed_ms(replay, device) for _ in range(SAMPLES)) / RUNS_PER_SAMPLE
+    samples = [elapsed_ms(replay, device)]
+    while len(samples) < SAMPLES and (len(samples) < 3 or sum(samples) < ENOUGH_MS):
+        samples.append(elapsed_ms(replay, device))
+    return statistics.median(samples) / runs
 
 
 def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:

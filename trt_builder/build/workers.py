@@ -21,7 +21,7 @@ BYTES_PER_WORKER = 3 << 29
 
 
 class Workers:
-    """Processes that start when they are first needed, and end with their parent."""
+    """Processes that start when they are first needed, and end with their parent. With none, the caller works."""
 
     def __init__(self, request: Request, count: int, on_device: bool) -> None:
         self._request, self._count, self._on_device = request, count, on_device
@@ -33,6 +33,8 @@ class Workers:
             self._started().submit(int)
 
     def submit(self, task: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+        if not self._count:
+            return _at_once(task, self._request, *arguments)
         return self._started().submit(task, self._request, *arguments)
 
     def stop(self) -> None:
@@ -57,11 +59,23 @@ def hire(request: Request) -> tuple[Workers, Workers]:
     """Exporters and compilers: as many as the cores and the free memory allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     total = min(cores, psutil.virtual_memory().available // BYTES_PER_WORKER - 1)
+    total = int(chosen) if (chosen := os.environ.get("TRT_BUILDER_WORKERS", "")).isdigit() else total
     # Classic TensorRT times kernels as it builds, so its builds must not overlap.
     classic = request.spec.environment.library.startswith("tensorrt ")
     compilers = 1 if classic else max(1, min(MAX_COMPILERS, total // 2))
     exporters = max(1, min(MAX_EXPORTERS, total - compilers))
+    if total <= 2:  # Loading torch twice more would take longer than the work. Only the card needs its own process.
+        exporters, compilers = 0, int(request.device != "cpu")
     return Workers(request, exporters, on_device=False), Workers(request, compilers, on_device=True)
+
+
+def _at_once(task: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+    future: Future[Any] = Future()
+    try:
+        future.set_result(task(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 def _prepare(request: Request, on_device: bool) -> None:

@@ -2,5 +2,6 @@
 
 from .diffusers_unet import DIFFUSERS_UNET
 from .ldm_unet import LDM_UNET
+from .ldm_vae import LDM_VAE
 
-FAMILIES = {family.name: family for family in (LDM_UNET, DIFFUSERS_UNET)}
+FAMILIES = {family.name: family for family in (LDM_UNET, LDM_VAE, DIFFUSERS_UNET)}

@@ -1,10 +1,11 @@
-"""The residual, resampling and last blocks of UNets. Hosts call them alike."""
+"""The residual, resampling, first and last blocks. Hosts call them alike."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from . import fused
 from .parts import Part, Run, Tensors, nchw, nhwc, own_forward, twice
 
 
@@ -14,22 +15,33 @@ def whole(block: Any, x: Tensor) -> Tensors:
 
 
 DOWNSAMPLE = Part("downsample", whole, ("op", "conv"))
+FIRST_LAYER = Part("first_layer", whole, ("",))
+LAST_NORM = Part("last_norm", whole, ("",), fused.last_norm)
 
 
 def in_one_part(part: Part, run: Run, block: Any, x: Tensor) -> Tensor:
-    return nchw(run.part(part, block, nhwc(x))[0])
+    return nchw(run.piece(part.on, block, nhwc(x))[0])
 
 
 def downsample(run: Run, block: Any, x: Tensor) -> Tensor:
     return in_one_part(DOWNSAMPLE, run, block, x)
 
 
-def residual(run: Run, part: Part, block: Any, time_layer: Any, x: Tensor, embedding: Tensor) -> Tensor:
-    (result,) = run.part(part, block, run.distinct(nhwc(x)), run.distinct(run.from_time(time_layer, embedding)))
-    return nchw(twice(result) if run.halves_equal else result)
+def first_layer(run: Run, block: Any, x: Tensor) -> Tensor:
+    return in_one_part(FIRST_LAYER, run, block, x)
+
+
+def last_norm(run: Run, block: Any, x: Tensor) -> Tensor:
+    return in_one_part(LAST_NORM, run, block, x)
+
+
+def residual(run: Run, part: Part, block: Any, time_layer: Any, x: Tensor, embedding: Tensor) -> Tensors:
+    """`x` and the result have their channels last."""
+    (result,) = run.part(part, block, run.distinct(x), run.distinct(run.from_time(time_layer, embedding)))
+    return (twice(result) if run.halves_equal else result,)
 
 
 def upsample(run: Run, part: Part, block: Any, x: Tensor, size: Sequence[int] | None) -> Tensor:
     """The target size is not always twice the input's. It reaches the plan as the shape of a tensor never read."""
     height, width = size or (2 * x.shape[2], 2 * x.shape[3])
-    return nchw(run.part(part, block, nhwc(x), x.new_empty(height, width, 1))[0])
+    return nchw(run.piece(part.on, block, nhwc(x), x.new_empty(height, width, 1))[0])

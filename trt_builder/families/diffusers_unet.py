@@ -1,6 +1,5 @@
 """diffusers' `UNet2DConditionModel`."""
 
-import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,12 +23,15 @@ def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
 
 
 RESIDUAL = Part("residual", _residual_part, ("norm1", "conv1", "norm2", "conv2", "conv_shortcut"), _fused_residual)
-UPSAMPLE = Part("upsample", _upsample_part, ("conv",), fused.upsample)
-LAST = Part("last_norm", convolutional.whole, ("",), fused.last_norm)
+UPSAMPLE = Part("upsample", _upsample_part, ("conv",), fused.upsample, batched=1)
+
+
+def _residual_piece(run: Run, block: Any, x: Tensor, temb: Tensor) -> Tensors:
+    return convolutional.residual(run, RESIDUAL, block, block.time_emb_proj, x, temb)
 
 
 def _residual(run: Run, block: Any, input_tensor: Tensor, temb: Tensor) -> Tensor:
-    return convolutional.residual(run, RESIDUAL, block, block.time_emb_proj, input_tensor, temb)
+    return nchw(run.piece(_residual_piece, block, nhwc(input_tensor), temb)[0])
 
 
 def _upsample(run: Run, block: Any, hidden_states: Tensor, output_size: Any = None) -> Tensor:
@@ -45,7 +47,7 @@ def _transformer(
     def call(index: int, inner: Any, tokens: Tensor) -> Tensor:
         return inner(tokens, encoder_hidden_states=encoder_hidden_states)
 
-    return (spatial_transformer.transformer(run, block, hidden_states, call),)
+    return (spatial_transformer.transformer(run, block, hidden_states, encoder_hidden_states, call),)
 
 
 def _transformer_block(
@@ -78,8 +80,17 @@ DIFFUSERS_UNET = Family(
         "BasicTransformerBlock": Block(_transformer_block, _is_plain_transformer_block),
         "Downsample2D": Block(convolutional.downsample, lambda block: block.use_conv and block.norm is None),
         "Upsample2D": Block(_upsample, lambda block: block.use_conv and block.norm is None and block.name == "conv"),
+        "Conv2d": Block(convolutional.first_layer, path="conv_in"),
+        "GroupNorm": Block(convolutional.last_norm, path="conv_norm_out"),
     },
-    parts=(RESIDUAL, UPSAMPLE, LAST, convolutional.DOWNSAMPLE, *spatial_transformer.PARTS),
+    parts=(
+        RESIDUAL,
+        UPSAMPLE,
+        convolutional.DOWNSAMPLE,
+        convolutional.FIRST_LAYER,
+        convolutional.LAST_NORM,
+        *spatial_transformer.PARTS,
+    ),
     settings=(
         "heads",
         "processor",
@@ -92,5 +103,4 @@ DIFFUSERS_UNET = Family(
         "padding",
         "_chunk_size",
     ),
-    last=("conv_norm_out", Block(functools.partial(convolutional.in_one_part, LAST))),
 )

@@ -20,6 +20,8 @@ class Block:
     """Whether `forward` is right for a block of this configuration."""
     time_layer: Callable[[Any], nn.Module] | None = None
     """The layer that `forward` passes to `Run.from_time`."""
+    path: str | None = None
+    """Where the one such block lies, if its class is too common to be known by."""
 
 
 @dataclass(frozen=True)
@@ -30,25 +32,28 @@ class Family:
     parts: tuple[Part, ...]
     settings: tuple[str, ...]
     """Attributes that change what a block or a layer computes, beyond those that torch's layers declare."""
-    last: tuple[str, Block]
-    """The path of the network's last norm. Its class is too common to be known by."""
+    one_image_at_a_time: bool = False
 
     def part(self, name: str) -> Part:
         return next(part for part in self.parts if part.name == name)
 
     def block(self, module: nn.Module) -> Block | None:
-        return self.blocks.get(type(module).__name__)
+        """For a module that is a block wherever it lies."""
+        block = self.blocks.get(type(module).__name__)
+        return block if block and block.path is None else None
 
     def rule(self, block: nn.Module) -> Block:
         """For one of those that `find_blocks` gave."""
-        return self.block(block) or self.last[1]
+        return self.blocks[type(block).__name__]
 
     def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
         """The blocks that this family can run, by path. One may lie inside another."""
         return {
             path: module
             for path, module in network.named_modules()
-            if path == self.last[0] or ((block := self.block(module)) and block.accepts(module))
+            if (block := self.blocks.get(type(module).__name__))
+            and block.path in (None, path)
+            and block.accepts(module)
         }
 
     def layers(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -60,7 +65,8 @@ class Family:
 
     def kind(self, block: nn.Module) -> str:
         """An id shared by all blocks that compute the same function of their inputs and weights."""
-        return digest(self.name, [(path, self._describe(layer)) for path, layer in self.layers(block)])
+        description = [(path, self._describe(layer)) for path, layer in self.layers(block)]
+        return digest(self.name, description)
 
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:
         names, state = (*getattr(layer, "__constants__", ()), *self.settings), vars(layer)
@@ -70,7 +76,11 @@ class Family:
         return [
             type(layer).__qualname__,
             self.settings_of(layer),
-            {name: (weight.shape, str(weight.dtype)) for name, weight in layer.named_parameters(recurse=False)},
+            {
+                name: (weight.shape, str(weight.dtype))
+                for name, weight in layer._parameters.items()
+                if weight is not None
+            },
         ]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import convolutional, fused, spatial_transformer
+from . import convolutional, fused, ldm_patches, spatial_transformer
 from .family import Block, Family
 from .parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
 
@@ -24,7 +24,7 @@ def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
 
 
 RESIDUAL = Part("residual", _residual_part, ("in_layers", "out_layers", "skip_connection"), _fused_residual)
-UPSAMPLE = Part("upsample", _upsample_part, ("conv",), fused.upsample)
+UPSAMPLE = Part("upsample", _upsample_part, ("conv",), fused.upsample, batched=1)
 LAST = Part("last_layers", convolutional.whole, ("0", "2"), fused.last_layers)
 
 
@@ -32,24 +32,38 @@ def _time_layer(block: Any) -> nn.Module:
     return block.emb_layers[1]
 
 
-def _residual(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensor:
+def _residual_piece(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensors:
     return convolutional.residual(run, RESIDUAL, block, _time_layer(block), x, emb)
+
+
+def _residual(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensor:
+    return nchw(run.piece(_residual_piece, block, nhwc(x), emb)[0])
 
 
 def _upsample(run: Run, block: Any, x: Tensor, output_shape: Any = None) -> Tensor:
     return convolutional.upsample(run, UPSAMPLE, block, x, output_shape and output_shape[2:])
 
 
-def _transformer(run: Run, block: Any, x: Tensor, context: Tensor, transformer_options: dict[str, Any]) -> Tensor:
+def _transformer(run: Run, block: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
+    options, count = {} if transformer_options is None else transformer_options, len(block.transformer_blocks)
+    if not isinstance(context, Tensor) or not ldm_patches.are_known(options):
+        return own_forward(block, x, context, options)
+
     def call(index: int, inner: Any, tokens: Tensor) -> Tensor:
-        transformer_options["block_index"] = index
-        return inner(tokens, context=context, transformer_options=transformer_options)
+        options["block_index"] = index
+        return inner(tokens, context=context, transformer_options=options)
 
-    transformer_options["activations_shape"] = list(x.shape)
-    return spatial_transformer.transformer(run, block, x, call)
+    options.update(activations_shape=list(x.shape), block_index=count - 1)
+    patched = any(ldm_patches.touch(options, index) for index in range(count))
+    return spatial_transformer.transformer(run, block, x, context, call, patched)
 
 
-def _transformer_block(run: Run, block: Any, x: Tensor, context: Tensor, transformer_options: Any = None) -> Tensor:
+def _transformer_block(run: Run, block: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
+    options = {} if transformer_options is None else transformer_options
+    if not isinstance(context, Tensor) or not ldm_patches.are_known(options):
+        return own_forward(block, x, context, options)
+    if ldm_patches.touch(options, options.get("block_index", 0)):
+        return ldm_patches.patched_block(run, block, x, context, options)
     return spatial_transformer.transformer_block(run, block, x, context)
 
 
@@ -66,8 +80,9 @@ LDM_UNET = Family(
         "BasicTransformerBlock": Block(_transformer_block, _is_plain_transformer_block),
         "Downsample": Block(convolutional.downsample, lambda block: block.use_conv),
         "Upsample": Block(_upsample, lambda block: block.use_conv),
+        "Conv2d": Block(convolutional.first_layer, path="input_blocks.0.0"),
+        "Sequential": Block(functools.partial(convolutional.in_one_part, LAST), path="out"),
     },
-    parts=(RESIDUAL, UPSAMPLE, LAST, convolutional.DOWNSAMPLE, *spatial_transformer.PARTS),
+    parts=(RESIDUAL, UPSAMPLE, LAST, convolutional.DOWNSAMPLE, convolutional.FIRST_LAYER, *spatial_transformer.PARTS),
     settings=("heads", "use_scale_shift_norm", "exchange_temb_dims", "use_linear", "dims"),
-    last=("out", Block(functools.partial(convolutional.in_one_part, LAST))),
 )

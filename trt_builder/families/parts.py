@@ -1,7 +1,7 @@
 """The pieces that a block is run in."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,16 @@ class Part:
     """(toolkit, block, *tensors) to the same outputs, on our own kernels."""
     narrowed: tuple[str, ...] = ()
     """The layers whose products `fused` computes in FP8, given a toolkit for that."""
+    batched: int | None = None
+    """How many of the inputs have the batch as their first axis, if not all."""
+
+    def on(self, run: "Run", block: nn.Module, *inputs: Tensor) -> Tensors:
+        """The piece that is this part alone."""
+        return run.part(self, block, *inputs)
+
+    def slice(self, inputs: Sequence[Tensor], start: int, count: int) -> list[Tensor]:
+        sliced = [tensor[start : start + count] for tensor in inputs[: self.batched]]
+        return [*sliced, *inputs[len(sliced) :]]
 
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
@@ -88,6 +98,18 @@ class Run:
 
     def distinct(self, x: Tensor) -> Tensor:
         return x[: len(x) // 2] if self.halves_equal else x
+
+    def enter(self, forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """The host has called `block`."""
+        return forward(self, block, *args, **kwargs)
+
+    def piece(self, function: Callable[..., Tensors], block: nn.Module, *inputs: Tensor) -> Tensors:
+        """`function(run, block, *inputs)`, which depends on nothing else, and so could be a CUDA graph of its own."""
+        return function(self, block, *inputs)
+
+    def can_join(self, blocks: Iterable[nn.Module]) -> bool:
+        """Whether to run a block and those nested in it as one piece, in place of calling each."""
+        return False
 
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
         return part.function(block, *inputs)

@@ -39,7 +39,7 @@ def _feed_forward(block: Any, x: Tensor, attended: Tensor) -> Tensors:
 
 
 def _whole(block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensors:
-    return (_in_parts(Run(), block, x, keys, values),)
+    return _in_parts(Run(), block, x, keys, values)
 
 
 TO_TOKENS = Part("to_tokens", _to_tokens, ("norm", "proj_in"), fused.to_tokens)
@@ -58,26 +58,49 @@ WHOLE = Part("whole_block", _whole, BEFORE_SELF.layers + BEFORE_CROSS.layers + F
 PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
 
 
-def _in_parts(run: Run, block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def through_self_attention(run: Run, block: Any, x: Tensor) -> Tensors:
+    """The tokens after it, and the queries for the cross-attention."""
     attended = run.attention(block, block.attn1.heads, *run.part(BEFORE_SELF, block, x))
-    x, queries = run.part(BEFORE_CROSS, block, x, attended)
+    return run.part(BEFORE_CROSS, block, x, attended)
+
+
+def from_cross_attention(run: Run, block: Any, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensors:
+    return run.part(FEED_FORWARD, block, x, run.attention(block, block.attn2.heads, queries, keys, values))
+
+
+def _in_parts(run: Run, block: Any, x: Tensor, keys: Tensor, values: Tensor) -> Tensors:
+    x, queries = through_self_attention(run, block, x)
     if run.halves_equal:
         x, queries, run.halves_equal = twice(x), twice(queries), False
-    attended = run.attention(block, block.attn2.heads, queries, keys, values)
-    return run.part(FEED_FORWARD, block, x, attended)[0]
+    return from_cross_attention(run, block, x, queries, keys, values)
 
 
-def transformer_block(run: Run, block: Any, x: Tensor, prompt: Tensor) -> Tensor:
+def _block(run: Run, block: Any, x: Tensor, prompt: Tensor) -> Tensors:
     keys, values = run.from_prompt(block.attn2.to_k, prompt), run.from_prompt(block.attn2.to_v, prompt)
     if not run.halves_equal and run.prefers(WHOLE, block, x, keys, values):
-        return run.part(WHOLE, block, x, keys, values)[0]
+        return run.part(WHOLE, block, x, keys, values)
     return _in_parts(run, block, x, keys, values)
 
 
-def transformer(run: Run, block: Any, x: Tensor, call: Callable[[int, Any, Tensor], Tensor]) -> Tensor:
+def transformer_block(run: Run, block: Any, x: Tensor, prompt: Tensor) -> Tensor:
+    return run.piece(_block, block, x, prompt)[0]
+
+
+def _joined(run: Run, block: Any, image: Tensor, prompt: Tensor) -> Tensors:
+    (tokens,) = run.part(TO_TOKENS, block, image)
+    for inner in block.transformer_blocks:
+        (tokens,) = _block(run, inner, tokens, prompt)
+    return run.part(TO_IMAGE, block, tokens, image)
+
+
+def transformer(
+    run: Run, block: Any, x: Tensor, prompt: Tensor, call: Callable[[int, Any, Tensor], Tensor], patched: bool = False
+) -> Tensor:
     """`call(index, inner block, tokens)` calls an inner block as the host does, so each can be patched alone."""
+    if not patched and run.can_join([block, *block.transformer_blocks]):
+        return nchw(run.piece(_joined, block, nhwc(x), prompt)[0])
     image = nhwc(x).contiguous()
-    (tokens,) = run.part(TO_TOKENS, block, run.distinct(image))
+    (tokens,) = run.piece(TO_TOKENS.on, block, run.distinct(image))
     for index, inner in enumerate(block.transformer_blocks):
         tokens = call(index, inner, tokens)
-    return nchw(run.part(TO_IMAGE, block, tokens, image)[0])
+    return nchw(run.piece(TO_IMAGE.on, block, tokens, image)[0])

@@ -1,29 +1,30 @@
 """Runs the calls of one network on engines where that is right, and in PyTorch where it is not."""
 
+import functools
 import logging
-import math
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from ..errors import EngineError, NotFinite, summary
+from ..errors import EngineError, is_out_of_memory, summary
 from ..families import FAMILIES
 from ..store import Manifest
 from .binding import Binding
-from .call import Call
+from .call import Call, tensors_in
 from .choice import Chooser
 from .engine import Engine
-from .graphs import Later, give_back_memory
+from .finite import FiniteCheck, SetAside
+from .graphs import LOCK, give_back_memory
 from .layout import Layout
+from .loaded import LoadedEngines
 from .report import Report
 from .routes import Routes
 
-MAX_ENGINES = 4
-
-_OVERFLOW_REMEDY = "If the image is black, the checkpoint overflows at this precision: load it in bfloat16 or float32."
+OUT_OF_MEMORY = "The card ran out of memory, so the engine's was freed. Try a smaller size or batch."
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +36,22 @@ class Accelerator:
         """Of the current image, or the last one."""
         self.in_image = False
         self._family = FAMILIES[chooser.architecture.family]
-        self._lock = threading.RLock()
         self._layout = Layout()
-        self._engines: dict[tuple[str, float], Engine] = {}
+        self._engines = LoadedEngines(chooser.store, chooser.device)
         self._routes: Routes | None = None
-        self._unread: tuple[Later, tuple[Manifest, Call] | None] | None = None
+        self._finite = FiniteCheck()
+        self._out_of_memory = False
+
+    def __deepcopy__(self, memo: Any) -> "Accelerator":
+        """It belongs to its network, not to whatever holds it."""
+        return self
+
+    @property
+    def holds_memory(self) -> bool:
+        return self._routes is not None and self._routes.holds_memory
 
     def next_image(self) -> None:
-        self.report = Report()
+        self.report, self._out_of_memory = Report(), False
         self.chooser.next_image()
 
     @contextmanager
@@ -55,34 +64,28 @@ class Accelerator:
         self.in_image = True
         try:
             yield
-            self._read_last_result()
+            self._finite.read(self.report)
         finally:
-            self.in_image, self._unread = False, None
+            self.in_image, self._finite = False, FiniteCheck()
 
-    def run(self, call: Call) -> Tensor:
-        with self._lock:
+    def run(self, call: Call) -> Any:
+        with LOCK:
             chosen = self._obstacle(call) or self.chooser.choose(call.shape)
             if isinstance(chosen, str):
-                return self.ran_in_pytorch(call.in_pytorch(), chosen)
-            try:
-                with torch.inference_mode():
-                    result = self._run_on(chosen, call)
-            except (EngineError, RuntimeError, OSError) as error:
-                log.debug("Engine %s failed", chosen.name, exc_info=True)
-                failure = f"Engine {chosen.name} was set aside. {summary(error)}"
-            else:
-                if isinstance(result, str):
-                    return self.ran_in_pytorch(call.in_pytorch(), result)
-                self._expect_finite(result, (chosen, call))
-                return result.clone(memory_format=torch.contiguous_format)
-            if self._routes:
-                self._routes.free()
-            # If the host's own forward raises too, the fault lies in the call, and the engine stays in use.
-            output = call.in_pytorch()
-            self._refuse(chosen, call, failure)
-            return self.ran_in_pytorch(output, failure)
+                return self._in_pytorch(call, chosen)
+            routes, engine = self._bind(call), self._engines.get(chosen)
+            if obstacle := routes.obstacle(chosen, engine, call):
+                return self._in_pytorch(call, obstacle)
+            set_aside = functools.partial(_set_aside, routes, chosen, call)
+            if routes.binding.capturable and not call.patch:
+                return self._run_whole(routes, chosen, engine, call, set_aside)
+            output, had_room = routes.run_in_pieces(chosen, engine, call, self.report)
+            if not had_room:
+                self._make_room()
+            self._expect_finite(output, set_aside if self.in_image else None)
+            return output
 
-    def ran_in_pytorch(self, output: Tensor, reason: str) -> Tensor:
+    def ran_in_pytorch(self, output: Any, reason: str) -> Any:
         """Record a call that did not use an engine, and pass its result on."""
         self.report.pytorch[reason] += 1
         self._expect_finite(output, None)
@@ -90,7 +93,7 @@ class Accelerator:
 
     def release(self, plans_too: bool = True) -> None:
         """Free the CUDA graphs, and leave the network as it was found. The next call sets all up again."""
-        with self._lock:
+        with LOCK:
             in_use, self._routes = self._routes is not None, None
             self._layout.restore()
             if plans_too:
@@ -99,9 +102,9 @@ class Accelerator:
                 give_back_memory(self.chooser.device)
 
     def _obstacle(self, call: Call) -> str | None:
-        latent, prompt = call.inputs["latent"], call.inputs["prompt"]
+        latent, prompt = call.inputs["latent"], call.inputs.get("prompt")
         dtype = self.chooser.architecture.dtype
-        if not isinstance(prompt, Tensor) or prompt.ndim != 3 or latent.ndim != 4:
+        if latent.ndim != 4 or not (call.size or (isinstance(prompt, Tensor) and prompt.ndim == 3)):
             return "The call does not have one latent and one prompt."
         if latent.dtype != getattr(torch, dtype) or torch.is_autocast_enabled(latent.device.type):
             return f"The call does not compute in {dtype}, which is how the weights are stored."
@@ -109,54 +112,64 @@ class Accelerator:
             return f"The call runs on {latent.device}, and the engines are for {self.chooser.device}."
         if torch.is_grad_enabled():
             return "Gradients are enabled, and engines have none. Use torch.no_grad()."
-        return None
+        return OUT_OF_MEMORY if self._out_of_memory else None
 
-    def _run_on(self, manifest: Manifest, call: Call) -> Tensor | str:
+    def _bind(self, call: Call) -> Routes:
         if self._routes is None or self._routes.binding.watch.changed():
-            self._routes = None
-            host = self.chooser.host
-            self._routes = Routes(
-                Binding(self.network, self._family, host, call.device, self._layout), self._family, host
-            )
-        engine = self._engine(manifest)
-        if obstacle := self._routes.obstacle(manifest, engine, call):
-            return obstacle
-        output = self._routes.run(manifest, engine, call, self.report)
-        if not self.in_image and not output.isfinite().all():
-            self.report.engines -= {manifest.name: 1}
-            raise EngineError("It gave values that are not finite.")
-        return output
+            self._routes, host = None, self.chooser.host
+            binding = Binding(self.network, self._family, host, call.device, self._layout)
+            self._routes = Routes(binding, self._family, host)
+        return self._routes
 
-    def _engine(self, manifest: Manifest) -> Engine:
-        key = manifest.name, manifest.written
-        engine = self._engines.pop(key, None) or Engine.open(manifest, self.chooser.store, self.chooser.device)
-        self._engines[key] = engine
-        if len(self._engines) > MAX_ENGINES:
-            del self._engines[next(iter(self._engines))]
-        return engine
+    def _run_whole(self, routes: Routes, manifest: Manifest, engine: Engine, call: Call, set_aside: SetAside) -> Any:
+        try:
+            with torch.inference_mode():
+                result = routes.run(manifest, engine, call, self.report)
+                if not self.in_image and not tensors_in(result)[0].isfinite().all():
+                    self.report.engines -= {manifest.name: 1}
+                    raise EngineError("It gave values that are not finite.")
+        except (EngineError, RuntimeError, OSError) as error:
+            log.debug("Engine %s failed", manifest.name, exc_info=True)
+            cause = None if is_out_of_memory(error) else summary(error)
+        else:
+            self._expect_finite(result, set_aside)
+            if isinstance(result, Tensor):
+                return result.clone(memory_format=torch.contiguous_format)
+            return tree_map_only(Tensor, torch.clone, result)
+        if cause is None:
+            self._make_room()
+            return self._in_pytorch(call, OUT_OF_MEMORY)
+        routes.free()
+        # If the host's own forward raises too, the fault lies in the call, and the engine stays in use.
+        output = call.as_given()
+        return self.ran_in_pytorch(output, set_aside(cause))
 
-    def _refuse(self, manifest: Manifest, call: Call, reason: str) -> None:
-        log.warning("TRT Builder: %s", reason)
+    def _in_pytorch(self, call: Call, reason: str) -> Any:
+        try:
+            return self.ran_in_pytorch(call.as_given(), reason)
+        except RuntimeError as error:
+            # Graphs for other sizes may hold what this call needs. A patch cannot be run again.
+            held = self._routes if self.holds_memory else None
+            if not is_out_of_memory(error) or held is None or call.patch or held.binding.patch:
+                raise
+        self._make_room()
+        return self.ran_in_pytorch(call.as_given(), reason)
+
+    def _make_room(self) -> None:
+        """The rest of the image runs in PyTorch. The next one tries again."""
+        log.warning("TRT Builder: %s", OUT_OF_MEMORY)
+        self._out_of_memory = True
         if self._routes:
-            self._routes.refused[manifest.written, call.weights] = reason
+            self._routes.free()
+        give_back_memory(self.chooser.device)
 
-    def _expect_finite(self, output: Tensor, source: tuple[Manifest, Call] | None) -> None:
-        total = Later(output.detach().sum(dtype=torch.float32))
-        self._read_last_result()
-        self._unread = total, source
+    def _expect_finite(self, output: Any, set_aside: SetAside | None) -> None:
+        self._finite.add(tensors_in(output)[0], set_aside, self.report)
         if not self.in_image:
-            self._read_last_result()
+            self._finite.read(self.report)
 
-    def _read_last_result(self) -> None:
-        unread, self._unread = self._unread, None
-        if unread is None or math.isfinite(unread[0].value()):
-            return
-        if unread[1] is not None:
-            manifest, call = unread[1]
-            reason = f"Engine {manifest.name} was set aside. It gave values that are not finite."
-            self._refuse(manifest, call, reason)
-            raise NotFinite(f"{reason} Queue the prompt again, and it runs in PyTorch. {_OVERFLOW_REMEDY}")
-        message = f"PyTorch gave values that are not finite. {_OVERFLOW_REMEDY}"
-        if message not in self.report.notes:
-            log.warning("TRT Builder: %s", message)
-        self.report.note(message)
+
+def _set_aside(routes: Routes, manifest: Manifest, call: Call, cause: str) -> str:
+    reason = routes.refused[manifest.written, call.weights] = f"Engine {manifest.name} was set aside. {cause}"
+    log.warning("TRT Builder: %s", reason)
+    return reason

@@ -13,13 +13,17 @@ from ..families.parts import Run
 @contextmanager
 def attached(run: Run, family: Family, blocks: Iterable[nn.Module]) -> Iterator[None]:
     """Other models share these blocks, so no trace is left on them afterwards."""
-    before = [(block, vars(block).get("forward")) for block in blocks]
+    changes = [
+        (vars(block), vars(block).get("forward"), functools.partial(run.enter, family.rule(block).forward, block))
+        for block in blocks
+    ]
     try:
-        for block, _ in before:
-            vars(block)["forward"] = functools.partial(family.rule(block).forward, run, block)
+        for state, _, ours in changes:
+            state["forward"] = ours
         yield
     finally:
-        for block, forward in before:
-            vars(block).pop("forward", None)
-            if forward is not None:
-                vars(block)["forward"] = forward
+        for state, before, ours in changes:
+            if state.get("forward") is ours:  # Else a patch has set its own meanwhile.
+                del state["forward"]
+                if before is not None:
+                    state["forward"] = before

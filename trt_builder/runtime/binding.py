@@ -6,32 +6,42 @@ from torch import nn
 from ..families.family import Family
 from ..host import Host
 from .layout import Layout
-from .patches import find_patch
+from .patches import find_patches
+from .streaming import is_worth_streaming
 from .watch import Watch
+
+OFFLOADED = "the host moves or patches their weights at each use"
 
 
 class Binding:
     """Valid until `watch` sees a change."""
 
     def __init__(self, network: nn.Module, family: Family, host: Host, device: torch.device, layout: Layout) -> None:
-        self.patch = find_patch(network, host.package)
+        patches = find_patches(network, host.package)
+        self.patch = next(iter(patches.values()), None)
+        offloaded = {layer for layer in network.modules() if not _is_resident(layer, host, device)}
+        self.capturable = not offloaded and not patches
         self.kinds: dict[nn.Module, str] = {}
-        self.paths: dict[nn.Module, str] = {}
-        self.left_out = 0
-        """Blocks whose weights the host moves or casts at each use. They run in PyTorch."""
-        self.capturable = False
-        if self.patch is None:
-            resident = {layer for layer in network.modules() if _is_resident(layer, host, device)}
-            for path, block in family.find_blocks(network).items():
-                if all(layer in resident for _, layer in family.layers(block)):
-                    self.kinds[block], self.paths[block] = family.kind(block), path
-                else:
-                    self.left_out += 1
-            self.capturable = resident.issuperset(network.modules())
-            layout.arrange(resident)
+        self.streamed: dict[nn.Module, list[nn.Module]] = {}
+        """For some of those blocks, the layers to fetch at each use."""
+        self.left_out: list[str] = []
+        """For each block that runs in PyTorch, why."""
+        for block in family.find_blocks(network).values():
+            layers = [layer for _, layer in family.layers(block)]
+            absent = [layer for layer in layers if layer in offloaded]
+            if patch := next(filter(None, map(patches.get, layers)), None):
+                self.left_out.append(patch)
+            elif absent and not (host.fetch and all(map(host.altered, absent)) and is_worth_streaming(absent, layers)):
+                self.left_out.append(OFFLOADED)
+            else:
+                self.kinds[block] = family.kind(block)
+                self.streamed |= {block: absent} if absent else {}
+                layout.arrange(layer for layer in layers if layer not in offloaded)
         self.watch = Watch(network)
 
 
 def _is_resident(layer: nn.Module, host: Host, device: torch.device) -> bool:
-    weights = layer.parameters(recurse=False)
-    return not host.altered(layer) and all(type(w) is nn.Parameter and w.device == device for w in weights)
+    weights = [weight for weight in layer._parameters.values() if weight is not None]
+    return not weights or (
+        not host.altered(layer) and all(type(w) is nn.Parameter and w.device == device for w in weights)
+    )

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from ..profiles import PIXELS_PER_LATENT, CallShape
 
 
 @dataclass(frozen=True)
 class Call:
-    forward: Callable[[dict[str, Any]], Tensor]
+    forward: Callable[[dict[str, Any]], Any]
     """The host's own forward. It depends on nothing that varies but its argument, and may be called many times."""
     inputs: dict[str, Any]
-    """Tensors, or lists and dicts of them. "latent" and "prompt" are always there."""
+    """Tensors, or lists and dicts of them. "latent" is always there, and "prompt" unless `size` is given."""
     weights: Hashable = None
     """Differs whenever the host knows that the weights do."""
     prompt: Hashable = None
@@ -25,6 +25,14 @@ class Call:
     """The same for calls between which no weight is rewritten in place. None if that cannot be known."""
     guided: bool = False
     """Probably a CFG batch, in which nothing but the latent and the timestep acts before the first cross-attention."""
+    original: Callable[[], Any] | None = None
+    """The call as the host made it, where that has arguments which only a patch would read."""
+    patch: str | None = None
+    """Why only `original` gives the right result, as the end of a sentence. It is then called exactly once."""
+    size: CallShape | None = None
+    """For a network without a prompt. Those run once an image and take much memory, so they are never captured."""
+    miniature: dict[str, Any] | None = None
+    """Small inputs on which PyTorch's own error is measured, where the real ones would not fit in float32."""
 
     @property
     def device(self) -> Any:
@@ -32,6 +40,8 @@ class Call:
 
     @property
     def shape(self) -> CallShape:
+        if self.size:
+            return self.size
         batch, _, height, width = self.inputs["latent"].shape
         return CallShape(batch, width * PIXELS_PER_LATENT, height * PIXELS_PER_LATENT, self.inputs["prompt"].shape[1])
 
@@ -46,10 +56,17 @@ class Call:
         latent, timestep = self.inputs["latent"], self.inputs["timestep"].expand(len(self.inputs["latent"]))
         return torch.ne(*latent.chunk(2)).any() | torch.ne(*timestep.chunk(2)).any()
 
-    def in_pytorch(self) -> Tensor:
+    def in_pytorch(self) -> Any:
         return self.forward(fresh(self.inputs))
 
+    def as_given(self) -> Any:
+        return self.original() if self.original else self.in_pytorch()
 
-def fresh(inputs: dict[str, Any]) -> dict[str, Any]:
+
+def fresh(inputs: Any) -> Any:
     """The same tensors in new lists. Hosts empty the lists that they are given."""
     return tree_map(lambda leaf: leaf, inputs)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

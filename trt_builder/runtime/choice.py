@@ -7,7 +7,7 @@ import torch
 
 from .. import backends
 from ..backends.fused import check_precision
-from ..build.jobs import JOBS
+from ..build.jobs import JOBS, Job
 from ..build.request import Request, is_tunable
 from ..errors import NoEngineFits, TRTBuilderError
 from ..host import Architecture, Host
@@ -40,10 +40,19 @@ class Chooser:
     ) -> None:
         self.store, self.architecture, self.host, self.device = store, architecture, host, device
         check_precision(preferences.precision, device, architecture.dtype)
-        self._preferences = preferences
+        self.preferences = preferences
         self._engines: list[Manifest] | None = None
         self._chosen: dict[CallShape, Manifest | str] = {}
         self._verified: set[tuple[str, float]] = set()
+
+    def engines(self) -> list[Manifest]:
+        """For this model and precision, as the store had them when the image began."""
+        if self._engines is None:
+            self._engines = [engine for engine in self.store.engines() if self._is_for_this_model(engine.spec)]
+        return self._engines
+
+    def pending_build(self, call: CallShape) -> Job | None:
+        return next((job for job in JOBS.pending(self.store) if self._serves(job.request.spec, call)), None)
 
     def next_image(self) -> None:
         self._engines = None
@@ -57,7 +66,7 @@ class Chooser:
 
     def check_named_engine(self) -> None:
         """Refuse a name that cannot serve this model, now or once its build ends."""
-        name = self._preferences.engine
+        name = self.preferences.engine
         if name is None or any(job.name == name for job in JOBS.pending(self.store)):
             return
         engine = self.store.find(name)
@@ -65,29 +74,25 @@ class Chooser:
             problem = self.store.scan()[1].get(name, "There is no such engine.")
         elif engine.spec.architecture.id != self.architecture.id:
             problem = f"It was built for {engine.spec.architecture}, and this model is another {self.architecture}."
-        elif engine.spec.precision != self._preferences.precision:
-            problem = (
-                f"Its precision is {engine.spec.precision!r}, and the loader's is {self._preferences.precision!r}."
-            )
+        elif engine.spec.precision != self.preferences.precision:
+            problem = f"Its precision is {engine.spec.precision!r}, and the loader's is {self.preferences.precision!r}."
         else:
-            problem = self._mismatch(engine) or ""
+            problem = backends.mismatch(engine.spec, self.device) or ""
         if problem:
             raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} Set engine to 'auto', or pick another.")
 
     def _choose(self, call: CallShape) -> Manifest | str:
-        if self._engines is None:
-            self._engines = [e for e in self.store.engines() if self._is_for_this_model(e.spec)]
-        name, backend = self._preferences.engine, self._preferences.backend
+        name, backend = self.preferences.engine, self.preferences.backend
         allowed = [
             engine
-            for engine in self._engines
+            for engine in self.engines()
             if backend in (backends.AUTO, engine.spec.environment.backend)
             # What is built because the named engine does not fit must be used once it is there.
-            and (name in (None, engine.name) or self._preferences.when_no_engine_fits == BUILD)
+            and (name in (None, engine.name) or self.preferences.when_no_engine_fits == BUILD)
         ]
         problems = []
-        for engine in sorted((e for e in allowed if e.spec.profile.covers(call)), key=lambda e: self._rank(e, call)):
-            if problem := self._mismatch(engine) or self._damage(engine):
+        for engine in sorted((e for e in allowed if _takes(e.spec, call)), key=lambda e: self._rank(e, call)):
+            if problem := backends.mismatch(engine.spec, self.device) or self._damage(engine):
                 problems.append(f"{engine.name} cannot be used. {problem}")
                 continue
             self._improve(engine, call)
@@ -102,21 +107,14 @@ class Chooser:
     def _rank(self, engine: Manifest, call: CallShape) -> tuple[int | str, ...]:
         spec = engine.spec
         return (
-            engine.name != self._preferences.engine,
+            engine.name != self.preferences.engine,
             backends.NAMES.index(spec.environment.backend),
+            max(0, call.batch - spec.profile.largest_call.batch),
             not spec.is_exact(call),
             engine.speedup is None,
             spec.profile.pixels,
             engine.name,
         )
-
-    def _mismatch(self, engine: Manifest) -> str | None:
-        built_for = engine.spec.environment
-        try:
-            here = backends.environment(built_for.backend, self.device, self.architecture.dtype)
-        except TRTBuilderError as error:
-            return str(error)
-        return None if here == built_for else f"It was built with {built_for}, and this is {here}."
 
     def _damage(self, engine: Manifest) -> str | None:
         if (engine.name, engine.written) not in self._verified:
@@ -126,26 +124,26 @@ class Chooser:
         return None
 
     def _without_engine(self, call: CallShape, reason: str) -> str:
-        policy = self._preferences.when_no_engine_fits
-        job = next((job for job in JOBS.pending(self.store) if self._serves(job.request.spec, call)), None)
+        policy = self.preferences.when_no_engine_fits
+        job = self.pending_build(call)
         if policy == STOP:
             remedy = f"Wait for {job.name}, which is being built" if job else "Build one with Build TRT Engine"
             raise NoEngineFits(f"{reason} {remedy}, or change when_no_engine_fits.")
         if job:
             return f"{reason} {job.name} is being built in the background."
-        return f"{reason} {self._order(call, self._preferences.backend)}" if policy == BUILD else reason
+        return f"{reason} {self._order(call, self.preferences.backend)}" if policy == BUILD else reason
 
     def _serves(self, spec: Spec, call: CallShape) -> bool:
-        return self._is_for_this_model(spec) and spec.profile.covers(call)
+        return self._is_for_this_model(spec) and _takes(spec, call)
 
     def _is_for_this_model(self, spec: Spec) -> bool:
-        return spec.architecture.id == self.architecture.id and spec.precision == self._preferences.precision
+        return spec.architecture.id == self.architecture.id and spec.precision == self.preferences.precision
 
     def _improve(self, engine: Manifest, call: CallShape) -> None:
         """Tune an engine that is not yet tuned, and give a size that keeps coming its own plans."""
         if is_tunable(engine.spec) and needs_tuning(engine):
             JOBS.tune(self._request(engine.spec), self.host)
-        preferences = self._preferences
+        preferences = self.preferences
         if not engine.spec.is_exact(call) and preferences.when_no_engine_fits == BUILD and not preferences.engine:
             key = self.architecture.id, replace(call, tokens=0)
             _images_on_ranged_plans[key] += 1
@@ -160,7 +158,7 @@ class Chooser:
         except TRTBuilderError as error:
             return f"None can be built: {error}"
         exact = replace(call, tokens=profile.prompt_tokens.opt)
-        spec = Spec(self.architecture, profile, exact, environment, precision=self._preferences.precision)
+        spec = Spec(self.architecture, profile, exact, environment, precision=self.preferences.precision)
         if not profile.covers(call):
             return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."
         if failure := JOBS.failure(self._request(spec)):
@@ -171,3 +169,8 @@ class Chooser:
 
     def _request(self, spec: Spec) -> Request:
         return Request.of(spec, self.store, self.host, self.device)
+
+
+def _takes(spec: Spec, call: CallShape) -> bool:
+    """A batch that is too large runs in slices."""
+    return spec.profile.covers(replace(call, batch=1))

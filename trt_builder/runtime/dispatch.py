@@ -29,6 +29,11 @@ class Tally:
     ms: dict[str, float] = field(default_factory=dict)
     """By the timings in the manifest."""
 
+    def add(self, other: "Tally") -> None:
+        self.runs.update(other.runs)
+        for way, ms in other.ms.items():
+            self.ms[way] = self.ms.get(way, 0.0) + ms
+
 
 class Dispatch(Run):
     """Owns the kernels that it has used, so a CUDA graph that captured its work must keep it alive."""
@@ -42,7 +47,7 @@ class Dispatch(Run):
         fp8_copies: dict[Any, Tensor] | None = None,
     ) -> None:
         self._fp8_copies = {} if fp8_copies is None else fp8_copies
-        self._engine, self._family, self._kinds = engine, family, kinds
+        self._engine, self.family, self.kinds, self.host = engine, family, kinds, host
         self._attention = attention_ways(host)
         self._kernels: dict[tuple[str, Shapes], Kernel] = {}
         rules = {block: family.rule(block) for block in kinds}
@@ -55,15 +60,25 @@ class Dispatch(Run):
         """Call the host's `forward` with our blocks attached."""
         self._kept, self.tally, self.halves_equal = kept, Tally(), halves_equal
         try:
-            with attached(self, self._family, self._kinds):
+            with attached(self, self.family, self.kinds):
                 return forward()
         finally:
             self._kept, self._time = Kept(None), None
 
+    def alone(self, function: Callable[..., Tensors], block: nn.Module, *inputs: Tensor) -> Tensors:
+        """Run one piece, and keep nothing for the next."""
+        self._kept, self.tally = Kept(None), Tally()
+        return function(self, block, *inputs)
+
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
+        if share := self._share_of_batch(part, block, inputs):
+            slices = [part.slice(inputs, start, share) for start in range(0, len(inputs[0]), share)]
+            return tuple(map(torch.cat, zip(*(self.part(part, block, *some) for some in slices), strict=True)))
         choice = self._use(block, part.name, inputs)
         if choice is None or not _is_compiled(choice, inputs):
             return part.function(block, *inputs)
+        if len({len(tensor) for tensor in inputs[: part.batched]}) > 1:
+            raise RuntimeError(f"the inputs of {choice.block} differ in their batch")
         weight = next(block.parameters())
         if any(tensor.dtype != weight.dtype or tensor.device != weight.device for tensor in inputs):
             raise RuntimeError(f"the inputs of {choice.block} differ from its weights in dtype or device")
@@ -78,7 +93,7 @@ class Dispatch(Run):
         return tuple(self._kernels[key](operands))
 
     def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
-        choice = self._engine.choice(self._kinds[block], part.name, shapes_of(inputs))
+        choice = self._engine.choice(self.kinds[block], part.name, shapes_of(inputs))
         return choice is not None and choice.plan is not None
 
     def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -97,8 +112,19 @@ class Dispatch(Run):
             self._time = embedding, self._project_time(embedding, self._kept)
         return self._time[1][layer]
 
+    def _share_of_batch(self, part: Part, block: nn.Module, inputs: Sequence[Tensor]) -> int | None:
+        """For a batch that is larger than the engine's, how much of it to run at a time."""
+        for share in range(len(inputs[0]), 0, -1):
+            some = inputs if share == len(inputs[0]) else part.slice(inputs, 0, share)
+            if choice := self._engine.choice(self.kinds[block], part.name, shapes_of(some)):
+                if some is inputs:
+                    return None
+                if _is_compiled(choice, some):
+                    return share
+        return None
+
     def _use(self, block: nn.Module, part: str, inputs: Sequence[Tensor]) -> Choice | None:
-        kind = self._kinds[block]
+        kind = self.kinds[block]
         choice = self._engine.choice(kind, part, shapes_of(inputs))
         way = choice.way if choice and _is_compiled(choice, inputs) else PYTORCH
         ms = choice.timings.get(choice.way, 0.0) if choice else self._engine.typical_ms(kind, part)

@@ -15,6 +15,9 @@ from torch import Tensor
 
 from .driver import trim_graph_memory
 
+LOCK = threading.RLock()
+"""Held for each network call: all networks share the graphs' memory and the loaded plans."""
+
 
 class _Lane:
     def __init__(self, device: torch.device) -> None:

@@ -10,19 +10,31 @@ from torch import nn
 from .watch import METHODS
 
 
-def find_patch(network: nn.Module, package: str) -> str | None:
-    """Describe the first patch found. Such code may depend on the step, so it can be neither skipped nor repeated."""
+def find_patches(network: nn.Module, package: str) -> dict[nn.Module, str]:
+    """Describe each layer's patch. Such code may depend on the step, so it can be neither skipped nor repeated."""
+    layers = dict(network.named_modules())
     if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
-        return "a global forward hook is set"
-    for kind in {type(layer) for layer in network.modules()}:
-        methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
-        if stranger := next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None):
-            return f"{kind.__name__} runs code from {stranger}"
-    for path, layer in network.named_modules():
+        return dict.fromkeys(layers.values(), "a global forward hook is set")
+    by_class = {kind: _patch_of_class(kind, package) for kind in set(map(type, layers.values()))}
+    patches = {}
+    for path, layer in layers.items():
         # What is set on the network itself wraps the call from outside, and runs as ever.
-        if path and (patch := patch_on(layer, package)):
-            return f"{path} {patch}"
-    return None
+        own = patch_on(layer, package) if path else None
+        if patch := by_class[type(layer)] or (own and f"{path} {own}"):
+            patches[layer] = patch
+    return patches
+
+
+def find_patch(network: nn.Module, package: str) -> str | None:
+    """The first patch anywhere, on the network itself too."""
+    own = patch_on(network, package)
+    return f"{type(network).__name__} {own}" if own else next(iter(find_patches(network, package).values()), None)
+
+
+def _patch_of_class(kind: type, package: str) -> str | None:
+    methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
+    stranger = next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None)
+    return stranger and f"{kind.__name__} runs code from {stranger}"
 
 
 def foreign_origin(code: Any, package: str) -> str | None:

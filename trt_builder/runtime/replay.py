@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from .call import Call, fresh
+from .call import Call, fresh, tensors_in
 from .dispatch import Dispatch
 from .graphs import Later, capture, give_back_memory, own_stream
 from .kept import Kept
 
 
-def run_directly(dispatch: Dispatch, call: Call) -> Tensor:
+def run_directly(dispatch: Dispatch, call: Call) -> Any:
     with own_stream(call.device):
         return dispatch.run(call.in_pytorch, Kept(None))
 
@@ -27,29 +27,28 @@ class Replay:
 
     def __init__(self, dispatch: Dispatch, call: Call, halves_equal: bool = False) -> None:
         inputs = tree_map_only(Tensor, torch.clone, call.inputs)
-        self._inputs, self._prompt, self._halves_equal = _tensors(inputs), inputs["prompt"], halves_equal
+        self._inputs, self._prompt, self._halves_equal = tensors_in(inputs), inputs["prompt"], halves_equal
         self._kept = kept = Kept(self._prompt)
         self._forward = forward = functools.partial(_forward, dispatch, call.forward, inputs, kept, halves_equal)
         with own_stream(call.device):
             warm = forward()
-        self._output = output = torch.empty_like(warm, memory_format=torch.contiguous_format)
+        self._output = output = tree_map_only(Tensor, torch.empty_like, warm)
         del warm
         give_back_memory(call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
         self._refresh_weights = capture(kept.refresh_weights, call.device)
         self._refresh = capture(kept.refresh, call.device)
-        self._step = capture(lambda: output.copy_(forward()), call.device)
+        self._step = capture(lambda: _copy(tensors_in(output), tensors_in(forward())), call.device)
         self._steady: Hashable = None
         self._kept_for: Hashable = None
         self._mistrusted: Hashable = None
 
-    def __call__(self, call: Call) -> Tensor | None:
+    def __call__(self, call: Call) -> Any:
         """The result lies in a buffer that the next call overwrites. None if the halves were wrongly held equal."""
         probably_same = call.prompt is not None and call.prompt == self._kept_for and call.prompt != self._mistrusted
         doubts = [(call.inputs["prompt"] != self._prompt).any()] if probably_same else []
         doubts += [call.halves_differ()] if self._halves_equal else []
         wrong = Later(functools.reduce(torch.logical_or, doubts)) if doubts else None
-        for buffer, tensor in zip(self._inputs, _tensors(call.inputs), strict=True):
-            buffer.copy_(tensor)
+        _copy(self._inputs, tensors_in(call.inputs))
         if call.steady is None or call.steady != self._steady:
             self._refresh_weights()
         if not probably_same:
@@ -67,10 +66,11 @@ class Replay:
 
 
 def _forward(
-    dispatch: Dispatch, forward: Callable[[Any], Tensor], inputs: dict[str, Any], kept: Kept, halves_equal: bool
-) -> Tensor:
+    dispatch: Dispatch, forward: Callable[[Any], Any], inputs: dict[str, Any], kept: Kept, halves_equal: bool
+) -> Any:
     return dispatch.run(lambda: forward(fresh(inputs)), kept, halves_equal)
 
 
-def _tensors(inputs: dict[str, Any]) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)]
+def _copy(buffers: list[Tensor], tensors: list[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        buffer.copy_(tensor)

@@ -23,6 +23,7 @@ class Report:
     """Of each tuned engine, as the tuner measured it."""
     notes: list[str] = field(default_factory=list)
     ms: dict[str, float] = field(default_factory=dict)
+    controlnets: list["Report"] = field(default_factory=list)
 
     @property
     def tensorrt_share(self) -> float:
@@ -52,7 +53,9 @@ class Report:
         if self.engines:
             lines.append(f"{self.tensorrt_share:.0%} of the blocks' time was in TensorRT.")
         lines += [f"PyTorch: {_calls(count)}. {reason}" for reason, count in self.pytorch.items()]
-        return "\n".join(lines + self.notes) or "Nothing has run yet."
+        lines += self.notes
+        lines += [f"ControlNet: {report}".replace("\n", " ") for report in self.controlnets]
+        return "\n".join(lines) or "Nothing has run yet."
 
 
 def _calls(count: int) -> str:

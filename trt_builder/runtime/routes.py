@@ -4,23 +4,26 @@ import functools
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import accuracy
-from ..errors import EngineError, summary
+from ..errors import EngineError, is_out_of_memory, summary
 from ..families.family import Family
 from ..host import Host
 from ..store import Manifest
-from .binding import Binding
-from .call import Call
+from .binding import OFFLOADED, Binding
+from .call import Call, tensors_in
 from .dispatch import Dispatch
 from .engine import Engine
 from .graphs import own_stream
+from .pieces import Pieces
 from .replay import Replay, run_directly
 from .report import Report
 
 MAX_ROUTES = 6
+MAX_ENGINES_IN_PIECES = 2
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +33,6 @@ class _Route:
     dispatch: Dispatch
     replay: Replay | None
     last_image: Report
-    unknown: int
-    """How many blocks are of kinds that the engine was not built for."""
 
 
 class Routes:
@@ -42,22 +43,27 @@ class Routes:
         self.refused: dict[tuple[float, Hashable], str] = {}
         """Why an engine, known by when it was written, is not to be used with some weights."""
         self._routes: dict[Hashable, _Route] = {}
+        self._pieces: dict[Hashable, Pieces] = {}
         self._checked: set[Hashable] = set()
         self._unequal: set[Hashable] = set()
         """The keys of calls that looked like CFG batches, and whose halves differed."""
         self._fp8_copies: dict[nn.Module, Tensor] = {}
 
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self._routes or self._pieces)
+
     def obstacle(self, manifest: Manifest, engine: Engine, call: Call) -> str | None:
         binding = self.binding
-        if binding.patch:
-            return f"The network is patched: {binding.patch}."
         if not binding.kinds:
-            return "The host has none of the network's blocks ready on the card."
+            return f"No block can run on plans: {next(iter(binding.left_out), 'the network has none')}."
         if engine.kinds.isdisjoint(binding.kinds.values()):
             return f"The settings of every block differ from those that {manifest.name} was built for."
+        if call.size and not binding.capturable:
+            return f"The network is not as it was loaded: {binding.patch or OFFLOADED}."
         return self.refused.get((manifest.written, call.weights))
 
-    def run(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> Tensor:
+    def run(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> Any:
         """Raises EngineError if the first call of a shape, or with new weights, is not accurate."""
         key = manifest.name, manifest.written, call.key, call.guided
         expected = None
@@ -75,39 +81,77 @@ class Routes:
             elif len(self._routes) < MAX_ROUTES:
                 self._routes[key] = route
         if expected is not None:
-            truth = functools.partial(accuracy.in_float32, call.forward, call.inputs)
-            verdict = accuracy.check_call(output, expected, truth, accuracy.limit_for(manifest.spec.precision))
-            if not verdict.passed:
-                raise EngineError(f"With these weights it gave {verdict}.")
+            _check(call, output, expected, accuracy.limit_for(manifest.spec.precision))
             self._checked.add((key, call.weights))
         report.add(manifest, route.dispatch.tally, route.replay is not None)
-        if self.binding.left_out:
-            report.note(f"{self.binding.left_out} blocks ran in PyTorch: the host moves their weights at each use.")
-        if route.unknown:
-            report.note(f"{route.unknown} blocks ran in PyTorch: their settings differ from those of the engine.")
+        self._note_blocks_in_pytorch(engine, report)
         return output
+
+    def run_in_pieces(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> tuple[Any, bool]:
+        """The result, and whether the memory sufficed. Only the host's own errors are raised."""
+        key, limit = (manifest.name, manifest.written), accuracy.limit_for(manifest.spec.precision)
+        pieces = self._pieces.pop(key, None) or Pieces(self._dispatch(engine), self.binding.streamed, limit)
+        self._pieces[key] = pieces
+        if len(self._pieces) > MAX_ENGINES_IN_PIECES:
+            del self._pieces[next(iter(self._pieces))]
+        output = pieces.run(call.as_given, call.weights)
+        if pieces.tally.runs:
+            report.add(manifest, pieces.tally, replayed=False)
+        else:
+            report.pytorch["No block ran on the engine."] += 1
+        if patch := call.patch or self.binding.patch:
+            report.note(f"Python ran between the blocks, because {patch}.")
+        for note in sorted(pieces.notes):
+            report.note(note)
+        self._note_blocks_in_pytorch(engine, report)
+        return output, not pieces.out_of_memory
 
     def free(self) -> None:
         self._routes.clear()
+        self._pieces.clear()
         self._fp8_copies.clear()
+
+    def _dispatch(self, engine: Engine) -> Dispatch:
+        kinds = {block: kind for block, kind in self.binding.kinds.items() if kind in engine.kinds}
+        return Dispatch(engine, self._family, kinds, self._host, self._fp8_copies)
+
+    def _unknown_blocks(self, engine: Engine) -> int:
+        """The first and last layers do not count: some engines have no choices for them."""
+        return sum(kind not in engine.kinds and bool(self._family.block(b)) for b, kind in self.binding.kinds.items())
+
+    def _note_blocks_in_pytorch(self, engine: Engine, report: Report) -> None:
+        if left_out := self.binding.left_out:
+            report.note(f"{len(left_out)} blocks ran in PyTorch: {left_out[0]}.")
+        if unknown := self._unknown_blocks(engine):
+            report.note(f"{unknown} blocks ran in PyTorch: their settings differ from those of the engine.")
 
     def _open(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> _Route:
         oldest = next(iter(self._routes), None)
         # An image with more shapes than routes would otherwise capture anew at every call.
         if len(self._routes) >= MAX_ROUTES and self._routes[oldest].last_image is not report:
             del self._routes[oldest]
-        kinds = {block: kind for block, kind in self.binding.kinds.items() if kind in engine.kinds}
-        # Engines from before the last layers had plans lack that kind, which is no news to the user.
-        unknown = sum(block not in kinds for block in self.binding.kinds if self._family.block(block))
-        dispatch, replay = Dispatch(engine, self._family, kinds, self._host, self._fp8_copies), None
-        if self.binding.capturable and len(self._routes) < MAX_ROUTES:
+        dispatch, replay = self._dispatch(engine), None
+        if not call.size and len(self._routes) < MAX_ROUTES:
             try:
-                replay = Replay(dispatch, call, not unknown and self._shares_halves(manifest, call))
+                replay = Replay(dispatch, call, self._shares_halves(manifest, engine, call))
             except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 log.debug("Capture failed", exc_info=True)
                 report.note(f"The call runs without a CUDA graph ({summary(error)}).")
-        return _Route(dispatch, replay, report, unknown)
+        return _Route(dispatch, replay, report)
 
-    def _shares_halves(self, manifest: Manifest, call: Call) -> bool:
+    def _shares_halves(self, manifest: Manifest, engine: Engine, call: Call) -> bool:
         possible = call.guided and manifest.shares_halves and manifest.spec.is_exact(call.shape)
-        return possible and call.key not in self._unequal and not call.halves_differ()
+        return possible and not (self._unknown_blocks(engine) or call.key in self._unequal or call.halves_differ())
+
+
+def _check(call: Call, output: Any, expected: Any, limit: float) -> None:
+    truth = functools.cache(lambda: tensors_in(accuracy.in_float32(call.forward, call.inputs)))
+    for index, (ours, theirs) in enumerate(zip(tensors_in(output), tensors_in(expected), strict=True)):
+        if call.miniature:
+            verdict = accuracy.check_by_miniature(ours, theirs, call.forward, call.miniature, limit)
+        else:
+            verdict = accuracy.check_call(ours, theirs, functools.partial(lambda at: truth()[at], index), limit)
+        if not verdict.passed:
+            raise EngineError(f"With these weights it gave {verdict}.")

@@ -6,6 +6,9 @@ from torch import Tensor, nn
 
 METHODS = ("forward", "_forward", "_conv_forward", "__call__")
 
+# Torch's own tables that a forward never reads. Comparing their contents would double the time of a look.
+_IDLE = vars(nn.Module()).keys() - {"_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+
 
 class Watch:
     """Remembers every attribute of every layer, and where each weight lies. It holds no weight alive."""
@@ -40,6 +43,8 @@ class Watch:
 def _remember(name: str, value: Any) -> Any:
     if name == "_parameters" and value:
         return value  # A copy would keep replaced weights alive. `_look` sees those.
+    if name in _IDLE:
+        return value
     if isinstance(value, dict):
         return dict(value)
     return value.copy() if isinstance(value, list | set) else value

@@ -1,4 +1,4 @@
-"""ComfyUI's UNet without weights, for the build process."""
+"""ComfyUI's UNet or VAE without weights, for the build process."""
 
 import importlib
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...families.ldm_vae import LDM_VAE
 from ...host import Architecture, Host
 from ...profiles import PIXELS_PER_LATENT, CallShape
 
@@ -31,24 +32,33 @@ class Blueprint:
 
     @staticmethod
     def network(architecture: Architecture) -> nn.Module:
+        from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
         from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
         from comfy.ops import disable_weight_init
 
         dtype = getattr(torch, architecture.dtype)
-        network = UNetModel(**architecture.config, dtype=dtype, device="meta", operations=disable_weight_init)
+        if architecture.family == LDM_VAE.name:
+            config = dict(architecture.config)
+            with torch.device("meta"):
+                network = {"decoder": Decoder, "encoder": Encoder}[config.pop("half")](**config).to(dtype)
+        else:
+            network = UNetModel(**architecture.config, dtype=dtype, device="meta", operations=disable_weight_init)
         return network.eval().requires_grad_(False)
 
     @staticmethod
     def can_share_halves(network: Any) -> bool:
-        return network.num_classes is None
+        return getattr(network, "num_classes", True) is None
 
     @staticmethod
     def call(network: Any, architecture: Architecture, shape: CallShape) -> Any:
         config = architecture.config
 
         def empty(*size: int) -> Tensor:
-            return torch.empty(shape.batch, *size, dtype=network.dtype, device="meta")
+            return torch.empty(shape.batch, *size, dtype=getattr(torch, architecture.dtype), device="meta")
 
+        if architecture.family == LDM_VAE.name:
+            cell = PIXELS_PER_LATENT if config["half"] == "decoder" else 1
+            return network(empty(network.conv_in.in_channels, shape.height // cell, shape.width // cell))
         label = None
         if network.num_classes is not None:
             label = empty().long() if isinstance(network.num_classes, int) else empty(config["adm_in_channels"])

@@ -36,11 +36,12 @@ def build_engine(
     without_tensorrt = backend == backends.AUTO and device.type == "cuda" and backends.tensorrt_problem()
     job.listen(node_id, lambda job: running.show(node_id, f"{job} {without_tensorrt or ''}".strip()))
     if wait:
-        _wait(job)
+        wait_for(job)
     return job
 
 
-def _wait(job: Job) -> None:
+def wait_for(job: Job) -> None:
+    """With a progress bar. ComfyUI's Cancel ends the job."""
     import comfy.model_management
     import comfy.utils
 

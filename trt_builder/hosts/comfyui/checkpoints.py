@@ -35,14 +35,53 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def empty_unet(config: dict[str, Any]) -> torch.nn.Module:
-    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+def _operations() -> type:
     from comfy.ops import disable_weight_init
 
     class Operations(disable_weight_init):
         Linear = torch.nn.Linear  # Under dynamic VRAM, the host's own has no weights until a file is loaded.
 
-    return UNetModel(**config, dtype=torch.float16, device="meta", operations=Operations)
+    return Operations
+
+
+def empty_unet(config: dict[str, Any]) -> torch.nn.Module:
+    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+
+    return UNetModel(**config, dtype=torch.float16, device="meta", operations=_operations())
+
+
+def empty_controlnet(config: dict[str, Any]) -> torch.nn.Module:
+    """For the UNet of `config`."""
+    from comfy.cldm.cldm import ControlNet
+
+    return ControlNet(**config, hint_channels=3, dtype=torch.float16, device="meta", operations=_operations())
+
+
+def controlnet_weights(config: dict[str, Any], device: torch.device, seed: int) -> dict[str, torch.Tensor]:
+    weights = seed_weights(empty_controlnet(config), device, seed).state_dict()
+    return {name: weight.cpu() for name, weight in weights.items()}
+
+
+def lora_weights(network: torch.nn.Module, seed: int, strength: float = 0.2) -> dict[str, torch.Tensor]:
+    """A LoCon of rank 4 for every linear and convolutional layer of a UNet's blocks."""
+    tensors, cpu = {}, torch.device("cpu")
+    for name, weight in network.named_parameters():
+        if "_blocks." in name and weight.ndim > 1:
+            key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            down = seeded_tensor((4, *weight.shape[1:]), torch.float32, cpu, seed) * weight[0].numel() ** -0.5
+            up = seeded_tensor((len(weight), 4, *[1] * (weight.ndim - 2)), torch.float32, cpu, seed + 1) * strength
+            tensors |= {f"{key}.lora_down.weight": down, f"{key}.lora_up.weight": up}
+    return tensors
+
+
+def seeded_vae() -> Any:
+    """The VAE of SD 1.x and SDXL, as Load VAE gives it."""
+    from comfy.ldm.models.autoencoder import AutoencoderKL
+    from comfy.sd import VAE
+
+    config = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
+    config |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
+    return VAE(sd=seed_weights(AutoencoderKL(ddconfig=config, embed_dim=4), torch.device("cpu")).state_dict())
 
 
 def write_checkpoint(path: Path, config: dict[str, Any], device: torch.device, seed: int = 0) -> None:

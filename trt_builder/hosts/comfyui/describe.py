@@ -4,6 +4,7 @@ from typing import Any
 
 from ...errors import UnsupportedModel
 from ...families.ldm_unet import LDM_UNET
+from ...families.ldm_vae import LDM_VAE
 from ...host import Architecture
 from ..config import DTYPES, dtype_name, plain_config
 
@@ -39,3 +40,26 @@ def describe(patcher: Any) -> Architecture:
     return Architecture(
         "comfyui", LDM_UNET.name, label, dtype, plain_config(config.unet_config, UNetModel, _IRRELEVANT)
     )
+
+
+def describe_vae(vae: Any) -> dict[str, Architecture]:
+    """Its "decoder" and its "encoder"."""
+    from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
+
+    vae.throw_exception_if_invalid()
+    model = vae.first_stage_model
+    decoder: Any = getattr(model, "decoder", None)
+    encoder: Any = getattr(model, "encoder", None)
+    if type(decoder) is not Decoder or type(encoder) is not Encoder or decoder.conv_in.weight.ndim != 4:
+        raise UnsupportedModel(
+            f"This VAE ({type(model).__name__}) is not supported. Engines are for the image VAEs of SD 1.x, SD 2.x "
+            "and SDXL, and others of their layout. Connect it to the decoder directly."
+        )
+    shared = {"z_channels": decoder.conv_in.in_channels, "in_channels": encoder.in_channels}
+    shared |= {"out_ch": decoder.conv_out.out_channels, "resolution": 256, "attn_resolutions": []}
+    architectures = {}
+    for name, half, levels in (("decoder", decoder, decoder.up), ("encoder", encoder, encoder.down)):
+        multipliers = [level.block[-1].out_channels // half.ch for level in levels]
+        config = shared | {"half": name, "ch": half.ch, "ch_mult": multipliers, "num_res_blocks": half.num_res_blocks}
+        architectures[name] = Architecture("comfyui", LDM_VAE.name, f"VAE {name}", dtype_name(vae.vae_dtype), config)
+    return architectures

@@ -20,7 +20,7 @@ def resident_clone(patcher: Any) -> tuple[Any, str | None]:
     if not is_dynamic(patcher):
         return patcher.clone(), None
     try:
-        problem = _why_not(patcher)
+        problem = _patch_that_would_be_lost(patcher) or _load_again(patcher) or _layer_difference(patcher)
     except Exception as error:  # The loader that made this model may be anyone's.
         problem = f"it could not be loaded a second time ({summary(error)})"
     if problem:
@@ -37,14 +37,17 @@ def is_dynamic(patcher: Any) -> bool:
     return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
 
 
-def _why_not(patcher: Any) -> str | None:
-    if patch := find_patch(patcher.model.diffusion_model, "comfy"):
+def _patch_that_would_be_lost(patcher: Any) -> str | None:
+    own = patch_on(patcher.model, "comfy")
+    if patch := f"the model {own}" if own else find_patch(patcher.model.diffusion_model, "comfy"):
         return f"a second copy would lack a patch ({patch})"
-    for owner in (patcher.model, patcher.model.diffusion_model):
-        if patch := patch_on(owner, "comfy"):
-            return f"a second copy would lack a patch ({type(owner).__name__} {patch})"
     if any(key.startswith("diffusion_model") for key in patcher.object_patches):
         return "a node has replaced a part of its network"
+    return None
+
+
+def _load_again(patcher: Any) -> str | None:
+    """Make the second copy, once for each model, or say how it differs."""
     if patcher.model not in _copies:
         root = patcher
         while root.parent is not None and root.parent.model is patcher.model:
@@ -54,10 +57,11 @@ def _why_not(patcher: Any) -> str | None:
         if difference := _weight_difference(patcher, base):
             return difference
         _copies[patcher.model] = base
-    return _layer_difference(patcher.model.diffusion_model, _copies[patcher.model].model.diffusion_model)
+    return None
 
 
-def _layer_difference(source: Any, copy: Any) -> str | None:
+def _layer_difference(patcher: Any) -> str | None:
+    source, copy = patcher.model.diffusion_model, _copies[patcher.model].model.diffusion_model
     ours, theirs = (
         {path: (type(layer), LDM_UNET.settings_of(layer)) for path, layer in network.named_modules()}
         for network in (source, copy)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...host import Host
-from ...store import Store
+from ...store import Manifest, Store
 
 STATUS_EVENT = "trt_builder.status"
 
@@ -26,14 +26,18 @@ def store() -> Store:
     return Store.default(Path(folder_paths.models_dir, "tensorrt"))
 
 
+def is_for_a_unet(engine: Manifest) -> bool:
+    return engine.spec.architecture.family == "ldm-unet"
+
+
 def host() -> Host:
     from comfy.ldm.modules import attention
 
     name = getattr(attention.optimized_attention, "__name__", "").removeprefix("attention_")
     # Its other attentions either are PyTorch's, which the tuner tries anyway, or save memory at a cost in speed.
     if name in ("xformers", "sage", "flash"):
-        return Host("comfy", _is_busy, _alteration, attention.optimized_attention, {"attention": name})
-    return Host("comfy", _is_busy, _alteration)
+        return Host("comfy", _is_busy, _alteration, attention.optimized_attention, {"attention": name}, _fetch)
+    return Host("comfy", _is_busy, _alteration, fetch=_fetch)
 
 
 def show(node_id: str | None, text: str) -> None:
@@ -46,6 +50,13 @@ def show(node_id: str | None, text: str) -> None:
 
 def _is_busy() -> bool:
     return bool(sampling or (server() and server().prompt_queue.get_tasks_remaining()))
+
+
+def _fetch(layer: Any, like: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    from comfy.ops import cast_bias_weight
+
+    weight, bias = cast_bias_weight(layer, like)
+    return {"weight": weight, "bias": bias}, {"comfy_cast_weights": False, "weight_function": [], "bias_function": []}
 
 
 def _alteration(layer: Any) -> bool:

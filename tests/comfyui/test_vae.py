@@ -1,0 +1,90 @@
+"""The full-size VAE, on small images."""
+
+import copy
+
+import pytest
+import torch
+from machine import ON_GPU, assert_ran_on_plans, finish_builds
+from workflow import CPU, node
+
+from trt_builder.accuracy import relative_error
+from trt_builder.build.jobs import JOBS
+from trt_builder.errors import UnsupportedModel
+from trt_builder.hosts.comfyui import checkpoints, running
+from trt_builder.seeded import seeded_tensor
+
+# ComfyUI runs a VAE in bfloat16 on a GPU, where PyTorch's own error is about 0.015.
+TOLERANCE = 0.05 if ON_GPU else 1e-4
+LATENT = seeded_tensor((2, 4, 4, 6), torch.float32, CPU)
+
+
+@pytest.fixture(scope="module")
+def vae():
+    with torch.inference_mode():
+        return checkpoints.seeded_vae()
+
+
+def on_engines(vae, **inputs):
+    return node("TensorRTVAELoader").load(vae, node_id="9", **inputs)[0]
+
+
+def report(vae, half):
+    return vae.trt_builder_halves[half].accelerator.report
+
+
+def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae):
+    fast, expected = on_engines(vae), vae.decode(LATENT)
+    assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
+    assert "is being built in the background" in running.statuses["9"]
+    finish_builds()
+    assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
+    assert_ran_on_plans(report(fast, "decoder"))
+    assert running.statuses["9"].startswith("Engine vaedecoder-48x32-") and report(fast, "decoder").plan_runs == 2 * 19
+    assert torch.equal(vae.decode(LATENT), expected), "the VAE that went in has changed"
+    assert fast.get_sd().keys() == vae.get_sd().keys()
+    assert "vae" not in str(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
+
+
+def test_encoding_waits_for_its_engine_on_request(vae):
+    image, fast = seeded_tensor((1, 35, 50, 3), torch.float32, CPU).sigmoid(), on_engines(vae, wait=True)
+    assert relative_error(fast.encode(image), vae.encode(image)) < TOLERANCE
+    assert_ran_on_plans(report(fast, "encoder"))
+
+
+def test_tiles_order_no_engines(vae, shared_store):
+    fast, tiles = on_engines(vae), {"tile_x": 4, "tile_y": 4, "overlap": 1}
+    latent = LATENT[:1, :, :3, :5]
+    assert relative_error(fast.decode_tiled(latent, **tiles), vae.decode_tiled(latent, **tiles)) < TOLERANCE
+    assert not JOBS.pending(shared_store)
+
+
+def test_a_wrong_engine_is_set_aside(vae, monkeypatch):
+    from trt_builder.runtime.dispatch import Dispatch
+
+    fast, part = on_engines(vae, wait=True), Dispatch.part
+    monkeypatch.setattr(Dispatch, "part", lambda *arguments: tuple(x * 1.3 for x in part(*arguments)))
+    assert relative_error(fast.decode(LATENT), vae.decode(LATENT)) < TOLERANCE
+    assert "was set aside" in running.statuses["9"] and not report(fast, "decoder").engines
+
+
+def test_seamless_tiling_is_honoured():
+    plain = checkpoints.seeded_vae()
+    fast = on_engines(plain, wait=True)
+    before = fast.decode(LATENT)
+    for model in (plain, fast):
+        for layer in model.first_stage_model.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.padding_mode = "circular"
+    tiled = fast.decode(LATENT)
+    assert relative_error(tiled, plain.decode(LATENT)) < TOLERANCE < relative_error(tiled, before)
+    if not ON_GPU:
+        assert type(copy.deepcopy(fast)) is type(plain)
+
+
+def test_another_kind_of_vae_is_refused_by_name(vae):
+    from comfy.taesd.taesd import TAESD
+
+    other = copy.copy(vae)
+    other.first_stage_model = TAESD()
+    with pytest.raises(UnsupportedModel, match="TAESD"):
+        on_engines(other)

@@ -1,0 +1,144 @@
+"""The panel and the templates, in headless Chromium on ComfyUI's real front end."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from comfy_server import PACK_NAME, serve, workflow
+from machine import wait_until
+from workflow import write_small
+
+from trt_builder.hosts.comfyui.headless import PACK
+
+TEMPLATES = sorted((PACK / "workflows").glob("*.json"))
+MODEL_FOLDERS = {"CheckpointLoaderSimple": "checkpoints", "LoraLoader": "loras", "ControlNetLoader": "controlnet"}
+MARKUP = "<img src=x onerror=window.injected=1>"
+LOADERS_LIST = "app.graph.nodes.find(n => n.type == 'TensorRTUNetLoader').widgets[0].options.values"
+
+
+def read(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    return found or pytest.skip("CHROMIUM IS ABSENT, so the panel and the templates were not tested.")
+
+
+@pytest.fixture(scope="module")
+def server(comfyui_root, chromium, tmp_path_factory):
+    base = tmp_path_factory.mktemp("browser")
+    for node in (node for path in TEMPLATES for node in read(path)["nodes"]):
+        if folder := "input" if node["type"] == "LoadImage" else MODEL_FOLDERS.get(node["type"]):
+            empty = base / ("" if folder == "input" else "models") / folder / node["widgets_values"][0]
+            empty.parent.mkdir(parents=True, exist_ok=True)
+            empty.touch()
+    with serve(comfyui_root, base, write_small(base / "small.safetensors"), with_pack=True) as server:
+        server.ask("/settings", {"Comfy.TutorialCompleted": True})
+        yield server
+
+
+@pytest.fixture(scope="module")
+def page(server, chromium):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-gpu", "--disable-quic"]
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        page.set_viewport_size({"width": 1500, "height": 860})
+        page.set_default_timeout(240_000)
+        page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        page.goto(server.url)
+        page.wait_for_function("window.app?.vueAppReady && app.graph.nodes.length > 0")
+        page.get_by_role("button", name="TRT Builder's jobs and engines").click()
+        yield page
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("TEST_SCREENSHOTS"):
+        page.wait_for_timeout(1000)
+        page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+def as_prompt(page, graph):
+    page.evaluate("graph => app.loadGraphData(graph)", graph)
+    return page.evaluate("async () => (await app.graphToPrompt()).output")
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_template_opens_and_validates(server, page, path):
+    assert path.stem in server.ask("/workflow_templates")[PACK_NAME]
+    template = read(path)
+    prompt = as_prompt(page, template)
+    screenshot(page, path.stem)
+    for node in template["nodes"]:
+        inputs = prompt[str(node["id"])]["inputs"].values()
+        assert sum(isinstance(value, list) for value in inputs) == len(node["inputs"]), f"a link of {node['type']}"
+        if node["type"].startswith(("TensorRT", "BuildTRT")):
+            assert [value for value in inputs if not isinstance(value, list)] == node["widgets_values"]
+    answer = server.ask("/prompt", {"prompt": prompt})
+    assert not answer["node_errors"]
+    server.result(answer["prompt_id"])  # It ends at the first model, whose file is empty.
+
+
+def test_a_workflow_saved_without_precision_opens_with_its_default(page):
+    saved = read(PACK / "workflows" / "text_to_image.json")
+    ours = [node for node in saved["nodes"] if node["type"] in ("BuildTRTEngine", "TensorRTUNetLoader")]
+    for node in ours:
+        node["widgets_values"].pop()
+    prompt = as_prompt(page, saved)
+    assert [prompt[str(node["id"])]["inputs"]["precision"] for node in ours] == ["default", "default"]
+
+
+def test_building_cancelling_rebuilding_and_deleting_from_the_panel(server, page):
+    as_prompt(page, read(PACK / "workflows" / "text_to_image.json"))
+    assert page.evaluate(LOADERS_LIST) == ["auto"]
+    for side in (64, 72):
+        server.result(server.queue(workflow(side, build={})))
+    kept, dropped = (page.locator(".trt-job", has_text=f"Build sd1-{side}x{side}") for side in (64, 72))
+    dropped.get_by_role("button", name="Cancel").click()
+    dropped.get_by_text("Cancelled").wait_for()
+    kept.get_by_text("Log").click()
+    kept.locator("pre", has_text="surveying the model").wait_for()
+    page.locator(".p-toast", has_text="is ready").wait_for()
+
+    engine = page.locator(".trt-engine", has_text="Suits this machine")
+    name, (manifest,) = engine.locator("h4").inner_text(), server.base.glob("models/tensorrt/engines/*/manifest.json")
+    assert all(fact in engine.inner_text() for fact in ("SD 1", "64 x 64 px", "MB", "not tuned", "error"))
+    assert name == manifest.parent.name and page.evaluate(LOADERS_LIST) == ["auto", name]
+
+    written = read(manifest)["written"]
+    engine.get_by_role("button", name="Rebuild").click()
+    kept.locator("progress").wait_for()
+    assert 0 <= kept.locator("progress").evaluate("bar => bar.value") < 1 and manifest.exists()
+    screenshot(page, "panel")
+    wait_until(lambda: read(manifest)["written"] > written, 240)
+
+    engine.get_by_role("button", name="Delete").click()
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    engine.wait_for(state="detached")
+    assert page.evaluate(LOADERS_LIST) == ["auto"] and not list(server.base.glob("models/tensorrt/plans/*"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no such name.")
+def test_a_damaged_engine_with_markup_in_its_name_is_shown_as_text_and_can_be_deleted(server, page):
+    folder = server.base / "models/tensorrt/engines" / MARKUP
+    folder.mkdir(parents=True)
+    (folder / "manifest.json").write_text("{")
+    engine = page.locator(".trt-engine", has_text="Cannot be used here")
+    assert engine.locator("h4").inner_text() == MARKUP and "damaged" in engine.inner_text()
+    assert not engine.get_by_role("button", name="Rebuild").is_visible()
+    engine.get_by_role("button", name="Delete").click()
+    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
+    engine.wait_for(state="detached")
+    assert not folder.exists() and page.evaluate("window.injected") is None
+
+
+@pytest.mark.parametrize("path", ["engines/..%2F..%2Fcheckpoints/delete", "engines/none/rebuild", "jobs/1/cancel"])
+def test_routes_take_ids_and_nothing_else(server, path):
+    with pytest.raises(AssertionError, match="There is no"):
+        server.ask(f"/trt_builder/{path}", {})
+    assert (server.base / "models/checkpoints/small.safetensors").exists()

@@ -1,0 +1,115 @@
+"""Running an image's ControlNets on the engine of its UNet. Their blocks are of the same kinds."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from ...runtime.accelerator import Accelerator
+from ...runtime.call import Call
+from ...runtime.choice import Chooser
+from ...runtime.patches import patch_on
+from ...runtime.report import Report
+from . import obstacles
+from .memory import release_on_detach
+from .twins import classic_clone
+
+_RENAMED = {"x": "latent", "timesteps": "timestep", "context": "prompt"}
+
+
+class ControlNets:
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
+        self._latest: dict[Any, _OnEngine | str] = {}
+        """By model, those of the last image."""
+
+    @contextmanager
+    def image(self, conds: dict[str, list[dict[str, Any]]], steady: object) -> Iterator[list[Report]]:
+        """Stands in for their models until the image ends. Gives a report for each model."""
+        before, self._latest, reports = self._latest, {}, []
+        with ExitStack() as stack:
+            for control in _controls(conds):
+                model = getattr(control, "control_model", None)
+                key = control if model is None else model
+                if key not in self._latest:
+                    ours = self._latest[key] = before.pop(key, None) or self._open(control)
+                    if isinstance(ours, _OnEngine):
+                        ours.steady = steady
+                        stack.enter_context(ours.accelerator.image())
+                    reports.append(Report(notes=[ours]) if isinstance(ours, str) else ours.accelerator.report)
+                if isinstance(ours := self._latest[key], _OnEngine) and _is_the_hosts_own(control):
+                    stack.enter_context(_replaced(control, control_model=ours, control_model_wrapped=ours.patcher))
+            for unused in before.values():
+                if isinstance(unused, _OnEngine):
+                    unused.accelerator.release()
+            self._latest = {key: ours for key, ours in self._latest.items() if isinstance(ours, _OnEngine)}
+            yield reports
+
+    def _open(self, control: Any) -> "_OnEngine | str":
+        if not _is_the_hosts_own(control):
+            return f"This {type(control).__name__} ran in PyTorch."
+        patcher = classic_clone(control.control_model_wrapped)
+        return f"PyTorch ran. {patcher}" if isinstance(patcher, str) else _OnEngine(patcher, self._chooser)
+
+
+class _OnEngine:
+    """Takes the place of the model in ComfyUI's `ControlNet`."""
+
+    def __init__(self, patcher: Any, chooser: Chooser) -> None:
+        self.patcher, self.accelerator = patcher, Accelerator(patcher.model, chooser)
+        self.steady: object = None
+        release_on_detach(patcher, self.accelerator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.patcher.model, name)
+
+    def __call__(self, **arguments: Any) -> Any:
+        network = self.patcher.model
+        original = functools.partial(network, **arguments)
+        if obstacle := obstacles.in_host() or obstacles.replaced_attention():
+            return self.accelerator.ran_in_pytorch(original(), obstacle)
+
+        def forward(given: dict[str, Any]) -> Any:
+            return network(**{name: given[_RENAMED.get(name, name)] for name in names})
+
+        names = list(arguments)
+        inputs = {_RENAMED.get(name, name): value for name, value in arguments.items()}
+        patch = _patch(network, arguments)
+        return self.accelerator.run(Call(forward, inputs, None, self.steady, self.steady, False, original, patch))
+
+
+def _patch(network: Any, arguments: dict[str, Any]) -> str | None:
+    if getattr(network, "control_add_embedding", None) is not None:
+        return "a Union model copies from the CPU at each step"
+    if not all(isinstance(value, Tensor) for value in arguments.values()):
+        return "it has an argument that is no tensor"
+    own = patch_on(network, "comfy")
+    return f"the model {own}" if own else obstacles.replaced_between_blocks()
+
+
+def _is_the_hosts_own(control: Any) -> bool:
+    from comfy.cldm.cldm import ControlNet as Model
+    from comfy.controlnet import ControlNet
+
+    return type(control) is ControlNet and type(control.control_model) is Model
+
+
+def _controls(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
+    found: dict[int, Any] = {}
+    for cond in (cond for side in conds.values() for cond in side):
+        control = cond.get("control")
+        while control is not None and id(control) not in found:
+            found[id(control)], control = control, getattr(control, "previous_controlnet", None)
+    return list(found.values())
+
+
+@contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

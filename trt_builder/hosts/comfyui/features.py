@@ -1,0 +1,62 @@
+"""What the benchmark adds to a plain workflow, by ComfyUI's own means and with seeded weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...seeded import seeded_tensor
+from . import checkpoints
+
+# A common strength of LoRA changes a weight by about a tenth.
+_LORA_SCALE = 0.05
+
+
+def two_loras(model: Any) -> Callable[[Any, float], Any]:
+    """From a model like this one and a strength, to that model with both LoRAs."""
+    import comfy.sd
+
+    files = [checkpoints.lora_weights(model.model.diffusion_model, seed, _LORA_SCALE) for seed in (5, 8)]
+
+    def apply(model: Any, strength: float) -> Any:
+        for tensors in files:
+            model = comfy.sd.load_lora_for_models(model, None, tensors, strength, 0)[0]
+        return model
+
+    return apply
+
+
+def with_controlnet(prompts: list[Any], config: dict[str, Any], device: torch.device) -> list[Any]:
+    import comfy.controlnet
+
+    control = comfy.controlnet.load_controlnet_state_dict(checkpoints.controlnet_weights(config, device, 4))
+    control.set_cond_hint(seeded_tensor((1, 3, 512, 512), torch.float32, torch.device("cpu")))
+    return [[[embedding, extras | {"control": control}] for embedding, extras in prompt] for prompt in prompts]
+
+
+def with_free_u(model: Any) -> Any:
+    from comfy_extras.nodes_freelunch import FreeU_V2
+
+    return getattr(FreeU_V2(), FreeU_V2.FUNCTION)(model, 1.3, 1.4, 0.9, 0.2)[0]
+
+
+def with_cross_attention_patch(model: Any) -> Any:
+    clone = model.clone()
+    clone.set_model_attn2_patch(lambda queries, keys, values, options: (queries, keys, 1.5 * values))
+    return clone
+
+
+def with_cross_attention_replaced(model: Any) -> Any:
+    """As IP-Adapter does: a second attention, over a few more tokens, in every block."""
+    from comfy.ldm.modules.attention import optimized_attention
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        heads = options["n_heads"]
+        return optimized_attention(q, k, v, heads) + 0.5 * optimized_attention(q, k[:, :4], v[:, :4], heads)
+
+    clone, network = model.clone(), model.model.diffusion_model
+    for side, count in (("input", len(network.input_blocks)), ("middle", 1), ("output", len(network.output_blocks))):
+        for number in range(count):
+            clone.set_model_attn2_replace(attention, side, number)
+    return clone

@@ -1,0 +1,100 @@
+"""A copy of a VAE that decodes and encodes on engines."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...families.parts import stand_in
+from ...profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
+from ...runtime.accelerator import Accelerator
+from ...runtime.call import Call
+from ...runtime.choice import Chooser, Preferences
+from ...runtime.patches import patch_on
+from ...runtime.policy import USE_PYTORCH
+from . import running
+from .building import wait_for
+from .describe import describe_vae
+from .memory import release_on_detach
+from .status import Status
+from .twins import classic_clone
+
+_MINIATURE_PIXELS = 256
+
+
+def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
+    vae = getattr(vae, "trt_builder_source", vae)
+    architectures, patcher, status = describe_vae(vae), classic_clone(vae.patcher), Status(node_id)
+    if isinstance(patcher, str):
+        running.show(node_id, f"PyTorch runs. {patcher}")
+        return vae
+    ours, halves = copy.copy(vae), {}
+    for name, architecture in architectures.items():
+        chooser = Chooser(running.store(), architecture, running.host(), vae.device, preferences)
+        halves[name] = _Half(Accelerator(getattr(patcher.model, name), chooser), name, wait, status)
+    release_on_detach(patcher, *(half.accelerator for half in halves.values()))
+    # Other VAEs share these layers, so only stand-ins get another forward.
+    stand_ins = {name: stand_in(half.accelerator.network, forward=half.call) for name, half in halves.items()}
+    ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **stand_ins)
+    ours.__class__ = _with_images(type(vae))
+    ours.trt_builder_halves, ours.trt_builder_source = halves, vae
+    return ours
+
+
+@functools.cache
+def _with_images(base: type) -> type:
+    """The VAE's class, with each of its jobs as one image of an accelerator."""
+
+    def method(name: str, half: str) -> Callable[..., Any]:
+        def run(vae: Any, *args: Any, **kwargs: Any) -> Any:
+            work = functools.partial(getattr(base, name), vae, *args, **kwargs)
+            return vae.trt_builder_halves[half].image(work, tiled="tiled" in name)
+
+        return run
+
+    names = {f"{verb}{end}": f"{verb}r" for verb in ("decode", "encode") for end in ("", "_tiled", "_tiled_")}
+    methods = {name: method(name, half) for name, half in names.items()}
+    # A node that copies a VAE means to change it, so the copy runs in PyTorch.
+    methods["__deepcopy__"] = lambda vae, memo: copy.deepcopy(vae.trt_builder_source, memo)
+    return type(base.__name__, (base,), methods)
+
+
+class _Half:
+    def __init__(self, accelerator: Accelerator, name: str, wait: bool, status: Status) -> None:
+        self.accelerator, self._wait, self._status = accelerator, wait, status
+        self._pixels_per_cell = PIXELS_PER_LATENT if name == "decoder" else 1
+
+    def image(self, work: Callable[[], Any], tiled: bool) -> Any:
+        chooser = self.accelerator.chooser
+        preferences = chooser.preferences
+        if tiled:  # Tiles come in many sizes, none of which is worth a build.
+            chooser.preferences = replace(preferences, when_no_engine_fits=USE_PYTORCH)
+        try:
+            with self._status.image(self.accelerator):
+                return work()
+        finally:
+            chooser.preferences = preferences
+
+    def call(self, x: Tensor, **rest: Any) -> Tensor:
+        accelerator, network = self.accelerator, self.accelerator.network
+        if rest or x.ndim != 4 or patch_on(network, "comfy"):
+            return accelerator.ran_in_pytorch(network.forward(x, **rest), "The VAE is patched, or has options.")
+        height, width = (side * self._pixels_per_cell for side in x.shape[2:])
+        size, side = CallShape(1, width, height, USUAL_TOKENS), _MINIATURE_PIXELS // self._pixels_per_cell
+        chooser = accelerator.chooser
+        if self._wait and isinstance(chooser.choose(size), str) and (job := chooser.pending_build(size)):
+            wait_for(job)
+            chooser.next_image()
+
+        def run(image: Tensor) -> Tensor:
+            miniature = {"latent": image[:, :, :side, :side]}
+            return accelerator.run(
+                Call(lambda given: network(given["latent"]), {"latent": image}, size=size, miniature=miniature)
+            )
+
+        with torch.no_grad():
+            return torch.cat([run(image) for image in x.split(1)])

@@ -1,0 +1,48 @@
+"""The engines that are in memory. All networks share them, so a ControlNet or a new LoRA loads no plan again."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+
+import torch
+
+from ..store import Manifest, Store
+from .engine import Engine
+from .graphs import LOCK
+
+MAX_ENGINES = 4
+# A changed workflow drops its loader just before it makes the next one.
+LINGER_SECONDS = 30
+
+_everyones: weakref.WeakValueDictionary[Hashable, Engine] = weakref.WeakValueDictionary()
+
+
+class LoadedEngines:
+    """Those that one network has used last. An engine is freed when no network holds it."""
+
+    def __init__(self, store: Store, device: torch.device) -> None:
+        self._store, self._device = store, device
+        self._held: dict[Hashable, Engine] = {}
+        weakref.finalize(self, _linger, self._held).atexit = False
+
+    def get(self, manifest: Manifest) -> Engine:
+        key = self._store.home, manifest.name, manifest.written, self._device
+        engine = self._held.pop(key, None) or _everyones.get(key) or Engine.open(manifest, self._store, self._device)
+        self._held[key] = _everyones[key] = engine
+        if len(self._held) > MAX_ENGINES:
+            del self._held[next(iter(self._held))]
+        return engine
+
+    def clear(self) -> None:
+        self._held.clear()
+
+
+def _linger(held: dict[Hashable, Engine]) -> None:
+    def drop() -> None:
+        with LOCK:
+            held.clear()
+
+    if held:
+        timer = threading.Timer(LINGER_SECONDS, drop)
+        timer.daemon = True
+        timer.start()

@@ -1,0 +1,16 @@
+// The pack's routes, and its notices.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+export const JOB_ENDED = "trt_builder.job_ended";
+
+export async function ask(method, ...path) {
+  const response = await api.fetchApi(`/trt_builder/${path.map(encodeURIComponent).join("/")}`, { method });
+  const body = await response.json().catch(() => ({}));
+  if (!response.ok) throw new Error(body.error ?? `ComfyUI answered with status ${response.status}.`);
+  return body;
+}
+
+export function notify(severity, detail) {
+  app.extensionManager.toast.add({ severity, summary: "TRT Builder", detail, life: severity === "error" ? 30000 : 8000 });
+}
