@@ -20,13 +20,16 @@ CPU = torch.device("cpu")
 PROFILE = Profile.of((512, 1024, 1536), (512, 1024, 1536), (1, 1, 4))
 DIFFUSERS_SD15 = Architecture("diffusers", "diffusers-unet", "SD 1", "float16", {"cross_attention_dim": 768})
 COMFYUI_SDXL = Architecture("comfyui", "ldm-unet", "SDXL", "float16", CONFIGS["sdxl"])
+VAE = {"half": "decoder", "ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "z_channels": 4, "out_ch": 3}
+VAE |= {"in_channels": 3, "resolution": 256, "attn_resolutions": []}
+COMFYUI_VAE = Architecture("comfyui", "ldm-vae", "VAE decoder", "bfloat16", VAE)
 
 pytestmark = pytest.mark.skipif(
     tensorrt_library.installed() != tensorrt_library.RTX, reason="TENSORRT-RTX IS ABSENT. Run install.py."
 )
 
 
-@pytest.mark.parametrize("architecture", [DIFFUSERS_SD15, COMFYUI_SDXL], ids=str)
+@pytest.mark.parametrize("architecture", [DIFFUSERS_SD15, COMFYUI_SDXL, COMFYUI_VAE], ids=str)
 def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architecture, request, tmp_path, monkeypatch):
     if architecture.host == "comfyui":
         request.getfixturevalue("comfyui_root")
@@ -36,7 +39,7 @@ def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architectu
     survey = Survey(network, family, lambda call: source.call(network, architecture, call))
     shapes = {(use.kind, use.part): use.shapes for use in survey.uses(EXPORT_CALL)}
     choices = survey.choices(Spec(architecture, PROFILE, PROFILE.usual_call, None))
-    for part in family.parts:
+    for part in [part for part in family.parts if (architecture, part.name) != (COMFYUI_VAE, "downsample")]:
         first = next(choice for choice in choices if choice.part == part.name)
         graph = export_part(architecture, network.get_submodule(first.block), part.name, shapes[first.kind, part.name])
         assert all(len(constant.raw_data) < 1024 for constant in onnx.load_from_string(graph).graph.initializer)

@@ -18,7 +18,7 @@ from ..seeded import seeded_tensor
 from ..store.manifest import Choice
 from .site import Site
 from .survey import BlockCall
-from .timing import copies_for, median_ms
+from .timing import copies_for, best_ms
 
 
 def check_blocks(site: Site, choices: Sequence[Choice]) -> float:
@@ -34,7 +34,7 @@ def host_ms(site: Site, call: BlockCall) -> float:
     block, arguments = site.seeded_block(call.block, torch.contiguous_format), _arguments(site, call)
     count = copies_for(sum(weight.nbytes for weight in block.parameters()))
     blocks = [block, *(copy.deepcopy(block) for _ in range(count - 1))]
-    return median_ms([functools.partial(_call, block, arguments) for block in blocks], site.device)
+    return best_ms([functools.partial(_call, block, arguments) for block in blocks], site.device)
 
 
 def _check(site: Site, engine: Engine, call: BlockCall) -> float:

@@ -78,7 +78,7 @@ class Survey(Run):
                 first.setdefault(key, use)
                 counts[key] += 1
         for use in self.uses(spec.call, halves_equal=True) if self.shares_halves(spec) else ():
-            if (key := (use.kind, use.part, *[use.shapes] * 3)) not in first:
+            if (key := (use.kind, use.part, use.shapes, use.shapes, use.shapes)) not in first:
                 first[key], counts[key] = use, 1
         choices = [
             Choice(use.kind, use.block, use.part, key[3], use.shapes, key[4], counts[key], _default_way(use))

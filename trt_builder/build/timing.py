@@ -1,6 +1,5 @@
 """How long some work takes on the device, as it would inside the network's CUDA graph."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,8 +20,8 @@ def copies_for(weight_bytes: int) -> int:
     return min(RUNS_PER_SAMPLE, COLD_BYTES // max(weight_bytes, 1) + 1)
 
 
-def median_ms(turns: Sequence[Callable[[], Any]], device: torch.device) -> float:
-    """The time of one of `turns`, which all do the same work."""
+def best_ms(turns: Sequence[Callable[[], Any]], device: torch.device) -> float:
+    """The time of one of `turns`, which all do the same work. Other programs on the card can only add to it."""
 
     def work() -> None:
         for index in range(runs):
@@ -35,7 +34,7 @@ def median_ms(turns: Sequence[Callable[[], Any]], device: torch.device) -> float
     samples = [elapsed_ms(replay, device)]
     while len(samples) < SAMPLES and (len(samples) < 3 or sum(samples) < ENOUGH_MS):
         samples.append(elapsed_ms(replay, device))
-    return statistics.median(samples) / runs
+    return min(samples) / runs
 
 
 def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:

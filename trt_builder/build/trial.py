@@ -16,7 +16,7 @@ from ..runtime.kept import Kept
 from ..seeded import seeded_tensor
 from ..store.manifest import ATTENTION, Choice, PlanRecord
 from .site import Site
-from .timing import copies_for, median_ms
+from .timing import copies_for, best_ms
 
 Way = Callable[[Any], Sequence[Tensor]]
 """Runs the part on the trial's inputs, with the weights of the block that it is given."""
@@ -59,7 +59,7 @@ class Trial:
         weights = self._part.weights(self._block).values() if self._part else ()
         count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
         blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
-        return median_ms([functools.partial(way, block) for block in blocks], self._site.device)
+        return best_ms([functools.partial(way, block) for block in blocks], self._site.device)
 
     def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
         if self._part:

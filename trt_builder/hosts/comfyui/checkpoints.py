@@ -64,7 +64,8 @@ def controlnet_weights(config: dict[str, Any], device: torch.device, seed: int) 
 
 def lora_weights(network: torch.nn.Module, seed: int, strength: float = 0.2) -> dict[str, torch.Tensor]:
     """A LoCon of rank 4 for every linear and convolutional layer of a UNet's blocks."""
-    tensors, cpu = {}, torch.device("cpu")
+    tensors: dict[str, torch.Tensor] = {}
+    cpu = torch.device("cpu")
     for name, weight in network.named_parameters():
         if "_blocks." in name and weight.ndim > 1:
             key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
@@ -79,8 +80,8 @@ def seeded_vae() -> Any:
     from comfy.ldm.models.autoencoder import AutoencoderKL
     from comfy.sd import VAE
 
-    config = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
-    config |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
+    sizes = {"z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "num_res_blocks": 2}
+    config = {**sizes, "double_z": True, "ch_mult": [1, 2, 4, 4], "attn_resolutions": []}
     return VAE(sd=seed_weights(AutoencoderKL(ddconfig=config, embed_dim=4), torch.device("cpu")).state_dict())
 
 

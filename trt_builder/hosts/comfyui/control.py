@@ -34,7 +34,7 @@ class ControlNets:
                 model = getattr(control, "control_model", None)
                 key = control if model is None else model
                 if key not in self._latest:
-                    ours = self._latest[key] = before.pop(key, None) or self._open(control)
+                    ours = self._latest[key] = before.pop(key) if key in before else self._open(control)
                     if isinstance(ours, _OnEngine):
                         ours.steady = steady
                         stack.enter_context(ours.accelerator.image())

@@ -40,7 +40,7 @@ def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: st
     # Other VAEs share these layers, so only stand-ins get another forward.
     stand_ins = {name: stand_in(half.accelerator.network, forward=half.call) for name, half in halves.items()}
     ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **stand_ins)
-    ours.__class__ = _with_images(type(vae))
+    ours.__class__ = _with_images(vae.__class__)
     ours.trt_builder_halves, ours.trt_builder_source = halves, vae
     return ours
 
