@@ -22,7 +22,7 @@ def fast(fp8):
 def test_fp8_stays_within_its_limit_and_says_what_it_costs(fast):
     assert 0.003 < relative_error(call(fast, **SMALL), call(unet(), **SMALL)) < FP8_LIMIT
     assert_ran_on_plans(report(fast))
-    assert "-fp8-" in str(report(fast)) and "more VRAM" in str(report(fast)) and "8%" in str(report(fast))
+    assert "-fp8-" in str(report(fast)) and "more VRAM" in str(report(fast)) and "15%" in str(report(fast))
     found = listing(Store.default())
     assert any(row["fp8_bytes"] > 0 for row in found["engines"]) and "FP8, which takes" in as_text(found, False)
 
@@ -45,7 +45,7 @@ def test_weights_beyond_the_range_of_fp8_fail_its_check(fast):
             if "ff.net.2.weight" in name:
                 weight.data[0, 0] = 200
     assert relative_error(call(fast, **SMALL), call(plain, **SMALL)) < 0.003
-    assert not report(fast).engines and "the limit is 0.08" in str(report(fast))
+    assert not report(fast).engines and "the limit is 0.15" in str(report(fast))
 
 
 def test_an_fp8_engine_is_never_chosen_unasked(fast):

@@ -5,7 +5,7 @@ import torch
 from machine import DEVICE, ON_GPU
 from unets import noise, unet
 
-from trt_builder.accuracy import FP8_LIMIT, in_float32, relative_error
+from trt_builder.accuracy import FP8_BLOCK_LIMIT, in_float32, relative_error
 from trt_builder.backends import fused
 from trt_builder.backends.attention import few_keys
 from trt_builder.build.survey import Survey
@@ -67,7 +67,7 @@ def test_fp8_parts_are_within_their_limit_and_their_cost_is_counted(fp8, monkeyp
         if part.narrowed:
             copies = {}
             actual = part.fused(fused.toolkit("fp8", copies, Kept(None).from_weights), block, *inputs)
-            assert 0.005 < max(map(relative_error, actual, in_float32(part.function, block, *inputs))) < FP8_LIMIT
+            assert 0.005 < max(map(relative_error, actual, in_float32(part.function, block, *inputs))) < FP8_BLOCK_LIMIT
             assert sum(copy.nbytes for copy in copies.values()) == part.fp8_bytes(block) > 0
 
 

@@ -1,5 +1,7 @@
 """Real TensorRT-RTX plans, which need no GPU to build."""
 
+from dataclasses import replace
+
 import onnx
 import pytest
 import torch
@@ -38,7 +40,8 @@ def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architectu
     network = source.network(architecture)
     survey = Survey(network, family, lambda call: source.call(network, architecture, call))
     shapes = {(use.kind, use.part): use.shapes for use in survey.uses(EXPORT_CALL)}
-    choices = survey.choices(Spec(architecture, PROFILE, PROFILE.usual_call, None))
+    usual = replace(PROFILE.usual_call, batch=1) if family.one_image_at_a_time else PROFILE.usual_call
+    choices = survey.choices(Spec(architecture, PROFILE, usual, None))
     for part in [part for part in family.parts if (architecture, part.name) != (COMFYUI_VAE, "downsample")]:
         first = next(choice for choice in choices if choice.part == part.name)
         graph = export_part(architecture, network.get_submodule(first.block), part.name, shapes[first.kind, part.name])

@@ -16,8 +16,9 @@ LIMIT = 0.015
 LATENT_LIMIT = 0.03
 TIMES_PYTORCH = 4
 # Rounding both sides of one product to FP8's three bits costs 0.04, and a feed-forward layer chains two.
-FP8_LIMIT = 0.08
-FP8_LATENT_LIMIT = 0.16
+FP8_BLOCK_LIMIT = 0.08
+# The errors of SDXL's 70 transformer blocks add up to about three times that of one.
+FP8_LIMIT = 0.15
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,12 @@ class Verdict:
 
 
 def limit_for(precision: str) -> float:
+    """Of a network call."""
     return FP8_LIMIT if precision == FP8 else LIMIT
+
+
+def block_limit_for(precision: str) -> float:
+    return FP8_BLOCK_LIMIT if precision == FP8 else LIMIT
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -159,7 +159,7 @@ def test_gligen(model, plain):
     for layer in network.modules():  # Under dynamic VRAM they start with no weights.
         if isinstance(layer, torch.nn.Linear) and layer.weight is None:
             layer.weight = torch.nn.Parameter(torch.empty(layer.out_features, layer.in_features))
-    seed_weights(network, torch.device("cpu"))
+    seed_weights(network, torch.device("cpu")).to(model.model_dtype())
     for fuser in fusers:
         fuser.alpha_attn.fill_(1.0)
     patcher = comfy.model_patcher.ModelPatcher(network, model.load_device, torch.device("cpu"))
@@ -195,7 +195,7 @@ def test_a_hook_runs_once_a_call_and_sees_the_real_options(model, plain):
 
         def hook(block, args, kwargs, output):
             sigmas.append(kwargs["transformer_options"]["sigmas"][0].item())
-            return output * len(sigmas)
+            return output * -len(sigmas)
 
         block = patcher.model.diffusion_model.input_blocks[1][1].transformer_blocks[0]
         with block.register_forward_hook(hook, with_kwargs=True):

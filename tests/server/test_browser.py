@@ -37,7 +37,10 @@ def server(comfyui_root, chromium, tmp_path_factory):
             empty.parent.mkdir(parents=True, exist_ok=True)
             empty.touch()
     with serve(comfyui_root, base, write_small(base / "small.safetensors"), with_pack=True) as server:
-        server.ask("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "LiteGraph.Canvas.MaximumFps": 2})
+        server.ask(
+            "/settings",
+            {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "LiteGraph.Canvas.MaximumFps": 2},
+        )
         yield server
 
 

@@ -15,16 +15,23 @@ from .plan import InputRanges, Kernel, operand_name
 from .tensorrt_library import install_command, is_rtx, library
 
 
-def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
-    """For the build process only. Without a GPU, TensorRT-RTX builds for all the cards that it lists."""
+def builder() -> Any:
+    """Polygraphy, set up for the TensorRT that is installed."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if is_rtx() else "0"
     from polygraphy.backend import trt as polygraphy
-    from polygraphy.exception import PolygraphyException
     from polygraphy.logger import G_LOGGER
+
+    G_LOGGER.module_severity = G_LOGGER.ERROR
+    return polygraphy
+
+
+def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
+    """For the build process only. Without a GPU, TensorRT-RTX builds for all the cards that it lists."""
+    polygraphy = builder()
+    from polygraphy.exception import PolygraphyException
 
     from .onnx_graph import specialise
 
-    G_LOGGER.module_severity = G_LOGGER.ERROR
     profile = polygraphy.Profile()
     for index, (low, usual, high) in enumerate(zip(ranges.low, ranges.usual, ranges.high, strict=True)):
         profile.add(operand_name(index), low, usual, high)

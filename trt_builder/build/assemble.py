@@ -70,7 +70,7 @@ def _checked(site: Site, choice: Choice) -> Choice:
         way = trial.with_attention(attention_ways(site.host)[PYTORCH])
     else:
         way = trial.on_plan(choice.way, choice.plan) if choice.plan else trial.on_kernels(choice.way)
-        verdict = trial.check(way, accuracy.limit_for(choice.way))
+        verdict = trial.check(way, accuracy.block_limit_for(choice.way))
         if not verdict.passed:
             raise BuildFailed(f"The plan for {choice.part} of {choice.block} gave {verdict}. Try the 'torch' backend.")
         choice = replace(choice, error=verdict.error)

@@ -18,7 +18,7 @@ from ..seeded import seeded_tensor
 from ..store.manifest import Choice
 from .site import Site
 from .survey import BlockCall
-from .timing import copies_for, best_ms
+from .timing import best_ms, copies_for
 
 
 def check_blocks(site: Site, choices: Sequence[Choice]) -> float:
@@ -43,7 +43,7 @@ def _check(site: Site, engine: Engine, call: BlockCall) -> float:
     forward: Callable[[Any], list[Tensor]] = functools.partial(_call, block)
     ours = Dispatch(engine, site.family, {block: kind}, site.host).run(lambda: forward(arguments), Kept(None))
     truth = accuracy.in_float32(forward, arguments)
-    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.limit_for(site.spec.precision))
+    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.block_limit_for(site.spec.precision))
     site.free_memory()
     if not verdict.passed:
         raise BuildFailed(f"Against the host's own {call.block}, the engine gave {verdict}. Try the 'torch' backend.")

@@ -31,6 +31,8 @@ def warm_up(request: Request, on_device: bool) -> None:
         torch.cuda.set_device(request.device)
         torch.cuda.synchronize()
         shrink_context()
+        if request.spec.environment.backend == backends.TENSORRT:
+            backends.implementation(backends.TENSORRT).builder()
 
 
 def export(request: Request, target: Path, choice: Choice, shapes: Shapes) -> None:

@@ -16,7 +16,7 @@ from ..runtime.kept import Kept
 from ..seeded import seeded_tensor
 from ..store.manifest import ATTENTION, Choice, PlanRecord
 from .site import Site
-from .timing import copies_for, best_ms
+from .timing import best_ms, copies_for
 
 Way = Callable[[Any], Sequence[Tensor]]
 """Runs the part on the trial's inputs, with the weights of the block that it is given."""

@@ -88,7 +88,7 @@ class _Tuner:
         for name, prepare in self._ways(contest, trial).items():
             try:
                 way = prepare()
-                verdict = trial.check(way, accuracy.limit_for(name))
+                verdict = trial.check(way, accuracy.block_limit_for(name))
                 if verdict.passed:
                     errors[name] = verdict.error
                     timings[name] = self._link.undisturbed(functools.partial(trial.time, way))

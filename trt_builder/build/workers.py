@@ -15,8 +15,8 @@ import psutil
 from .request import Request
 
 MAX_EXPORTERS = 10
-# Each holds a CUDA context. Threads would not do: TensorRT-RTX compiles one plan at a time in a process.
-MAX_COMPILERS = 4
+# Each holds a CUDA context of 0.3 GiB. Threads would not do: TensorRT-RTX compiles one plan at a time in a process.
+MAX_COMPILERS = 5
 BYTES_PER_WORKER = 3 << 29
 
 

@@ -51,7 +51,9 @@ def suit(device: torch.device) -> bool:
 
 
 def _shared_memory(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else torch.cuda.get_device_properties(device.index).shared_memory_per_multiprocessor
+    return (
+        0 if device.type == "cpu" else torch.cuda.get_device_properties(device.index).shared_memory_per_multiprocessor
+    )
 
 
 def _tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:

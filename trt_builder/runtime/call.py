@@ -30,7 +30,9 @@ class Call:
     patch: str | None = None
     """Why only `original` gives the right result, as the end of a sentence. It is then called exactly once."""
     size: CallShape | None = None
-    """For a network without a prompt. Those run once an image and take much memory, so they are never captured."""
+    """For a network without a prompt."""
+    worth_a_graph: bool = True
+    """A graph holds on to the memory of its call. Without one, a call that is patched runs in PyTorch."""
     miniature: dict[str, Any] | None = None
     """Small inputs on which PyTorch's own error is measured, where the real ones would not fit in float32."""
 

@@ -1,7 +1,8 @@
 """Running each part of each block in the way that the engine chose for it."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..backends.plan import Kernel, shapes_of
 from ..families.family import Family
 from ..families.parts import Part, Run, Tensors
 from ..host import Host
-from ..store.manifest import ATTENTION, PYTORCH, Choice, Shapes
+from ..store.manifest import ATTENTION, FP8, PYTORCH, Choice, Shapes
 from .attach import attached
 from .engine import Engine
 from .kept import Kept, TimeProjection
@@ -54,7 +55,17 @@ class Dispatch(Run):
         self._project_time = TimeProjection([rule.time_layer(b) for b, rule in rules.items() if rule.time_layer])
         self._kept = Kept(None)
         self._time: tuple[Tensor, dict[Any, Tensor]] | None = None
+        self._rehearsed: dict[Hashable, Shapes] | None = None
         self.tally = Tally()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """For the run before a capture, whose result is not used. What was done once at some shapes is skipped."""
+        self._rehearsed = {}
+        try:
+            yield
+        finally:
+            self._rehearsed = None
 
     def run(self, forward: Callable[[], Any], kept: Kept, halves_equal: bool = False) -> Any:
         """Call the host's `forward` with our blocks attached."""
@@ -75,6 +86,16 @@ class Dispatch(Run):
             slices = [part.slice(inputs, start, share) for start in range(0, len(inputs[0]), share)]
             return tuple(map(torch.cat, zip(*(self.part(part, block, *some) for some in slices), strict=True)))
         choice = self._use(block, part.name, inputs)
+        if self._rehearsed is None or (choice and choice.way == FP8):  # Each block needs its own FP8 copies.
+            return self._compute(choice, part, block, inputs)
+        key = self.kinds[block], part.name, shapes_of(inputs)
+        if key in self._rehearsed:
+            return tuple(map(inputs[0].new_empty, self._rehearsed[key]))
+        outputs = self._compute(choice, part, block, inputs)
+        self._rehearsed[key] = shapes_of(outputs)
+        return outputs
+
+    def _compute(self, choice: Choice | None, part: Part, block: nn.Module, inputs: Tensors) -> Tensors:
         if choice is None or not _is_compiled(choice, inputs):
             return part.function(block, *inputs)
         if len({len(tensor) for tensor in inputs[: part.batched]}) > 1:
@@ -98,6 +119,10 @@ class Dispatch(Run):
 
     def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         choice = self._use(block, ATTENTION, (q, k, v))
+        if self._rehearsed is not None:
+            if (key := (self.kinds[block], ATTENTION, shapes_of((q, k, v)))) in self._rehearsed:
+                return q
+            self._rehearsed[key] = ()
         # The host may have been started with another attention than the one that was tuned.
         way = choice.way if choice and choice.way in self._attention else PYTORCH
         return self._attention[way](q, k, v, heads)

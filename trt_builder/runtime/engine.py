@@ -19,6 +19,7 @@ class Engine:
         self._load = load
         self._plans: dict[str, Plan] = {}
         self._choices: dict[tuple[str, str], list[Choice]] = {}
+        self._found: dict[tuple[str, str, Shapes], Choice | None] = {}
         for choice in sorted(choices, key=lambda choice: not choice.exact):
             usable = replace(choice, way=PYTORCH, plan=None) if _is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
@@ -29,7 +30,10 @@ class Engine:
         return cls(manifest.choices, lambda way, record: load_plan(way, record, store.read, device))
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
-        return next((choice for choice in self._choices.get((kind, part), ()) if choice.covers(shapes)), None)
+        key = kind, part, shapes
+        if key not in self._found:
+            self._found[key] = next((c for c in self._choices.get((kind, part), ()) if c.covers(shapes)), None)
+        return self._found[key]
 
     def typical_ms(self, kind: str, part: str) -> float:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""

@@ -15,7 +15,7 @@ class Layout:
 
     def arrange(self, layers: Iterable[nn.Module]) -> None:
         for layer in layers:
-            for weight in layer.parameters(recurse=False):
+            for weight in (weight for weight in layer._parameters.values() if weight is not None):
                 wanted = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
                 if not weight.is_contiguous(memory_format=wanted) or not is_aligned(weight):
                     _lay_out(weight, wanted)

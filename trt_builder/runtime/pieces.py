@@ -7,6 +7,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +75,7 @@ class Pieces(Run):
             self.notes.add(self._refused[key, self._weights])
         elif not self.out_of_memory:
             try:
-                with torch.inference_mode():
+                with nullcontext() if torch.is_inference_mode_enabled() else torch.inference_mode():
                     outputs, tally = self._checked_run(function, block, inputs)
                 self.tally.add(tally)
                 return tuple(output.clone() for output in outputs)
@@ -118,7 +119,7 @@ class Pieces(Run):
     def _capture(self, function: Function, block: nn.Module, inputs: Tensors) -> _Graph:
         dispatch, device = self._dispatch, inputs[0].device
         buffers = tuple(self._buffer(index, tensor).copy_(tensor) for index, tensor in enumerate(inputs))
-        with own_stream(device):
+        with own_stream(device), dispatch.rehearsing():
             results = dispatch.alone(function, block, *buffers)
         outputs = tuple(self._buffer(~index, result) for index, result in enumerate(results))
 

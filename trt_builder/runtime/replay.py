@@ -27,16 +27,18 @@ class Replay:
 
     def __init__(self, dispatch: Dispatch, call: Call, halves_equal: bool = False) -> None:
         inputs = tree_map_only(Tensor, torch.clone, call.inputs)
-        self._inputs, self._prompt, self._halves_equal = tensors_in(inputs), inputs["prompt"], halves_equal
+        self._inputs, self._prompt, self._halves_equal = tensors_in(inputs), inputs.get("prompt"), halves_equal
         self._kept = kept = Kept(self._prompt)
         self._forward = forward = functools.partial(_forward, dispatch, call.forward, inputs, kept, halves_equal)
-        with own_stream(call.device):
+        with own_stream(call.device), dispatch.rehearsing():
             warm = forward()
         self._output = output = tree_map_only(Tensor, torch.empty_like, warm)
         del warm
         give_back_memory(call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
-        self._refresh_weights = capture(kept.refresh_weights, call.device)
-        self._refresh = capture(kept.refresh, call.device)
+        self._refresh_weights, self._refresh = (
+            refresh if self._prompt is None else capture(refresh, call.device)
+            for refresh in (kept.refresh_weights, kept.refresh)
+        )
         self._step = capture(lambda: _copy(tensors_in(output), tensors_in(forward())), call.device)
         self._steady: Hashable = None
         self._kept_for: Hashable = None

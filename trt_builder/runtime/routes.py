@@ -59,7 +59,7 @@ class Routes:
             return f"No block can run on plans: {next(iter(binding.left_out), 'the network has none')}."
         if engine.kinds.isdisjoint(binding.kinds.values()):
             return f"The settings of every block differ from those that {manifest.name} was built for."
-        if call.size and not binding.capturable:
+        if not call.worth_a_graph and not binding.capturable:
             return f"The network is not as it was loaded: {binding.patch or OFFLOADED}."
         return self.refused.get((manifest.written, call.weights))
 
@@ -131,7 +131,7 @@ class Routes:
         if len(self._routes) >= MAX_ROUTES and self._routes[oldest].last_image is not report:
             del self._routes[oldest]
         dispatch, replay = self._dispatch(engine), None
-        if not call.size and len(self._routes) < MAX_ROUTES:
+        if call.worth_a_graph and len(self._routes) < MAX_ROUTES:
             try:
                 replay = Replay(dispatch, call, self._shares_halves(manifest, engine, call))
             except RuntimeError as error:

@@ -8,6 +8,7 @@ METHODS = ("forward", "_forward", "_conv_forward", "__call__")
 
 # Torch's own tables that a forward never reads. Comparing their contents would double the time of a look.
 _IDLE = vars(nn.Module()).keys() - {"_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_CONTAINERS = (dict, list, set)
 
 
 class Watch:
@@ -18,7 +19,7 @@ class Watch:
         self._classes = list({type(layer) for layer in self._layers})
         self._states = [vars(layer) for layer in self._layers]
         self._tables = [layer._parameters for layer in self._layers if layer._parameters]
-        self._saved_states = [{name: _remember(name, value) for name, value in s.items()} for s in self._states]
+        self._saved_states = list(map(_remember, self._states))
         self._saved = self._look()
 
     def changed(self) -> bool:
@@ -40,11 +41,11 @@ class Watch:
         )
 
 
-def _remember(name: str, value: Any) -> Any:
-    if name == "_parameters" and value:
-        return value  # A copy would keep replaced weights alive. `_look` sees those.
-    if name in _IDLE:
-        return value
-    if isinstance(value, dict):
-        return dict(value)
-    return value.copy() if isinstance(value, list | set) else value
+def _remember(state: dict[str, Any]) -> dict[str, Any]:
+    saved = dict(state)
+    for name in state.keys() - _IDLE:
+        value = state[name]
+        # A copy of the parameters would keep replaced weights alive. `_look` sees those.
+        if isinstance(value, _CONTAINERS) and not (name == "_parameters" and value):
+            saved[name] = dict(value) if isinstance(value, dict) else value.copy()
+    return saved

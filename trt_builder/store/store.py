@@ -18,6 +18,8 @@ MANIFEST = "manifest.json"
 
 # By store and engine, each manifest with the state of its file. Hosts make a `Store` wherever they need one.
 _parsed: dict[Path, dict[str, tuple[tuple[int, ...], Manifest]]] = {}
+# The state of each file when its checksum was last right. Loading a plan checks it in any case.
+_intact: dict[tuple[Path, StoredFile], tuple[int, ...]] = {}
 
 
 class Store:
@@ -120,21 +122,28 @@ class Store:
                 path.unlink(missing_ok=True)
 
     def _is_intact(self, file: StoredFile) -> bool:
+        path = self.home / "plans" / file.name
         try:
-            self.read(file)
-        except EngineError:
+            if _intact.get((path, file)) != (stamp := _stamp(path)):
+                self.read(file)
+                _intact[path, file] = stamp
+        except (EngineError, OSError):
             return False
         return True
 
     def _read_manifest(self, path: Path) -> Manifest:
-        status, name = path.stat(), path.parent.name
-        stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
+        stamp, name = _stamp(path), path.parent.name
         if name not in self._parsed or self._parsed[name][0] != stamp:
             manifest = Manifest.parse(path.read_bytes())
             if manifest.name != name:
                 raise EngineError(f"Its folder was renamed or its manifest edited. Name the folder {manifest.name}.")
             self._parsed[name] = stamp, manifest
         return self._parsed[name][1]
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_mtime_ns, status.st_size, status.st_ino
 
 
 def _move(source: Path, target: Path) -> None:

@@ -24,6 +24,8 @@ from .status import Status
 from .twins import classic_clone
 
 _MINIATURE_PIXELS = 256
+# Above this, launching kernels is a small share of the time, and a graph would hold gigabytes.
+_MAX_GRAPH_PIXELS = 512 * 768
 
 
 def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
@@ -93,8 +95,14 @@ class _Half:
         def run(image: Tensor) -> Tensor:
             miniature = {"latent": image[:, :, :side, :side]}
             return accelerator.run(
-                Call(lambda given: network(given["latent"]), {"latent": image}, size=size, miniature=miniature)
+                Call(
+                    lambda given: network(given["latent"]),
+                    {"latent": image},
+                    size=size,
+                    worth_a_graph=width * height <= _MAX_GRAPH_PIXELS,
+                    miniature=miniature,
+                )
             )
 
         with torch.no_grad():
-            return torch.cat([run(image) for image in x.split(1)])
+            return run(x) if len(x) == 1 else torch.cat([run(image) for image in x.split(1)])
