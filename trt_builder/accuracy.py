@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .store.manifest import FP8
 
@@ -50,7 +52,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
     expected = expected.float()
-    error = ((actual.float() - expected).norm() / expected.norm().clamp_min(1e-20)).item()
+    error = (actual.to(torch.float32, copy=True).sub_(expected).norm() / expected.norm().clamp_min(1e-20)).item()
     return error if math.isfinite(error) else math.inf
 
 
@@ -88,6 +90,13 @@ def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
     """Call `function` in float32. Weights are widened one layer at a time, so no second model is needed."""
     with _WidenWeights():
         return function(*tree_map(_widen, inputs))
+
+
+def in_float32_by_image(function: Callable[..., Sequence[Tensor]], *inputs: Any) -> list[Tensor]:
+    """In less memory, where each tensor of `inputs` has the batch as its first axis."""
+    batch = len(next(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)))
+    images = [tree_map_only(Tensor, itemgetter(slice(at, at + 1)), inputs) for at in range(batch)]
+    return [torch.cat(outputs) for outputs in zip(*(in_float32(function, *image) for image in images), strict=True)]
 
 
 def _widen(value: Any) -> Any:

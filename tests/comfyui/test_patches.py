@@ -189,6 +189,28 @@ def test_seamless_tiling_after_an_image_on_the_engine(model, plain):
     assert report(fast).plan_runs == 3 * 3 * TRANSFORMERS and "settings differ" in running.statuses["7"]
 
 
+def test_a_custom_sampler_that_changes_a_setting_between_steps(model, plain):
+    import comfy.sample
+    import comfy.samplers
+
+    def render(patcher):
+        layers = [layer for layer in patcher.model.modules() if isinstance(layer, torch.nn.Conv2d)]
+
+        def steps(denoise, x, sigmas, extra_args, **rest):
+            for sigma, mode in zip(sigmas, ("zeros", "circular"), strict=False):
+                for layer in layers:
+                    layer.padding_mode = mode
+                x = denoise(x, sigma[None], **extra_args)
+            return x
+
+        latent, sampler = torch.ones(1, 4, 8, 8), comfy.samplers.KSAMPLER(steps)
+        arguments = patcher, latent, 4.0, sampler, torch.tensor([5.0, 2.0, 0.0]), prompt(1), prompt(2), latent
+        return comfy.sample.sample_custom(*arguments, disable_pbar=True)
+
+    fast = loader(model)
+    assert_honoured(fast, render(fast), render(model), plain[0])
+
+
 def test_a_hook_runs_once_a_call_and_sees_the_real_options(model, plain):
     def hooked(patcher):
         sigmas = []

@@ -77,6 +77,9 @@ def _change_of_weights(work: Workload, source: Any, loras: Any, engine: str) -> 
 
 
 def _first_call_ms(work: Workload, model: Any) -> float:
+    """What it takes longer than that of the next image."""
     with work.first_call(model) as calls:
         work.sample(model, 2)
-    return calls[0][1]
+    with work.first_call(model) as later:
+        work.sample(model, 2)
+    return calls[0][1] - later[0][1]

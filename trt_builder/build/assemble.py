@@ -6,6 +6,8 @@ from dataclasses import replace
 from .. import accuracy, backends
 from ..backends.attention import attention_ways
 from ..errors import BuildFailed, summary
+from ..families.convolutional import DOWNSAMPLE, FIRST_LAYER
+from ..families.spatial_transformer import TO_IMAGE
 from ..store import Manifest, Spec
 from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
@@ -14,6 +16,9 @@ from .plans import Plans, Result
 from .request import is_tunable
 from .site import Site
 from .trial import Trial
+
+# A plan gains by fusing layers, so these wait for the tuner, and the first image does not wait for them.
+_SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
 
 
 def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
@@ -24,6 +29,8 @@ def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
         choices = [c for c in choices if c.way == IN_PARTS or not c.exact or c.kind not in whole]
     ways = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
     ways |= {index: FP8 for index, choice in enumerate(choices) if site.takes_fp8(choice)}
+    # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
+    ways = dict(sorted(ways.items(), key=lambda item: -len(site.family.part(choices[item[0]].part).layers)))
     wanted = [(choices[index], way) for index, way in ways.items()]
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
     for (index, way), result in zip(ways.items(), results, strict=True):
@@ -45,7 +52,9 @@ def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
         return spec.whole_blocks
     # A static profile needs ranged plans only for smaller batches. They would double the wait for the first image,
     # so the tuner builds them; until then those calls run PyTorch's kernels in the CUDA graph.
-    return choice.exact or not (spec.profile.is_static and is_tunable(spec))
+    if spec.profile.is_static and is_tunable(spec):
+        return choice.exact and choice.part not in _SINGLE_LAYERS
+    return True
 
 
 def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
@@ -63,11 +72,12 @@ def _checked(site: Site, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
     timed = site.spec.environment.backend == backends.TENSORRT
     compiled = choice.plan is not None or choice.way == FP8
-    if not compiled and not (timed and choice.part == ATTENTION):
+    if not compiled and not (timed and choice.exact and choice.way != IN_PARTS):
         return choice
     trial = Trial(site, choice)
     if not compiled:
-        way = trial.with_attention(attention_ways(site.host)[PYTORCH])
+        attention = attention_ways(site.host)[PYTORCH]
+        way = trial.with_attention(attention) if choice.part == ATTENTION else trial.in_pytorch
     else:
         way = trial.on_plan(choice.way, choice.plan) if choice.plan else trial.on_kernels(choice.way)
         verdict = trial.check(way, accuracy.block_limit_for(choice.way))

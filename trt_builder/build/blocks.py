@@ -42,7 +42,7 @@ def _check(site: Site, engine: Engine, call: BlockCall) -> float:
     kind = site.survey.kinds[site.network.get_submodule(call.block)]
     forward: Callable[[Any], list[Tensor]] = functools.partial(_call, block)
     ours = Dispatch(engine, site.family, {block: kind}, site.host).run(lambda: forward(arguments), Kept(None))
-    truth = accuracy.in_float32(forward, arguments)
+    truth = accuracy.in_float32_by_image(forward, arguments)
     verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.block_limit_for(site.spec.precision))
     site.free_memory()
     if not verdict.passed:

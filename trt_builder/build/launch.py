@@ -1,11 +1,15 @@
 """The script that the build process runs. Its workers import it too, to find the package."""
 
+import gc
 import importlib
 import importlib.util
 import json
 import os
 import sys
 from pathlib import Path
+
+# Importing and tracing make millions of objects that stay, and the collector would walk them again and again.
+gc.set_threshold(100_000, 20, 100)
 
 # The host's path finds the host, and replaces this folder, whose modules could shadow others.
 sys.path[:] = json.loads(os.environ["TRT_BUILDER_SYS_PATH"])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from ..store.workshop import Workshop
 from .request import Request
 from .survey import Survey
 
+_SLACK_BYTES = 96 << 20
+
 
 class Site:
     def __init__(self, request: Request, store: Store, workshop: Workshop) -> None:
@@ -35,6 +38,7 @@ class Site:
         self.survey = Survey(self.network, self.family, forward, source.can_share_halves(self.network))
         if not self.survey.kinds:
             raise UnsupportedModel(f"{architecture} has no block that an engine can run.")
+        self._free_bytes = math.inf
         self._plans: dict[str, Plan] = {}
 
     @contextmanager
@@ -69,4 +73,7 @@ class Site:
         return self.spec.precision == FP8 and choice.part != ATTENTION and bool(self.family.part(choice.part).narrowed)
 
     def free_memory(self) -> None:
-        give_back_memory(self.device)
+        """This is slow, so it waits until the card has filled by some amount."""
+        if self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < self._free_bytes - _SLACK_BYTES:
+            give_back_memory(self.device)
+            self._free_bytes = torch.cuda.mem_get_info(self.device)[0]

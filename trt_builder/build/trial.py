@@ -30,7 +30,10 @@ class Trial:
 
     @functools.cached_property
     def _truth(self) -> Sequence[Tensor]:
-        return accuracy.in_float32(functools.partial(self._function, self._block), *self._inputs)
+        batched = self._part.batched if self._part else None
+        inputs = self._inputs[:batched]
+        rest, function = self._inputs[len(inputs) :], functools.partial(self._function, self._block)
+        return accuracy.in_float32_by_image(lambda *some: function(*some, *rest), *inputs)
 
     def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
         return self._function(block, *self._inputs)
@@ -56,6 +59,7 @@ class Trial:
         return accuracy.judge(way(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
 
     def time(self, way: Way) -> float:
+        self._site.free_memory()
         weights = self._part.weights(self._block).values() if self._part else ()
         count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
         blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]

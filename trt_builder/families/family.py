@@ -1,6 +1,6 @@
 """How a family of models is described."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,13 +59,16 @@ class Family:
     def layers(self, module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
         """`module` and all below it, without the blocks nested in it."""
         yield path, module
-        for name, child in module.named_children():
+        for name, child in module.named_children() if module._modules else ():
             if not self.block(child):
                 yield from self.layers(child, f"{path}.{name}")
 
-    def kind(self, block: nn.Module) -> str:
-        """An id shared by all blocks that compute the same function of their inputs and weights."""
-        description = [(path, self._describe(layer)) for path, layer in self.layers(block)]
+    def kind(self, block: nn.Module, layers: Iterable[tuple[str, nn.Module]] = ()) -> str:
+        """An id shared by all blocks that compute the same function of their inputs and weights.
+
+        A caller that has the block's `layers` may pass them.
+        """
+        description = [(path, self._describe(layer)) for path, layer in layers or self.layers(block)]
         return digest(self.name, description)
 
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:

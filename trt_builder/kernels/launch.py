@@ -26,8 +26,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter.
         kernel[grid](*arguments, **constants)
         return
-    compiled = kernel.run(*arguments, grid=grid, warmup=True, **constants)
-    start = compiled[(*grid, 1, 1)[:3]]
+    start = kernel.run(*arguments, grid=grid, warmup=True, **constants)[(*grid, 1, 1)[:3]]
     if not getattr(arguments[0], "base", arguments[0]).is_meta:
         start(*map(_by_address, arguments), *(constants[name] for name in kernel.arg_names[len(arguments) :]))
 

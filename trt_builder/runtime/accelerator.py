@@ -18,11 +18,12 @@ from .call import Call, tensors_in
 from .choice import Chooser
 from .engine import Engine
 from .finite import FiniteCheck, SetAside
-from .graphs import LOCK, give_back_memory
+from .graphs import LOCK, give_back_memory, no_collection
 from .layout import Layout
 from .loaded import LoadedEngines
 from .report import Report
 from .routes import Routes
+from .watch import Watch
 
 OUT_OF_MEMORY = "The card ran out of memory, so the engine's was freed. Try a smaller size or batch."
 
@@ -41,6 +42,7 @@ class Accelerator:
         self._routes: Routes | None = None
         self._finite = FiniteCheck()
         self._out_of_memory = False
+        self._alone: object = None
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
         """It belongs to its network, not to whatever holds it."""
@@ -115,9 +117,14 @@ class Accelerator:
         return OUT_OF_MEMORY if self._out_of_memory else None
 
     def _bind(self, call: Call) -> Routes:
-        if self._routes is None or self._routes.binding.watch.changed():
+        # The host itself changes a network in mid-image only by moving weights. Other code may do anything.
+        patched = call.patch or (self._routes and not self._routes.binding.capturable)
+        look = Watch.moved if call.alone is not None and call.alone == self._alone and not patched else Watch.changed
+        self._alone = call.alone
+        if self._routes is None or look(self._routes.binding.watch):
             self._routes, host = None, self.chooser.host
-            binding = Binding(self.network, self._family, host, call.device, self._layout)
+            with no_collection():  # A binding makes enough objects to set off several full collections.
+                binding = Binding(self.network, self._family, host, call.device, self._layout)
             self._routes = Routes(binding, self._family, host)
         return self._routes
 

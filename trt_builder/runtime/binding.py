@@ -26,17 +26,20 @@ class Binding:
         """For some of those blocks, the layers to fetch at each use."""
         self.left_out: list[str] = []
         """For each block that runs in PyTorch, why."""
+        bound: list[nn.Module] = []
         for block in family.find_blocks(network).values():
-            layers = [layer for _, layer in family.layers(block)]
+            named = list(family.layers(block))
+            layers = [layer for _, layer in named]
             absent = [layer for layer in layers if layer in offloaded]
             if patch := next(filter(None, map(patches.get, layers)), None):
                 self.left_out.append(patch)
             elif absent and not (host.fetch and all(map(host.altered, absent)) and is_worth_streaming(absent, layers)):
                 self.left_out.append(OFFLOADED)
             else:
-                self.kinds[block] = family.kind(block)
+                self.kinds[block] = family.kind(block, named)
                 self.streamed |= {block: absent} if absent else {}
-                layout.arrange(layer for layer in layers if layer not in offloaded)
+                bound += [layer for layer in layers if layer not in offloaded]
+        layout.arrange(bound)
         self.watch = Watch(network)
 
 

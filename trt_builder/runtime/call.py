@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from ..profiles import PIXELS_PER_LATENT, CallShape
 
@@ -29,6 +29,8 @@ class Call:
     """The call as the host made it, where that has arguments which only a patch would read."""
     patch: str | None = None
     """Why only `original` gives the right result, as the end of a sentence. It is then called exactly once."""
+    alone: Hashable = None
+    """The same for calls between which only the host's own code runs. None if that cannot be known."""
     size: CallShape | None = None
     """For a network without a prompt."""
     worth_a_graph: bool = True
@@ -50,8 +52,7 @@ class Call:
     @property
     def key(self) -> Hashable:
         """Equal for calls that differ only in the values of their tensors."""
-        leaves, structure = tree_flatten(self.inputs)
-        return repr(structure), *((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in leaves)
+        return _outline(self.inputs)
 
     def halves_differ(self) -> Tensor:
         """True or false, on the device."""
@@ -71,4 +72,14 @@ def fresh(inputs: Any) -> Any:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, dict | list | tuple):
+        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _outline(tree: Any) -> Hashable:
+    if isinstance(tree, Tensor):
+        return tree.shape, tree.dtype, tree.device
+    if isinstance(tree, dict):
+        return tuple((name, _outline(item)) for name, item in tree.items())
+    return tuple(map(_outline, tree)) if isinstance(tree, list | tuple) else tree

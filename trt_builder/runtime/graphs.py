@@ -54,7 +54,7 @@ def capture(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     lane, graph = _lane(device), torch.cuda.CUDAGraph()
     # A pool lives only as long as one of its graphs does.
     sibling = next(iter(lane.graphs), None)
-    with own_stream(device), _no_collection(), _inductor_by_address():
+    with own_stream(device), no_collection(), _inductor_by_address():
         graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
             work()
@@ -80,7 +80,7 @@ def give_back_memory(device: torch.device) -> None:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """Collecting an old graph or plan calls the driver in ways that would ruin a capture."""
     was_on = gc.isenabled()
     gc.disable()

@@ -14,20 +14,20 @@ class Layout:
         self._turned: set[nn.Module] = set()
 
     def arrange(self, layers: Iterable[nn.Module]) -> None:
-        for layer in layers:
-            for weight in (weight for weight in layer._parameters.values() if weight is not None):
-                wanted = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
-                if not weight.is_contiguous(memory_format=wanted) or not is_aligned(weight):
-                    _lay_out(weight, wanted)
-                    self._turned.add(layer)
+        changes = []
+        for layer, weight in _weights(layers):
+            wanted = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+            if not weight.is_contiguous(memory_format=wanted) or not is_aligned(weight):
+                changes.append((weight, wanted))
+                self._turned.add(layer)
+        _lay_out(changes)
 
     def restore(self) -> None:
         """PyTorch picks its kernels by layout, so only this gives the host its former results."""
-        for layer in self._turned:
-            for weight in layer.parameters(recurse=False):
-                # The host has registered pinned memory with the driver, so it must stay where it is.
-                if not weight.is_contiguous() and not (torch.cuda.is_initialized() and weight.is_pinned()):
-                    _lay_out(weight, torch.contiguous_format)
+        turned = [weight for _, weight in _weights(self._turned) if not weight.is_contiguous()]
+        # The host has registered pinned memory with the driver, so it must stay where it is.
+        movable = [weight for weight in turned if not (torch.cuda.is_initialized() and weight.is_pinned())]
+        _lay_out([(weight, torch.contiguous_format) for weight in movable])
         self._turned.clear()
 
 
@@ -35,12 +35,19 @@ def is_aligned(tensor: Tensor) -> bool:
     return not tensor.is_cuda or tensor.data_ptr() % ALIGNMENT == 0
 
 
-def _lay_out(weight: Tensor, layout: torch.memory_format) -> None:
-    with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        # Moving each weight would leave gaps between the others, some 350 MB of them for SD 1.5.
-        stay = is_aligned(weight) and _is_sole_owner(weight)
-        turned = weight.data.clone(memory_format=layout)
-        weight.data = weight.data.as_strided(turned.shape, turned.stride()).copy_(turned) if stay else turned
+def _weights(layers: Iterable[nn.Module]) -> list[tuple[nn.Module, Tensor]]:
+    return [(layer, weight) for layer in layers for weight in layer._parameters.values() if weight is not None]
+
+
+def _lay_out(changes: list[tuple[Tensor, torch.memory_format]]) -> None:
+    # The largest goes first, so that the allocator can give its memory to each of the others.
+    for weight, layout in sorted(changes, key=lambda change: -change[0].nbytes):
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            # Moving each weight would leave gaps between the others, some 350 MB of them for SD 1.5.
+            stay = is_aligned(weight) and _is_sole_owner(weight)
+            turned = weight.data.clone(memory_format=layout)
+            weight.data = weight.data.as_strided(turned.shape, turned.stride()).copy_(turned) if stay else turned
+            del turned
 
 
 def _is_sole_owner(weight: Tensor) -> bool:

@@ -26,7 +26,7 @@ class ControlNets:
         """By model, those of the last image."""
 
     @contextmanager
-    def image(self, conds: dict[str, list[dict[str, Any]]], steady: object) -> Iterator[list[Report]]:
+    def image(self, conds: dict[str, list[dict[str, Any]]], steady: object, alone: object) -> Iterator[list[Report]]:
         """Stands in for their models until the image ends. Gives a report for each model."""
         before, self._latest, reports = self._latest, {}, []
         with ExitStack() as stack:
@@ -36,7 +36,7 @@ class ControlNets:
                 if key not in self._latest:
                     ours = self._latest[key] = before.pop(key) if key in before else self._open(control)
                     if isinstance(ours, _OnEngine):
-                        ours.steady = steady
+                        ours.steady, ours.alone = steady, alone
                         stack.enter_context(ours.accelerator.image())
                     reports.append(Report(notes=[ours]) if isinstance(ours, str) else ours.accelerator.report)
                 if isinstance(ours := self._latest[key], _OnEngine) and _is_the_hosts_own(control):
@@ -60,6 +60,7 @@ class _OnEngine:
     def __init__(self, patcher: Any, chooser: Chooser) -> None:
         self.patcher, self.accelerator = patcher, Accelerator(patcher.model, chooser)
         self.steady: object = None
+        self.alone: object = None
         release_on_detach(patcher, self.accelerator)
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +78,9 @@ class _OnEngine:
         names = list(arguments)
         inputs = {_RENAMED.get(name, name): value for name, value in arguments.items()}
         patch = _patch(network, arguments)
-        return self.accelerator.run(Call(forward, inputs, None, self.steady, self.steady, False, original, patch))
+        return self.accelerator.run(
+            Call(forward, inputs, None, self.steady, self.steady, False, original, patch, self.alone)
+        )
 
 
 def _patch(network: Any, arguments: dict[str, Any]) -> str | None:

@@ -45,6 +45,7 @@ class Seam:
         self._controlnets = ControlNets(accelerator.chooser)
         self._patcher: Any = None
         self._steady_image: object = None
+        self._alone: object = None
 
     def __deepcopy__(self, memo: Any) -> "Seam":
         """A node may copy a whole model. The copy has another network, and so runs in PyTorch."""
@@ -58,20 +59,23 @@ class Seam:
         if obstacle:  # These options are this image's own copy.
             for kind in ("diffusion_model", "prepare_sampling"):
                 options["transformer_options"]["wrappers"].get(kind, {}).pop(KEY, None)
-        outer = self._patcher, self._steady_image
+        outer = self._patcher, self._steady_image, self._alone
         self._patcher = patcher
         self._steady_image = object() if obstacles.weights_are_steady(patcher, options) else None
+        plain = len(args) > 5 and obstacles.sampler_is_the_hosts(guider, sampler=args[2], callback=args[5])
+        self._alone = self._steady_image if plain else None
         try:
             with self._status.image(self.accelerator):
                 report = self.accelerator.report
-                with self._controlnets.image({} if obstacle else guider.conds, self._steady_image) as reports:
+                conds = {} if obstacle else guider.conds
+                with self._controlnets.image(conds, self._steady_image, self._alone) as reports:
                     report.controlnets = reports
                     result = executor(*args, **kwargs)
                 if not report.engines and not report.pytorch:
                     report.note(f"PyTorch ran. {obstacle or 'No call of the network reached the loader.'}")
             return result
         finally:
-            self._patcher, self._steady_image = outer
+            self._patcher, self._steady_image, self._alone = outer
 
     def call(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Wraps one call of the network. A replay would skip the wrappers inside ours, so ours goes innermost."""
@@ -108,6 +112,7 @@ class Seam:
                 guided=len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input"),
                 original=as_given,
                 patch=patch,
+                alone=self._alone,
             )
         )
         for residuals in () if patch else (control or {}).values():

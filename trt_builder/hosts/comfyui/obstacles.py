@@ -77,6 +77,17 @@ def weights_are_steady(patcher: Any, model_options: dict[str, Any]) -> bool:
     return plain and not patcher.hook_patches and patcher.forced_hooks is None
 
 
+def sampler_is_the_hosts(guider: Any, sampler: Any, callback: Any) -> bool:
+    """Whether the code between two steps is all ComfyUI's own."""
+    code = [type(guider), type(sampler), getattr(sampler, "sampler_function", None)]
+    controls = [cond["control"] for side in guider.conds.values() for cond in side if cond.get("control")]
+    while controls:
+        code.append(type(control := controls.pop()))
+        controls += filter(None, [getattr(control, "previous_controlnet", None)])
+    previews = callback is None or not foreign_origin(callback, "latent_preview")
+    return previews and not any(foreign_origin(each, "comfy") for each in code)
+
+
 def _replaced(module: Any, *names: str) -> str | None:
     for name in names:
         if stranger := foreign_origin(getattr(module, name), "comfy"):
