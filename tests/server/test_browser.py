@@ -115,8 +115,8 @@ def test_building_cancelling_rebuilding_and_deleting_from_the_panel(server, page
 
     written = read(manifest)["written"]
     engine.get_by_role("button", name="Rebuild").click()
-    kept.locator("progress").wait_for()
-    assert 0 <= kept.locator("progress").evaluate("bar => bar.value") < 1 and manifest.exists()
+    kept.get_by_text("building plans").first.wait_for()
+    assert 0 < kept.locator("progress").evaluate("bar => bar.value") < 1 and manifest.exists()
     screenshot(page, "panel")
     wait_until(lambda: read(manifest)["written"] > written, 240)
 

@@ -31,8 +31,8 @@ def first_start(work: Workload) -> Result:
     checkpoints.write_checkpoint(work.checkpoint, work.config, work.device)
     give_back_memory(work.device)
     with measuring("stock ComfyUI's first image"):
-        stock = work.load()
-        first = work.first_image(stock)
+        before, stock = vram_in_use(work.device), work.load()
+        first = work.first_image(stock, before)
     result = {"stock_first_step_s": first["first_step_s"], "stock_peak_vram_gib": first["peak_vram_gib"]}
     source = work.load()
     with measuring("the build"):

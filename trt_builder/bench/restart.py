@@ -1,16 +1,18 @@
 """What is measured in a new process, with the engine in the store."""
 
+from .meters import vram_in_use
 from .workload import Result, Workload, measuring
 
 
 def restart(work: Workload) -> Result:
-    model, engine = work.load(), work.engine_file.read_text(encoding="utf-8")
+    engine = work.engine_file.read_text(encoding="utf-8")
     with measuring("the first image after a restart"):
+        before, model = vram_in_use(work.device), work.load()
         started = work.now()
         model = work.accelerate(model, engine)
         loader_s = work.now() - started
         with work.first_call(model) as calls:
-            first = work.first_image(model)
+            first = work.first_image(model, before)
     return {
         "engine_ready_s": round(loader_s + calls[0][1] / 1000, 2),
         "loader_node_s": round(loader_s, 2),

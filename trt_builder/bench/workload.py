@@ -110,8 +110,9 @@ class Workload:
                 raise EngineError(f"The engine did not run every step. {report}")
         return latent
 
-    def first_image(self, model: Any) -> Result:
-        before, started, steps = vram_in_use(self.device), self.now(), []
+    def first_image(self, model: Any, before: int) -> Result:
+        """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""
+        started, steps = self.now(), []
         with peak_of(lambda: vram_in_use(self.device), 0.002) as peak:
             self.sample(model, on_step=lambda step: steps.append(self.now()))
         vram = peak.gib_above(before) if self.device.type == "cuda" else None

@@ -27,6 +27,11 @@ class Kept:
     def from_weights(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         return _get(self._of_weights, key, compute)
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the values from the weights, and of those from the prompt."""
+        return len(self._of_weights), len(self._of_prompt)
+
     def refresh(self) -> None:
         _refresh(self._of_prompt)
 

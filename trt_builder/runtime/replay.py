@@ -36,8 +36,8 @@ class Replay:
         del warm
         give_back_memory(call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
         self._refresh_weights, self._refresh = (
-            refresh if self._prompt is None else capture(refresh, call.device)
-            for refresh in (kept.refresh_weights, kept.refresh)
+            capture(refresh, call.device) if count else refresh
+            for refresh, count in zip((kept.refresh_weights, kept.refresh), kept.counts, strict=True)
         )
         self._step = capture(lambda: _copy(tensors_in(output), tensors_in(forward())), call.device)
         self._steady: Hashable = None
