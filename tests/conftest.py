@@ -22,7 +22,7 @@ if COMFYUI:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two halves of about equal length side by side. Tests that share engines stay in the same half."""
+    """`make test` runs two halves of about equal length side by side. Tests that share engines stay together."""
     for item in items:
         first_half = item.path.parent.name == "comfyui" or item.path.name == "test_server.py"
         item.add_marker(pytest.mark.xdist_group("first" if first_half else "second"))

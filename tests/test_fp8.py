@@ -48,6 +48,15 @@ def test_weights_beyond_the_range_of_fp8_fail_its_check(fast):
     assert not report(fast).engines and "the limit is 0.15" in str(report(fast))
 
 
+def test_a_kernel_that_triton_cannot_compile_costs_the_engine_and_not_the_image(fast, monkeypatch):
+    def fail(*arguments):
+        raise ValueError("no such architecture")
+
+    monkeypatch.setattr("trt_builder.kernels.launch._launch", fail)
+    assert relative_error(call(fast, **SMALL), call(unet(), **SMALL)) < 0.003
+    assert not report(fast).engines and "Triton could not run a kernel" in str(report(fast))
+
+
 def test_an_fp8_engine_is_never_chosen_unasked(fast):
     from trt_builder.runtime.choice import Chooser, Preferences
 

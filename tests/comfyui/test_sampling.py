@@ -25,6 +25,7 @@ from trt_builder.errors import NotFinite
 from trt_builder.hosts.comfyui import checkpoints
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.kept import Kept
+from trt_builder.runtime.watch import Watch
 from trt_builder.seeded import seed_weights, seeded_tensor
 
 
@@ -206,6 +207,18 @@ def test_the_two_halves_of_cfg_share_what_comes_before_the_prompt(model, monkeyp
     assert_same_on_plans(loader(model), model)
     shared = {"residual", "to_tokens", "before_self_attention", "before_cross_attention"}
     assert {name for name, batch in batches.items() if batch == 1} == shared
+
+
+def test_under_ksampler_the_whole_network_is_looked_over_once_an_image(model, monkeypatch):
+    import nodes
+
+    fast, looks, changed = loader(model), [], Watch.changed
+    sample(fast, steps=1)
+    monkeypatch.setattr(Watch, "changed", lambda watch: looks.append(None) or changed(watch))
+    nodes.KSampler().sample(
+        fast, 1, 3, 4.0, "euler", "normal", prompt(1), prompt(2), {"samples": torch.zeros(1, 4, 8, 8)}
+    )
+    assert report(fast).replays == 3 and len(looks) == 1
 
 
 def from_latent(model, latent, **request):

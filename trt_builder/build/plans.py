@@ -41,6 +41,7 @@ class Plans:
 
     def make(self, wanted: Sequence[tuple[Choice, str]], progress: Callable[[float], None]) -> list[Result]:
         """One result for each choice and way. The workers are gone when this returns."""
+        progress(0.0)
         for choice, way in wanted:
             if way not in (backends.INDUCTOR, *fused.WAYS):
                 self._export(choice)

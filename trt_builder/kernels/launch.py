@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..errors import EngineError, summary
+
 FP8_MAX = tl.constexpr(448.0)
 
 
@@ -23,6 +25,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
     With meta tensors it only compiles, into Triton's cache on disk.
     """
+    try:
+        _launch(kernel, grid, arguments, constants)
+    except RuntimeError:
+        raise
+    except Exception as error:  # Triton's own errors, and those of the C compiler that it calls.
+        raise EngineError(f"Triton could not run a kernel ({summary(error)}). Rebuild the engine.") from error
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
     if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter.
         kernel[grid](*arguments, **constants)
         return

@@ -77,10 +77,8 @@ class _OnEngine:
 
         names = list(arguments)
         inputs = {_RENAMED.get(name, name): value for name, value in arguments.items()}
-        patch = _patch(network, arguments)
-        return self.accelerator.run(
-            Call(forward, inputs, None, self.steady, self.steady, False, original, patch, self.alone)
-        )
+        hints: dict[str, Any] = {"prompt": self.steady, "steady": self.steady, "alone": self.alone}
+        return self.accelerator.run(Call(forward, inputs, original=original, patch=_patch(network, arguments), **hints))
 
 
 def _patch(network: Any, arguments: dict[str, Any]) -> str | None:
