@@ -11,6 +11,7 @@ from workflow import assert_honoured, build, load_checkpoint, loader, prompt, re
 from trt_builder.accuracy import relative_error
 from trt_builder.families import ldm_patches
 from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.resident import resident_clone
 from trt_builder.seeded import seed_weights
 
 
@@ -272,7 +273,7 @@ def test_a_faulty_piece_is_set_aside_without_repeating_a_patch(model, plain, mon
     assert report(fast).plan_runs == 3 * (plain[1] - 1) and "A block was set aside" in running.statuses["7"]
 
 
-def test_weights_that_a_patch_replaces_in_mid_call(model, plain):
+def test_weights_that_a_patch_replaces_in_mid_call(model, plain, with_middle):
     def swapping(patcher):
         layer, clone = patcher.model.diffusion_model.output_blocks[0][0].out_layers[3], patcher.clone()
 
@@ -284,8 +285,7 @@ def test_weights_that_a_patch_replaces_in_mid_call(model, plain):
         clone.set_model_input_block_patch(patch)
         return clone
 
-    fast, other = swapping(loader(model)), load_checkpoint(model.cached_patcher_init[1][0])
-    other = other.clone(disable_dynamic=True)
+    fast, other = swapping(loader(model)), resident_clone(load_checkpoint(with_middle))[0]
     assert_honoured(fast, sample(fast), sample(swapping(other)), plain[0])
 
 
