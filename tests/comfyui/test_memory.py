@@ -11,6 +11,7 @@ from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui import memory, running
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.engine import Engine
+from trt_builder.runtime.layout import Layout
 
 
 @pytest.mark.parametrize("share", [0.97, 0.7])
@@ -113,5 +114,21 @@ def test_running_out_of_memory_frees_the_graphs_and_finishes_the_image_in_pytorc
         patch.setattr(Dispatch, "part", greedy)
         assert relative_error(sample(fast), sample(model.clone())) < LATENT_TOLERANCE
     assert "ran out of memory" in running.statuses["7"] and not fast.get_attachment("trt_builder").holds_memory
+    sample(fast)
+    assert_ran_on_plans(report(fast))
+
+
+@pytest.mark.parametrize(
+    ("error", "said"), [(torch.OutOfMemoryError(), "ran out of memory"), (RuntimeError("no such layout"), "no such")]
+)
+def test_weights_that_cannot_be_laid_out_cost_the_engine_and_not_the_image(model, monkeypatch, error, said):
+    def fail(layout, layers):
+        raise error
+
+    fast = loader(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(Layout, "arrange", fail)
+        assert relative_error(sample(fast), sample(model)) < LATENT_TOLERANCE
+    assert not report(fast).engines and said in running.statuses["7"]
     sample(fast)
     assert_ran_on_plans(report(fast))

@@ -75,7 +75,10 @@ class Accelerator:
             chosen = self._obstacle(call) or self.chooser.choose(call.shape)
             if isinstance(chosen, str):
                 return self._in_pytorch(call, chosen)
-            routes, engine = self._bind(call), self._engines.get(chosen)
+            routes = self._bind(call)
+            if isinstance(routes, str):
+                return self._in_pytorch(call, routes)
+            engine = self._engines.get(chosen)
             if obstacle := routes.obstacle(chosen, engine, call):
                 return self._in_pytorch(call, obstacle)
             set_aside = functools.partial(_set_aside, routes, chosen, call)
@@ -116,15 +119,23 @@ class Accelerator:
             return "Gradients are enabled, and engines have none. Use torch.no_grad()."
         return OUT_OF_MEMORY if self._out_of_memory else None
 
-    def _bind(self, call: Call) -> Routes:
+    def _bind(self, call: Call) -> Routes | str:
+        """The routes for the network as it is now, or why the call runs in PyTorch."""
         # The host itself changes a network in mid-image only by moving weights. Other code may do anything.
         patched = call.patch or (self._routes and not self._routes.binding.capturable)
         look = Watch.moved if call.alone is not None and call.alone == self._alone and not patched else Watch.changed
         self._alone = call.alone
         if self._routes is None or look(self._routes.binding.watch):
             self._routes, host = None, self.chooser.host
-            with no_collection():  # A binding makes enough objects to set off several full collections.
-                binding = Binding(self.network, self._family, host, call.device, self._layout)
+            try:
+                with no_collection():  # A binding makes enough objects to set off several full collections.
+                    binding = Binding(self.network, self._family, host, call.device, self._layout)
+            except (EngineError, RuntimeError, OSError) as error:
+                log.debug("Binding failed", exc_info=True)
+                if not is_out_of_memory(error):
+                    return f"The weights could not be bound to the engine. {summary(error)}"
+                self._make_room()
+                return OUT_OF_MEMORY
             self._routes = Routes(binding, self._family, host)
         return self._routes
 
