@@ -1,5 +1,6 @@
 """The accuracy limit, and the float32 truth that it is measured against."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .errors import EngineError
 from .store.manifest import FP8
 
 LIMIT = 0.015
@@ -73,6 +75,20 @@ def check_call(actual: Tensor, pytorch: Tensor, truth: Callable[[], Tensor], lim
     if difference <= limit * (1 - 1 / TIMES_PYTORCH):
         return Verdict(difference, limit)
     return judge([actual], lambda: [pytorch], [truth()], limit)
+
+
+def require(verdict: Verdict) -> None:
+    if not verdict.passed:
+        raise EngineError(f"With these weights it gave {verdict}.")
+
+
+def require_of_each(
+    actual: Sequence[Tensor], pytorch: Sequence[Tensor], truth: Callable[[], Sequence[Tensor]], limit: float
+) -> None:
+    """Hold each output to `check_call`. `truth` is called at most once."""
+    once = functools.cache(truth)
+    for index, (ours, theirs) in enumerate(zip(actual, pytorch, strict=True)):
+        require(check_call(ours, theirs, functools.partial(lambda at: once()[at], index), limit))
 
 
 def check_by_miniature(

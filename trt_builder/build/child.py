@@ -39,10 +39,9 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
         if (task == BUILD) == (engine is not None):
             return
         exporters, compilers = hire(request)
-        has_graphs = any(e.graphs and e.spec.architecture.id == spec.architecture.id for e in store.engines())
         if spec.environment.backend != TORCH or task != BUILD:
             compilers.start()
-        if spec.environment.backend != TORCH and not has_graphs:
+        if spec.environment.backend != TORCH and not _has_graphs(store, request):
             exporters.start()
 
         from .assemble import assemble
@@ -57,6 +56,10 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
         # An engine that the user deleted while it was being tuned stays deleted.
         if task == BUILD or store.find(spec.name):
             store.publish(result, workshop)
+
+
+def _has_graphs(store: Store, request: Request) -> bool:
+    return any(e.graphs and e.spec.architecture.id == request.spec.architecture.id for e in store.engines())
 
 
 def _remedy(error: Exception) -> str:

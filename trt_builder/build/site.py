@@ -63,7 +63,7 @@ class Site:
 
     def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
         engine, fp8_bytes = Engine(choices, self.plan), 0
-        for use in self.survey.uses(self.spec.call):
+        for use in self.survey.uses(self.spec.call) if self.spec.precision == FP8 else ():
             if (choice := engine.choice(use.kind, use.part, use.shapes)) and choice.way == FP8:
                 fp8_bytes += self.family.part(use.part).fp8_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()

@@ -103,7 +103,7 @@ class _Patched:
             queries = queries if normed is None else layer.to_q(normed)
             attended = self._own_cross(queries, layer.to_k(keys), layer.to_v(values), self._extra)
             if attended.shape == x.shape and "attn2_output_patch" not in self._patches:
-                return self._piece(_feed_forward, x, attended)[0]
+                return self._piece(parts.FEED_FORWARD.on, x, attended)[0]
             change = layer.to_out(attended)
         else:
             normed = block.norm2(x) if normed is None else normed
@@ -116,9 +116,9 @@ class _Patched:
         if _AROUND_SELF.isdisjoint(self._patches):
             if not self._own_self:
                 return self._piece(parts.through_self_attention, x)  # type: ignore[return-value]
-            attended = self._own_self(*self._piece(_before_self, x), self._extra)
+            attended = self._own_self(*self._piece(parts.BEFORE_SELF.on, x), self._extra)
             if attended.shape == x.shape:
-                return self._piece(_before_cross, x, attended)  # type: ignore[return-value]
+                return self._piece(parts.BEFORE_CROSS.on, x, attended)  # type: ignore[return-value]
             return layer.to_out(attended) + x, None
         normed = block.norm1(x)
         normed, keys, values = self._before("attn1_patch", normed, normed, normed)
@@ -143,14 +143,6 @@ class _Patched:
         return self._run.piece(function, self._block, *inputs)
 
 
-def _before_self(run: Run, block: Any, x: Tensor) -> Tensors:
-    return run.part(parts.BEFORE_SELF, block, x)
-
-
-def _before_cross(run: Run, block: Any, x: Tensor, attended: Tensor) -> Tensors:
-    return run.part(parts.BEFORE_CROSS, block, x, attended)
-
-
 def _from_queries(run: Run, block: Any, x: Tensor, queries: Tensor, prompt: Tensor) -> Tensors:
     return parts.from_cross_attention(run, block, x, queries, block.attn2.to_k(prompt), block.attn2.to_v(prompt))
 
@@ -160,13 +152,9 @@ def _from_normed(run: Run, block: Any, x: Tensor, normed: Tensor, keys: Tensor, 
     return parts.from_cross_attention(run, block, x, layer.to_q(normed), layer.to_k(keys), layer.to_v(values))
 
 
-def _feed_forward(run: Run, block: Any, x: Tensor, attended: Tensor) -> Tensors:
-    return run.part(parts.FEED_FORWARD, block, x, attended)
-
-
 def _feed_forward_alone(run: Run, block: Any, x: Tensor) -> Tensors:
     """The part begins with the attention's last layer. Given zeros, that adds its bias and nothing else."""
-    return _feed_forward(run, block, x - block.attn2.to_out[0].bias, torch.zeros_like(x))
+    return parts.FEED_FORWARD.on(run, block, x - block.attn2.to_out[0].bias, torch.zeros_like(x))
 
 
 def _agrees_with_host(block: Any, x: Tensor, prompt: Tensor) -> bool:

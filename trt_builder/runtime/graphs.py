@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -70,6 +70,11 @@ def capture(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
         graph.capture_end()
     lane.graphs.add(graph)
     return graph.replay
+
+
+def fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        buffer.copy_(tensor)
 
 
 def give_back_memory(device: torch.device) -> None:

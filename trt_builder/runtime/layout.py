@@ -16,7 +16,7 @@ class Layout:
     def arrange(self, layers: Iterable[nn.Module]) -> None:
         changes = []
         for layer, weight in _weights(layers):
-            wanted = torch.channels_last if weight.ndim == 4 else torch.contiguous_format
+            wanted = wanted_layout(weight)
             if not weight.is_contiguous(memory_format=wanted) or not is_aligned(weight):
                 changes.append((weight, wanted))
                 self._turned.add(layer)
@@ -29,6 +29,10 @@ class Layout:
         movable = [weight for weight in turned if not (torch.cuda.is_initialized() and weight.is_pinned())]
         _lay_out([(weight, torch.contiguous_format) for weight in movable])
         self._turned.clear()
+
+
+def wanted_layout(weight: Tensor) -> torch.memory_format:
+    return torch.channels_last if weight.ndim == 4 else torch.contiguous_format
 
 
 def is_aligned(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ import torch
 from ..store import Manifest, Store
 from .engine import Engine
 from .graphs import LOCK
+from .recent import keep_recent
 
 MAX_ENGINES = 4
 # A changed workflow drops its loader just before it makes the next one.
@@ -27,11 +28,8 @@ class LoadedEngines:
 
     def get(self, manifest: Manifest) -> Engine:
         key = self._store.home, manifest.name, manifest.written, self._device
-        engine = self._held.pop(key, None) or _everyones.get(key) or Engine.open(manifest, self._store, self._device)
-        self._held[key] = _everyones[key] = engine
-        if len(self._held) > MAX_ENGINES:
-            del self._held[next(iter(self._held))]
-        return engine
+        engine = _everyones[key] = _everyones.get(key) or Engine.open(manifest, self._store, self._device)
+        return keep_recent(self._held, key, engine, MAX_ENGINES)
 
     def clear(self) -> None:
         self._held.clear()

@@ -20,8 +20,10 @@ from ..families.parts import Run, Tensors, nchw, nhwc, own_forward
 from .attach import attached
 from .call import tensors_in
 from .dispatch import Dispatch, Tally
-from .graphs import capture, give_back_memory, own_stream
+from .graphs import capture, fill, give_back_memory, own_stream
+from .recent import keep_recent
 from .streaming import on_the_card
+from .watch import addresses, weight_tables
 
 MAX_SHAPES = 4
 """For each piece."""
@@ -42,8 +44,8 @@ class _Graph:
 class Pieces(Run):
     def __init__(self, dispatch: Dispatch, streamed: dict[nn.Module, list[nn.Module]], limit: float) -> None:
         self._dispatch, self._streamed, self._limit = dispatch, streamed, limit
-        self._tables = {block: [x._parameters for x in block.modules() if x._parameters] for block in dispatch.kinds}
-        self._addresses = {block: self._look(block) for block in self._tables}
+        self._tables = {block: weight_tables(block.modules()) for block in dispatch.kinds}
+        self._addresses = {block: addresses(tables) for block, tables in self._tables.items()}
         self._graphs: dict[Hashable, dict[Hashable, _Graph]] = {}
         self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
         self._checked: set[Hashable] = set()
@@ -59,7 +61,8 @@ class Pieces(Run):
 
     def enter(self, forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A patch may load another model in mid-call, which can push this one's weights off the card.
-        if self._look(block) != self._addresses[block] or torch.is_grad_enabled() or torch.is_autocast_enabled():
+        moved = addresses(self._tables[block]) != self._addresses[block]
+        if moved or torch.is_grad_enabled() or torch.is_autocast_enabled():
             return own_forward(block, *args, **kwargs)
         if block not in self._streamed:
             return forward(self, block, *args, **kwargs)
@@ -101,18 +104,15 @@ class Pieces(Run):
             graph = self._replay(function, block, inputs, shapes)
             outputs, tally = graph.outputs, graph.tally
         if (key := (function, block, shapes, self._weights)) not in self._checked:
-            self._check(functools.partial(function, Run(), block), inputs, outputs)
+            plain = functools.partial(function, Run(), block)
+            accuracy.require_of_each(outputs, plain(*inputs), lambda: accuracy.in_float32(plain, *inputs), self._limit)
             self._checked.add(key)
         return outputs, tally
 
     def _replay(self, function: Function, block: nn.Module, inputs: Tensors, shapes: Hashable) -> _Graph:
         graphs = self._graphs.setdefault((function, block), {})
-        graph = graphs.pop(shapes, None) or self._capture(function, block, inputs)
-        graphs[shapes] = graph
-        if len(graphs) > MAX_SHAPES:
-            del graphs[next(iter(graphs))]
-        for buffer, tensor in zip(graph.inputs, inputs, strict=True):
-            buffer.copy_(tensor)
+        graph = keep_recent(graphs, shapes, graphs.get(shapes) or self._capture(function, block, inputs), MAX_SHAPES)
+        fill(graph.inputs, inputs)
         graph.replay()
         return graph
 
@@ -124,17 +124,9 @@ class Pieces(Run):
         outputs = tuple(self._buffer(~index, result) for index, result in enumerate(results))
 
         def work() -> None:
-            for output, result in zip(outputs, dispatch.alone(function, block, *buffers), strict=True):
-                output.copy_(result)
+            fill(outputs, dispatch.alone(function, block, *buffers))
 
         return _Graph(buffers, outputs, capture(work, device), dispatch.tally)
-
-    def _check(self, plain: Function, inputs: Tensors, outputs: Tensors) -> None:
-        for index, (output, expected) in enumerate(zip(outputs, plain(*inputs), strict=True)):
-            truth = functools.partial(lambda at: accuracy.in_float32(plain, *inputs)[at], index)
-            verdict = accuracy.check_call(output, expected, truth, self._limit)
-            if not verdict.passed:
-                raise EngineError(f"With these weights it gave {verdict}.")
 
     def _buffer(self, slot: int, like: Tensor) -> Tensor:
         """Pieces run one after another, so they share their buffers. Those for results have negative slots."""
@@ -144,9 +136,6 @@ class Pieces(Run):
             buffer = like.new_empty(like.shape)
             buffer = self._buffers[key] = _as_hosts_expect(buffer) if slot < 0 else buffer
         return buffer
-
-    def _look(self, block: nn.Module) -> list[int]:
-        return [weight.data_ptr() for table in self._tables[block] for weight in table.values() if weight is not None]
 
 
 def _as_hosts_expect(result: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from .call import Call, fresh, tensors_in
 from .dispatch import Dispatch
-from .graphs import Later, capture, give_back_memory, own_stream
+from .graphs import Later, capture, fill, give_back_memory, own_stream
 from .kept import Kept
 
 
@@ -39,7 +39,7 @@ class Replay:
             capture(refresh, call.device) if count else refresh
             for refresh, count in zip((kept.refresh_weights, kept.refresh), kept.counts, strict=True)
         )
-        self._step = capture(lambda: _copy(tensors_in(output), tensors_in(forward())), call.device)
+        self._step = capture(lambda: fill(tensors_in(output), tensors_in(forward())), call.device)
         self._steady: Hashable = None
         self._kept_for: Hashable = None
         self._mistrusted: Hashable = None
@@ -50,7 +50,7 @@ class Replay:
         doubts = [(call.inputs["prompt"] != self._prompt).any()] if probably_same else []
         doubts += [call.halves_differ()] if self._halves_equal else []
         wrong = Later(functools.reduce(torch.logical_or, doubts)) if doubts else None
-        _copy(self._inputs, tensors_in(call.inputs))
+        fill(self._inputs, tensors_in(call.inputs))
         if call.steady is None or call.steady != self._steady:
             self._refresh_weights()
         if not probably_same:
@@ -71,8 +71,3 @@ def _forward(
     dispatch: Dispatch, forward: Callable[[Any], Any], inputs: dict[str, Any], kept: Kept, halves_equal: bool
 ) -> Any:
     return dispatch.run(lambda: forward(fresh(inputs)), kept, halves_equal)
-
-
-def _copy(buffers: list[Tensor], tensors: list[Tensor]) -> None:
-    for buffer, tensor in zip(buffers, tensors, strict=True):
-        buffer.copy_(tensor)

@@ -1,6 +1,5 @@
 """The checked ways from a call to its result, for one state of the weights."""
 
-import functools
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import accuracy
-from ..errors import EngineError, is_out_of_memory, summary
+from ..errors import is_out_of_memory, summary
 from ..families.family import Family
 from ..host import Host
 from ..store import Manifest
@@ -19,6 +18,7 @@ from .dispatch import Dispatch
 from .engine import Engine
 from .graphs import own_stream
 from .pieces import Pieces
+from .recent import keep_recent
 from .replay import Replay, run_directly
 from .report import Report
 
@@ -90,10 +90,8 @@ class Routes:
     def run_in_pieces(self, manifest: Manifest, engine: Engine, call: Call, report: Report) -> tuple[Any, bool]:
         """The result, and whether the memory sufficed. Only the host's own errors are raised."""
         key, limit = (manifest.name, manifest.written), accuracy.limit_for(manifest.spec.precision)
-        pieces = self._pieces.pop(key, None) or Pieces(self._dispatch(engine), self.binding.streamed, limit)
-        self._pieces[key] = pieces
-        if len(self._pieces) > MAX_ENGINES_IN_PIECES:
-            del self._pieces[next(iter(self._pieces))]
+        pieces = self._pieces.get(key) or Pieces(self._dispatch(engine), self.binding.streamed, limit)
+        keep_recent(self._pieces, key, pieces, MAX_ENGINES_IN_PIECES)
         output = pieces.run(call.as_given, call.weights)
         if pieces.tally.runs:
             report.add(manifest, pieces.tally, replayed=False)
@@ -147,11 +145,11 @@ class Routes:
 
 
 def _check(call: Call, output: Any, expected: Any, limit: float) -> None:
-    truth = functools.cache(lambda: tensors_in(accuracy.in_float32(call.forward, call.inputs)))
-    for index, (ours, theirs) in enumerate(zip(tensors_in(output), tensors_in(expected), strict=True)):
-        if call.miniature:
-            verdict = accuracy.check_by_miniature(ours, theirs, call.forward, call.miniature, limit)
-        else:
-            verdict = accuracy.check_call(ours, theirs, functools.partial(lambda at: truth()[at], index), limit)
-        if not verdict.passed:
-            raise EngineError(f"With these weights it gave {verdict}.")
+    if call.miniature:
+        accuracy.require(accuracy.check_by_miniature(output, expected, call.forward, call.miniature, limit))
+        return
+
+    def truth() -> list[Tensor]:
+        return tensors_in(accuracy.in_float32(call.forward, call.inputs))
+
+    accuracy.require_of_each(tensors_in(output), tensors_in(expected), truth, limit)

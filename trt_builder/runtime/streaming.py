@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from ..host import Host
+from .layout import wanted_layout
 
 # PyTorch fetches one layer while it computes another. A plan waits for all of its layers, so they must be few.
 _MAX_SHARE = 0.25
@@ -37,6 +37,4 @@ def on_the_card(layers: Iterable[nn.Module], host: Host, like: Tensor) -> Iterat
 
 
 def _laid_out(weight: Tensor | None) -> Tensor | None:
-    if weight is None:
-        return None
-    return weight.contiguous(memory_format=torch.channels_last if weight.ndim == 4 else torch.contiguous_format)
+    return None if weight is None else weight.contiguous(memory_format=wanted_layout(weight))

@@ -1,5 +1,6 @@
 """Noticing any change to a network between two calls."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class Watch:
         self._layers = list(network.modules())
         self._classes = list({type(layer) for layer in self._layers})
         self._states = [vars(layer) for layer in self._layers]
-        self._tables = [layer._parameters for layer in self._layers if layer._parameters]
+        self._tables = weight_tables(self._layers)
         self._saved_states = list(map(_remember, self._states))
         self._hooks = [hooks for x in self._layers for hooks in (x._forward_hooks, x._forward_pre_hooks) if not hooks]
         self._saved, self._glanced = self._look(), self._glance()
@@ -35,8 +36,7 @@ class Watch:
             return True
 
     def _glance(self) -> tuple[int, list[int]]:
-        addresses = [weight.data_ptr() for table in self._tables for weight in table.values() if weight is not None]
-        return sum(map(len, self._states)), addresses
+        return sum(map(len, self._states)), addresses(self._tables)
 
     def _look(self) -> tuple[list[Any], ...]:
         weights = [weight for table in self._tables for weight in table.values() if weight is not None]
@@ -48,6 +48,15 @@ class Watch:
             list(map(Tensor.stride, weights)),
             [weight.dtype for weight in weights],
         )
+
+
+def weight_tables(layers: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """The layers' own tables, so a weight that is replaced later shows in them."""
+    return [layer._parameters for layer in layers if layer._parameters]
+
+
+def addresses(tables: list[dict[str, Any]]) -> list[int]:
+    return [weight.data_ptr() for table in tables for weight in table.values() if weight is not None]
 
 
 def _remember(state: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class ControlNets:
         """Stands in for their models until the image ends. Gives a report for each model."""
         before, self._latest, reports = self._latest, {}, []
         with ExitStack() as stack:
-            for control in _controls(conds):
+            for control in obstacles.controls_in(conds):
                 model = getattr(control, "control_model", None)
                 key = control if model is None else model
                 if key not in self._latest:
@@ -95,15 +95,6 @@ def _is_the_hosts_own(control: Any) -> bool:
     from comfy.controlnet import ControlNet
 
     return type(control) is ControlNet and type(control.control_model) is Model
-
-
-def _controls(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
-    found: dict[int, Any] = {}
-    for cond in (cond for side in conds.values() for cond in side):
-        control = cond.get("control")
-        while control is not None and id(control) not in found:
-            found[id(control)], control = control, getattr(control, "previous_controlnet", None)
-    return list(found.values())
 
 
 @contextmanager

@@ -80,12 +80,19 @@ def weights_are_steady(patcher: Any, model_options: dict[str, Any]) -> bool:
 def sampler_is_the_hosts(guider: Any, sampler: Any, callback: Any) -> bool:
     """Whether the code between two steps is all ComfyUI's own."""
     code = [type(guider), type(sampler), getattr(sampler, "sampler_function", None)]
-    controls = [cond["control"] for side in guider.conds.values() for cond in side if cond.get("control")]
-    while controls:
-        code.append(type(control := controls.pop()))
-        controls += filter(None, [getattr(control, "previous_controlnet", None)])
+    code += map(type, controls_in(guider.conds))
     previews = callback is None or not foreign_origin(callback, "latent_preview")
     return previews and not any(foreign_origin(each, "comfy") for each in code)
+
+
+def controls_in(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
+    """Each ControlNet once, those that are chained to another included."""
+    found: dict[int, Any] = {}
+    for cond in (cond for side in conds.values() for cond in side):
+        control = cond.get("control")
+        while control is not None and id(control) not in found:
+            found[id(control)], control = control, getattr(control, "previous_controlnet", None)
+    return list(found.values())
 
 
 def _replaced(module: Any, *names: str) -> str | None:
