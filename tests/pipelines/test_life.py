@@ -42,12 +42,13 @@ def test_threads_share_a_pipeline_and_its_unet():
 
 def test_restore_leaves_the_pipeline_as_it_was():
     pipeline = sd()
-    expected, attributes = render(pipeline), [set(vars(each)) for each in (pipeline.unet, pipeline.vae.decoder)]
+    networks = pipeline.unet, pipeline.vae.decoder, pipeline.text_encoder
+    expected, attributes = render(pipeline), [set(vars(each)) for each in networks]
     render(fast(fast(pipeline)))
     assert_ran_on_plans(report(pipeline))
     assert trt_builder.restore(trt_builder.restore(pipeline)) is pipeline
     assert type(pipeline) is diffusers.StableDiffusionPipeline and torch.equal(render(pipeline), expected)
-    assert [set(vars(each)) for each in (pipeline.unet, pipeline.vae.decoder)] == attributes
+    assert [set(vars(each)) for each in networks] == attributes
     with pytest.raises(trt_builder.TRTBuilderError, match="not accelerated"):
         report(pipeline)
 

@@ -100,6 +100,8 @@ def _compare(options: Options, ways: dict[str, list[Any]], count: int, device: t
     reports = [adapter.report(pipeline) for pipeline in ways[OURS][:count]]
     if any(each.pytorch or not each.engines for each in [*reports, *reports[-1].vae]) or not reports[-1].vae:
         raise EngineError(f"The engines did not run every step. {' '.join(map(str, reports))}")
+    if not all(each.text_encoder_replays for each in reports):
+        raise EngineError("The text encoders did not run as CUDA graphs.")
     speedups = {
         f"speedup_vs_{way}": round(rows[way]["image_ms"] / rows[OURS]["image_ms"], 3) for way in (STOCK, COMPILED)
     }

@@ -1,8 +1,9 @@
 """Putting our forwards on the host's blocks for the length of one call."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -10,13 +11,14 @@ from ..families.family import Family
 from ..families.parts import Run
 
 
+def attached(run: Run, family: Family, blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    return with_forwards({block: functools.partial(run.enter, family.rule(block).forward, block) for block in blocks})
+
+
 @contextmanager
-def attached(run: Run, family: Family, blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Other models share these blocks, so no trace is left on them afterwards."""
-    changes = [
-        (vars(block), vars(block).get("forward"), functools.partial(run.enter, family.rule(block).forward, block))
-        for block in blocks
-    ]
+def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Other models share these modules, so no trace is left on them afterwards."""
+    changes = [(vars(module), vars(module).get("forward"), ours) for module, ours in forwards.items()]
     try:
         for state, _, ours in changes:
             state["forward"] = ours

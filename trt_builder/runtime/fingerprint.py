@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -17,3 +17,11 @@ class Fingerprint:
         """From the largest magnitude in each, which no layout or order of summing changes. It waits for the card."""
         with torch.no_grad():
             return cls(hash(torch.stack(torch._foreach_norm(weights, torch.inf)).float().cpu().numpy().tobytes()))
+
+
+def weights_of(network: nn.Module) -> list[Tensor]:
+    """The card waits for this, and `parameters()` takes several times as long."""
+    layers = [network]
+    for layer in layers:
+        layers += [child for child in layer._modules.values() if child is not None]
+    return [weight for layer in layers for weight in layer._parameters.values() if weight is not None]

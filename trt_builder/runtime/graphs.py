@@ -18,12 +18,15 @@ from .driver import trim_graph_memory
 LOCK = threading.RLock()
 """Held for each network call: all networks share the graphs' memory and the loaded plans."""
 
+Siblings = weakref.WeakSet[torch.cuda.CUDAGraph]
+"""Graphs that share their memory."""
+
 
 class _Lane:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device)
         self.caller = torch.cuda.current_stream(device)
-        self.graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self.graphs: Siblings = weakref.WeakSet()
 
 
 _lane = functools.cache(_Lane)
@@ -51,17 +54,17 @@ def own_stream(device: torch.device) -> Iterator[None]:
         caller.wait_stream(stream)
 
 
-def capture(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+def capture(work: Callable[[], Any], device: torch.device, siblings: Siblings | None = None) -> Callable[[], Any]:
     """A function that repeats `work`, which has run once on `own_stream` before.
 
-    All graphs share their memory, so `work` must leave its results in tensors that were made outside it.
+    It shares its memory with `siblings`, or all others, so it must leave its results in tensors made outside it.
     On the CPU there is nothing to capture, and `work` itself is returned.
     """
     if device.type != "cuda":
         return work
-    lane, graph = _lane(device), torch.cuda.CUDAGraph()
+    graph, siblings = torch.cuda.CUDAGraph(), _lane(device).graphs if siblings is None else siblings
     # A pool lives only as long as one of its graphs does.
-    sibling = next(iter(lane.graphs), None)
+    sibling = next(iter(siblings), None)
     with own_stream(device), no_collection(), _inductor_by_address():
         graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
         try:
@@ -76,7 +79,7 @@ def capture(work: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
                 graph.capture_end()
             raise
         graph.capture_end()
-    lane.graphs.add(graph)
+    siblings.add(graph)
     return graph.replay
 
 

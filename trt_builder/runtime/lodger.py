@@ -29,15 +29,21 @@ class Lodger:
         found = getattr(network, _ATTRIBUTE, None)
         return found if isinstance(found, cls) else None
 
+    @property
+    def memory_on(self) -> torch.device | None:
+        return self.accelerator.chooser.device if self.accelerator.holds_memory else None
+
+    def release(self, plans_too: bool = True) -> None:
+        self.accelerator.release(plans_too)
+
     def leave(self) -> None:
-        self.accelerator.release()
+        self.release()
         del vars(self.network)[_ATTRIBUTE], vars(self.network)["_apply"]
 
 
 def _apply(network: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """Every move of the network comes through here. When it leaves the card, our memory goes with it."""
-    if (lodger := Lodger.of(network)) and lodger.accelerator.holds_memory:
-        device = lodger.accelerator.chooser.device
-        if convert(torch.empty(0, device=device)).device != device:
-            lodger.accelerator.release(plans_too=False)
+    lodger = Lodger.of(network)
+    if lodger and (device := lodger.memory_on) and convert(torch.empty(0, device=device)).device != device:
+        lodger.release(plans_too=False)
     return type(network)._apply(network, convert, *args, **kwargs)

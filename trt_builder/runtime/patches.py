@@ -12,8 +12,11 @@ from .watch import METHODS
 Packages = str | tuple[str, ...]
 
 
-def find_patches(network: nn.Module, package: Packages) -> dict[nn.Module, str]:
-    """Describe each layer's patch. Such code may depend on the step, so it can be neither skipped nor repeated."""
+def find_patches(network: nn.Module, package: Packages, idle_hooks: str | None = None) -> dict[nn.Module, str]:
+    """Describe each layer's patch. Such code may depend on the step, so it can be neither skipped nor repeated.
+
+    `idle_hooks` names a module whose forward hooks are known to do nothing in this call.
+    """
     layers = dict(network.named_modules())
     if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
         return dict.fromkeys(layers.values(), "a global forward hook is set")
@@ -21,7 +24,7 @@ def find_patches(network: nn.Module, package: Packages) -> dict[nn.Module, str]:
     patches = {}
     for path, layer in layers.items():
         # What is set on the network itself wraps the call from outside, and runs as ever.
-        own = patch_on(layer, package) if path else None
+        own = patch_on(layer, package, idle_hooks) if path else None
         if patch := by_class[type(layer)] or (own and f"{path} {own}"):
             patches[layer] = patch
     return patches
@@ -51,9 +54,9 @@ def foreign_origin(code: Any, package: Packages) -> str | None:
     return None if f"{name}.".startswith(tuple(f"{each}." for each in (*own, "torch"))) else str(name)
 
 
-def patch_on(layer: nn.Module, package: Packages) -> str | None:
+def patch_on(layer: nn.Module, package: Packages, idle_hooks: str | None = None) -> str | None:
     """What is set on this one module, as the end of a sentence."""
-    if layer._forward_hooks or layer._forward_pre_hooks:
+    if layer._forward_pre_hooks or any(_is_active(hook, idle_hooks) for hook in layer._forward_hooks.values()):
         return "has a forward hook"
     if isinstance(layer, nn.Dropout) and layer.training and layer.p > 0:
         return "is in training mode"
@@ -66,3 +69,7 @@ def patch_on(layer: nn.Module, package: Packages) -> str | None:
         if stranger := foreign_origin(value, package):
             return f"runs code from {stranger}"
     return None
+
+
+def _is_active(hook: Any, idle_hooks: str | None) -> bool:
+    return idle_hooks is None or foreign_origin(hook, ()) != idle_hooks

@@ -15,6 +15,7 @@ from . import pipelines
 from .denoisers import Denoiser
 from .describe import decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
 from .seam import HOST, Seam, compute_device, require_own_forward, turn_on
+from .text_encoders import TextEncoder
 from .vae import Half
 
 
@@ -57,14 +58,17 @@ def accelerate(
             Denoiser(network, target.architecture, target.store, Preferences(backend=backend, precision=precision))
         for name, architecture in halves.items():
             Half(pipeline.vae, name, architecture, target.store, Preferences(backend=backend))
+        for clip in pipelines.clips_of(pipeline):
+            if not TextEncoder.of(clip):
+                TextEncoder(clip)
         if pipeline is not unet:
             pipelines.watch(pipeline)
 
 
 def restore(pipeline_or_unet: Any) -> None:
     with turn_on(compute_device(find_unet(pipeline_or_unet))):
-        for seam in pipelines.seams_of(pipeline_or_unet):
-            seam.leave()
+        for lodger in (*pipelines.seams_of(pipeline_or_unet), *pipelines.text_encoders_of(pipeline_or_unet)):
+            lodger.leave()
         pipelines.stop_watching(pipeline_or_unet)
 
 
@@ -80,6 +84,7 @@ def report(pipeline_or_unet: Any) -> Report:
     ours = seam.accelerator.report
     ours.controlnets = that_ran(pipelines.controlnets_of(pipeline_or_unet))
     ours.vae = that_ran(pipelines.halves_of(pipeline_or_unet))
+    ours.text_encoder_replays = sum(encoder.replays for encoder in pipelines.text_encoders_of(pipeline_or_unet))
     return ours
 
 

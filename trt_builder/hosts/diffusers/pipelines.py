@@ -12,6 +12,7 @@ from ...runtime.patches import foreign_origin
 from ...torch_versions import tree_leaves
 from .denoisers import Denoiser
 from .seam import Seam, compute_device, turn_on
+from .text_encoders import TextEncoder
 from .vae import HALVES
 
 _PLAIN_CLASS = "_trt_builder_plain_class"
@@ -24,6 +25,15 @@ def controlnets_of(pipeline: Any) -> list[Any]:
 
 def halves_of(pipeline: Any) -> list[Any]:
     return [half for name in HALVES if (half := getattr(getattr(pipeline, "vae", None), name, None)) is not None]
+
+
+def clips_of(pipeline: Any) -> list[Any]:
+    found = (getattr(pipeline, name, None) for name in ("text_encoder", "text_encoder_2"))
+    return list(dict.fromkeys(each for each in found if type(each).__module__.startswith("transformers.models.clip.")))
+
+
+def text_encoders_of(pipeline: Any) -> list[TextEncoder]:
+    return list(filter(None, map(TextEncoder.of, clips_of(pipeline))))
 
 
 def seams_in(networks: list[Any]) -> list[Seam]:
@@ -54,7 +64,9 @@ def _watched(plain: type) -> type:
         if not (seams := seams_of(pipeline)):
             return work()
         device = compute_device(pipeline.unet)
-        with turn_on(device):
+        with turn_on(device), ExitStack() as stack:
+            for encoder in text_encoders_of(pipeline):
+                stack.enter_context(encoder.image())
             if foreign_origin(plain, "diffusers") or any(map(callable, arguments)):
                 return _image(seams, device, work, alone=None)
             rewind = _saved_randomness(arguments, device)

@@ -15,7 +15,7 @@ from ...errors import TRTBuilderError
 from ...host import Architecture, Host
 from ...runtime.accelerator import Accelerator
 from ...runtime.choice import Chooser, Preferences
-from ...runtime.fingerprint import Fingerprint
+from ...runtime.fingerprint import Fingerprint, weights_of
 from ...runtime.lodger import Lodger
 from ...store import Store
 from ..config import DTYPES, dtype_name
@@ -101,7 +101,7 @@ class Seam(Lodger):
     def weights(self) -> Hashable:
         """As they were when the image began."""
         if self._fingerprint is None and self.network.conv_in.weight.device == self.accelerator.chooser.device:
-            weights = list(self.network.parameters())
+            weights = weights_of(self.network)
             plain = all(w.dtype == weights[0].dtype and w.device == weights[0].device for w in weights)
             self._fingerprint = Fingerprint.of(weights if plain else weights[:1])
         return self._fingerprint
