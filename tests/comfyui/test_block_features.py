@@ -13,7 +13,7 @@ from trt_builder.accuracy import FP8_LIMIT, relative_error
 from trt_builder.errors import NoEngineFits, UnsupportedModel
 from trt_builder.families.stored import StoredLinear
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it, in_scaled_fp8, seeded_model
-from trt_builder.runtime import dispatch
+from trt_builder.runtime import blockwise, dispatch
 from trt_builder.seeded import seed_weights
 
 sample = FLUX.sample
@@ -49,6 +49,26 @@ def test_a_lora_before_or_after_the_loader_and_gone_again(flux):
     before = loader(with_lora(flux, 0.5))
     assert_honoured(before, sample(before), sample(with_lora(flux, 0.5)), sample(flux))
     assert relative_error(sample(loader(flux)), sample(flux)) < LATENT_TOLERANCE
+
+
+def test_short_blocks_are_replayed_and_the_first_image_repeats(flux):
+    expected, fast = sample(flux), loader(flux)
+    first = sample(fast)
+    assert report(fast).block_replays == 3 * 4 and relative_error(first, expected) < LATENT_TOLERANCE
+    sample(fast, width=88)
+    assert torch.equal(sample(fast), first)
+    accelerator = fast.get_attachment("trt_builder")
+    assert accelerator.holds_memory
+    fast.detach()
+    assert not accelerator.holds_memory
+
+
+@pytest.mark.parametrize("limit", ["MAX_GRAPH_MS", "MAX_GRAPH_BYTES"])
+def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, limit):
+    monkeypatch.setattr(blockwise, limit, 0)
+    fast = loader(flux)
+    assert_same(sample, fast, flux)
+    assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
 
 
 def test_a_controlnet_runs_on_the_same_engine(flux):
@@ -141,10 +161,11 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
     assert "2 blocks ran in PyTorch: they were set aside" in str(report(fast)) and report(fast).plan_runs
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_model_larger_than_the_card(flux, monkeypatch, lora):
+@pytest.mark.parametrize(("lora", "graphs"), [(False, True), (False, False), (True, True)])
+def test_a_model_larger_than_the_card(flux, monkeypatch, lora, graphs):
     import comfy.model_management
 
+    monkeypatch.setattr(blockwise, "MAX_GRAPH_MS", blockwise.MAX_GRAPH_MS * graphs)
     model = with_lora(flux) if lora else flux
     expected, load = sample(model), comfy.model_management.LoadedModel.model_load
     comfy.model_management.unload_all_models()
@@ -155,6 +176,7 @@ def test_a_model_larger_than_the_card(flux, monkeypatch, lora):
     assert relative_error(sample(fast), expected) < LATENT_TOLERANCE and flux.model.model_lowvram
     assert_ran_on_plans(report(fast))
     assert not report(fast).notes and bool(report(fast).streamed) == ON_GPU
+    assert lora or report(fast).block_replays == 3 * 4 * graphs
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +207,10 @@ def test_fp8_weights_are_bound_as_they_are_stored(fp8_files, monkeypatch, form):
         return compute(self, choice, part, block, inputs)
 
     monkeypatch.setattr(dispatch.Dispatch, "_compute", noting)
-    assert_honours(with_lora, model)
+    fast = loader(model)
+    without = sample(fast)  # Its graphs read weights that the LoRA then replaces.
+    assert_honoured(fast, sample(with_lora(fast)), sample(with_lora(model)), without)
+    assert not report(fast).notes
     bound.clear()
     sample(loader(model))
     stored = {getattr(weight, "_qdata", weight).data_ptr() for weight in model.model.parameters()}

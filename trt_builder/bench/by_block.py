@@ -83,17 +83,19 @@ def _first_build(work: Workload, model: Any) -> Result:
     return {"engine": engine, "build_ram_gib": ram.gib_above(), **result}
 
 
-def _compare(work: Workload, models: dict[str, Any]) -> Result:
+def _compare(work: Workload, models: dict[str, Any], warm_ups: int = 1) -> Result:
     runs: dict[str, Callable[[int | None], Tensor]] = {
         way: functools.partial(work.sample, model) for way, model in models.items()
     }
-    ways = in_turns(work, runs)
+    ways = in_turns(work, runs, warm_ups)
     for way, row in ways.items():
         row |= what_ran(models[way])
         for baseline in ways.keys() & {names.STOCK, names.COMPILE_NODE} if way.startswith(names.OURS) else ():
             row[f"speedup_vs_{baseline}"] = round(ways[baseline]["image_ms"] / row["image_ms"], 3)
         if accelerator := models[way].get_attachment(KEY):
-            row |= {"streamed_blocks": accelerator.report.streamed, "notes": accelerator.report.notes}
+            report = accelerator.report
+            row["off_card_gib"] = round((models[way].model_size() - models[way].loaded_size()) / GIB, 2)
+            row |= {"streamed_blocks": report.streamed, "block_replays": report.block_replays, "notes": report.notes}
     say(str(ways))
     return {"ways": ways}
 
@@ -109,5 +111,6 @@ def _on_a_smaller_card(work: Workload, models: dict[str, Any]) -> Result:
             model_management.soft_empty_cache()
             free = model_management.get_free_memory(work.device)
             model_management.EXTRA_RESERVED_VRAM = free - work.options.vram * GIB
-            rows |= _compare(work, {way: models[way] for way in pair})["ways"]
+            # ComfyUI settles which weights stay on the card only at a way's second image.
+            rows |= _compare(work, {way: models[way] for way in pair}, warm_ups=2)["ways"]
     return {"ways": rows}

@@ -14,11 +14,11 @@ from .meters import GIB, Stopwatch, matmul_tflops, take_turns
 from .workload import Result, Workload
 
 
-def in_turns(work: Workload, ways: dict[str, Callable[[int | None], Tensor]]) -> dict[str, Result]:
+def in_turns(work: Workload, ways: dict[str, Callable[[int | None], Tensor]], warm_ups: int = 1) -> dict[str, Result]:
     """Each way is given a number of steps, or None for all. The first is the one that the others are compared with."""
     whole = {way: functools.partial(run, None) for way, run in ways.items()}
     # On a small card, the last way has pushed the next one out.
-    return take_turns(whole, work.options.rounds, work.device, lambda way: ways[way](2))
+    return take_turns(whole, work.options.rounds, work.device, lambda way: [ways[way](2) for _ in range(warm_ups)])
 
 
 def compare(work: Workload, models: dict[str, Any]) -> Result:

@@ -1,7 +1,7 @@
 """A block's weights as the host stores them, and a twin of the block that computes with them as they are."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,9 +64,13 @@ def is_fp8(weight: Tensor) -> bool:
 
 
 def stored_weights(block: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and buffers. A quantised weight counts as two: its bytes and its scale."""
+    return stored_in(block.named_modules())
+
+
+def stored_in(layers: Iterable[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+    """Their parameters and buffers. A quantised weight counts as two: its bytes and its scale."""
     weights = {}
-    for path, layer in block.named_modules():
+    for path, layer in layers:
         for name, weight in (*layer._parameters.items(), *layer._buffers.items()):
             if weight is not None:
                 weights.update(unpacked(f"{path}.{name}".lstrip("."), weight))

@@ -16,7 +16,7 @@ from .bound_block import BoundBlocks
 from .call import Call
 from .choice import Chooser
 from .dispatch import Dispatch
-from .graphs import LOCK
+from .graphs import LOCK, give_back_memory
 from .recent import keep_recent
 
 MAX_DISPATCHES = 4
@@ -30,15 +30,23 @@ class BlockAccelerator(Accelerator):
     def __init__(self, network: nn.Module, chooser: Chooser) -> None:
         super().__init__(network, chooser)
         fp8 = chooser.preferences.precision == FP8
-        self._blocks = BoundBlocks(self._family, chooser.host, chooser.architecture.dtype, fp8)
+        self._blocks = BoundBlocks(self._family, chooser.host, chooser.device, chooser.architecture.dtype, fp8)
         self._dispatches: dict[Hashable, Dispatch] = {}
         self._refused: dict[Hashable, str] = {}
 
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self._blocks.buffers)
+
     def release(self, plans_too: bool = True) -> None:
         with LOCK:
+            held = self.holds_memory
+            self._blocks.free_graphs()
             self._blocks.keep_only([])
             self._dispatches.clear()
             super().release(plans_too)
+            if held:
+                give_back_memory(self.chooser.device)
 
     def _run_on(self, manifest: Manifest, call: Call) -> Any:
         if refusal := self._refused.get((manifest.written, call.weights)):
@@ -50,6 +58,7 @@ class BlockAccelerator(Accelerator):
         blocks = list(self._family.find_blocks(self.network).values())
         self._blocks.keep_only(blocks)
         run = Blockwise(self._blocks, self._family, manifest, engine, dispatch, call)
+        streamed = self._blocks.feed.streamed
         output = run.run(blocks)
         reasons = [f"{count} blocks ran in PyTorch: {reason}." for reason, count in run.left_out.most_common(3)]
         if run.tally.runs or not reasons:  # A step cache may skip every block.
@@ -58,7 +67,8 @@ class BlockAccelerator(Accelerator):
                 self.report.note(note)
         else:
             self.report.pytorch[reasons[0]] += 1
-        self.report.streamed += run.feed.streamed
+        self.report.streamed += self._blocks.feed.streamed - streamed
+        self.report.block_replays += run.replays
         if run.out_of_memory:
             self._make_room()
         set_aside = functools.partial(set_aside_in, self._refused, manifest, call)

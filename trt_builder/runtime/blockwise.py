@@ -1,6 +1,5 @@
 """A network call in which the host's Python runs as ever, and each block runs on plans or, alone, in PyTorch."""
 
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -20,6 +19,7 @@ from ..store import Manifest
 from ..store.manifest import PYTORCH
 from .attach import attached
 from .bound_block import BoundBlock, BoundBlocks
+from .buffered import Graph
 from .call import Call, tensors_in
 from .dispatch import Dispatch, Tally
 from .engine import Engine
@@ -30,7 +30,11 @@ from .reading import entries
 from .recent import keep_recent
 
 MAX_CHECKS = 16
-"""For each block."""
+MAX_GRAPHS = 8
+"""Both for each block."""
+# The Python of a block takes up to 3 ms. A longer block hides that, and its graph would only hold memory.
+MAX_GRAPH_MS = 4
+MAX_GRAPH_BYTES = 128 << 20
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +51,19 @@ class Blockwise(Run):
     ) -> None:
         self._blocks, self._family, self._manifest = blocks, family, manifest
         self._engine, self._dispatch, self._call = engine, dispatch, call
-        self._following: dict[nn.Module, nn.Module] = {}
-        self.feed, self.tally, self.left_out = Feed(call.device), Tally(), Counter[str]()
-        self.out_of_memory = False
+        self._following: dict[nn.Module, BoundBlock | None] = {}
+        self.tally, self.left_out = Tally(), Counter[str]()
+        self.replays, self.out_of_memory = 0, False
 
     def run(self, blocks: list[nn.Module]) -> Any:
         free = [block for block in blocks if "forward" not in vars(block)]
         self.left_out += {"a node has replaced their forward": len(blocks) - len(free)}
-        self._following = dict(itertools.pairwise(free))
+        self._following = self._blocks.next_streamed(free)
         with own_stream(self._call.device), attached(self, self._family, free):
             try:
                 return self._call.as_given()
             finally:
-                self.feed.finish()
+                self._blocks.feed.finish(keep_slots=bool(self._blocks.buffers))
 
     def enter(self, forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         outer = vars(block).pop("forward", None)
@@ -84,23 +88,21 @@ class Blockwise(Run):
             key = self._manifest.written, self._call.weights, str(drawn), *(x.shape for x in inputs), named
             if isinstance(manner := bound.checked.get(key), str):
                 raise NotCovered(manner)
-            ours = self._on_plans(forward, block, bound, inputs[0], args, kwargs)
+            ours, tally = self._on_plans(forward, block, bound, key, drawn, inputs)
             before = [] if manner else [tensor.clone() for tensor in inputs]
         except Exception as error:  # The host's own code runs on the twin, and may raise anything.
             self._leave_out(bound, key, error)
         else:
-            if manner:
-                self._count(bound)
-                return hand_over(manner, ours, inputs)
-            # The first call of each form gives the host's own result, so its block runs once, as it always would.
-            result = own_forward(block, *args, **kwargs)
-            try:
-                self._check(bound, ours, tensors_in(result), drawn, before)
-                keep_recent(bound.checked, key, manner_of(result, inputs, before), MAX_CHECKS)
-                self._count(bound)
-            except Exception as error:
-                self._leave_out(bound, key, error)
-            return result
+            if not manner:
+                result = own_forward(block, *args, **kwargs)
+                try:
+                    self._check(bound, ours, tensors_in(result), drawn, before)
+                    manner = keep_recent(bound.checked, key, manner_of(result, inputs, before), MAX_CHECKS)
+                except Exception as error:
+                    self._leave_out(bound, key, error)
+                    return result  # It may have written into its inputs, so it cannot run again.
+            self._count(bound, tally)
+            return hand_over(manner, ours, inputs)
         return own_forward(block, *args, **kwargs)
 
     def _obstacle(self, bound: BoundBlock, options: dict[Any, Any]) -> str | None:
@@ -114,14 +116,42 @@ class Blockwise(Run):
         return code.stranger
 
     def _on_plans(
-        self, forward: Callable[..., Any], block: nn.Module, bound: BoundBlock, like: Tensor, args: Any, kwargs: Any
-    ) -> Tensors:
-        dispatch, following = self._dispatch, self._blocks.as_last_seen(self._following.get(block))
-        with bound.loaded(self.feed, like) as twin:
-            if following and not following.obstacle:
-                self.feed.announce(following.stored())
-            dispatch.kinds = {twin: bound.kind}
-            return dispatch.alone(lambda run, twin: forward(run, twin, *args, **kwargs), twin)
+        self,
+        forward: Callable[..., Any],
+        block: nn.Module,
+        bound: BoundBlock,
+        form: Hashable,
+        drawn: Any,
+        inputs: list[Tensor],
+    ) -> tuple[Tensors, Tally]:
+        dispatch, feed, kind = self._dispatch, self._blocks.feed, bound.kind
+        with bound.loaded(feed, inputs[0]) as twin:
+            if following := self._following.get(block):
+                feed.announce(following.stored())
+
+            def work(*given: Tensor) -> Tensors:
+                args, kwargs = put_together(drawn, given)
+                dispatch.kinds = {twin: kind}
+                return dispatch.alone(lambda run, twin: forward(run, twin, *args, **kwargs), twin)
+
+            key = form, bound.addresses
+            if (graph := bound.graphs.get(key)) is None:
+                outputs, tally = work(*inputs), dispatch.tally
+                if bound.addresses and key not in bound.graphs:
+                    graph = keep_recent(bound.graphs, key, self._graph(work, inputs, outputs), MAX_GRAPHS)
+                if graph is None:
+                    return outputs, tally
+            self.replays += 1
+            return graph(inputs), graph.tally
+
+    def _graph(self, work: Callable[..., Tensors], inputs: list[Tensor], outputs: Tensors) -> Graph | None:
+        short = sum(self._dispatch.tally.ms.values()) < MAX_GRAPH_MS
+        if short and self._dispatch.can_be_captured and sum(each.nbytes for each in inputs) < MAX_GRAPH_BYTES:
+            try:
+                return self._blocks.buffers.graph(self._dispatch, work, inputs, outputs)
+            except RuntimeError:
+                log.debug("A block runs without a graph", exc_info=True)
+        return None
 
     def _check(self, bound: BoundBlock, ours: Tensors, theirs: list[Tensor], drawn: Any, inputs: list[Tensor]) -> None:
         def truth() -> list[Tensor]:
@@ -131,8 +161,7 @@ class Blockwise(Run):
 
         accuracy.require_of_each(ours, theirs, truth, accuracy.block_limit_for(self._manifest.spec.precision))
 
-    def _count(self, bound: BoundBlock) -> None:
-        tally = self._dispatch.tally
+    def _count(self, bound: BoundBlock, tally: Tally) -> None:
         self.tally.add(tally)
         if tally.runs.keys() == {PYTORCH}:
             self.left_out[self._why_no_plan(bound)] += 1
@@ -150,6 +179,7 @@ class Blockwise(Run):
         if is_out_of_memory(error):
             self.out_of_memory, reason = True, "the card ran out of memory"
             error.__traceback__ = None
+            self._blocks.free_graphs()
             give_back_memory(self._call.device)
         elif key is not None:
             keep_recent(bound.checked, key, reason, MAX_CHECKS)

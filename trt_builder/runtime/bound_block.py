@@ -1,17 +1,20 @@
 """One block of a live network, ready to run on plans with whatever weights it has at each call."""
 
 import functools
+import operator
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..errors import NotCovered
 from ..families.family import Family
-from ..families.stored import Storage, is_fp8, stored_weights, twin_of
+from ..families.stored import Storage, is_fp8, stored_in, twin_of
 from ..host import Host
-from .feed import Feed, Weights
+from .buffered import Buffers, Graph
+from .feed import Feed, Weights, bindable
 from .patches import find_patch
 from .reading import Code
 from .watch import Watch
@@ -21,11 +24,18 @@ class BoundBlock:
     """Valid until `watch` sees a change. Between calls it holds no weight."""
 
     def __init__(self, block: nn.Module, family: Family, host: Host, dtype: str, fp8: bool) -> None:
-        self._block, self._host = block, host
+        self._host = host
         self.watch, self.classes = Watch(block), frozenset(map(type, block.modules()))
         self.checked: dict[Hashable, Any] = {}
         """What the first call of each form has shown."""
-        self._patched = [(path, layer) for path, layer in block.named_modules() if host.patches_at_use(layer)]
+        self.graphs: dict[Hashable, Graph | None] = {}
+        """By form and by `addresses`. None where a graph gains nothing, or cannot be made."""
+        self.addresses: tuple[int, ...] | None = None
+        """Of the weights that were last loaded, unless some were made for that call alone."""
+        self.is_streamed = False
+        holders = [(path, layer) for path, layer in block.named_modules() if layer._parameters or layer._buffers]
+        self._patched = [(path, layer) for path, layer in holders if host.patches_at_use(layer)]
+        self._plain = [each for each in holders if each not in self._patched]
         self.obstacle = find_patch(block, host.package)
         try:
             self.twin = twin_of(block, Storage.of(block, dtype, host.fp8_inputs), dtype, fp8)
@@ -40,20 +50,24 @@ class BoundBlock:
 
     def stored(self) -> Weights:
         """Those that are used as they are, wherever they lie."""
-        weights, patched = stored_weights(self._block), tuple(f"{path}." for path, _ in self._patched)
-        return {name: weight for name, weight in weights.items() if not name.startswith(patched)}
+        return stored_in(self._plain)
 
     @contextmanager
     def loaded(self, feed: Feed, like: Any) -> Iterator[nn.Module]:
         """The twin, with the block's weights."""
         weights = self.stored()
+        self.is_streamed = bool(feed.absent(weights))
         for path, layer in self._patched:
             assert self._host.fetch is not None
             fetched, settings = self._host.fetch(layer, like)
             weights |= {f"{path}.{name}": weight for name, weight in fetched.items() if weight is not None}
             vars(self.twin.get_submodule(path)).update(settings)
+        weights = feed.take(weights)
+        laid_out = {name: bindable(weight) for name, weight in weights.items()}
+        steady = not self._patched and all(map(operator.is_, laid_out.values(), weights.values()))
+        self.addresses = tuple(map(Tensor.data_ptr, weights.values())) if steady else None
         try:
-            for name, weight in feed.take(weights).items():
+            for name, weight in laid_out.items():
                 table, key, empty = self._slots[name]
                 if weight.dtype != empty.dtype or weight.numel() != empty.numel():
                     raise NotCovered(f"{name} has another type or size than the plans read")
@@ -67,7 +81,8 @@ class BoundBlock:
 class BoundBlocks:
     """Those of one network."""
 
-    def __init__(self, family: Family, host: Host, dtype: str, fp8: bool) -> None:
+    def __init__(self, family: Family, host: Host, device: torch.device, dtype: str, fp8: bool) -> None:
+        self.feed, self.buffers = Feed(device), Buffers()
         self._bind = functools.partial(BoundBlock, family=family, host=host, dtype=dtype, fp8=fp8)
         self._package = host.package
         self._bound: dict[nn.Module, BoundBlock] = {}
@@ -79,8 +94,14 @@ class BoundBlocks:
             self._bound[block] = self._bind(block)
         return self._bound[block]
 
-    def as_last_seen(self, block: nn.Module | None) -> BoundBlock | None:
-        return None if block is None else self._bound.get(block)
+    def next_streamed(self, blocks: list[nn.Module]) -> dict[nn.Module, BoundBlock | None]:
+        """For each block, the next one that was not wholly on the card at its last call."""
+        found: dict[nn.Module, BoundBlock | None] = {}
+        following = None
+        for block in reversed(blocks):
+            found[block], bound = following, self._bound.get(block)
+            following = bound if bound and bound.is_streamed and not bound.obstacle else following
+        return found
 
     def code(self, classes: frozenset[type]) -> Code:
         if classes not in self._code or self._code[classes].changed():
@@ -89,3 +110,8 @@ class BoundBlocks:
 
     def keep_only(self, blocks: list[nn.Module]) -> None:
         self._bound = {block: self._bound[block] for block in blocks if block in self._bound}
+
+    def free_graphs(self) -> None:
+        for bound in self._bound.values():
+            bound.graphs.clear()
+        self.feed.finish()

@@ -1,12 +1,13 @@
 """Bringing each block's weights to the card as they are stored. The next block's travel while this one computes."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .layout import is_aligned, wanted_layout
+from .layout import ALIGNMENT, is_aligned, wanted_layout
 
 Weights = dict[str, Tensor]
 
@@ -14,29 +15,37 @@ _stream = functools.cache(torch.cuda.Stream)
 
 
 class Feed:
-    """For one call of a network. At most two blocks' worth of weights are its own at any time."""
+    """Blocks take turns in two slots, so each finds its weights at the same addresses in every call."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._slots: dict[int, Tensor] = {}
+        self._free_slot = 0
         self._ahead: dict[int, tuple[Tensor, Tensor]] = {}
         """By the id of each weight that is on its way: itself, and its copy."""
         self._arrival: Any = None
         self.streamed = 0
         """How many blocks were not wholly on the card."""
 
+    def absent(self, weights: Weights) -> list[Tensor]:
+        return [weight for weight in weights.values() if weight.device != self._device]
+
     def take(self, weights: Weights) -> Weights:
-        ahead = self.finish()
-        self.streamed += any(weight.device != self._device for weight in weights.values())
-        here = {name: ahead[id(weight)][1] if id(weight) in ahead else weight for name, weight in weights.items()}
-        return {name: self._bindable(weight) for name, weight in here.items()}
+        """Valid for the work that is queued before the next `take`."""
+        if not self.absent(weights):
+            return weights
+        self.announce(weights)
+        ahead = self._arrived()
+        self.streamed, self._free_slot = self.streamed + 1, 1 - self._free_slot
+        return {name: ahead[id(weight)][1] if id(weight) in ahead else weight for name, weight in weights.items()}
 
     def announce(self, weights: Weights) -> None:
         """Call this before the present block's work is queued, or the copies would wait for it."""
-        absent = [weight for weight in weights.values() if weight.device != self._device]
-        if self._device.type != "cuda" or not absent:
+        absent = self.absent(weights)
+        if all(id(weight) in self._ahead for weight in absent):
             return
-        self.finish()
-        self._ahead = {id(weight): (weight, torch.empty_like(weight, device=self._device)) for weight in absent}
+        self._arrived()
+        self._ahead = {id(weight): (weight, copy) for weight, copy in zip(absent, self._room(absent), strict=True)}
         stream = _stream(self._device)
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
@@ -44,16 +53,31 @@ class Feed:
                 copy.copy_(weight, non_blocking=True)
         self._arrival = stream.record_event()
 
-    def finish(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """Copies that nobody took must not be freed while they are still being written."""
+    def finish(self, keep_slots: bool = False) -> None:
+        """Ends a call of the network."""
+        self._arrived()
+        self._free_slot = 0
+        if not keep_slots:
+            self._slots.clear()
+
+    def _arrived(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """Also copies that nobody takes are waited for, since their slot may be freed."""
         if self._arrival is not None:
             torch.cuda.current_stream(self._device).wait_event(self._arrival)
         ahead, self._ahead, self._arrival = self._ahead, {}, None
         return ahead
 
-    def _bindable(self, weight: Tensor) -> Tensor:
-        if weight.device != self._device:
-            weight = weight.to(self._device, non_blocking=True)
-        if weight.is_contiguous(memory_format=wanted_layout(weight)) and is_aligned(weight):
-            return weight
-        return weight.clone(memory_format=wanted_layout(weight))
+    def _room(self, weights: list[Tensor]) -> list[Tensor]:
+        *starts, size = itertools.accumulate((w.nbytes + -w.nbytes % ALIGNMENT for w in weights), initial=0)
+        if self._free_slot not in self._slots or len(self._slots[self._free_slot]) < size:
+            self._slots.pop(self._free_slot, None)
+            with torch.inference_mode(False):
+                self._slots[self._free_slot] = torch.empty(size, dtype=torch.uint8, device=self._device)
+        slot = self._slots[self._free_slot]
+        return [slot[at : at + w.nbytes].view(w.dtype).view(w.shape) for at, w in zip(starts, weights, strict=True)]
+
+
+def bindable(weight: Tensor) -> Tensor:
+    if weight.is_contiguous(memory_format=wanted_layout(weight)) and is_aligned(weight):
+        return weight
+    return weight.clone(memory_format=wanted_layout(weight))

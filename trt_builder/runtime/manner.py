@@ -36,8 +36,10 @@ def manner_of(result: Any, inputs: list[Tensor], before: list[Tensor]) -> Manner
 
 
 def hand_over(manner: Manner, ours: Tensors, inputs: list[Tensor]) -> Any:
-    """A step cache that keeps a block's input sees in it what it would see without us."""
+    """A step cache that keeps a block's input sees in it what it would see without us. `ours` may be reused after."""
     for at, index in manner.written.items():
         inputs[at].copy_(ours[index])
-    results = [inputs[manner.returned[index]] if index in manner.returned else each for index, each in enumerate(ours)]
+    results = [
+        inputs[manner.returned[index]] if index in manner.returned else each.clone() for index, each in enumerate(ours)
+    ]
     return put_together(manner.outline, results)

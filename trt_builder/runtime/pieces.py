@@ -5,10 +5,8 @@ That Python may depend on the step and keep state, so nothing here ever runs it 
 
 import functools
 import logging
-import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,9 +16,10 @@ from .. import accuracy
 from ..errors import EngineError, is_out_of_memory, summary
 from ..families.parts import Run, Tensors, nchw, nhwc, own_forward
 from .attach import attached
+from .buffered import Buffers, Graph
 from .call import tensors_in
 from .dispatch import Dispatch, Tally, outside_autocast
-from .graphs import capture, fill, give_back_memory, own_stream
+from .graphs import give_back_memory, own_stream
 from .recent import keep_recent
 from .streaming import on_the_card
 from .watch import addresses, weight_tables
@@ -33,21 +32,13 @@ log = logging.getLogger(__name__)
 Function = Callable[..., Tensors]
 
 
-@dataclass
-class _Graph:
-    inputs: Tensors
-    outputs: Tensors
-    replay: Callable[[], Any]
-    tally: Tally
-
-
 class Pieces(Run):
     def __init__(self, dispatch: Dispatch, streamed: dict[nn.Module, list[nn.Module]], limit: float) -> None:
         self._dispatch, self._streamed, self._limit = dispatch, streamed, limit
         self._tables = {block: weight_tables(block.modules()) for block in dispatch.kinds}
         self._addresses = {block: addresses(tables) for block, tables in self._tables.items()}
-        self._graphs: dict[Hashable, dict[Hashable, _Graph]] = {}
-        self._buffers: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+        self._graphs: dict[Hashable, dict[Hashable, Graph]] = {}
+        self._buffers = Buffers()
         self._checked: set[Hashable] = set()
         self._refused: dict[Hashable, str] = {}
         self._weights: Hashable = None
@@ -105,41 +96,22 @@ class Pieces(Run):
                 outputs = self._dispatch.alone(function, block, *inputs)
             outputs, tally = tuple(map(_as_hosts_expect, outputs)), self._dispatch.tally
         else:
-            graph = self._replay(function, block, inputs, shapes)
-            outputs, tally = graph.outputs, graph.tally
+            graphs = self._graphs.setdefault((function, block), {})
+            graph = graphs.get(shapes) or self._capture(function, block, inputs)
+            outputs, tally = keep_recent(graphs, shapes, graph, MAX_SHAPES)(inputs), graph.tally
         if (key := (function, block, shapes, self._weights)) not in self._checked:
             plain = functools.partial(function, Run(), block)
             accuracy.require_of_each(outputs, plain(*inputs), lambda: accuracy.in_float32(plain, *inputs), self._limit)
             self._checked.add(key)
         return outputs, tally
 
-    def _replay(self, function: Function, block: nn.Module, inputs: Tensors, shapes: Hashable) -> _Graph:
-        graphs = self._graphs.setdefault((function, block), {})
-        graph = keep_recent(graphs, shapes, graphs.get(shapes) or self._capture(function, block, inputs), MAX_SHAPES)
-        fill(graph.inputs, inputs)
-        graph.replay()
-        return graph
-
-    def _capture(self, function: Function, block: nn.Module, inputs: Tensors) -> _Graph:
-        dispatch, device = self._dispatch, inputs[0].device
-        buffers = tuple(self._buffer(index, tensor).copy_(tensor) for index, tensor in enumerate(inputs))
-        with own_stream(device), dispatch.rehearsing():
-            results = dispatch.alone(function, block, *buffers)
-        outputs = tuple(self._buffer(~index, result) for index, result in enumerate(results))
-
-        def work() -> None:
-            fill(outputs, dispatch.alone(function, block, *buffers))
-
-        return _Graph(buffers, outputs, capture(work, device), dispatch.tally)
-
-    def _buffer(self, slot: int, like: Tensor) -> Tensor:
-        """Pieces run one after another, so they share their buffers. Those for results have negative slots."""
-        key = slot, like.shape, like.dtype
-        buffer = self._buffers.get(key)
-        if buffer is None:
-            buffer = like.new_empty(like.shape)
-            buffer = self._buffers[key] = _as_hosts_expect(buffer) if slot < 0 else buffer
-        return buffer
+    def _capture(self, function: Function, block: nn.Module, inputs: Tensors) -> Graph:
+        work = functools.partial(self._dispatch.alone, function, block)
+        inputs = tuple(tensor.contiguous() for tensor in inputs)
+        with own_stream(inputs[0].device), self._dispatch.rehearsing():
+            results = work(*inputs)
+        outputs = [_as_hosts_expect(result.new_empty(result.shape)) for result in results]
+        return self._buffers.graph(self._dispatch, work, inputs, outputs)
 
 
 def _as_hosts_expect(result: Tensor) -> Tensor:

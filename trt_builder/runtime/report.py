@@ -30,6 +30,8 @@ class Report:
     """In diffusers, of the decoder and then the encoder, if they ran."""
     streamed: int = 0
     """Runs of blocks whose weights were first brought to the card."""
+    block_replays: int = 0
+    """Runs of a transformer's blocks that were each one CUDA graph."""
     text_encoder_replays: int = 0
     """In diffusers, runs of the text encoders' layers as CUDA graphs."""
 
