@@ -33,7 +33,7 @@ MAX_CHECKS = 16
 MAX_GRAPHS = 8
 """Both for each block."""
 # The Python of a block takes up to 3 ms. A longer block hides that, and its graph would only hold memory.
-MAX_GRAPH_MS = 4
+MAX_GRAPH_MS = 3
 MAX_GRAPH_BYTES = 128 << 20
 
 log = logging.getLogger(__name__)
