@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from machine import DEVICE, ON_GPU
 
 from trt_builder import Profile
 from trt_builder.backends import tensorrt, tensorrt_library
@@ -75,21 +74,6 @@ def probe_graph(layer, dtype="float16"):
     uses = Survey(network, family, lambda call: source.call(network, architecture, call)).uses(CallShape(2, 24, 40, 77))
     (use,) = [use for use in uses if use.block == layer]
     return export_part(architecture, network.get_submodule(layer), use.part, use.shapes), use.shapes
-
-
-def test_plans_use_no_auxiliary_streams(tmp_path, monkeypatch):
-    polygraphy, limits = tensorrt.builder(), []
-    build = polygraphy.engine_bytes_from_network
-
-    def noting(network, config, **options):
-        limits.append(config(*network[:2]).max_aux_streams)
-        return build(network, config, **options)
-
-    monkeypatch.setattr(polygraphy, "engine_bytes_from_network", noting)
-    graph, shapes = probe_graph("conv_in")
-    plan = tensorrt.build(graph, InputRanges(*[shapes] * 3), DEVICE, tmp_path)
-    assert limits == [0]
-    assert not ON_GPU or tensorrt.LoadedPlan(plan, None, DEVICE).engine.num_aux_streams == 0
 
 
 @pytest.mark.parametrize("layer", ["conv_in", "norm_out"])

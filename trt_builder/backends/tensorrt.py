@@ -44,14 +44,12 @@ def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path)
         profile.add(operand_name(index), low, usual, high)
     timing_cache = None if is_rtx() else str(folder / "timing.bin")
     graph = specialise(graph, ranges)
-    # With auxiliary streams, on a card that other processes use too, a product now and then has wrong tiles.
-    common = {"profiles": [profile], "max_aux_streams": 0}
     if is_rtx():
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-        config = CreateConfigRTX(**common, use_gpu=device.type == "cuda")
+        config = CreateConfigRTX(profiles=[profile], use_gpu=device.type == "cuda")
     else:
-        graph, config = for_classic(graph), polygraphy.CreateConfig(**common, load_timing_cache=timing_cache)
+        graph, config = for_classic(graph), polygraphy.CreateConfig(profiles=[profile], load_timing_cache=timing_cache)
     try:
         network = polygraphy.network_from_onnx_bytes(graph, strongly_typed=True)
         return bytes(polygraphy.engine_bytes_from_network(network, config, save_timing_cache=timing_cache))

@@ -21,8 +21,6 @@ from .workers import Workers
 
 GRAPH_VERSION = 1
 """Raise this when the same block would be exported or compiled differently."""
-PLAN_VERSION = 1
-"""Raise this when a backend would build the same graph differently, and `TUNER` if stored engines must follow."""
 
 Result = PlanRecord | BaseException | None
 """A plan, or why there is none. None for our own kernels, which Triton keeps in its cache."""
@@ -79,7 +77,7 @@ class Plans:
         if self._exports[name].exception():
             return self._exports[name]
         ranges = InputRanges(choice.low, choice.usual, choice.high)
-        key = digest(PLAN_VERSION, name, ranges, site.spec.environment)
+        key = digest(name, ranges, site.spec.environment)
         operands = site.family.part(choice.part).operand_shapes(site.network.get_submodule(choice.block), choice.usual)
         arguments = site.workshop, key, self._graph_path(name), ranges, operands
         return self._stored(key) or self._compilers.submit(tasks.build_plan, *arguments)

@@ -19,8 +19,8 @@ ATTENTION = "attention"
 DEFAULT_PRECISION, FP8 = "default", "fp8"
 PRECISIONS = (DEFAULT_PRECISION, FP8)
 
-TUNER = 2
-"""Raise this when the tuner has new ways or plans to try. Engines that an earlier one tuned are tuned again."""
+TUNER = 1
+"""Raise this when the tuner has new ways to try. Engines that an earlier one tuned are tuned again."""
 
 Shapes = tuple[tuple[int, ...], ...]
 
