@@ -16,6 +16,8 @@ gc.set_threshold(100_000, 20, 100)  # As in a build process: tracing makes milli
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # Else the two spin against each other on a small machine.
 
+os.environ["TRT_BUILDER_TRUST_HOPPER"] = "1"  # Else no test would run TensorRT on such a card.
+
 if not headless.has_gpu():
     os.environ["TRITON_INTERPRET"] = "1"  # Our kernels then run on the CPU.
 

@@ -2,18 +2,24 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from engines import HOST, PROBE
 from machine import BACKEND, ON_GPU
 
-from trt_builder import backends, doctor
+from trt_builder import Profile, backends, doctor
 from trt_builder.backends import tensorrt_library
+from trt_builder.build.orders import Target
 from trt_builder.cli import main
 from trt_builder.errors import BackendUnavailable
-from trt_builder.store import Store
+from trt_builder.runtime import choice
+from trt_builder.runtime.dispatch import Tally
+from trt_builder.runtime.report import Report
+from trt_builder.store import Manifest, Store
 
 RTX = "tensorrt_rtx_cu13"
 CARD = torch.device("cuda", 0)
@@ -95,3 +101,44 @@ def test_an_engine_that_records_no_cuda_suits_any(monkeypatch):
     here = backends.environment("auto", CARD, "float16")
     suits = [replace(here, cuda=cuda).suits(here) for cuda in ("", "13", "12")]
     assert here.backend == "tensorrt" and suits == [True, True, False]
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    pretend(monkeypatch, capability=(9, 0))
+    monkeypatch.delenv("TRT_BUILDER_TRUST_HOPPER")
+
+
+def test_on_hopper_tensorrt_rtx_runs_only_on_request(hopper, own_store, monkeypatch):
+    target, profile = Target(PROBE, HOST, CARD, own_store), Profile.of(32, 32)
+    requests = target.request(profile), target.request(profile, "tensorrt"), target.request(profile, whole_blocks=True)
+    assert [each.spec.environment.backend for each in requests] == ["torch", "tensorrt", "tensorrt"]
+    finding = doctor._card(CARD)
+    assert finding.ok and backends.HOPPER_FAULT in finding.text
+    monkeypatch.setenv("TRT_BUILDER_TRUST_HOPPER", "1")
+    assert target.request(profile).spec.environment.backend == "tensorrt"
+
+
+def test_on_hopper_classic_tensorrt_is_taken(hopper, monkeypatch):
+    monkeypatch.setattr(tensorrt_library, "library", lambda: SimpleNamespace(__name__="tensorrt", __version__="10.9"))
+    assert backends.environment("auto", CARD, "float16").backend == "tensorrt"
+
+
+def test_on_hopper_a_tensorrt_engine_comes_last_and_warns(hopper, own_store, monkeypatch):
+    monkeypatch.setattr(choice, "needs_tuning", lambda engine: False)
+    target, profile, engines = Target(PROBE, HOST, CARD, own_store), Profile.of(32, 32), {}
+
+    def chosen(name=None):
+        return choice.Chooser(own_store, PROBE, HOST, CARD, choice.Preferences(name)).choose(spec.call)
+
+    for backend in ("tensorrt", "torch"):
+        spec = target.request(profile, backend).spec
+        with own_store.workshop() as workshop:
+            own_store.publish(Manifest(spec, (), (), 0.001, 1.0), workshop)
+        engines[backend] = chosen()
+        assert engines[backend].name == spec.name
+    assert chosen(engines["tensorrt"].name).name == engines["tensorrt"].name
+    for way, warnings in (("tensorrt", 1), ("inductor", 0)):
+        report = Report()
+        report.add(engines["tensorrt"], Tally(Counter([way])), replayed=False)
+        assert str(report).count(backends.HOPPER_FAULT) == warnings

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from .backends.tensorrt_library import install_command
 from .build.orders import Target
 from .build.process import Idleness, run_child
 from .build.request import BUILD
-from .errors import TRTBuilderError
+from .errors import BackendUnavailable, TRTBuilderError
 from .families.ldm_vae import LDM_VAE
 from .host import Architecture, Host
 from .profiles import Profile
@@ -67,6 +68,9 @@ def _card(device: torch.device) -> Finding:
         text = f"{card.name}, sm{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB, driver {driver}."
         if (card.major, card.minor) < backends.LEAST_CAPABILITY:
             return Finding("Card", False, f"{text} TensorRT needs an RTX 20 or later, so the 'torch' backend runs.")
+        with suppress(BackendUnavailable):
+            if backends.has_hopper_fault(backends.environment(backends.TENSORRT, device, "float16")):
+                text += f" {backends.HOPPER_FAULT} So 'auto' takes the 'torch' backend."
         return Finding("Card", not too_old, f"{text} {update}" if too_old else text)
     if driver is None:
         cause = "No NVIDIA driver answers. Install one from nvidia.com/drivers."

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..errors import BackendUnavailable
+from ..settings import number
 from ..store.manifest import Environment, Spec
 from . import fused, onnxruntime_providers, tensorrt_library
 
@@ -16,6 +17,7 @@ AUTO, TENSORRT, ONNXRUNTIME, TORCH = "auto", "tensorrt", "onnxruntime", "torch"
 NAMES = (AUTO, TENSORRT, ONNXRUNTIME, TORCH)
 INDUCTOR = "inductor"
 LEAST_CAPABILITY = (7, 5)
+HOPPER_FAULT = "On this card TensorRT-RTX now and then gives wrong values while another process uses the card."
 
 
 def implementation(way: str) -> ModuleType:
@@ -26,7 +28,7 @@ def implementation(way: str) -> ModuleType:
 
 
 def environment(backend: str, device: "torch.device", dtype: str) -> Environment:
-    """What `backend` would build for on `device`. `auto` takes the first backend that can run there."""
+    """What `backend` would build for on `device`. `auto` takes the first backend that is sound there."""
     import torch
 
     if backend not in NAMES:
@@ -34,7 +36,7 @@ def environment(backend: str, device: "torch.device", dtype: str) -> Environment
     if device.type not in ("cuda", "cpu") or (device.type == "cuda" and torch.version.cuda is None):
         raise BackendUnavailable(f"The model runs on {device}, which is no NVIDIA card. Use it without TRT Builder.")
     if backend == AUTO:
-        backend = ONNXRUNTIME if device.type == "cpu" else TORCH if _lacks_tensorrt(device, dtype) else TENSORRT
+        backend = ONNXRUNTIME if device.type == "cpu" else TENSORRT if _suits_tensorrt(device, dtype) else TORCH
     card = "cpu"
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
@@ -62,12 +64,17 @@ def tensorrt_problem() -> str | None:
     return None
 
 
-def _lacks_tensorrt(device: "torch.device", dtype: str) -> bool:
+def has_hopper_fault(built_for: Environment) -> bool:
+    """NVIDIA does not list these cards for TensorRT-RTX. docs/architecture.md has the evidence."""
+    affected = built_for.library.startswith(f"{tensorrt_library.RTX} ") and built_for.device.endswith(" sm90")
+    return affected and not number("TRT_BUILDER_TRUST_HOPPER", 0)
+
+
+def _suits_tensorrt(device: "torch.device", dtype: str) -> bool:
     try:
-        _library(TENSORRT, device, dtype)
+        return not has_hopper_fault(environment(TENSORRT, device, dtype))
     except BackendUnavailable:
-        return True
-    return False
+        return False
 
 
 def _library(backend: str, device: "torch.device", dtype: str) -> str:

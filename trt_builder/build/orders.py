@@ -1,6 +1,7 @@
 """From a model and a profile to the job that builds their engine."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,9 @@ class Target:
     ) -> Request:
         """Raises at once if this machine cannot build it. `call` gets exact plans, in place of the profile's usual."""
         environment = backends.environment(backend, self.device, self.architecture.dtype)
+        if whole_blocks and backend == backends.AUTO and environment.backend == backends.TORCH:
+            with suppress(BackendUnavailable):  # Whole blocks ask for TensorRT, also where `auto` avoids it.
+                environment = backends.environment(backends.TENSORRT, self.device, self.architecture.dtype)
         check_precision(precision, self.device, self.architecture.dtype)
         if whole_blocks and precision != DEFAULT_PRECISION:
             raise BackendUnavailable(

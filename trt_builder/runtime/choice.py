@@ -115,6 +115,7 @@ class Chooser:
         spec = engine.spec
         return (
             engine.name != self.preferences.engine,
+            backends.has_hopper_fault(spec.environment),
             backends.NAMES.index(spec.environment.backend),
             max(0, call.batch - spec.profile.largest_call.batch),
             not spec.is_exact(call),

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..accuracy import FP8_LIMIT
-from ..backends import TENSORRT
+from ..backends import HOPPER_FAULT, TENSORRT, has_hopper_fault
 from ..store import Manifest
 from ..store.manifest import FP8, PYTORCH
 from .dispatch import Tally
@@ -48,6 +48,8 @@ class Report:
             self.ms[way] = self.ms.get(way, 0.0) + ms
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
+        if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):
+            self.note(f"{HOPPER_FAULT} Build an engine with the backend 'torch'.")
         if engine.spec.precision == FP8:
             self.note(f"{engine.fp8_cost} {_FP8_CAVEAT}".lstrip())
 
