@@ -75,11 +75,16 @@ def _first_build(work: Workload, model: Any) -> Result:
     started, steps = work.now(), []
     with peak_of(all_childrens_ram, 0.5) as ram:
         engine = work.build(model, frames=work.options.frames)
+        manifest = running.store().find(engine)
+        # The torch backend has no plans before it is tuned, so no earlier step counts as accelerated.
+        if waits := work.options.tune and not (manifest and manifest.plans):
+            work.tune(engine)
     fast = work.accelerate(model, engine)
     work.sample(fast, 2, lambda step: steps.append(work.now()))
     watch: list[float] = []
     work.sample(fast, 3, lambda step: watch.append(work.now()))
-    result = {"first_step_s": round(steps[0] - started, 1), "untuned_step_ms": round((watch[2] - watch[0]) * 500, 1)}
+    untuned_ms = None if waits else round((watch[2] - watch[0]) * 500, 1)
+    result = {"first_step_s": round(steps[0] - started, 1), "untuned_step_ms": untuned_ms}
     return {"engine": engine, "build_ram_gib": ram.gib_above(), **result}
 
 

@@ -1,6 +1,6 @@
 """How a family is described whose networks run block by block, with the host's Python in between.
 
-Their calls are long, so a CUDA graph would gain nothing. In its place, weights are bound anew at each block.
+No CUDA graph spans a call, so weights are bound anew at each block.
 """
 
 import re
