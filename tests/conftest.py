@@ -76,6 +76,18 @@ def shared_store(tmp_path_factory):
         yield Store.default()
 
 
+@pytest.fixture(autouse=True)
+def builds_stay_in_their_test():
+    """The images that order a static engine are counted for the whole process, and its build ends at any time."""
+    from machine import finish_builds
+
+    from trt_builder.runtime import choice
+
+    choice._images_on_ranged_plans.clear()
+    yield
+    finish_builds()
+
+
 @pytest.fixture
 def own_store(tmp_path, monkeypatch):
     """An empty store, in a folder with an awkward name."""
