@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from dataclasses import replace
 
 import torch
 
@@ -30,6 +31,11 @@ def finish_builds():
 
 def copy_store(source, target):
     shutil.copytree(source.home, target.home, dirs_exist_ok=True)
+
+
+def rewrite(store, engine, **changes):
+    with store.workshop() as workshop:
+        store.publish(replace(engine, written=time.time(), **changes), workshop)
 
 
 def files_in(store):

@@ -2,7 +2,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from machine import BACKEND, CALL_TOLERANCE, DEVICE, ON_GPU, wait_until
+from machine import BACKEND, CALL_TOLERANCE, DEVICE, ON_GPU, rewrite, wait_until
 from unets import call, unet
 
 import trt_builder
@@ -36,11 +36,6 @@ def tuned(tmp_path_factory):
         states.append(job.stage)
         busy[0] = False
         yield fast, store, before, job.wait(), states
-
-
-def rewrite(store, engine, **changes):
-    with store.workshop() as workshop:
-        store.publish(replace(engine, written=time.time(), **changes), workshop)
 
 
 def test_nothing_is_timed_while_the_host_is_busy(tuned):
