@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from machine import LATENT_TOLERANCE, assert_ran_on_plans, copy_store, files_in, finish_builds
+from machine import LATENT_TOLERANCE, assert_ran_on_plans, copy_store, files_in, finish_builds, rewrite
 from workflow import build, load_checkpoint, loader, node, report, sample
 
 from trt_builder import __version__
@@ -106,8 +106,7 @@ def test_an_engine_from_another_card_is_refused_with_the_reason(model, shared_st
     copy_store(shared_store, own_store)
     engine = own_store.find(build(model))
     spec = replace(engine.spec, environment=replace(engine.spec.environment, device="Voodoo 2"))
-    with own_store.workshop() as workshop:
-        own_store.publish(replace(engine, spec=spec), workshop)
+    rewrite(own_store, engine, spec=spec)
     own_store.remove(engine.name)
     with pytest.raises(NoEngineFits, match="Voodoo 2"):
         loader(model, engine=spec.name)
