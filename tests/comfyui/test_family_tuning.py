@@ -1,8 +1,10 @@
 """Models that run block by block, on the torch backend: `auto` takes it on Hopper, and without TensorRT."""
 
+import os
+
 import pytest
-from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, rewrite
-from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN
+from machine import LATENT_TOLERANCE, ON_GPU, rewrite
+from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, assert_same
 from workflow import loader, report
 
 from trt_builder.accuracy import relative_error
@@ -13,17 +15,32 @@ MODELS = [FLUX, SD3, AURAFLOW, WAN, SVD, QWEN] if ON_GPU else [WAN]
 
 
 @pytest.mark.parametrize("small", MODELS, ids=lambda small: small.name)
-def test_blocks_run_in_pytorch_until_the_tuner_has_compiled_them(small, own_store):
+def test_blocks_run_on_inductor_before_tuning_and_after(small, own_store):
     model = small.load()
-    small.build(model, backend="torch")
-    fast, expected = loader(model), small.sample(model)
-    assert relative_error(small.sample(fast), expected) < LATENT_TOLERANCE
-    assert report(fast).plan_runs == 0 and "none is built yet" in str(report(fast))
-
+    name, fast = small.build(model, backend="torch"), loader(model)
+    if own_store.find(name) is None:  # No family describes it, so its build waits for a call.
+        small.sample(fast)
     (build,) = JOBS.of(own_store)
+    built = build.wait()
+    assert built.speedup is None and not any(choice.rejected for choice in built.choices)
+    assert {choice.way for choice in built.choices if choice.plan} == {"inductor"}
+    assert_same(small.sample, fast, model)
+
     tuned = JOBS.tune(build.request, build.host).wait()
-    assert not [choice.rejected for choice in tuned.choices if "inductor" in choice.rejected]
-    rewrite(own_store, tuned, speedup=1.5)  # On a noisy machine, the measured figure may be below 1.
-    assert relative_error(small.sample(fast), expected) < LATENT_TOLERANCE
-    assert_ran_on_plans(report(fast))
-    assert report(fast).engines.keys() == {tuned.name} and tuned.spec.environment.backend == "torch"
+    assert sum("inductor" in choice.timings for choice in tuned.choices) == len(built.plans)
+    assert set(tuned.plans) <= set(built.plans)
+    # On a noisy machine, the measured figure may be below 1, and PyTorch may win every part.
+    rewrite(own_store, tuned, speedup=1.5)
+    assert relative_error(small.sample(fast), small.sample(model)) < LATENT_TOLERANCE
+    assert report(fast).speedups == {tuned.name: 1.5} and ("inductor" in report(fast).ms) == bool(tuned.plans)
+
+
+def test_without_a_compiler_blocks_run_in_pytorch_and_the_loader_says_why(own_store, tmp_path, monkeypatch):
+    for name in ("CC", "CXX", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / f"no_{name}"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)  # Only a new interpreter reads those.
+    model = WAN.load()
+    WAN.build(model, backend="torch")
+    fast = loader(model)
+    assert relative_error(WAN.sample(fast), WAN.sample(model)) < LATENT_TOLERANCE
+    assert report(fast).plan_runs == 0 and ("no_CC" if ON_GPU else "compiler") in str(report(fast))

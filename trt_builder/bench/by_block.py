@@ -76,7 +76,7 @@ def _first_build(work: Workload, model: Any) -> Result:
     with peak_of(all_childrens_ram, 0.5) as ram:
         engine = work.build(model, frames=work.options.frames)
         manifest = running.store().find(engine)
-        # The torch backend has no plans before it is tuned, so no earlier step counts as accelerated.
+        # Without Inductor, the torch backend has no plans, and no step counts as accelerated before tuning.
         if waits := work.options.tune and not (manifest and manifest.plans):
             work.tune(engine)
     fast = work.accelerate(model, engine)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from .. import accuracy, backends
+from ..backends import inductor
 from ..backends.attention import attention_ways
 from ..backends.tensorrt_library import crash_remedy
 from ..errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
@@ -15,7 +16,7 @@ from ..store import Manifest, Spec
 from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
 from .link import Link
-from .plans import Plans, Result
+from .plans import Plans, Result, suits_inductor
 from .request import is_tunable
 from .site import Site
 from .trial import Trial
@@ -31,18 +32,20 @@ def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
         whole = {choice.kind for choice in choices if choice.way == IN_PARTS}
         choices = [c for c in choices if c.way == IN_PARTS or not c.exact or c.kind not in whole]
     ways = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
+    if _starts_on_inductor(site):
+        ways = {index: backends.INDUCTOR for index, choice in enumerate(choices) if suits_inductor(choice)}
     ways |= {index: FP8 for index, choice in enumerate(choices) if site.takes_fp8(choice)}
     # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
     ways = dict(sorted(ways.items(), key=lambda item: -len(site.family.part(choices[item[0]].part).layers)))
     wanted = [(choices[index], way) for index, way in ways.items()]
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
     for (index, way), result in zip(ways.items(), results, strict=True):
-        with _or_left_out(site, choices, index):
+        with _or_left_out(site, choices, index, way):
             choices[index] = replace(choices[index], way=way, plan=_plan_or_raise(choices[index], result))
     with site.on_device():
         for index, choice in enumerate(choices):
             link.progress("checking plans", 0.8 + 0.1 * index / len(choices))
-            with _or_left_out(site, choices, index):
+            with _or_left_out(site, choices, index, choice.way):
                 choices[index] = _checked(site, choice)
             site.free_memory()
         _require_some(site, choices)
@@ -51,22 +54,29 @@ def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
     return site.manifest(choices, plans.graphs, error)
 
 
+def _starts_on_inductor(site: Site) -> bool:
+    """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
+    without_plans = site.spec.environment.backend == backends.TORCH
+    return without_plans and site.family.block_by_block and inductor.is_available(site.device)
+
+
 @contextmanager
-def _or_left_out(site: Site, choices: list[Choice], index: int) -> Iterator[None]:
-    """Nobody has seen to it that the host's own forward exports. One that does not runs in PyTorch."""
+def _or_left_out(site: Site, choices: list[Choice], index: int, way: str) -> Iterator[None]:
+    """Nobody has seen to it that the host's own forward exports, or that Inductor works here. PyTorch steps in."""
     choice = choices[index]
     try:
         yield
     except Exception as error:
         foreseen = choice.part == ATTENTION or site.family.part(choice.part).any_shape
-        if foreseen or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error):
+        fatal = foreseen or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
+        if fatal and way != backends.INDUCTOR:
             raise
-        rejected = {site.spec.environment.backend: summary(error)}
-        choices[index] = replace(choice, way=PYTORCH, plan=None, rejected=rejected)
+        loser = way if way == backends.INDUCTOR else site.spec.environment.backend
+        choices[index] = replace(choice, way=PYTORCH, plan=None, rejected={loser: summary(error)})
 
 
 def _require_some(site: Site, choices: list[Choice]) -> None:
-    if all(choice.rejected for choice in choices if choice.exact):
+    if all(site.spec.environment.backend in choice.rejected for choice in choices if choice.exact):
         causes = [cause for choice in choices for cause in choice.rejected.values()] or ["None takes plain tensors."]
         raise UnsupportedModel(f"No block of {site.spec.architecture} can run on plans. {causes[0]}")
 
@@ -96,7 +106,7 @@ def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
 
 def _checked(site: Site, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
-    timed = site.spec.environment.backend == backends.TENSORRT
+    timed = site.spec.environment.backend == backends.TENSORRT or _starts_on_inductor(site)
     compiled = choice.plan is not None or choice.way == FP8
     if choice.rejected or (not compiled and not (timed and choice.exact and choice.way != IN_PARTS)):
         return choice
@@ -108,6 +118,7 @@ def _checked(site: Site, choice: Choice) -> Choice:
         way = trial.on_plan(choice.way, choice.plan) if choice.plan else trial.on_kernels(choice.way)
         verdict = trial.check(way, accuracy.block_limit_for(choice.way))
         if not verdict.passed:
-            raise BuildFailed(f"The plan for {choice} gave {verdict}. Try the 'torch' backend.")
+            remedy = "" if choice.way == backends.INDUCTOR else " Try the 'torch' backend."
+            raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
         choice = replace(choice, error=verdict.error)
     return replace(choice, timings={choice.way: trial.time(way)}) if timed else choice

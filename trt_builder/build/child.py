@@ -46,7 +46,7 @@ def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
         if (task == BUILD) == (engine is not None):
             return
         exporters, compilers = hire(request)
-        if spec.environment.backend != TORCH or task != BUILD:
+        if spec.environment.backend != TORCH or task != BUILD or spec.block_by_block:
             compilers.start()
         if spec.environment.backend != TORCH and not _has_graphs(store, request):
             exporters.start()

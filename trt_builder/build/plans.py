@@ -14,7 +14,7 @@ from ..backends import fused
 from ..backends.plan import InputRanges
 from ..records import digest
 from ..store.files import write_atomically
-from ..store.manifest import Choice, PlanRecord
+from ..store.manifest import ATTENTION, IN_PARTS, Choice, PlanRecord
 from . import tasks
 from .site import Site
 from .workers import Workers
@@ -102,6 +102,10 @@ class Plans:
 
     def _graph_path(self, name: str) -> Path:
         return self._site.workshop.folder / f"{name}.onnx"
+
+
+def suits_inductor(choice: Choice) -> bool:
+    return choice.exact and choice.part != ATTENTION and choice.way != IN_PARTS
 
 
 def _done(result: object) -> Future:

@@ -13,7 +13,7 @@ from ..store import Manifest
 from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord
 from .blocks import check_blocks, host_ms
 from .link import Link
-from .plans import Plans
+from .plans import Plans, suits_inductor
 from .site import Site
 from .survey import Use
 from .trial import Trial, Way
@@ -55,7 +55,7 @@ def _prepare(site: Site, plans: Plans, link: Link) -> list[_Contest]:
     parts = [contest for contest in contests if contest.choice.part != ATTENTION]
     entries = []
     if inductor.is_available(site.device):
-        entries += [(c, backends.INDUCTOR) for c in parts if c.choice.exact and c.choice.way != IN_PARTS]
+        entries += [(c, backends.INDUCTOR) for c in parts if suits_inductor(c.choice)]
     if backend != backends.TORCH:
         entries += [(contest, backend) for contest in parts]
     if fused.can_be_fast(site.device, site.dtype):
