@@ -39,6 +39,7 @@ def test_without_a_compiler_blocks_run_in_pytorch_and_the_loader_says_why(own_st
     for name in ("CC", "CXX", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / f"no_{name}"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)  # Only a new interpreter reads those.
+    monkeypatch.setenv("TRT_BUILDER_WORKERS", "3")  # The error must get out of a worker.
     model = WAN.load()
     WAN.build(model, backend="torch")
     fast = loader(model)

@@ -68,8 +68,11 @@ def compile_with_inductor(request: Request, workshop: Workshop, key: str, choice
     shapes, dtypes = part.operand_shapes(block, choice.usual), [weight.dtype for weight in part.weights(block).values()]
     dtypes[:0] = part.dtypes_of(len(choice.usual), getattr(torch, architecture.dtype))
     operands = [torch.empty(shape, dtype=own, device=request.device) for shape, own in zip(shapes, dtypes, strict=True)]
-    with _tracing(request):
-        plan = inductor.compile_part(WeightFree(part, block), operands)
+    try:
+        with _tracing(request):
+            plan = inductor.compile_part(WeightFree(part, block), operands)
+    except Exception as error:  # Inductor's own errors hold frames, and so cannot leave a worker.
+        raise BuildFailed(f"Inductor could not compile it ({summary(error)}).") from error
     del operands
     torch.cuda.empty_cache()
     return PlanRecord(key, workshop.add(plan, ".plan"), version=str(torch.__version__))
