@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 PACK = Path(__file__).absolute().parent
 OWN_PACKAGES = PACK / ".packages" / str(sys.implementation.cache_tag)
-"""For the build process alone: see trt_builder/build/launch.py."""
+"""For the build process alone: see trt_builder/compiler/launch.py."""
 
 FOR_THE_HOST = ("filelock", "platformdirs", "psutil", "safetensors")
 # PyTorch before 2.8 exports without onnxscript.

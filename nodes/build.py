@@ -1,8 +1,16 @@
 from typing import Any
 
 from ..trt_builder import backends
-from ..trt_builder.build.jobs import JOBS
-from ..trt_builder.profiles import MAX_FRAMES, MAX_IMAGES, MAX_SIDE, MAX_TOKENS, MIN_SIDE, PIXELS_PER_LATENT, Profile
+from ..trt_builder.core.profiles import (
+    MAX_FRAMES,
+    MAX_IMAGES,
+    MAX_SIDE,
+    MAX_TOKENS,
+    MIN_SIDE,
+    PIXELS_PER_LATENT,
+    Profile,
+)
+from ..trt_builder.service.jobs import JOBS
 from ..trt_builder.store.manifest import DEFAULT_PRECISION
 from .loader import AUTO, PRECISION
 

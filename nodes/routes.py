@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from ..trt_builder.build.jobs import JOBS
-from ..trt_builder.errors import NoEngineFits, NoSuchJob, TRTBuilderError, summary
+from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, TRTBuilderError, summary
 from ..trt_builder.hosts.comfyui import panel, running
+from ..trt_builder.service.jobs import JOBS
 
 
 def _status() -> dict[str, Any]:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from ..trt_builder.runtime.policy import BUILD, USE_PYTORCH
+from ..trt_builder.core.policy import BUILD, USE_PYTORCH
 
 
 class TensorRTVAELoader:

@@ -58,15 +58,15 @@ def forked_builds():
 
     with pytest.MonkeyPatch.context() as patch:
         if sys.platform == "linux" and not headless.has_gpu():
-            patch.setattr("trt_builder.build.process._start", warm_builds.start)
+            patch.setattr("trt_builder.service.process._start", warm_builds.start)
         yield
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_store(tmp_path_factory):
     """One store for most tests, so that each graph is exported once. Nothing tunes unless a test asks."""
-    from trt_builder.build import jobs
     from trt_builder.runtime import choice
+    from trt_builder.service import jobs
     from trt_builder.store import Store
 
     with pytest.MonkeyPatch.context() as patch:
@@ -91,7 +91,7 @@ def builds_stay_in_their_test():
 @pytest.fixture
 def own_store(tmp_path, monkeypatch):
     """An empty store, in a folder with an awkward name."""
-    from trt_builder.build.jobs import JOBS
+    from trt_builder.service.jobs import JOBS
     from trt_builder.store import Store
 
     monkeypatch.setenv("TRT_BUILDER_HOME", str(tmp_path / "engines $HOME; ü [1]"))

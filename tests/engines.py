@@ -4,17 +4,17 @@ import torch
 from machine import CALL_TOLERANCE, DEVICE, DTYPE
 
 from trt_builder import Profile
-from trt_builder.accuracy import relative_error
-from trt_builder.build.orders import Target
-from trt_builder.host import Architecture, Host
-from trt_builder.hosts import blueprint
+from trt_builder.compiler.blueprint import blueprint
+from trt_builder.core.host import Architecture, Host
 from trt_builder.hosts.config import dtype_name
+from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.accelerator import Accelerator
 from trt_builder.runtime.autoencoder import run_each_image
 from trt_builder.runtime.choice import Chooser, Preferences
-from trt_builder.seeded import seed_weights, seeded_tensor
+from trt_builder.service.orders import Target
 from trt_builder.store import Manifest, Spec
 from trt_builder.store.manifest import Choice, Environment, PlanRecord
+from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 PROBE = Architecture("probe", "ldm-vae", "probe", dtype_name(DTYPE), {})
 HOST = Host("torch")

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from trt_builder.accuracy import LATENT_LIMIT, LIMIT
-from trt_builder.build.jobs import JOBS
+from trt_builder.models.accuracy import LATENT_LIMIT, LIMIT
+from trt_builder.service.jobs import JOBS
 from trt_builder.store import Store
 
 ON_GPU = torch.cuda.is_available()

@@ -5,9 +5,10 @@ import torch
 from machine import BACKEND, CALL_TOLERANCE, assert_ran_on_plans, copy_store, finish_builds
 from unets import accelerated, call, unet
 
-from trt_builder import accuracy, backends, report
-from trt_builder.accuracy import relative_error
-from trt_builder.errors import EngineError
+from trt_builder import backends, report
+from trt_builder.core.errors import EngineError
+from trt_builder.models import accuracy
+from trt_builder.models.accuracy import relative_error
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,9 +7,9 @@ from unets import RANGED, accelerated, call, noise, unet
 
 import trt_builder
 from trt_builder import Profile, report
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
-from trt_builder.errors import BackendUnavailable, BadProfile, UnsupportedModel
+from trt_builder.core.errors import BackendUnavailable, BadProfile, UnsupportedModel
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
 
 
 @pytest.fixture(scope="module")

@@ -11,14 +11,15 @@ import torch
 from engines import HOST, PROBE
 from machine import BACKEND, ON_GPU
 
-from trt_builder import Profile, backends, doctor
+from trt_builder import Profile, backends
 from trt_builder.backends import tensorrt_library
-from trt_builder.build.orders import Target
 from trt_builder.cli import main
-from trt_builder.errors import BackendUnavailable
+from trt_builder.core.errors import BackendUnavailable
 from trt_builder.runtime import choice
 from trt_builder.runtime.dispatch import Tally
 from trt_builder.runtime.report import Report
+from trt_builder.service import doctor
+from trt_builder.service.orders import Target
 from trt_builder.store import Manifest, Store
 
 RTX = "tensorrt_rtx_cu13"

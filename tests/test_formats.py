@@ -10,7 +10,7 @@ from engines import contents_of, run_probe
 from machine import ON_GPU, assert_ran_on_plans
 
 from trt_builder.cli import main
-from trt_builder.records import to_json
+from trt_builder.core.records import to_json
 
 FORMATS = Path(__file__).with_name("formats")
 

@@ -5,10 +5,10 @@ from unets import call, unet
 
 import trt_builder
 from trt_builder import Profile, report
-from trt_builder.accuracy import FP8_LIMIT, relative_error
 from trt_builder.backends import fused
-from trt_builder.errors import BackendUnavailable
-from trt_builder.listing import as_text, listing
+from trt_builder.core.errors import BackendUnavailable
+from trt_builder.models.accuracy import FP8_LIMIT, relative_error
+from trt_builder.service.listing import as_text, listing
 from trt_builder.store import Store
 
 SMALL = {"width": 32, "height": 32}

@@ -13,8 +13,8 @@ import torch
 from comfy_server import PACK_NAME, serve, workflow
 from machine import LATENT_TOLERANCE, ON_GPU
 
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui.headless import PACK
+from trt_builder.models.accuracy import relative_error
 
 OURS = re.compile(r"(__editable__.*)?(trt_builder|tensorrt|onnx|polygraphy|platformdirs|pip\b)")
 

@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 from trt_builder.backends import tensorrt_library
-from trt_builder.errors import BackendUnavailable
+from trt_builder.core.errors import BackendUnavailable
 from trt_builder.hosts.comfyui.headless import PACK
 
 

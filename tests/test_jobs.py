@@ -12,11 +12,11 @@ from machine import DEVICE, copy_store, files_in, wait_until
 from unets import RANGED, accelerated, unet
 
 from trt_builder import Profile, backends
-from trt_builder.build.jobs import JOBS
-from trt_builder.build.request import Request
-from trt_builder.errors import BuildFailed
+from trt_builder.compiler.request import Request
+from trt_builder.core.errors import BuildFailed
 from trt_builder.hosts.diffusers.adapter import HOST
 from trt_builder.hosts.diffusers.describe import describe
+from trt_builder.service.jobs import JOBS
 from trt_builder.store import Spec, Store
 from trt_builder.store.files import sealed
 
@@ -51,7 +51,7 @@ def assert_gone(processes):
 @pytest.fixture
 def workers(monkeypatch):
     """A build process that starts as it does for users. On a small machine, it would do without workers."""
-    monkeypatch.setattr("trt_builder.build.process._start", warm_builds.cold_start)
+    monkeypatch.setattr("trt_builder.service.process._start", warm_builds.cold_start)
     monkeypatch.setenv("TRT_BUILDER_WORKERS", "3")
 
 

@@ -5,19 +5,19 @@ import torch
 from machine import DEVICE, ON_GPU
 from unets import noise, unet
 
-from trt_builder.accuracy import FP8_BLOCK_LIMIT, in_float32, relative_error
 from trt_builder.backends import fused
 from trt_builder.backends.attention import few_keys
-from trt_builder.build.survey import Survey
-from trt_builder.families import FAMILIES
-from trt_builder.families.parts import attend
-from trt_builder.host import Architecture
-from trt_builder.hosts import blueprint
+from trt_builder.compiler.blueprint import blueprint
+from trt_builder.compiler.survey import Survey
+from trt_builder.core.host import Architecture
+from trt_builder.core.profiles import CallShape
 from trt_builder.hosts.comfyui.checkpoints import CONFIGS
 from trt_builder.hosts.diffusers.describe import describe
-from trt_builder.profiles import CallShape
-from trt_builder.runtime.kept import Kept
-from trt_builder.seeded import seed_weights
+from trt_builder.models import FAMILIES
+from trt_builder.models.accuracy import FP8_BLOCK_LIMIT, in_float32, relative_error
+from trt_builder.models.parts import attend
+from trt_builder.runtime.invariants import Kept
+from trt_builder.weights.seeded import seed_weights
 
 pytestmark = pytest.mark.skipif(not fused.is_installed(), reason="TRITON IS ABSENT, so our kernels were not tested.")
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from machine import DEVICE
 
-from trt_builder.runtime.layout import Layout
-from trt_builder.runtime.watch import Watch
+from trt_builder.runtime.guards.watch import Watch
+from trt_builder.weights.layout import Layout
 
 
 @pytest.mark.parametrize("inference", [False, True])

@@ -8,11 +8,11 @@ from machine import CALL_TOLERANCE, ON_GPU, assert_ran_on_plans
 from unets import RANGED, call, unet
 
 import trt_builder
-from trt_builder.accuracy import relative_error
 from trt_builder.backends import onnxruntime as backend
 from trt_builder.backends import onnxruntime_providers as providers
 from trt_builder.backends.plan import InputRanges
-from trt_builder.errors import BackendUnavailable
+from trt_builder.core.errors import BackendUnavailable
+from trt_builder.models.accuracy import relative_error
 
 HAS_CUDA = ON_GPU and providers.CUDA in onnxruntime.get_available_providers()
 GRAPH = '<ir_version: 9, opset_import: ["": 20]> g (float[n, 4] operand0) => (float[n, 4] y) { y = Softmax(operand0) }'

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trt_builder import Profile
-from trt_builder.errors import BadProfile
-from trt_builder.profiles import CallShape
-from trt_builder.records import from_plain, to_json
+from trt_builder.core.errors import BadProfile
+from trt_builder.core.profiles import CallShape
+from trt_builder.core.records import from_plain, to_json
 
 sides = st.integers(2, 192).map(lambda latent: 8 * latent)
 

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trt_builder import Profile
-from trt_builder.errors import BadProfile
-from trt_builder.sizes import parse_profile
+from trt_builder.core.errors import BadProfile
+from trt_builder.core.sizes import parse_profile
 
 TIMES, DASH = "\N{MULTIPLICATION SIGN}", "\N{EN DASH}"
 

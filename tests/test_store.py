@@ -6,7 +6,7 @@ from engines import add_engine, manifest_path
 from machine import files_in
 
 from trt_builder.cli import main
-from trt_builder.errors import EngineError
+from trt_builder.core.errors import EngineError
 from trt_builder.store import Store
 
 

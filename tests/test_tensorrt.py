@@ -13,15 +13,15 @@ from trt_builder import Profile
 from trt_builder.backends import tensorrt, tensorrt_library
 from trt_builder.backends.onnx_graph import for_classic, specialise
 from trt_builder.backends.plan import InputRanges
-from trt_builder.build import trace
-from trt_builder.build.export import export_part
-from trt_builder.build.survey import EXPORT_CALL, Survey
-from trt_builder.errors import BuildFailed
-from trt_builder.families import FAMILIES
-from trt_builder.host import Architecture
-from trt_builder.hosts import blueprint
+from trt_builder.compiler import trace
+from trt_builder.compiler.blueprint import blueprint
+from trt_builder.compiler.export import export_part
+from trt_builder.compiler.survey import EXPORT_CALL, Survey
+from trt_builder.core.errors import BuildFailed
+from trt_builder.core.host import Architecture
+from trt_builder.core.profiles import CallShape
 from trt_builder.hosts.comfyui.checkpoints import CONFIGS
-from trt_builder.profiles import CallShape
+from trt_builder.models import FAMILIES
 from trt_builder.store import Spec
 
 CPU = torch.device("cpu")

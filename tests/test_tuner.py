@@ -7,12 +7,12 @@ from unets import call, unet
 
 import trt_builder
 from trt_builder import Profile, report
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
-from trt_builder.build.link import Link
-from trt_builder.build.request import Request
-from trt_builder.host import Host
-from trt_builder.listing import as_text, listing
+from trt_builder.compiler.link import Link
+from trt_builder.compiler.request import Request
+from trt_builder.core.host import Host
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
+from trt_builder.service.listing import as_text, listing
 from trt_builder.store import Store
 
 

@@ -5,12 +5,11 @@ import os
 import runpy
 import sys
 from multiprocessing import forkserver, reduction
-from pathlib import Path
 from unittest import mock
 
-from trt_builder.build import process
+from trt_builder.service import process
 
-LAUNCH = Path(process.__file__).with_name("launch.py")
+LAUNCH = process.LAUNCH
 AT_START = os.environ.get("PYTHONPATH")
 cold_start = process._start
 

@@ -6,7 +6,7 @@ import onnxruntime  # noqa: F401
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
 
-from trt_builder.build.trace import trace
+from trt_builder.compiler.trace import trace
 
 
 class Doubled(torch.nn.Module):

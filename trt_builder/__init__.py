@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, TypeVar
 
-from .errors import TRTBuilderError
-from .profiles import Profile
+from .core.errors import TRTBuilderError
+from .core.profiles import Profile
 
 if TYPE_CHECKING:
     from .runtime.report import Report

@@ -4,11 +4,11 @@ import json
 import sys
 from pathlib import Path
 
-from trt_builder.build import tasks
-from trt_builder.build.request import Request
-from trt_builder.build.site import Site
+from trt_builder.compiler import tasks
+from trt_builder.compiler.context import Site
+from trt_builder.compiler.request import Request
+from trt_builder.core.records import from_plain
 from trt_builder.hosts.comfyui.headless import find_comfyui
-from trt_builder.records import from_plain
 
 sys.path.insert(0, str(find_comfyui()))
 request = from_plain(Request, json.loads(sys.argv[1]))

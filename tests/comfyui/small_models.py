@@ -7,10 +7,10 @@ import torch
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from workflow import CPU, node, report
 
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui import checkpoints, sampling
 from trt_builder.hosts.comfyui.seeded_models import MODELS, sd3_prompt, seeded_model
-from trt_builder.seeded import seeded_tensor
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.seeded import seeded_tensor
 
 WIDTH = 64
 DTYPE = torch.float16 if ON_GPU else torch.float32

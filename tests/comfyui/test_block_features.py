@@ -9,12 +9,12 @@ from safetensors.torch import save_file
 from small_models import DTYPE, FLUX, NEWER_FLUX, WAN, assert_same, noise
 from workflow import assert_honoured, loader, report
 
-from trt_builder.accuracy import FP8_LIMIT, relative_error
-from trt_builder.errors import NoEngineFits, UnsupportedModel
-from trt_builder.families.stored import StoredLinear
+from trt_builder.core.errors import NoEngineFits, UnsupportedModel
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it, in_scaled_fp8, seeded_model
+from trt_builder.models.accuracy import FP8_LIMIT, relative_error
+from trt_builder.models.transformer.replica import StoredLinear
 from trt_builder.runtime import blockwise, dispatch
-from trt_builder.seeded import seed_weights
+from trt_builder.weights.seeded import seed_weights
 
 sample = FLUX.sample
 

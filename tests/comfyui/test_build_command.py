@@ -10,7 +10,7 @@ from machine import assert_ran_on_plans
 from safetensors.torch import load_file
 from workflow import loader, report, sample
 
-from trt_builder import targets
+from trt_builder.hosts import targets
 from trt_builder.hosts.diffusers.describe import describe
 
 

@@ -5,9 +5,9 @@ import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 from workflow import CPU, assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui import checkpoints, running, twins
-from trt_builder.seeded import seed_weights, seeded_tensor
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 SMALL = checkpoints.CONFIGS["small"]
 

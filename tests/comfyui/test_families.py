@@ -21,9 +21,9 @@ from small_models import (
 )
 from workflow import loader, report
 
-from trt_builder.accuracy import relative_error
-from trt_builder.errors import BadProfile
+from trt_builder.core.errors import BadProfile
 from trt_builder.hosts.comfyui import running
+from trt_builder.models.accuracy import relative_error
 
 
 @pytest.mark.parametrize("small", [FLUX, SD3, AURAFLOW, WAN], ids=lambda small: small.name)

@@ -10,9 +10,9 @@ from workflow import CPU
 from trt_builder import Profile
 from trt_builder.backends import tensorrt, tensorrt_library
 from trt_builder.backends.plan import InputRanges
-from trt_builder.build.export import export_part
-from trt_builder.build.survey import Survey
-from trt_builder.hosts import blueprint
+from trt_builder.compiler.blueprint import blueprint
+from trt_builder.compiler.export import export_part
+from trt_builder.compiler.survey import Survey
 from trt_builder.hosts.comfyui.block_calls import shape_of, usual_call
 from trt_builder.hosts.comfyui.describe import describe
 from trt_builder.hosts.comfyui.describe_blocks import family_of

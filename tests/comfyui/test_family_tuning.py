@@ -7,8 +7,8 @@ from machine import LATENT_TOLERANCE, ON_GPU, rewrite
 from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, assert_same
 from workflow import loader, report
 
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
 
 # Inductor takes a quarter of a minute for each on two cores.
 MODELS = [FLUX, SD3, AURAFLOW, WAN, SVD, QWEN] if ON_GPU else [WAN]

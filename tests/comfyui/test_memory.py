@@ -7,11 +7,11 @@ import torch
 from machine import LATENT_TOLERANCE, ON_GPU, VISIBLE, assert_ran_on_plans
 from workflow import load_checkpoint, loader, report, sample, settled, with_lora, write_small
 
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui import memory, running
+from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.engine import Engine
-from trt_builder.runtime.layout import Layout
+from trt_builder.weights.layout import Layout
 
 
 @pytest.mark.parametrize("share", [0.97, 0.7])

@@ -12,13 +12,13 @@ from machine import LATENT_TOLERANCE, assert_ran_on_plans, copy_store, files_in,
 from workflow import build, load_checkpoint, loader, node, report, sample
 
 from trt_builder import __version__
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
-from trt_builder.build.request import Request
-from trt_builder.errors import BadProfile, NoEngineFits, UnsupportedModel
+from trt_builder.compiler.request import Request
+from trt_builder.core.errors import BadProfile, NoEngineFits, UnsupportedModel
+from trt_builder.core.records import to_json
 from trt_builder.hosts.comfyui import checkpoints, resident, running
 from trt_builder.hosts.comfyui.headless import PACK
-from trt_builder.records import to_json
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
 
 
 def test_importing_the_pack_loads_nothing_heavy():

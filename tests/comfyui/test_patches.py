@@ -8,11 +8,11 @@ import torch
 from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans
 from workflow import assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.accuracy import relative_error
-from trt_builder.families import ldm_patches
 from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.resident import resident_clone
-from trt_builder.seeded import seed_weights
+from trt_builder.models.accuracy import relative_error
+from trt_builder.models.unet import ldm_patches
+from trt_builder.weights.seeded import seed_weights
 
 
 @pytest.fixture(scope="module")

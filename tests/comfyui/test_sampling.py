@@ -20,13 +20,13 @@ from workflow import (
     write_small,
 )
 
-from trt_builder.accuracy import relative_error
-from trt_builder.errors import NotFinite
+from trt_builder.core.errors import NotFinite
 from trt_builder.hosts.comfyui import checkpoints
+from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
-from trt_builder.runtime.kept import Kept
-from trt_builder.runtime.watch import Watch
-from trt_builder.seeded import seed_weights, seeded_tensor
+from trt_builder.runtime.guards.watch import Watch
+from trt_builder.runtime.invariants import Kept
+from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 
 def assert_same_on_plans(fast, plain, *prompts, **request):

@@ -8,10 +8,10 @@ import torch
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from workflow import loader, lora_file, node, report, sample, with_lora
 
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
+from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.engine import Engine
+from trt_builder.service.jobs import JOBS
 
 STEPS, ROUNDS = (10, 20) if ON_GPU else (2, 3)
 SIZES = [(64, 64), (48, 96), (72, 56), (88, 48), (56, 56)]

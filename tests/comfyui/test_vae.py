@@ -7,11 +7,11 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
 from workflow import CPU, node
 
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
-from trt_builder.errors import UnsupportedModel
+from trt_builder.core.errors import UnsupportedModel
 from trt_builder.hosts.comfyui import checkpoints, running
-from trt_builder.seeded import seeded_tensor
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
+from trt_builder.weights.seeded import seeded_tensor
 
 # ComfyUI runs a VAE in bfloat16 on a GPU, where PyTorch's own error is about 0.015.
 TOLERANCE = 0.05 if ON_GPU else 1e-4

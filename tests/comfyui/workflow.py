@@ -5,9 +5,9 @@ import sys
 import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui import checkpoints, sampling
 from trt_builder.hosts.comfyui.headless import load_checkpoint
+from trt_builder.models.accuracy import relative_error
 
 __all__ = ["load_checkpoint"]
 

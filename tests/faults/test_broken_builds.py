@@ -15,8 +15,8 @@ from machine import assert_ran_on_plans, wait_until
 
 from trt_builder import Profile
 from trt_builder.backends import tensorrt_library
-from trt_builder.errors import BuildFailed
-from trt_builder.records import to_json
+from trt_builder.core.errors import BuildFailed
+from trt_builder.core.records import to_json
 from trt_builder.store import files
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="These faults are made with signals.")
@@ -25,8 +25,8 @@ NEW = Profile.of(40, 40)
 STAGES = ["surveying", "building plans", "checking plans", "comparing", "storing", "moving the manifest"]
 HOST = """
 import json, sys
-from trt_builder.build.jobs import JOBS
-from trt_builder.build.request import Request
+from trt_builder.service.jobs import JOBS
+from trt_builder.compiler.request import Request
 from trt_builder.host import Host
 from trt_builder.records import from_plain
 JOBS.build(from_plain(Request, json.loads(sys.argv[1])), Host("torch")).wait()

@@ -10,7 +10,7 @@ from machine import BACKEND, assert_ran_on_plans, finish_builds
 
 from trt_builder import Profile, backends
 from trt_builder.cli import main
-from trt_builder.errors import NewerFormat
+from trt_builder.core.errors import NewerFormat
 from trt_builder.store import catalog
 from trt_builder.store.index import INDEX
 

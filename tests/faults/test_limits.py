@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from machine import finish_builds
 
 from trt_builder import Profile, TRTBuilderError
-from trt_builder.build import jobs
-from trt_builder.build.jobs import JOBS
-from trt_builder.build.orders import spec_to_rebuild
-from trt_builder.errors import BuildFailed, NoEngineFits
+from trt_builder.core.errors import BuildFailed, NoEngineFits
+from trt_builder.service import jobs
+from trt_builder.service.jobs import JOBS
+from trt_builder.service.orders import spec_to_rebuild
 from trt_builder.store import Store, automatic
 
 ODD = ["", ".", "..", "../plans", "/", "C:\\", "*", "<b>x</b>", "a b", "größe", "nul", "a\0b", "x" * 5000, "\udc80"]

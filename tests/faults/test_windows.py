@@ -10,8 +10,8 @@ from engines import add_engine, contents_of, probe
 from test_broken_builds import HOST, NEW
 
 from trt_builder.backends import tensorrt_library
-from trt_builder.errors import StoreUnwritable
-from trt_builder.records import to_json
+from trt_builder.core.errors import StoreUnwritable
+from trt_builder.core.records import to_json
 from trt_builder.store import Store, files
 
 

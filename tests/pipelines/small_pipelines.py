@@ -8,9 +8,9 @@ from PIL import Image
 from unets import RANGED, unet
 
 import trt_builder
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.diffusers import seeded_pipelines as seeded
-from trt_builder.seeded import seed_weights, seeded_tensor
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 SIDE = 128
 XL = {"use_linear_projection": True, "transformer_layers_per_block": 2, "addition_embed_type": "text_time"}

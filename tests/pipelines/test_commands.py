@@ -11,8 +11,8 @@ from small_pipelines import picture, render, sd, sdxl
 
 import trt_builder
 from trt_builder import Profile
-from trt_builder.accuracy import relative_error
-from trt_builder.build.jobs import JOBS
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
 
 QUICK = "--steps", 4, "--guidance", 3, "--seed", 1
 

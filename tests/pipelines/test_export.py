@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from small_pipelines import picture, render, sdxl
 
-from trt_builder.accuracy import LIMIT, relative_error
-from trt_builder.export import onnx_file
+from trt_builder.cli.export import onnx_file
+from trt_builder.models.accuracy import LIMIT, relative_error
 
 OPTIMUM = Path(sys.prefix, "optimum")
 

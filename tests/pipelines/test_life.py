@@ -14,7 +14,7 @@ from unets import call
 
 import trt_builder
 from trt_builder import report
-from trt_builder.accuracy import relative_error
+from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.replay import Replay
 
 

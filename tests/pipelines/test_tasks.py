@@ -20,7 +20,7 @@ from small_pipelines import (
 from unets import noise
 
 from trt_builder import report
-from trt_builder.accuracy import relative_error
+from trt_builder.models.accuracy import relative_error
 
 
 @pytest.fixture(scope="module")

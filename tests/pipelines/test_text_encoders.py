@@ -8,9 +8,9 @@ from machine import DEVICE, DTYPE, ON_GPU
 from small_pipelines import fast, render, sd, sdxl
 
 from trt_builder import report
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.diffusers.text_encoders import TextEncoder
-from trt_builder.seeded import seeded_tensor
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.seeded import seeded_tensor
 
 
 def embeddings(pipeline, **changes):

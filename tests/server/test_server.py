@@ -8,8 +8,8 @@ from comfy_server import serve, workflow
 from machine import BACKEND, LATENT_TOLERANCE, wait_until
 from workflow import write_small
 
-from trt_builder.accuracy import relative_error
 from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
+from trt_builder.models.accuracy import relative_error
 
 MAIN = find_comfyui()
 HOSTS = [MAIN, *sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py"))] if MAIN else [None]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 pack, root = map(Path, sys.argv[1:])
 os.environ["TRT_BUILDER_SYS_PATH"] = json.dumps([*sys.path, str(root), str(root / "packages_3rdparty")])
-runpy.run_path(str(pack / "trt_builder/build/launch.py"))
+runpy.run_path(str(pack / "trt_builder/compiler/launch.py"))
 
 
 def main():
@@ -19,10 +19,10 @@ def main():
     from trt_builder import Profile
     from trt_builder.backends import tensorrt
     from trt_builder.backends.plan import InputRanges
-    from trt_builder.build.export import export_part
-    from trt_builder.build.survey import EXPORT_CALL, Survey
-    from trt_builder.families import FAMILIES
-    from trt_builder.hosts import blueprint
+    from trt_builder.compiler.blueprint import blueprint
+    from trt_builder.compiler.export import export_part
+    from trt_builder.compiler.survey import EXPORT_CALL, Survey
+    from trt_builder.models import FAMILIES
 
     name = "forge" if (root / "modules_forge").is_dir() else "webui"
     architecture, settings = importlib.import_module("trt_builder.bench.other_hosts").sd15(name, root, "float16")

@@ -11,16 +11,16 @@ from machine import CALL_TOLERANCE, DEVICE, DTYPE, ON_GPU, VISIBLE, assert_ran_o
 from unets import noise
 
 from trt_builder import Profile
-from trt_builder.accuracy import relative_error
 from trt_builder.bench.other_hosts import sd15
-from trt_builder.build.orders import Target
-from trt_builder.hosts import blueprint
+from trt_builder.compiler.blueprint import blueprint
 from trt_builder.hosts.config import dtype_name
 from trt_builder.hosts.webui import adapter
 from trt_builder.hosts.webui.installs import find_install
-from trt_builder.hosts.webui.seam import Seam
+from trt_builder.hosts.webui.interceptor import Seam
+from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.choice import Chooser, Preferences
-from trt_builder.seeded import seed_weights
+from trt_builder.service.orders import Target
+from trt_builder.weights.seeded import seed_weights
 
 
 @pytest.fixture

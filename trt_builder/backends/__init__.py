@@ -5,8 +5,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ..errors import BackendUnavailable
-from ..settings import number
+from ..core.errors import BackendUnavailable
+from ..core.settings import number
 from ..store.manifest import Environment, Spec
 from . import fused, onnxruntime_providers, tensorrt_library
 

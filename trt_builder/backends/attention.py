@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..families.parts import attend
-from ..host import Host
+from ..core.host import Host
+from ..cuda.torch_api import attention_kernels
+from ..models.parts import attend
 from ..store.manifest import PYTORCH
-from ..torch_versions import attention_kernels
 from . import fused
 
 Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]

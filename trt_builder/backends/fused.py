@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ..errors import BackendUnavailable
+from ..core.errors import BackendUnavailable
 from ..store.manifest import FP8, PRECISIONS
 from .tensorrt_library import install_command
 

@@ -12,8 +12,8 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from ..families.stored import is_fp8
-from ..runtime.graphs import own_stream
+from ..cuda.graphs import own_stream
+from ..models.transformer.replica import is_fp8
 from ..store.manifest import Shapes
 from .onnxruntime_providers import CPU, CUDA, TENSORRT, provider_for, require_in_use
 from .plan import InputRanges, Kernel, operand_name

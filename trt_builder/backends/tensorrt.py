@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import BuildFailed, EngineError
+from ..core.errors import BuildFailed, EngineError
 from ..store.manifest import Shapes
 from .plan import InputRanges, Kernel, operand_name
 from .tensorrt_library import install_command, is_rtx, library

@@ -10,7 +10,7 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from ..errors import BackendUnavailable, summary
+from ..core.errors import BackendUnavailable, summary
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 RTX_VERSION = "1.6.1.120"

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..build.jobs import JOBS
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.obstacles import KEY
 from ..hosts.comfyui.seeded_models import MODELS, seeded_model
-from ..seeded import seeded_tensor
+from ..service.jobs import JOBS
 from ..store.manifest import FP8
+from ..weights.seeded import seeded_tensor
 from . import options as names
 from .compare import in_turns, what_ran
 from .meters import GIB, all_childrens_ram, measuring, peak_of, say

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from ..backends.fused import check_precision
-from ..build.jobs import JOBS
-from ..errors import BackendUnavailable
+from ..core.errors import BackendUnavailable
+from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import checkpoints, running, sampling
 from ..hosts.comfyui.describe import describe
-from ..runtime.graphs import give_back_memory
+from ..service.jobs import JOBS
 from ..store.manifest import FP8
 from . import options as names
 from .compare import compare

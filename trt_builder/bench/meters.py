@@ -14,8 +14,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..accuracy import relative_error
-from ..build.timing import elapsed_ms
+from ..cuda.timing import elapsed_ms
+from ..models.accuracy import relative_error
 
 GIB = 1 << 30
 

@@ -4,8 +4,8 @@ import argparse
 from dataclasses import dataclass
 
 from .. import backends
-from ..errors import TRTBuilderError
-from ..profiles import Profile
+from ..core.errors import TRTBuilderError
+from ..core.profiles import Profile
 
 HOSTS = ("comfyui", "webui", "forge", "diffusers")
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}

@@ -13,23 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..build.jobs import JOBS
-from ..build.orders import Target
-from ..errors import EngineError, TRTBuilderError
-from ..families.ldm_unet import LDM_UNET
-from ..families.stability_unet import STABILITY_UNET
-from ..host import Architecture
-from ..hosts import blueprint
+from ..compiler.blueprint import blueprint
+from ..core.errors import EngineError, TRTBuilderError
+from ..core.host import Architecture
+from ..core.policy import STOP
+from ..core.profiles import PIXELS_PER_LATENT, Profile
 from ..hosts.comfyui.checkpoints import CONFIGS
 from ..hosts.forge import adapter as forge
 from ..hosts.webui import adapter as webui
 from ..hosts.webui.installs import VARIABLES, find_install
-from ..hosts.webui.seam import Seam
-from ..profiles import PIXELS_PER_LATENT, Profile
+from ..hosts.webui.interceptor import Seam
+from ..models.unet.ldm_unet import LDM_UNET
+from ..models.unet.stability_unet import STABILITY_UNET
 from ..runtime.choice import Chooser, Preferences
-from ..runtime.policy import STOP
-from ..seeded import seed_weights, seeded_tensor
+from ..service.jobs import JOBS
+from ..service.orders import Target
 from ..store import Store
+from ..weights.seeded import seed_weights, seeded_tensor
 from .meters import measuring, take_turns
 from .options import OURS, STOCK, Options
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..build.jobs import JOBS
-from ..errors import EngineError, TRTBuilderError
+from ..core.errors import EngineError, TRTBuilderError
+from ..core.profiles import Profile
 from ..hosts.diffusers import adapter
 from ..hosts.diffusers import seeded_pipelines as seeded
-from ..profiles import Profile
+from ..service.jobs import JOBS
 from ..store import Store
 from .meters import Stages, measuring, say, take_turns
 from .options import OURS, STOCK, Options

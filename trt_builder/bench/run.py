@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..errors import TRTBuilderError
+from ..core.errors import TRTBuilderError
+from ..core.records import to_json
 from ..hosts.comfyui.headless import PACK, find_comfyui, start
-from ..records import to_json
 from .options import BY_BLOCK, Options
 
 MAX_ENGINES = 10_000

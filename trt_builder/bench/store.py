@@ -13,15 +13,15 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..build.survey import Survey
-from ..families import FAMILIES
-from ..host import Architecture, Host
-from ..hosts import blueprint
+from ..compiler.blueprint import blueprint
+from ..compiler.survey import Survey
+from ..core.host import Architecture, Host
+from ..core.profiles import Profile
 from ..hosts.comfyui import headless
 from ..hosts.comfyui.checkpoints import CONFIGS
-from ..listing import as_text, listing
-from ..profiles import Profile
+from ..models import FAMILIES
 from ..runtime.choice import Chooser, Preferences
+from ..service.listing import as_text, listing
 from ..store import Manifest, Spec, Store, catalog
 from ..store.index import INDEX
 from ..store.manifest import TUNER, PlanRecord

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..errors import EngineError
+from ..core.errors import EngineError
 from ..hosts.comfyui import features, running
 from ..hosts.comfyui.checkpoints import seeded_vae
 from ..hosts.comfyui.obstacles import KEY
-from ..seeded import seeded_tensor
+from ..weights.seeded import seeded_tensor
 from .compare import in_turns, what_ran
 from .meters import measuring, say
 from .options import OURS, STOCK

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..build.jobs import JOBS, Job
-from ..build.request import TUNE
-from ..errors import EngineError
+from ..compiler.request import TUNE
+from ..core.errors import EngineError
+from ..core.policy import STOP
+from ..core.profiles import PIXELS_PER_LATENT
 from ..hosts.comfyui import checkpoints, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
-from ..listing import as_text, listing
-from ..profiles import PIXELS_PER_LATENT
-from ..runtime.policy import STOP
+from ..service.jobs import JOBS, Job
+from ..service.listing import as_text, listing
 from .meters import now, peak_of, say, timed, vram_in_use
 from .options import Options
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..errors import UnsupportedModel
+from ..core.errors import UnsupportedModel
 
 DTYPES = ("float16", "bfloat16", "float32")
 """The types of weight that plans can read."""

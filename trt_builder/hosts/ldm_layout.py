@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..host import Architecture
-from ..profiles import PIXELS_PER_LATENT, CallShape
+from ..core.host import Architecture
+from ..core.profiles import PIXELS_PER_LATENT, CallShape
 
 
 def meta_inputs(architecture: Architecture, shape: CallShape) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

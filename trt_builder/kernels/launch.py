@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..errors import EngineError, summary
+from ..core.errors import EngineError, summary
 
 FP8_MAX = tl.constexpr(448.0)
 
@@ -21,7 +21,7 @@ class _Address(int):
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """As `kernel[grid](...)`, but the launcher gets addresses: see `runtime.graphs` for why a capture needs that.
+    """As `kernel[grid](...)`, but the launcher gets addresses: see `cuda.graphs` for why a capture needs that.
 
     With meta tensors it only compiles, into Triton's cache on disk.
     """

@@ -1,4 +1,4 @@
-"""The operations that `families.fused` builds parts from, in the model's own precision or with products in FP8."""
+"""The operations that `models.fused` builds parts from, in the model's own precision or with products in FP8."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..errors import EngineError, is_out_of_memory, summary
-from ..families import FAMILIES
+from ..core.errors import EngineError, is_out_of_memory, summary
+from ..cuda.graphs import LOCK, give_back_memory, keep_in_order, no_collection
+from ..cuda.torch_api import autocast_dtype
+from ..models import FAMILIES
 from ..store import Manifest
-from ..torch_versions import autocast_dtype
+from ..weights.layout import Layout
 from .binding import Binding
 from .call import Call, tensors_in
 from .choice import Chooser
 from .engine import Engine
-from .finite import FiniteCheck, SetAside
-from .graphs import LOCK, give_back_memory, keep_in_order, no_collection
-from .layout import Layout
+from .guards.finite import FiniteCheck, SetAside
+from .guards.watch import Watch
 from .loaded import LoadedEngines
 from .report import Report
 from .routes import Routes
-from .watch import Watch
 
 OUT_OF_MEMORY = "The card ran out of memory, so the engine's was freed. Try a smaller size or batch."
 

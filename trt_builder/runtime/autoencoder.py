@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
+from ..core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
 from .accelerator import Accelerator
 from .call import Call
 

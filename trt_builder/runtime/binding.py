@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
-from ..families.family import Family
-from ..host import Host
-from .layout import Layout
-from .patches import find_patches
+from ..core.host import Host
+from ..models.family import Family
+from ..weights.layout import Layout
+from .guards.patches import find_patches
+from .guards.watch import Watch
 from .streaming import is_worth_streaming
-from .watch import Watch
 
 OFFLOADED = "the host moves or patches their weights at each use"
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from ..families import FAMILIES
-from ..families.blockwise import BlockwiseFamily
+from ..core.lru import keep_recent
+from ..cuda.graphs import LOCK, give_back_memory
+from ..models import FAMILIES
+from ..models.transformer.blockwise import BlockwiseFamily
 from ..store import Manifest
 from ..store.manifest import FP8
 from .accelerator import Accelerator, set_aside_in
@@ -16,8 +18,6 @@ from .bound_block import BoundBlocks
 from .call import Call
 from .choice import Chooser
 from .dispatch import Dispatch
-from .graphs import LOCK, give_back_memory
-from .recent import keep_recent
 
 MAX_DISPATCHES = 4
 

@@ -8,26 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import accuracy
 from ..backends.plan import shapes_of
-from ..errors import NotCovered, is_out_of_memory, summary
-from ..families.blockwise import WHOLE, BlockwiseFamily
-from ..families.parts import Run, Tensors, own_forward
-from ..families.whole_block import name_for, options_in, without_options
-from ..outlines import put_together, taken_apart
+from ..core.errors import NotCovered, is_out_of_memory, summary
+from ..core.lru import keep_recent
+from ..core.tree_spec import put_together, taken_apart
+from ..cuda.graphs import give_back_memory, own_stream
+from ..models import accuracy
+from ..models.parts import Run, Tensors, own_forward
+from ..models.transformer.blockwise import WHOLE, BlockwiseFamily
+from ..models.transformer.whole_block import name_for, options_in, without_options
 from ..store import Manifest
 from ..store.manifest import PYTORCH
-from .attach import attached
+from ..weights.prefetcher import Feed
+from .aliasing import hand_over, manner_of
 from .bound_block import BoundBlock, BoundBlocks
 from .buffered import Graph
 from .call import Call, tensors_in
 from .dispatch import Dispatch, Tally
 from .engine import Engine
-from .feed import Feed
-from .graphs import give_back_memory, own_stream
-from .manner import hand_over, manner_of
-from .reading import entries
-from .recent import keep_recent
+from .guards.bytecode import entries
+from .interception import attached
 
 MAX_CHECKS = 16
 MAX_GRAPHS = 8

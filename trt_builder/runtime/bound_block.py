@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import NotCovered
-from ..families.family import Family
-from ..families.stored import Storage, is_fp8, stored_in, twin_of
-from ..host import Host
+from ..core.errors import NotCovered
+from ..core.host import Host
+from ..models.family import Family
+from ..models.transformer.replica import Storage, is_fp8, stored_in, twin_of
+from ..weights.prefetcher import Feed, Weights, bindable
 from .buffered import Buffers, Graph
-from .feed import Feed, Weights, bindable
-from .patches import find_patch
-from .reading import Code
-from .watch import Watch
+from .guards.bytecode import Code
+from .guards.patches import find_patch
+from .guards.watch import Watch
 
 
 class BoundBlock:

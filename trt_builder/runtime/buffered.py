@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..families.parts import Tensors
+from ..cuda.graphs import capture, fill
+from ..models.parts import Tensors
 from .dispatch import Dispatch, Tally
-from .graphs import capture, fill
 
 
 @dataclass

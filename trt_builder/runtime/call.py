@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..profiles import PIXELS_PER_LATENT, CallShape
+from ..core.profiles import PIXELS_PER_LATENT, CallShape
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ import torch
 
 from .. import backends
 from ..backends.fused import check_precision
-from ..build.jobs import JOBS, Job
-from ..build.request import Request, is_tunable
-from ..errors import EngineError, NoEngineFits, TRTBuilderError
-from ..families import FAMILIES
-from ..host import Architecture, Host
-from ..profiles import CallShape, Profile
+from ..compiler.request import Request, is_tunable
+from ..core.errors import EngineError, NoEngineFits, TRTBuilderError
+from ..core.host import Architecture, Host
+from ..core.policy import BUILD, STOP
+from ..core.profiles import CallShape, Profile
+from ..models import FAMILIES
+from ..service.jobs import JOBS, Job
 from ..store import Manifest, Spec, Store, Summary, automatic
 from ..store.manifest import DEFAULT_PRECISION
 from .engine import needs_tuning
-from .policy import BUILD, STOP
 
 IMAGES_BEFORE_STATIC = 3
 MAX_PENDING_BUILDS = 4

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from ..backends import fused
 from ..backends.attention import attention_ways
 from ..backends.plan import Kernel, shapes_of
-from ..families.family import Family
-from ..families.parts import Part, Run, Tensors
-from ..host import Host
+from ..core.host import Host
+from ..cuda.torch_api import autocast_dtype, without_autocast
+from ..models.family import Family
+from ..models.parts import Part, Run, Tensors
 from ..store.manifest import ATTENTION, FP8, PYTORCH, Choice, Shapes
-from ..torch_versions import autocast_dtype, without_autocast
-from .attach import attached
+from ..weights.layout import is_aligned
 from .engine import Engine
-from .kept import Kept, TimeProjection
-from .layout import is_aligned
+from .interception import attached
+from .invariants import Kept, TimeProjection
 
 
 @dataclass

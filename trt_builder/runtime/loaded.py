@@ -6,10 +6,10 @@ from collections.abc import Hashable
 
 import torch
 
+from ..core.lru import keep_recent
+from ..cuda.graphs import LOCK
 from ..store import Manifest, Store
 from .engine import Engine
-from .graphs import LOCK
-from .recent import keep_recent
 
 MAX_ENGINES = 4
 # A changed workflow drops its loader just before it makes the next one.

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import accuracy
-from ..errors import EngineError, is_out_of_memory, summary
-from ..families.parts import Run, Tensors, nchw, nhwc, own_forward
-from .attach import attached
+from ..core.errors import EngineError, is_out_of_memory, summary
+from ..core.lru import keep_recent
+from ..cuda.graphs import give_back_memory, own_stream
+from ..models import accuracy
+from ..models.parts import Run, Tensors, nchw, nhwc, own_forward
 from .buffered import Buffers, Graph
 from .call import tensors_in
 from .dispatch import Dispatch, Tally, outside_autocast
-from .graphs import give_back_memory, own_stream
-from .recent import keep_recent
+from .guards.watch import addresses, weight_tables
+from .interception import attached
 from .streaming import on_the_card
-from .watch import addresses, weight_tables
 
 MAX_SHAPES = 4
 """For each piece."""

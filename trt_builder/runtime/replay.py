@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..cuda.graphs import Later, capture, fill, give_back_memory, own_stream
 from .call import Call, fresh, tensors_in
 from .dispatch import Dispatch
-from .graphs import Later, capture, fill, give_back_memory, own_stream
-from .kept import Kept
+from .invariants import Kept
 
 
 def run_directly(dispatch: Dispatch, call: Call) -> Any:

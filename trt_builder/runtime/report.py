@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..accuracy import FP8_LIMIT
 from ..backends import HOPPER_FAULT, TENSORRT, has_hopper_fault
+from ..models.accuracy import FP8_LIMIT
 from ..store import Manifest
 from ..store.manifest import FP8, PYTORCH
 from .dispatch import Tally

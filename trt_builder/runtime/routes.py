@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import accuracy
-from ..errors import is_out_of_memory, summary
-from ..families.family import Family
-from ..host import Host
+from ..core.errors import is_out_of_memory, summary
+from ..core.host import Host
+from ..core.lru import keep_recent
+from ..cuda.graphs import own_stream
+from ..models import accuracy
+from ..models.family import Family
 from ..store import Manifest
 from .binding import OFFLOADED, Binding
 from .call import Call, tensors_in
 from .dispatch import Dispatch
 from .engine import Engine
-from .fingerprint import Fingerprint
-from .graphs import own_stream
+from .guards.fingerprint import Fingerprint
 from .pieces import Pieces
-from .recent import keep_recent
 from .replay import Replay, run_directly
 from .report import Report
 

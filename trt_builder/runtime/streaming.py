@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ..host import Host
-from .layout import is_aligned, wanted_layout
+from ..core.host import Host
+from ..weights.layout import is_aligned, wanted_layout
 
 # PyTorch fetches one layer while it computes another. A plan waits for all of its layers, so they must be few.
 _MAX_SHARE = 0.25

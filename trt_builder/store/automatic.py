@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from ..settings import number
+from ..core.settings import number
 from .catalog import Catalog
 
 MARK = "automatic"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import EngineError, NewerFormat
-from ..records import from_plain
+from ..core.errors import EngineError, NewerFormat
+from ..core.records import from_plain
 from . import files
 from .index import Summary, read_index, write_index
 from .manifest import Manifest, PlanRecord, Spec, StoredFile

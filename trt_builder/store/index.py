@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..host import Architecture
-from ..records import from_plain, to_json
+from ..core.host import Architecture
+from ..core.records import from_plain, to_json
 from . import files
 from .manifest import Manifest, Spec, fp8_cost
 

@@ -5,10 +5,10 @@ import json
 import re
 from dataclasses import dataclass, field, replace
 
-from ..errors import DamagedManifest, NewerFormat
-from ..host import Architecture
-from ..profiles import CallShape, Profile
-from ..records import digest, from_plain, optional, to_json
+from ..core.errors import DamagedManifest, NewerFormat
+from ..core.host import Architecture
+from ..core.profiles import CallShape, Profile
+from ..core.records import digest, from_plain, optional, to_json
 
 FORMAT = 1
 

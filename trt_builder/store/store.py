@@ -11,12 +11,12 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock, Timeout
 
-from ..errors import DamagedManifest, EngineError, NoEngineFits, StoreUnwritable
-from ..records import to_json
+from ..core.errors import DamagedManifest, EngineError, NoEngineFits, StoreUnwritable
+from ..core.records import to_json
 from . import automatic, files
 from .catalog import MANIFEST, SPEC, Catalog
 from .manifest import Manifest, PlanRecord
-from .workshop import Workshop, open_workshop, sweep, workshops
+from .staging import Workshop, open_workshop, sweep, workshops
 
 LOCK_SECONDS = 120
 _UNFINISHED = "unfinished"

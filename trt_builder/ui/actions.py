@@ -7,12 +7,12 @@ from html import escape
 from typing import Any
 
 from .. import backends
-from ..build.jobs import FAILED, JOBS, Job
-from ..build.orders import Target, rebuild
-from ..errors import NoEngineFits, TRTBuilderError, summary
-from ..host import Host
-from ..profiles import Profile
-from ..sizes import parse_span
+from ..core.errors import NoEngineFits, TRTBuilderError, summary
+from ..core.host import Host
+from ..core.profiles import Profile
+from ..core.sizes import parse_span
+from ..service.jobs import FAILED, JOBS, Job
+from ..service.orders import Target, rebuild
 from ..store import Store, Summary
 
 _JOBS_SHOWN = 6
@@ -68,7 +68,7 @@ class Actions:
         return f"{job.name} is being built in the background."
 
     def check(self) -> str:
-        from ..doctor import examine
+        from ..service.doctor import examine
 
         rows = [(each.subject, "ok" if each.ok else "Failed", each.text) for each in examine(self.store, self.device)]
         return _table(("Check", "Result", "Details"), rows)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import BadProfile, NotCovered, UnsupportedModel
-from ...host import Architecture
-from ...outlines import filled, length, outline, tensor
-from ...profiles import USUAL_TOKENS, CallShape, Profile
-from ...records import to_json
+from ...core.errors import BadProfile, NotCovered, UnsupportedModel
+from ...core.host import Architecture
+from ...core.profiles import USUAL_TOKENS, CallShape, Profile
+from ...core.records import to_json
+from ...core.tree_spec import filled, length, outline, tensor
 from ..config import dtype_name
 from .describe_blocks import arguments_of, family_of
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...errors import NotCovered
+from ...core.errors import NotCovered
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
 from .block_calls import shape_of

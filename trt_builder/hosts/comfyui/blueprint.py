@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...families.ldm_vae import LDM_VAE
-from ...host import Architecture, Host
-from ...profiles import CallShape
+from ...core.host import Architecture, Host
+from ...core.profiles import CallShape
+from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
 from ..ldm_layout import meta_inputs
 from .block_calls import meta_arguments

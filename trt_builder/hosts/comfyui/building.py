@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from ... import backends
-from ...build.jobs import Job
-from ...build.orders import Target
-from ...errors import BadProfile
-from ...host import Architecture
-from ...profiles import CallShape, Profile
+from ...core.errors import BadProfile
+from ...core.host import Architecture
+from ...core.profiles import CallShape, Profile
+from ...service.jobs import Job
+from ...service.orders import Target
 from ...store.manifest import DEFAULT_PRECISION, FP8
 from . import running
 from .block_calls import usual_call

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from ...seeded import seed_weights, seeded_tensor
+from ...weights.seeded import seed_weights, seeded_tensor
 
 _ALL = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True, "legacy": False}
 _SD1 = _ALL | {"model_channels": 320, "context_dim": 768, "num_heads": 8}

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...runtime.block_accelerator import accelerator_for
 from ...runtime.call import Call
 from ...runtime.choice import Chooser
-from ...runtime.patches import patch_on
+from ...runtime.guards.patches import patch_on
 from ...runtime.report import Report
 from . import obstacles
 from .block_seam import run_by_block

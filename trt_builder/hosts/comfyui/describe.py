@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ...errors import UnsupportedModel
-from ...families.ldm_unet import LDM_UNET
-from ...families.ldm_vae import LDM_VAE
-from ...host import Architecture
+from ...core.errors import UnsupportedModel
+from ...core.host import Architecture
+from ...models.unet.ldm_unet import LDM_UNET
+from ...models.vae.ldm_vae import LDM_VAE
 from ..config import DTYPES, dtype_name, plain_config
 from . import describe_blocks
 

@@ -3,13 +3,14 @@
 import json
 from typing import Any
 
-from ...errors import NotCovered, UnsupportedModel
-from ...families import FAMILIES, unknown
-from ...families.blockwise import BlockwiseFamily
-from ...families.stored import FP8_DTYPES, Storage, stored_weights
-from ...host import Architecture
-from ...outlines import filled, outline
-from ...records import to_json
+from ...core.errors import NotCovered, UnsupportedModel
+from ...core.host import Architecture
+from ...core.records import to_json
+from ...core.tree_spec import filled, outline
+from ...models import FAMILIES
+from ...models.transformer import unknown
+from ...models.transformer.blockwise import BlockwiseFamily
+from ...models.transformer.replica import FP8_DTYPES, Storage, stored_weights
 from ..config import DTYPES, dtype_name
 from .resident import is_dynamic
 from .running import fp8_inputs

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...seeded import seeded_tensor
+from ...weights.seeded import seeded_tensor
 from . import checkpoints
 
 # A common strength of LoRA changes a weight by about a tenth.

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...errors import TRTBuilderError
+from ...core.errors import TRTBuilderError
 
 PACK = Path(__file__).parents[3]
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...families.ldm_patches import patch_in_options
-from ...runtime.patches import foreign_origin
+from ...models.unet.ldm_patches import patch_in_options
+from ...runtime.guards.patches import foreign_origin
 
 KEY = "trt_builder"
 

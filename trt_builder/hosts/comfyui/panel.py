@@ -4,9 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from ... import backends
-from ...build import orders
-from ...build.jobs import CANCELLED, JOBS, QUEUED, Job
-from ...errors import NoSuchJob
+from ...core.errors import NoSuchJob
+from ...service import orders
+from ...service.jobs import CANCELLED, JOBS, QUEUED, Job
 from ...store import Spec, Summary
 from . import running
 
@@ -44,7 +44,7 @@ def engine_rows() -> list[dict[str, Any]]:
 def check() -> dict[str, Any]:
     from comfy import model_management
 
-    from ...doctor import examine
+    from ...service.doctor import examine
 
     return {"findings": list(map(asdict, examine(running.store(), model_management.get_torch_device())))}
 

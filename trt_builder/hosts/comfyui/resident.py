@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ...errors import summary
-from ...families.ldm_unet import LDM_UNET
-from ...runtime.patches import find_patch, patch_on
+from ...core.errors import summary
+from ...models.unet.ldm_unet import LDM_UNET
+from ...runtime.guards.patches import find_patch, patch_on
 
 _SAMPLE = 16
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...host import Host
+from ...core.host import Host
 from ...store import Manifest, Store, Summary
 
 STATUS_EVENT = "trt_builder.status"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.graphs import capture, give_back_memory, own_stream
+from ...cuda.graphs import capture, give_back_memory, own_stream
 from .resident import is_dynamic
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...seeded import seed_weights, seeded_tensor
+from ...weights.seeded import seed_weights, seeded_tensor
 
 _FLUX = {"image_model": "flux", "axes_dim": [16, 56, 56], "mlp_ratio": 4.0, "theta": 10000, "qkv_bias": True}
 _FLUX |= {"in_channels": 16, "out_channels": 16, "patch_size": 2, "txt_ids_dims": [], "guidance_embed": True}

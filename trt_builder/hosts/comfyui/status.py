@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ... import backends
-from ...build.jobs import JOBS, Job
-from ...errors import TRTBuilderError
+from ...core.errors import TRTBuilderError
 from ...runtime.accelerator import Accelerator
+from ...service.jobs import JOBS, Job
 from . import running
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ...runtime.patches import find_patch
+from ...runtime.guards.patches import find_patch
 from .resident import is_dynamic
 
 # What ComfyUI's memory management notes on a model and on its layers.

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...families.parts import stand_in
+from ...core.policy import USE_PYTORCH
+from ...models.parts import stand_in
 from ...runtime.accelerator import Accelerator
 from ...runtime.autoencoder import image_size, run_each_image
 from ...runtime.choice import Chooser, Preferences
-from ...runtime.patches import patch_on
-from ...runtime.policy import USE_PYTORCH
+from ...runtime.guards.patches import patch_on
 from . import running
 from .building import wait_for
 from .describe import describe_vae

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from ...build.jobs import JOBS
-from ...build.orders import Target
-from ...errors import BadProfile, TRTBuilderError
-from ...profiles import PIXELS_PER_LATENT, Profile
+from ...core.errors import BadProfile, TRTBuilderError
+from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...runtime.choice import Preferences
 from ...runtime.report import Report
+from ...service.jobs import JOBS
+from ...service.orders import Target
 from ...store import Store
 from ...store.manifest import DEFAULT_PRECISION
 from . import pipelines
 from .denoisers import Denoiser
 from .describe import decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
-from .seam import HOST, Seam, compute_device, require_own_forward, turn_on
+from .interceptor import HOST, Seam, compute_device, require_own_forward, turn_on
 from .text_encoders import TextEncoder
 from .vae import Half
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...host import Architecture, Host
-from ...profiles import PIXELS_PER_LATENT, CallShape
+from ...core.host import Architecture, Host
+from ...core.profiles import PIXELS_PER_LATENT, CallShape
 from ...runtime.autoencoder import meta_image
 
 

@@ -13,9 +13,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...backends.tensorrt_library import install_command
-from ...errors import BadCheckpoint, TRTBuilderError, UnsupportedModel, summary
-from ...host import Architecture
-from ...paths import existing
+from ...core.errors import BadCheckpoint, TRTBuilderError, UnsupportedModel, summary
+from ...core.host import Architecture
+from ...core.paths import existing
 from .describe import describe, describe_vae
 
 _PIPELINES = {"xl_base": "StableDiffusionXLPipeline", "xl_refiner": "StableDiffusionXLImg2ImgPipeline"}

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...cuda.torch_api import tree_leaves
 from ...runtime.call import Call
-from ...torch_versions import tree_leaves
+from .interceptor import Seam
 from .lora import LoraLayers
-from .seam import Seam
 
 _RENAMED = {"sample": "latent", "encoder_hidden_states": "prompt"}
 _PLAIN_INPUTS = {"latent", "prompt", "timestep"}

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from ...errors import UnsupportedModel
-from ...families.diffusers_unet import DIFFUSERS_UNET
-from ...families.diffusers_vae import DIFFUSERS_VAE
-from ...host import Architecture
+from ...core.errors import UnsupportedModel
+from ...core.host import Architecture
+from ...models.unet.diffusers_unet import DIFFUSERS_UNET
+from ...models.vae.diffusers_vae import DIFFUSERS_VAE
 from ..config import LABELS, dtype_name, plain_config, require_plain_weights
 
 _SUPPORTED = {

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ...errors import NotFinite
-from ...runtime.patches import foreign_origin
-from ...torch_versions import tree_leaves
+from ...core.errors import NotFinite
+from ...cuda.torch_api import tree_leaves
+from ...runtime.guards.patches import foreign_origin
 from .denoisers import Denoiser
-from .seam import Seam, compute_device, turn_on
+from .interceptor import Seam, compute_device, turn_on
 from .text_encoders import TextEncoder
 from .vae import HALVES
 

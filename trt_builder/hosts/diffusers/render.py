@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from ...bench.meters import Stages
-from ...build.jobs import JOBS
-from ...errors import NotFinite, TRTBuilderError, UnsupportedModel, summary
-from ...profiles import PIXELS_PER_LATENT, Profile
+from ...core.errors import NotFinite, TRTBuilderError, UnsupportedModel, summary
+from ...core.profiles import PIXELS_PER_LATENT, Profile
+from ...service.jobs import JOBS
 from ...store import Store
 from ...store.files import write_atomically
-from ...targets import default_device
+from ..targets import default_device
 from . import adapter
 from .checkpoints import Checkpoint
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...seeded import seed_weights
+from ...weights.seeded import seed_weights
 
 _ATTENDING = {"down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D")}
 _ATTENDING |= {"up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D")}

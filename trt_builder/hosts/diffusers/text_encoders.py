@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import NotCovered
-from ...outlines import put_together, taken_apart
-from ...runtime.attach import with_forwards
-from ...runtime.graphs import LOCK, Siblings, capture, fill, give_back_memory, keep_in_order, own_stream
-from ...runtime.lodger import Lodger
-from ...runtime.patches import find_patches
-from ...runtime.recent import keep_recent
-from ...runtime.watch import Watch
-from ...torch_versions import autocast_dtype
+from ...core.errors import NotCovered
+from ...core.lru import keep_recent
+from ...core.tree_spec import put_together, taken_apart
+from ...cuda.graphs import LOCK, Siblings, capture, fill, give_back_memory, keep_in_order, own_stream
+from ...cuda.torch_api import autocast_dtype
+from ...runtime.attachment import Lodger
+from ...runtime.guards.patches import find_patches
+from ...runtime.guards.watch import Watch
+from ...runtime.interception import with_forwards
 from .lora import LoraLayers
 
 MAX_SHAPES = 4

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ...core.policy import USE_PYTORCH
 from ...runtime.autoencoder import run_each_image
-from ...runtime.policy import USE_PYTORCH
-from .seam import Seam
+from .interceptor import Seam
 
 HALVES = ("decoder", "encoder")
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ...errors import UnsupportedModel
-from ...families.ldm_patches import patch_in_options
-from ...families.ldm_unet import LDM_UNET
-from ...host import Architecture, Host
+from ...core.errors import UnsupportedModel
+from ...core.host import Architecture, Host
+from ...cuda.torch_api import tree_leaves
+from ...models.unet.ldm_patches import patch_in_options
+from ...models.unet.ldm_unet import LDM_UNET
 from ...runtime.call import Call, fresh
-from ...runtime.patches import foreign_origin
-from ...torch_versions import tree_leaves
+from ...runtime.guards.patches import foreign_origin
 from ..config import LABELS, dtype_name, plain_config, require_plain_weights
 
 _INPUTS = {"latent": "x", "timestep": "timesteps", "prompt": "context", "label": "y", "control": "control"}

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...host import Architecture, Host
-from ...profiles import CallShape
+from ...core.host import Architecture, Host
+from ...core.profiles import CallShape
 from ..ldm_layout import meta_inputs
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...errors import UnsupportedModel
-from ...families.stability_unet import STABILITY_UNET
-from ...host import Architecture, Host
+from ...core.errors import UnsupportedModel
+from ...core.host import Architecture, Host
+from ...models.unet.stability_unet import STABILITY_UNET
 from ...runtime.call import Call
-from ...runtime.patches import foreign_origin
+from ...runtime.guards.patches import foreign_origin
 from ..config import LABELS, dtype_name, plain_config, require_plain_weights
 from ..ldm_layout import prompt_width
 from .blueprint import PACKAGES, Blueprint

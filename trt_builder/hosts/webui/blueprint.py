@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...families.parts import attend
-from ...host import Architecture, Host
-from ...profiles import CallShape
+from ...core.host import Architecture, Host
+from ...core.profiles import CallShape
+from ...models.parts import attend
 from ..ldm_layout import meta_inputs
 
 PACKAGES = ("ldm", "sgm")

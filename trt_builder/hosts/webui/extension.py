@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ...core.policy import BUILD, POLICIES
 from ...runtime.choice import Preferences
-from ...runtime.policy import BUILD, POLICIES
 from . import running
+from .interceptor import Seam
 from .passes import Pass
-from .seam import Seam
 
 ENABLED, WHEN_NO_ENGINE_FITS = "trt_builder_enabled", "trt_builder_when_no_engine_fits"
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ...errors import TRTBuilderError
+from ...core.errors import TRTBuilderError
 
 VARIABLES = {"webui": "WEBUI_PATH", "forge": "FORGE_PATH"}
 

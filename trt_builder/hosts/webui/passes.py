@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import TRTBuilderError
+from ...core.errors import TRTBuilderError
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.report import Report
 from . import running
-from .seam import Seam
+from .interceptor import Seam
 
 INFO_KEY, HIRES_INFO_KEY = "TensorRT", "Hires TensorRT"
 

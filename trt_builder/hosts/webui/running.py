@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...build.orders import Target
-from ...errors import UnsupportedModel
-from ...host import Host
+from ...core.errors import UnsupportedModel
+from ...core.host import Host
+from ...service.orders import Target
 from ...store import Store
 
 

@@ -1,0 +1,42 @@
+"""Arguments that several commands take."""
+
+import argparse
+from pathlib import Path
+
+from .. import backends
+from ..hosts.config import DTYPES
+from ..store import Store
+from ..store.manifest import DEFAULT_PRECISION, PRECISIONS
+
+
+def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="a .safetensors or .ckpt file, or a diffusers folder")
+    add_config(parser)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    purpose = "for a single file: a diffusers folder of the same architecture (default: its configuration on the Hub)"
+    parser.add_argument("--config", type=Path, metavar="FOLDER", help=purpose)
+
+
+def add_comfyui(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--comfyui", type=Path, metavar="FOLDER", help="build for this ComfyUI, and into its store")
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
+    parser.add_argument("--precision", choices=PRECISIONS, default=DEFAULT_PRECISION)
+    parser.add_argument("--dtype", choices=DTYPES, help="of diffusers' weights (default: float16 on a GPU)")
+    add_store(parser)
+
+
+def add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", type=Path, metavar="FOLDER", help="in place of the default store")
+
+
+def store_of(options: argparse.Namespace) -> Store:
+    """With --comfyui, this starts ComfyUI, and so comes before torch is imported."""
+    from ..hosts.targets import start_comfyui
+
+    default = start_comfyui(options.comfyui) if getattr(options, "comfyui", None) else Store.default()
+    return Store(options.store) if options.store else default

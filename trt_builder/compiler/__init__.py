@@ -1,0 +1,1 @@
+"""The build process: survey, trace, export, check and tune."""

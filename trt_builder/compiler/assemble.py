@@ -1,0 +1,125 @@
+"""The first build of an engine: a checked plan for every part, and no time spent on alternatives."""
+
+from collections.abc import Iterator
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import replace
+
+from .. import backends
+from ..backends import inductor
+from ..backends.attention import attention_ways
+from ..backends.tensorrt_library import crash_remedy
+from ..core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
+from ..models import accuracy
+from ..models.convolutional import DOWNSAMPLE, FIRST_LAYER
+from ..models.unet.spatial_transformer import TO_IMAGE
+from ..store import Manifest, Spec
+from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, Choice, PlanRecord
+from .blocks import check_blocks
+from .context import Site
+from .link import Link
+from .plans import Plans, Result, suits_inductor
+from .request import is_tunable
+from .trial import Trial
+
+# A plan gains by fusing layers, so these wait for the tuner, and the first image does not wait for them.
+_SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
+
+
+def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
+    spec, backend = site.spec, site.spec.environment.backend
+    choices = site.survey.choices(spec)
+    if spec.whole_blocks:
+        whole = {choice.kind for choice in choices if choice.way == IN_PARTS}
+        choices = [c for c in choices if c.way == IN_PARTS or not c.exact or c.kind not in whole]
+    ways = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
+    if _starts_on_inductor(site):
+        ways = {index: backends.INDUCTOR for index, choice in enumerate(choices) if suits_inductor(choice)}
+    ways |= {index: FP8 for index, choice in enumerate(choices) if site.takes_fp8(choice)}
+    # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
+    ways = dict(sorted(ways.items(), key=lambda item: -len(site.family.part(choices[item[0]].part).layers)))
+    wanted = [(choices[index], way) for index, way in ways.items()]
+    results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
+    for (index, way), result in zip(ways.items(), results, strict=True):
+        with _or_left_out(site, choices, index, way):
+            choices[index] = replace(choices[index], way=way, plan=_plan_or_raise(choices[index], result))
+    with site.on_device():
+        for index, choice in enumerate(choices):
+            link.progress("checking plans", 0.8 + 0.1 * index / len(choices))
+            with _or_left_out(site, choices, index, choice.way):
+                choices[index] = _checked(site, choice)
+            site.free_memory()
+        _require_some(site, choices)
+        link.progress("comparing with the host's blocks", 0.9)
+        error = check_blocks(site, choices)
+    return site.manifest(choices, plans.graphs, error)
+
+
+def _starts_on_inductor(site: Site) -> bool:
+    """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
+    without_plans = site.spec.environment.backend == backends.TORCH
+    return without_plans and site.family.block_by_block and inductor.is_available(site.device)
+
+
+@contextmanager
+def _or_left_out(site: Site, choices: list[Choice], index: int, way: str) -> Iterator[None]:
+    """Nobody has seen to it that the host's own forward exports, or that Inductor works here. PyTorch steps in."""
+    choice = choices[index]
+    try:
+        yield
+    except Exception as error:
+        foreseen = choice.part == ATTENTION or site.family.part(choice.part).any_shape
+        fatal = foreseen or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
+        if fatal and way != backends.INDUCTOR:
+            raise
+        loser = way if way == backends.INDUCTOR else site.spec.environment.backend
+        choices[index] = replace(choice, way=PYTORCH, plan=None, rejected={loser: summary(error)})
+
+
+def _require_some(site: Site, choices: list[Choice]) -> None:
+    if all(site.spec.environment.backend in choice.rejected for choice in choices if choice.exact):
+        causes = [cause for choice in choices for cause in choice.rejected.values()] or ["None takes plain tensors."]
+        raise UnsupportedModel(f"No block of {site.spec.architecture} can run on plans. {causes[0]}")
+
+
+def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
+    if spec.environment.backend == backends.TORCH or choice.part == ATTENTION:
+        return False
+    if choice.way == IN_PARTS:
+        return spec.whole_blocks
+    # A static profile needs ranged plans only for smaller batches. They would double the wait for the first image,
+    # so the tuner builds them; until then those calls run PyTorch's kernels in the CUDA graph.
+    if spec.profile.is_static and is_tunable(spec):
+        return choice.exact and choice.part not in _SINGLE_LAYERS
+    return True
+
+
+def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
+    if not isinstance(result, BaseException):
+        return result
+    if isinstance(result, OSError | ImportError | MemoryError):
+        raise result
+    cause = summary(result)
+    if isinstance(result, BrokenProcessPool):
+        cause = f"A worker crashed. {crash_remedy()}"
+    raise BuildFailed(f"No plan for {choice}. {cause}") from result
+
+
+def _checked(site: Site, choice: Choice) -> Choice:
+    # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
+    timed = site.spec.environment.backend == backends.TENSORRT or _starts_on_inductor(site)
+    compiled = choice.plan is not None or choice.way == FP8
+    if choice.rejected or (not compiled and not (timed and choice.exact and choice.way != IN_PARTS)):
+        return choice
+    trial = Trial(site, choice)
+    if not compiled:
+        attention = attention_ways(site.host)[PYTORCH]
+        way = trial.with_attention(attention) if choice.part == ATTENTION else trial.in_pytorch
+    else:
+        way = trial.on_plan(choice.way, choice.plan) if choice.plan else trial.on_kernels(choice.way)
+        verdict = trial.check(way, accuracy.block_limit_for(choice.way))
+        if not verdict.passed:
+            remedy = "" if choice.way == backends.INDUCTOR else " Try the 'torch' backend."
+            raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
+        choice = replace(choice, error=verdict.error)
+    return replace(choice, timings={choice.way: trial.time(way)}) if timed else choice

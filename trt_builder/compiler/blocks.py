@@ -1,0 +1,74 @@
+"""Whole blocks, run by an engine's choices, beside the host's own."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ..core.errors import BuildFailed
+from ..cuda.timing import copies_for
+from ..models import accuracy
+from ..models.transformer.blockwise import WHOLE
+from ..runtime.call import tensors_in
+from ..runtime.dispatch import Dispatch
+from ..runtime.engine import Engine
+from ..runtime.invariants import Kept
+from ..store.manifest import Choice
+from ..weights.seeded import seeded_tensor
+from .context import Site
+from .survey import BlockCall
+
+
+def check_blocks(site: Site, choices: Sequence[Choice]) -> float:
+    """Compare every kind of block with the host's, on its exact plans and on its ranged ones. Returns the worst."""
+    engine, shapes = Engine(choices, site.plan), [site.spec.call]
+    if any(choice.plan and not choice.exact for choice in choices):
+        shapes.append(replace(site.spec.corners[0], tokens=site.spec.call.tokens))
+    # A block that is one part is the host's own, and was compared as that part.
+    cut = [shape for shape in shapes if site.family.parts]
+    calls = [call for shape in cut for call in site.survey.block_calls(shape) if not _is_one_part(site, call)]
+    return max([_check(site, engine, call) for call in calls] or [choice.error for choice in choices])
+
+
+def host_ms(site: Site, call: BlockCall) -> float:
+    """The time of the host's own block, with its weights laid out as the host has them."""
+    block, arguments = site.seeded_block(call.block, torch.contiguous_format), _arguments(site, call)
+    count = copies_for(sum(weight.nbytes for weight in block.parameters()))
+    blocks = [block, *(copy.deepcopy(block) for _ in range(count - 1))]
+    return site.best_ms([functools.partial(_call, block, arguments) for block in blocks])
+
+
+def _is_one_part(site: Site, call: BlockCall) -> bool:
+    return site.family.rule(site.network.get_submodule(call.block)) is WHOLE
+
+
+def _check(site: Site, engine: Engine, call: BlockCall) -> float:
+    block, arguments = site.seeded_block(call.block), _arguments(site, call)
+    kind = site.survey.kinds[site.network.get_submodule(call.block)]
+    dispatch = Dispatch(engine, site.family, {block: kind}, site.host, dtype=site.dtype)
+
+    def forward(given: Any) -> list[Tensor]:
+        return _call(block, tree_map_only(Tensor, torch.clone, given) if site.family.block_by_block else given)
+
+    ours = dispatch.run(lambda: forward(arguments), Kept(None))
+    by_image = len({len(tensor) for tensor in tensors_in(arguments)}) == 1
+    truth = (accuracy.in_float32_by_image if by_image else accuracy.in_float32)(forward, arguments)
+    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.block_limit_for(site.spec.precision))
+    site.free_memory()
+    if not verdict.passed:
+        raise BuildFailed(f"Against the host's own {call.block}, the engine gave {verdict}. Try the 'torch' backend.")
+    return verdict.error
+
+
+def _arguments(site: Site, call: BlockCall) -> Any:
+    return tree_map_only(Tensor, lambda t: seeded_tensor(tuple(t.shape), t.dtype, site.device, t.ndim), call.arguments)
+
+
+def _call(block: nn.Module, arguments: Any) -> list[Tensor]:
+    args, kwargs = tree_map(lambda leaf: leaf, arguments)
+    return tensors_in(block(*args, **kwargs))

@@ -1,0 +1,92 @@
+"""The build process. It starts without torch, so that its workers can load theirs at the same time."""
+
+import errno
+import json
+import os
+import traceback
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..backends import TORCH
+from ..backends.tensorrt_library import install_command
+from ..core.errors import is_out_of_memory, summary
+from ..core.records import from_plain
+from ..store import Store
+from ..store.staging import Workshop
+from .link import Link
+from .request import BUILD, Request
+from .watchdog import end_if_frozen
+from .workers import hire
+
+
+def main(order_file: Path) -> None:
+    link = Link(order_file.parent)
+    end_if_frozen()
+    if hasattr(os, "nice"):
+        os.nice(5)  # The host's sampler is bound by the CPU, and comes first.
+    try:
+        order = json.loads(order_file.read_text(encoding="utf-8"))
+        _work(order["task"], from_plain(Request, order["request"]), Workshop(order_file.parent), link)
+    except Exception as error:
+        with suppress(OSError):  # Its output goes to the disk that may be full.
+            traceback.print_exc()
+        link.say(error=summary(error) + _remedy(error))
+    else:
+        link.say(done=True)
+    os._exit(0)
+
+
+def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
+    store, spec = Store(Path(request.home)), request.spec
+    # Another host may be at the same engine. Whoever comes second finds the work done.
+    with _turn(store.lock(f"{task}-{spec.name}"), link):
+        engine = None if request.again else store.find_intact(spec.name)
+        if (task == BUILD) == (engine is not None):
+            return
+        exporters, compilers = hire(request)
+        if spec.environment.backend != TORCH or task != BUILD or spec.block_by_block:
+            compilers.start()
+        if spec.environment.backend != TORCH and not _has_graphs(store, request):
+            exporters.start()
+
+        from .assemble import assemble
+        from .context import Site
+        from .plans import Plans
+        from .tune import tune
+
+        link.progress("surveying the model", 0.05)
+        site = Site(request, store, workshop)
+        plans = Plans(site, exporters, compilers, reuse=not request.again)
+        result = tune(site, plans, engine, link) if engine else assemble(site, plans, link)
+        link.progress("storing", 0.98)
+        # An engine that the user deleted while it was being tuned stays deleted.
+        store.publish(result, workshop, request.automatic, only_replace=task != BUILD)
+
+
+def _turn(lock: FileLock, link: Link) -> AbstractContextManager[object]:
+    while True:
+        try:
+            return lock.acquire(timeout=1)
+        except Timeout:
+            link.progress("waiting for another process that is at the same engine", 0.0)
+
+
+def _has_graphs(store: Store, request: Request) -> bool:
+    architectures = (engine.spec.architecture.id for engine in store.summaries()[0] if engine.has_graphs)
+    return not request.again and request.spec.architecture.id in architectures
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f". Run: {install_command('onnx onnxscript polygraphy')}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ". Free some disk space, or set TRT_BUILDER_HOME to another disk."
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return ". Grant access, or set TRT_BUILDER_HOME to another folder."
+    if isinstance(error, MemoryError):
+        return "Close other programs, or set TRT_BUILDER_WORKERS to 1."
+    if is_out_of_memory(error):
+        return " Unload other models, or build for a smaller size or batch."
+    return ""

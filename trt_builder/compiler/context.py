@@ -1,0 +1,87 @@
+"""What the build process works with: the host's network without weights, and seeded copies of its blocks."""
+
+import copy
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..backends.plan import Plan
+from ..core.errors import UnsupportedModel
+from ..cuda.graphs import give_back_memory, own_stream
+from ..cuda.timing import best_ms
+from ..models import FAMILIES
+from ..runtime.engine import Engine, load_plan
+from ..store import Manifest, Store
+from ..store.manifest import ATTENTION, FP8, Choice, PlanRecord
+from ..store.staging import Workshop
+from ..weights.seeded import seed_weights
+from .blueprint import blueprint
+from .request import Request
+from .survey import Survey
+
+_SLACK_BYTES = 96 << 20
+
+
+class Site:
+    def __init__(self, request: Request, store: Store, workshop: Workshop) -> None:
+        self.spec, self.store, self.workshop = request.spec, store, workshop
+        architecture = request.spec.architecture
+        self.device, self.dtype = torch.device(request.device), getattr(torch, architecture.dtype)
+        self.family = FAMILIES[architecture.family]
+        source = blueprint(architecture.host, request.host_settings)
+        self.host, self.network = source.host(), self.family.prepare(source.network(architecture), request.spec)
+        forward = functools.partial(source.call, self.network, architecture)
+        self.survey = Survey(self.network, self.family, forward, source.can_share_halves(self.network))
+        if not self.survey.kinds:
+            raise UnsupportedModel(f"{architecture} has no block that an engine can run.")
+        self._free_bytes = math.inf
+        self._plans: dict[str, Plan] = {}
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Enter this once the compilers have left the card, so that their memory and ours never add up."""
+        with torch.no_grad(), own_stream(self.device):
+            yield
+
+    def plan(self, way: str, record: PlanRecord) -> Plan:
+        """Loaded from its files, just as the host will load it."""
+        if record.key not in self._plans:
+            self._plans[record.key] = load_plan(way, record, self.workshop.read, self.device)
+        return self._plans[record.key]
+
+    def seeded_block(self, path: str, layout: torch.memory_format = torch.channels_last) -> nn.Module:
+        """A block with weights, on the device. The blocks nested in it are left out: they are kinds of their own."""
+        block = self.network.get_submodule(path)
+        lists = [child for child in block.children() if isinstance(child, nn.ModuleList)]
+        nested = {id(items): nn.ModuleList() for items in lists if items and all(map(self.family.block, items))}
+        seeded = seed_weights(copy.deepcopy(block, nested), self.device)
+        return seeded._apply(lambda weight: weight.contiguous(memory_format=layout) if weight.ndim == 4 else weight)
+
+    def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
+        engine, fp8_bytes = Engine(choices, self.plan), 0
+        for use in self.survey.uses(self.spec.call) if self.spec.precision == FP8 else ():
+            if (choice := engine.choice(use.kind, use.part, use.shapes)) and choice.way == FP8:
+                fp8_bytes += self.family.part(use.part).fp8_bytes(self.network.get_submodule(use.block))
+        facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
+        return Manifest(*facts, shares_halves=self.survey.shares_halves(self.spec), fp8_bytes=fp8_bytes)
+
+    def takes_fp8(self, choice: Choice) -> bool:
+        """On our own kernels, from copies of the weights."""
+        copies = self.spec.precision == FP8 and not self.family.block_by_block
+        return copies and choice.part != ATTENTION and bool(self.family.part(choice.part).narrowed)
+
+    def best_ms(self, turns: Sequence[Callable[[], Any]]) -> float:
+        """A graph keeps Python out of the figure, but blocks that nobody has described may not survive a capture."""
+        return best_ms(turns, self.device, in_a_graph=bool(self.family.parts))
+
+    def free_memory(self) -> None:
+        """This is slow, so it waits until the card has filled by some amount."""
+        if self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < self._free_bytes - _SLACK_BYTES:
+            give_back_memory(self.device)
+            self._free_bytes = torch.cuda.mem_get_info(self.device)[0]

@@ -1,0 +1,34 @@
+"""What the build process is told. It gets no weights."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..backends import ONNXRUNTIME
+from ..core.host import Host
+from ..store import Spec, Store
+
+if TYPE_CHECKING:
+    import torch
+
+BUILD, TUNE = "build", "tune"
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    home: str
+    device: str
+    host_settings: dict[str, str]
+    again: bool = False
+    """Build it though the store has it, and reuse none of the store's plans or graphs."""
+    automatic: bool = False
+    """A loader ordered it, not the user, so the store may evict it."""
+
+    @classmethod
+    def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":
+        return cls(spec, str(store.home), str(device), host.settings)
+
+
+def is_tunable(spec: Spec) -> bool:
+    """ONNX Runtime is there to run the graphs without a GPU, not to be fast, so its plans are always used."""
+    return spec.environment.backend != ONNXRUNTIME and not spec.whole_blocks

@@ -1,0 +1,103 @@
+"""What the workers do."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import backends
+from ..backends import fused, inductor
+from ..backends.attention import few_keys
+from ..backends.plan import InputRanges
+from ..core.errors import BuildFailed, summary
+from ..cuda.cuda_driver import shrink_context
+from ..models import FAMILIES
+from ..models.parts import WeightFree
+from ..store.files import write_atomically
+from ..store.manifest import ATTENTION, Choice, PlanRecord, Shapes
+from ..store.staging import Workshop
+from .blueprint import blueprint
+from .request import Request
+from .sharing import built_once
+
+_networks: dict[str, nn.Module] = {}
+
+
+def warm_up(request: Request, on_device: bool) -> None:
+    if not on_device:
+        _block(request, "")
+        importlib.import_module(f"{__package__}.export")
+    elif request.device != "cpu":
+        torch.cuda.set_device(request.device)
+        torch.cuda.synchronize()
+        shrink_context()
+        if request.spec.environment.backend == backends.TENSORRT:
+            backends.implementation(backends.TENSORRT).builder()
+
+
+def export(request: Request, target: Path, choice: Choice, shapes: Shapes, varying: Any = None) -> None:
+    from .export import export_part
+
+    block = _block(request, choice.block)
+    try:
+        with _tracing(request):
+            graph = export_part(request.spec.architecture, block, choice.part, shapes, varying)
+    except Exception as error:
+        raise BuildFailed(f"It could not be exported ({summary(error.__cause__ or error)}).") from error
+    write_atomically(target, graph)
+
+
+@built_once
+def build_plan(
+    request: Request, workshop: Workshop, key: str, graph: Path, ranges: InputRanges, operands: Shapes
+) -> PlanRecord:
+    backend, device = backends.implementation(request.spec.environment.backend), torch.device(request.device)
+    plan = backend.build(graph.read_bytes(), ranges, device, workshop.folder)
+    loaded = backend.LoadedPlan(plan, None, device)
+    loaded.kernel(operands)  # TensorRT-RTX compiles its kernels now, and the cache keeps them.
+    cache = loaded.cache()
+    return PlanRecord(key, workshop.add(plan, ".plan"), workshop.add(cache, ".cache") if cache else None)
+
+
+@built_once
+def compile_with_inductor(request: Request, workshop: Workshop, key: str, choice: Choice) -> PlanRecord:
+    architecture = request.spec.architecture
+    part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
+    shapes, dtypes = part.operand_shapes(block, choice.usual), [weight.dtype for weight in part.weights(block).values()]
+    dtypes[:0] = part.dtypes_of(len(choice.usual), getattr(torch, architecture.dtype))
+    operands = [torch.empty(shape, dtype=own, device=request.device) for shape, own in zip(shapes, dtypes, strict=True)]
+    try:
+        with _tracing(request):
+            plan = inductor.compile_part(WeightFree(part, block), operands)
+    except Exception as error:  # Inductor's own errors hold frames, and so cannot leave a worker.
+        raise BuildFailed(f"Inductor could not compile it ({summary(error)}).") from error
+    del operands
+    torch.cuda.empty_cache()
+    return PlanRecord(key, workshop.add(plan, ".plan"), version=str(torch.__version__))
+
+
+def compile_kernels(request: Request, choice: Choice, way: str) -> None:
+    """Fills Triton's cache, side by side with the other workers. Meta tensors take no memory, and nothing runs."""
+    if request.device == "cpu":
+        return
+    architecture = request.spec.architecture
+    block: Any = _block(request, choice.block)
+    inputs = [torch.empty(shape, dtype=getattr(torch, architecture.dtype), device="meta") for shape in choice.usual]
+    if choice.part == ATTENTION:
+        few_keys(inputs[0], inputs[1], inputs[2], FAMILIES[architecture.family].heads(block))
+    elif function := FAMILIES[architecture.family].part(choice.part).fused:
+        function(fused.toolkit(way, {}, lambda key, compute: compute()), block, *inputs)
+
+
+def _block(request: Request, path: str) -> nn.Module:
+    architecture = request.spec.architecture
+    if architecture.id not in _networks:
+        network = blueprint(architecture.host, request.host_settings).network(architecture)
+        _networks[architecture.id] = FAMILIES[architecture.family].prepare(network, request.spec)
+    return _networks[architecture.id].get_submodule(path)
+
+
+def _tracing(request: Request) -> Any:
+    return blueprint(request.spec.architecture.host, request.host_settings).host().tracing()

@@ -1,0 +1,1 @@
+"""Errors, profiles, records and settings: plain data."""

@@ -1,1 +1,0 @@
-"""`trt-builder export`: whole networks as standard ONNX, in the layout that Optimum's pipelines load."""

@@ -1,0 +1,61 @@
+"""What to build for a checkpoint on disk, with no host running."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.errors import BadCheckpoint, TRTBuilderError, summary
+from ..core.paths import existing
+from ..service.orders import Target
+from ..store import Store
+from .comfyui import headless
+
+if TYPE_CHECKING:
+    import torch
+
+
+def default_device() -> "torch.device":
+    import torch
+
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def for_diffusers(path: Path | str, config: Path | None, dtype: str | None, store: Store) -> dict[str, Target]:
+    """The "unet", and the VAE's "decoder" where the checkpoint describes one."""
+    path = existing(path)
+    from .diffusers.checkpoints import Checkpoint
+    from .diffusers.interceptor import HOST
+
+    device = default_device()
+    architectures = Checkpoint(path, config).architectures(dtype or ("float16" if device.type == "cuda" else "float32"))
+    return {name: Target(architecture, HOST, device, store) for name, architecture in architectures.items()}
+
+
+def start_comfyui(root: Path) -> Store:
+    """Before torch is imported. Returns the store that this ComfyUI uses."""
+    if not headless.is_comfyui(root := root.expanduser().absolute()):
+        raise TRTBuilderError(f"There is no ComfyUI in {root}. Name the folder that holds comfy/.")
+    try:
+        headless.start(root, cpu=not headless.has_gpu())
+    except ImportError as error:
+        raise TRTBuilderError(f"ComfyUI does not load ({summary(error)}). Run this with its own Python.") from error
+    from .comfyui import running
+
+    return running.store()
+
+
+def for_comfyui(path: Path | str, store: Store) -> Target:
+    """ComfyUI's own loader decides on the architecture and the dtype. It reads pickles as weights only."""
+    import comfy.diffusers_load
+
+    from .comfyui.building import target
+
+    path = existing(path)
+    try:
+        if path.is_dir():
+            model = comfy.diffusers_load.load_diffusers(str(path), output_vae=False, output_clip=False)[0]
+        else:
+            model = headless.load_checkpoint(path)
+    except Exception as error:  # Its loader raises what it likes.
+        raise BadCheckpoint(f"ComfyUI cannot load {path.name} ({summary(error)}). Name a whole checkpoint.") from error
+    return replace(target(model), store=store)

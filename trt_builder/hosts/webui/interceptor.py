@@ -1,0 +1,72 @@
+"""Where the calls of WebUI's or Forge's UNet are caught."""
+
+import functools
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...runtime.accelerator import Accelerator
+from ...runtime.attachment import Lodger
+from ...runtime.call import Call
+from ...runtime.choice import Chooser
+
+Calls = Callable[[dict[str, Any], Callable[[], Tensor]], Call | str]
+"""From a call's arguments by name, and the call as it was made, to the library's call or why there is none."""
+
+# A module calls this, if it is set, in place of its hooks and its forward. So it is outside whatever extensions do to
+# those, and they never save it as the original. WebUI's own `SdUnet` would send the weights to the CPU.
+_ENTRY = "_compiled_call_impl"
+
+
+class Seam(Lodger):
+    def __init__(self, network: Any, chooser: Chooser, calls: Calls) -> None:
+        self.accelerator = Accelerator(network, chooser)
+        self._calls, self._image = calls, ExitStack()
+        super().__init__(network)
+
+    @classmethod
+    def begin(cls, network: Any, chooser: Chooser, calls: Calls) -> "Seam":
+        """The network's seam, at the start of an image."""
+        seam = cls.of(network)
+        if seam and seam.accelerator.chooser.architecture.id != chooser.architecture.id:
+            seam.accelerator.release()
+            seam = None
+        seam = seam or cls(network, chooser, calls)
+        seam.accelerator.chooser, seam._calls = chooser, calls
+        seam._image.enter_context(seam.accelerator.image())
+        return seam
+
+    def open(self) -> bool:
+        """Until `close`, calls go through the accelerator. False if the network has been compiled."""
+        if vars(self.network).get(_ENTRY) is None:
+            vars(self.network)[_ENTRY] = self._call
+        return vars(self.network)[_ENTRY] == self._call
+
+    def close(self) -> None:
+        if vars(self.network).get(_ENTRY) == self._call:
+            del vars(self.network)[_ENTRY]
+
+    def settle(self) -> None:
+        """Wait for the last result, and raise if it is not finite. Calls after this are each checked at once."""
+        self.close()
+        self._image.close()
+
+    def _call(self, *args: Any, **kwargs: Any) -> Tensor:
+        original = functools.partial(self.network._call_impl, *args, **kwargs)
+        names = ("x", "timesteps", "context", "y", "control", "transformer_options")
+        call = self._calls(dict(zip(names, args, strict=False)) | kwargs, original)
+        if isinstance(call, str):
+            return self.accelerator.ran_in_pytorch(original(), call)
+        return self.accelerator.run(replace(call, patch=call.patch or self._patch()))
+
+    def _patch(self) -> str | None:
+        network = self.network
+        if network._forward_hooks or network._forward_pre_hooks:
+            return "the UNet has a forward hook, as under token merging"
+        if network.forward != types.MethodType(type(network).forward, network):
+            return "an extension, such as ControlNet, has replaced the UNet's forward"
+        return None

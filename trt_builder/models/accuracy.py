@@ -1,0 +1,129 @@
+"""The accuracy limit, and the float32 truth that it is measured against."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ..core.errors import EngineError
+from ..cuda.torch_api import tree_leaves, without_autocast
+from ..store.manifest import FP8
+
+LIMIT = 0.015
+LATENT_LIMIT = 0.03
+TIMES_PYTORCH = 4
+# Rounding both sides of one product to FP8's three bits costs 0.04, and a feed-forward layer chains two.
+FP8_BLOCK_LIMIT = 0.08
+# The errors of SDXL's 70 transformer blocks add up to about three times that of one.
+FP8_LIMIT = 0.15
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.error):
+            return "values that are not finite"
+        return f"a relative error of {self.error:.3g}, where the limit is {self.limit:.3g}"
+
+
+def limit_for(precision: str) -> float:
+    """Of a network call."""
+    return FP8_LIMIT if precision == FP8 else LIMIT
+
+
+def block_limit_for(precision: str) -> float:
+    return FP8_BLOCK_LIMIT if precision == FP8 else LIMIT
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Relative L2 error. Infinite if either side is not finite, so that it passes no limit."""
+    if actual.shape != expected.shape:
+        return math.inf
+    expected = expected.float()
+    error = (actual.to(torch.float32, copy=True).sub_(expected).norm() / expected.norm().clamp_min(1e-20)).item()
+    return error if math.isfinite(error) else math.inf
+
+
+def judge(
+    actual: Sequence[Tensor], pytorch: Callable[[], Sequence[Tensor]], truth: Sequence[Tensor], limit: float
+) -> Verdict:
+    """Hold `actual` to `limit`, or to a multiple of PyTorch's own error if that is more."""
+    error = max(map(relative_error, actual, truth))
+    if error > limit and math.isfinite(own := max(map(relative_error, pytorch(), truth))):
+        limit = max(limit, TIMES_PYTORCH * own)
+    return Verdict(error, limit)
+
+
+def check_call(actual: Tensor, pytorch: Tensor, truth: Callable[[], Tensor], limit: float) -> Verdict:
+    """Compare the output of one network call with the host's own, and with float32 only if they are far apart."""
+    difference = relative_error(actual, pytorch)
+    # By the triangle inequality this much agreement meets the limit, whatever PyTorch's own error is.
+    if difference <= limit * (1 - 1 / TIMES_PYTORCH):
+        return Verdict(difference, limit)
+    return judge([actual], lambda: [pytorch], [truth()], limit)
+
+
+def require(verdict: Verdict) -> None:
+    if not verdict.passed:
+        raise EngineError(f"With these weights it gave {verdict}.")
+
+
+def require_of_each(
+    actual: Sequence[Tensor], pytorch: Sequence[Tensor], truth: Callable[[], Sequence[Tensor]], limit: float
+) -> None:
+    """Hold each output to `check_call`. `truth` is called at most once."""
+    once = functools.cache(truth)
+    for index, (ours, theirs) in enumerate(zip(actual, pytorch, strict=True)):
+        require(check_call(ours, theirs, functools.partial(lambda at: once()[at], index), limit))
+
+
+def check_by_miniature(
+    actual: Tensor, pytorch: Tensor, function: Callable[[Any], Tensor], miniature: Any, limit: float
+) -> Verdict:
+    """As `check_call`, with PyTorch's own error measured on small inputs."""
+    difference, margin = relative_error(actual, pytorch), 1 - 1 / TIMES_PYTORCH
+    if difference > limit * margin:
+        own = relative_error(function(miniature), in_float32(function, miniature))
+        limit = max(limit, TIMES_PYTORCH * own) if math.isfinite(own) else limit
+    return Verdict(difference, limit * margin)
+
+
+def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call `function` in float32. Weights are widened one layer at a time, so no second model is needed."""
+    with _WidenWeights(), without_autocast("cuda"), without_autocast("cpu"):
+        return function(*tree_map(_widen, inputs))
+
+
+def in_float32_by_image(function: Callable[..., Sequence[Tensor]], *inputs: Any) -> list[Tensor]:
+    """In less memory, where each tensor of `inputs` has the batch as its first axis."""
+    batch = len(next(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)))
+    images = [tree_map_only(Tensor, itemgetter(slice(at, at + 1)), inputs) for at in range(batch)]
+    return [torch.cat(outputs) for outputs in zip(*(in_float32(function, *image) for image in images), strict=True)]
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+class _WidenWeights(TorchFunctionMode):
+    LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d, F.group_norm, F.layer_norm, getattr(F, "rms_norm", None))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.LAYERS:
+            args, kwargs = tree_map(_widen, (args, kwargs))
+        return func(*args, **(kwargs or {}))

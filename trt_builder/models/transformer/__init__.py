@@ -1,0 +1,1 @@
+"""Transformers and video models, which run block by block."""

@@ -1,0 +1,113 @@
+"""How a family is described whose networks run block by block, with the host's Python in between.
+
+No CUDA graph spans a call, so weights are bound anew at each block.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ...core.profiles import USUAL_TOKENS
+from ...core.records import from_plain
+from ...store import Spec
+from ...store.manifest import FP8
+from ..family import Block, Family
+from ..parts import Part
+from . import whole_block
+from .replica import Storage, twin_of
+
+WHOLE = Block(whole_block.forward)
+
+_LISTS = nn.ModuleList, nn.Sequential
+# What the host notes on layers, and a block's place in its list. The first call of each block shows if one mattered.
+_NO_SETTING = re.compile(r"^_|comfy|_function$|^(training|seed_key|dtype|device|(layer|block)_?(id|idx|index))$")
+
+
+@dataclass(frozen=True)
+class BlockwiseFamily(Family):
+    """The `forward` of each of its blocks returns the tensors of the host's result, in order, or raises NotCovered."""
+
+    settings: tuple[str, ...] = ()
+    block_by_block: bool = True
+    label: str = ""
+    network: str = ""
+    """The host's class, with its module."""
+    suits: Callable[[dict[str, Any]], bool] = lambda config: True
+    """By the arguments of that class."""
+    example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """From those to the outlines of a call's arguments, by name. Without it, they are taken from a real call."""
+    shaping: tuple[str, ...] = ()
+    """Further arguments that change the shapes in the blocks. An engine is for calls in which they are alike."""
+    references: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
+    """Their outlines for some number of reference images."""
+    scale: Callable[[dict[str, Any]], tuple[int, int]] = lambda config: (8, 1)
+    """Pixels to a latent's side, and frames to one of its own. For releases of the host that do not tell."""
+    usual_tokens: int = USUAL_TOKENS
+    guided: bool = True
+    """Whether it is usually sampled with CFG, and so at twice the batch."""
+    frames_in_batch: str | None = None
+    """If each frame is an item of the batch, the argument that counts them."""
+    idle_options: tuple[str, ...] = ("img_slice",)
+    """Options that its blocks only hand on to patches."""
+
+    def part(self, name: str) -> Part:
+        return whole_block.part(name) if name.startswith(whole_block.PREFIX) else super().part(name)
+
+    def block(self, module: nn.Module) -> Block | None:
+        """No block lies inside another."""
+        return None
+
+    def rule(self, block: nn.Module) -> Block:
+        own = self.blocks.get(type(block).__name__)
+        return own if own and own.accepts(block) else WHOLE
+
+    def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
+        """The outermost of the classes that it names. If it names none, those that repeat in lists."""
+        if self.blocks:
+            return dict(_outermost(network, lambda parent, child: type(child).__name__ in self.blocks))
+        listed = dict(_outermost(network, _is_listed))
+        counts = Counter(map(type, listed.values()))
+        return {path: block for path, block in listed.items() if counts[type(block)] > 1}
+
+    def prepare(self, network: nn.Module, spec: Spec) -> nn.Module:
+        """Put twins in place of the blocks, with weights of the types that the host has."""
+        architecture = spec.architecture
+        for entry in architecture.config["storage"]:
+            for path in entry["blocks"]:
+                parent, _, name = path.rpartition(".")
+                block, storage = network.get_submodule(path), from_plain(Storage, entry)
+                twin = twin_of(block, storage, architecture.dtype, spec.precision == FP8)
+                network.get_submodule(parent)._modules[name] = twin
+        return network
+
+    def _describe(self, layer: nn.Module) -> list[Any]:
+        # The host's layers come in several makes, which differ in how they cast their weights.
+        return [type(layer).__name__, *super()._describe(layer)[1:]]
+
+    def settings_of(self, layer: nn.Module) -> dict[str, Any]:
+        if hasattr(layer, "__constants__"):
+            return super().settings_of(layer)
+        return {name: value for name, value in vars(layer).items() if _is_plain(value) and not _NO_SETTING.search(name)}
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+
+
+def _is_listed(parent: nn.Module, child: nn.Module) -> bool:
+    composite = bool(child._modules) and not isinstance(child, _LISTS) and next(child.parameters(), None) is not None
+    return isinstance(parent, _LISTS) and composite
+
+
+def _outermost(
+    parent: nn.Module, wanted: Callable[[nn.Module, nn.Module], bool], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in parent.named_children():
+        if wanted(parent, child):
+            yield prefix + name, child
+        else:
+            yield from _outermost(child, wanted, f"{prefix}{name}.")

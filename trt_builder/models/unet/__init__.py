@@ -1,0 +1,1 @@
+"""Stable Diffusion's UNets, as each host has them."""

@@ -1,0 +1,1 @@
+"""Stable Diffusion's VAE, as each host has it."""

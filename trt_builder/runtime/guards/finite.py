@@ -1,0 +1,42 @@
+"""Checking that each result is finite, one call late where waiting for it would stall the card."""
+
+import logging
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...core.errors import NotFinite
+from ...cuda.graphs import Later
+from ..report import Report
+
+_REMEDY = "If the image is black, the checkpoint overflows at this precision: load it in bfloat16 or float32."
+
+log = logging.getLogger(__name__)
+
+SetAside = Callable[[str], str]
+"""Takes the engine that gave a result out of use. From the cause to the whole message."""
+
+
+class FiniteCheck:
+    def __init__(self) -> None:
+        self._unread: tuple[Later, SetAside | None] | None = None
+
+    def add(self, output: Tensor, set_aside: SetAside | None, report: Report) -> None:
+        """Without `set_aside`, the result is PyTorch's."""
+        total = Later(output.detach().sum(dtype=torch.float32))
+        self.read(report)
+        self._unread = total, set_aside
+
+    def read(self, report: Report) -> None:
+        unread, self._unread = self._unread, None
+        if unread is None or math.isfinite(unread[0].value()):
+            return
+        if unread[1]:
+            reason = unread[1]("It gave values that are not finite.")
+            raise NotFinite(f"{reason} Make the image again, and it runs in PyTorch. {_REMEDY}")
+        message = f"PyTorch gave values that are not finite. {_REMEDY}"
+        if message not in report.notes:
+            log.warning("TRT Builder: %s", message)
+        report.note(message)

@@ -1,0 +1,1 @@
+"""What every UI calls: jobs, listing, verify and the doctor."""

@@ -1,0 +1,72 @@
+"""`trt-builder list`: the store as data and as text."""
+
+from typing import Any
+
+from ..store import Manifest, Store, Summary
+from ..store.manifest import FP8
+
+
+def listing(store: Store, with_choices: bool = True) -> dict[str, Any]:
+    """Choices take a reading of every manifest."""
+    engines, unreadable = store.summaries()
+    rows = [_row(engine) for engine in engines]
+    for row in rows if with_choices else ():
+        row["choices"] = _choices(store.find(row["name"]))
+    return {"store": str(store.home), "engines": rows, "unreadable": unreadable}
+
+
+def _row(engine: Summary) -> dict[str, Any]:
+    spec = engine.spec
+    return {
+        "name": engine.name,
+        "architecture": str(spec.architecture),
+        "profile": spec.profile,
+        "backend": spec.environment.backend,
+        "precision": spec.precision,
+        "fp8_bytes": engine.fp8_bytes,
+        "built_with": str(spec.environment),
+        "plans": len(engine.plan_keys.split()),
+        "bytes": engine.size,
+        "relative_error": engine.error,
+        "speedup": engine.speedup,
+    }
+
+
+def _choices(engine: Manifest | None) -> list[dict[str, Any]]:
+    return [
+        {
+            "block": c.block,
+            "part": c.title,
+            "exact": c.exact,
+            "count": c.count,
+            "way": c.way,
+            "ms": c.timings,
+            "rejected": c.rejected,
+        }
+        for c in (engine.choices if engine else ())
+    ]
+
+
+def as_text(found: dict[str, Any], with_choices: bool) -> str:
+    lines = [f"Store: {found['store']}"]
+    for row in found["engines"]:
+        speed = f"blocks {row['speedup']:.2f}x as fast as PyTorch's" if row["speedup"] else "not tuned"
+        lines += [
+            "",
+            row["name"],
+            f"  {row['architecture']}: {row['profile']}",
+            f"  {row['built_with']}",
+            f"  {row['plans']} plans, {row['bytes'] / 1e6:.1f} MB, error {row['relative_error']:.1e}, {speed}",
+        ]
+        if row["precision"] == FP8:
+            lines.append(f"  FP8, which takes {row['fp8_bytes'] / 2**20:,.0f} MiB more VRAM")
+        for choice in row["choices"] if with_choices else ():
+            times = ", ".join(f"{way} {ms:.3f}" for way, ms in sorted(choice["ms"].items(), key=lambda item: item[1]))
+            what = f"{choice['count']} x {choice['part']} of {choice['block']}{'' if choice['exact'] else ', ranged'}"
+            lines.append(f"    {what}: {choice['way']}" + (f" ({times} ms)" if times else ""))
+            lines += [f"      not {way}: {cause}" for way, cause in choice["rejected"].items()]
+    for name, problem in found["unreadable"].items():
+        lines += ["", name, f"  Cannot be read. {problem}"]
+    if not found["engines"] and not found["unreadable"]:
+        lines.append("No engines. ComfyUI keeps its own in models/tensorrt: pass that folder with --store.")
+    return "\n".join(lines)

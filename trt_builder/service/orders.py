@@ -1,0 +1,91 @@
+"""From a model and a profile to the job that builds their engine."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from .. import backends
+from ..backends.fused import check_precision
+from ..compiler.request import Request
+from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits
+from ..core.host import Architecture, Host
+from ..core.profiles import CallShape, Profile
+from ..store import Spec, Store
+from ..store.manifest import DEFAULT_PRECISION
+from .jobs import JOBS, Job
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    """What an engine is for, and where it is kept."""
+
+    architecture: Architecture
+    host: Host
+    device: "torch.device"
+    store: Store
+    usual_call: Callable[[Profile], CallShape] | None = None
+    """Where the profile alone does not tell it."""
+
+    def request(
+        self,
+        profile: Profile,
+        backend: str = backends.AUTO,
+        precision: str = DEFAULT_PRECISION,
+        whole_blocks: bool = False,
+        call: CallShape | None = None,
+    ) -> Request:
+        """Raises at once if this machine cannot build it. `call` gets exact plans, in place of the profile's usual."""
+        environment = backends.environment(backend, self.device, self.architecture.dtype)
+        if whole_blocks and backend == backends.AUTO and environment.backend == backends.TORCH:
+            with suppress(BackendUnavailable):  # Whole blocks ask for TensorRT, also where `auto` avoids it.
+                environment = backends.environment(backends.TENSORRT, self.device, self.architecture.dtype)
+        check_precision(precision, self.device, self.architecture.dtype)
+        if whole_blocks and precision != DEFAULT_PRECISION:
+            raise BackendUnavailable(
+                "FP8 runs outside TensorRT, so it cannot go with whole_blocks. Turn one of them off."
+            )
+        from ..models import FAMILIES
+
+        family = FAMILIES[self.architecture.family]
+        if profile.frames.max > 1 and not family.block_by_block:
+            raise BadProfile(f"{self.architecture.label} makes no video. Leave frames at 1.")
+        call = call or (self.usual_call(profile) if self.usual_call else profile.usual_call)
+        call = replace(call, batch=1) if family.one_image_at_a_time else call
+        spec = Spec(self.architecture, profile, call, environment, whole_blocks, precision, family.block_by_block)
+        return Request.of(spec, self.store, self.host, self.device)
+
+    def build(
+        self,
+        profile: Profile,
+        backend: str = backends.AUTO,
+        precision: str = DEFAULT_PRECISION,
+        whole_blocks: bool = False,
+        call: CallShape | None = None,
+    ) -> Job:
+        return JOBS.build(self.request(profile, backend, precision, whole_blocks, call), self.host)
+
+
+def spec_to_rebuild(store: Store, name: str) -> Spec:
+    if spec := store.spec_of(name):
+        return spec
+    if name in store.names():
+        raise NoEngineFits(f"Nothing tells what {name!r} was built for. Delete it, and build a new engine.")
+    raise NoEngineFits(f"There is no engine named {name!r} in {store.home}. See `trt-builder list`.")
+
+
+def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.device") -> Job:
+    """Build an engine anew, for this machine. It stays in use until the new one is stored."""
+    spec = spec_to_rebuild(store, name)
+    if spec.architecture.host != host_name:
+        raise NoEngineFits(f"{name} is for {spec.architecture.host}. Rebuild it there.")
+    check_precision(spec.precision, device, spec.architecture.dtype)
+    try:
+        environment = backends.environment(spec.environment.backend, device, spec.architecture.dtype)
+    except BackendUnavailable:
+        environment = backends.environment(backends.AUTO, device, spec.architecture.dtype)
+    request = Request.of(replace(spec, environment=environment), store, host, device)
+    return JOBS.build(replace(request, again=True), host)

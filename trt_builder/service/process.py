@@ -1,0 +1,176 @@
+"""The host's side of the build process: start it, relay what it says, and see that nothing of it remains."""
+
+import json
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from ..backends.tensorrt_library import crash_remedy
+from ..compiler.request import Request
+from ..compiler.watchdog import patience
+from ..core.errors import BuildFailed, StoreUnwritable
+from ..core.records import to_json
+from ..store import Store
+
+LAUNCH = Path(__file__).parents[1] / "compiler" / "launch.py"
+POLL_SECONDS = 0.05
+QUIET_SECONDS = 1.0
+MAX_OUTPUT = 20_000
+
+log = logging.getLogger(__name__)
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Idleness:
+    """Tells whether the host is idle, and whether it was all along between two moments."""
+
+    def __init__(self, busy: Callable[[], bool]) -> None:
+        self._busy = busy
+        self.last_busy = time.monotonic()
+
+    def poll(self) -> bool:
+        if self._busy():
+            self.last_busy = time.monotonic()
+        return time.monotonic() - self.last_busy >= QUIET_SECONDS
+
+
+def run_child(
+    task: str,
+    request: Request,
+    progress: Callable[[str, float], None],
+    cancelled: threading.Event,
+    idleness: Idleness,
+    show_output: Callable[[str], None] = lambda text: None,
+) -> None:
+    store, limit = Store(Path(request.home)), patience()
+    try:
+        with store.workshop() as workshop:
+            order, output = workshop.folder / "order.json", workshop.folder / "output.log"
+            order.write_text(to_json({"task": task, "request": request}), encoding="utf-8")
+
+            def written() -> str:
+                return output.read_bytes()[-MAX_OUTPUT:].decode(errors="replace")
+
+            def relay(stage: str, done: float) -> None:
+                show_output(written())
+                progress(stage, done)
+
+            with output.open("wb") as errors:
+                child = _start(order, errors)
+            try:
+                last_word = _converse(child, relay, cancelled, idleness, limit)
+            finally:
+                _end(child)
+                show_output(written())
+            if "done" not in last_word:
+                raise _failure(last_word, child.returncode, written())
+    except OSError as error:
+        raise StoreUnwritable.because(request.home, error) from error
+    finally:
+        store.tidy()  # The process may have ended while it was storing the engine.
+
+
+def _environment() -> dict[str, str]:
+    return dict(os.environ, PYTHONUTF8="1", TRT_BUILDER_SYS_PATH=json.dumps([str(path) for path in sys.path]))
+
+
+def _start(order: Path, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
+    # Not multiprocessing: spawn would run the host's main again, and fork breaks CUDA.
+    # An embedded Python ignores the environment, so these go as options too. The portable ComfyUI runs with -s.
+    options = ["-X", "utf8", *["-s"] * sys.flags.no_user_site]
+    command = [sys.executable, *options, str(LAUNCH), str(order)]
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            env=_environment(),
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    except OSError as error:
+        raise BuildFailed(f"The build process did not start ({error.strerror}). Check that memory is free.") from error
+
+
+def _converse(
+    child: Any, progress: Callable[[str, float], None], cancelled: threading.Event, idleness: Idleness, limit: int
+) -> dict[str, Any]:
+    messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_read, args=(child.stdout, messages), daemon=True).start()
+    wants_idle, stage, silence = False, "starting", 0.0
+    while not cancelled.is_set():
+        if idleness.poll() and wants_idle:
+            wants_idle = False
+            with suppress(OSError):
+                child.stdin.write(f"{idleness.last_busy}\n".encode())
+                child.stdin.flush()
+        try:
+            message = messages.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            silence += 0 if wants_idle else POLL_SECONDS  # Not by the clock, which may run on while a laptop sleeps.
+            if silence > limit:
+                raise BuildFailed(
+                    f"The build process hung for {limit} s while {stage}, and was ended. "
+                    "Try again. On a slow machine, set TRT_BUILDER_TIMEOUT to more seconds."
+                ) from None
+            continue
+        silence = 0.0
+        if "stage" in message:
+            stage = message["stage"]
+            progress(stage, message["progress"])
+        elif "wants_idle" in message:
+            wants_idle = True
+        else:
+            if not message:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(5)
+            return message
+    raise Cancelled
+
+
+def _read(lines: IO[bytes], messages: "queue.SimpleQueue[dict[str, Any]]") -> None:
+    with lines:
+        for line in lines:
+            if line.startswith(b'{"'):  # A sitecustomize may print before the child takes over its output.
+                with suppress(ValueError):
+                    messages.put(json.loads(line))
+    messages.put({})
+
+
+def _end(child: Any) -> None:
+    """With its workers and their compilers: Windows deletes no file that one of them still has open."""
+    others: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        others = psutil.Process(child.pid).children(recursive=True) if child.returncode is None else []
+    child.kill()
+    child.wait()
+    for process in others:
+        with suppress(psutil.Error):
+            process.kill()
+    if sys.platform == "win32":  # Elsewhere nothing is gained, and a container may never reap them.
+        psutil.wait_procs(others, timeout=10)
+    with suppress(OSError):
+        child.stdin.close()
+
+
+def _failure(last_word: dict[str, Any], code: int, output: str) -> BuildFailed:
+    log.info("TRT Builder: the build process wrote:\n%s", output)
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    if "error" in last_word:
+        native = [line for line in lines if line.startswith(("[E]", "[TRT] [E]"))]
+        return BuildFailed(" ".join([last_word["error"], *native[:1]]))
+    said = f" Its last words: {lines[-1][:300]}" if lines else ""
+    return BuildFailed(f"The build process died with exit code {code}. {crash_remedy()}{said}")

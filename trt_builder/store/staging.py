@@ -1,0 +1,82 @@
+"""The folder in which a build collects its files. Nothing in it counts until the store takes it in."""
+
+import hashlib
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..core.errors import EngineError
+from ..core.records import from_plain, to_json
+from .files import patiently, write_atomically
+from .manifest import PlanRecord, StoredFile
+
+
+class Workshop:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, data: bytes, suffix: str) -> StoredFile:
+        file = StoredFile(hashlib.sha256(data).hexdigest(), len(data), suffix)
+        write_atomically(self.folder / file.name, data)
+        return file
+
+    def read(self, file: StoredFile) -> bytes:
+        return patiently((self.folder / file.name).read_bytes)
+
+    def take(self, record: PlanRecord, read: Callable[[StoredFile], bytes]) -> PlanRecord:
+        if [self.add(read(file), file.suffix) for file in record.files] != record.files:
+            raise EngineError("A plan has changed since it was built.")
+        return record
+
+    def offer(self, record: PlanRecord) -> None:
+        """Let other builds find a plan that is not yet in the store."""
+        write_atomically(self.folder / f"{record.key}.offer", to_json(record).encode())
+
+    def offered(self, key: str) -> PlanRecord | None:
+        with suppress(OSError, ValueError, TypeError):
+            return from_plain(PlanRecord, json.loads((self.folder / f"{key}.offer").read_bytes()))
+        return None
+
+
+def workshops(parent: Path) -> list[Workshop]:
+    """Live or abandoned. Anything with another sort of name is the user's."""
+    names = {path.name.removesuffix(".lock") for path in parent.glob("*")}
+    return [Workshop(parent / name) for name in sorted(names) if re.fullmatch("[0-9a-f]{32}", name)]
+
+
+def sweep(parent: Path) -> None:
+    """Remove the workshops of processes that died. Nobody may be opening one meanwhile."""
+    for workshop in workshops(parent):
+        with suppress(Timeout, PermissionError), _claim(workshop.folder):
+            pass
+
+
+@contextmanager
+def open_workshop(parent: Path) -> Iterator[Workshop]:
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = parent / uuid.uuid4().hex
+    with _claim(folder):
+        folder.mkdir()
+        yield Workshop(folder)
+
+
+@contextmanager
+def _claim(folder: Path) -> Iterator[None]:
+    lock = folder.with_suffix(".lock")
+    claimed = FileLock(lock).acquire(timeout=0)
+    try:
+        with claimed:
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    patiently(lambda: shutil.rmtree(folder))
+    finally:
+        with suppress(OSError):
+            lock.unlink()
