@@ -24,12 +24,12 @@ def add_engine(store, side, *contents, automatic=False, label="SD 1"):
     profile, shapes = Profile.of(side, side), ((2, 8, 8, 320),)
     architecture = Architecture("comfyui", "ldm-unet", label, "float16", {"model_channels": 320})
     spec = Spec(architecture, profile, profile.usual_call, Environment("tensorrt", "tensorrt_rtx 1", "card", "linux"))
-    with store.workshop() as workshop:
-        files = [workshop.add(content, ".plan") for content in contents]
+    with store.staging() as staging:
+        files = [staging.add(content, ".plan") for content in contents]
         plans = [PlanRecord(file.sha256[:24], file) for file in files]
         choices = [Choice("kind", "block", "residual", shapes, shapes, shapes, 1, "tensorrt", plan) for plan in plans]
         engine = Manifest(spec, tuple(choices), (), 0.001, 1.0)
-        store.publish(engine, workshop, automatic)
+        store.publish(engine, staging, automatic)
     return engine
 
 

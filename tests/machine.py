@@ -34,8 +34,8 @@ def copy_store(source, target):
 
 
 def rewrite(store, engine, **changes):
-    with store.workshop() as workshop:
-        store.publish(replace(engine, written=time.time(), **changes), workshop)
+    with store.staging() as staging:
+        store.publish(replace(engine, written=time.time(), **changes), staging)
 
 
 def files_in(store):

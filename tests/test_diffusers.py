@@ -162,9 +162,9 @@ def test_gradients_still_flow(pair):
 
 def test_a_copy_runs_on_its_own_weights(pair):
     call(pair[0])
-    twin = copy.deepcopy(pair[0])
-    twin.load_state_dict(unet(seed=7).state_dict())
-    assert relative_error(call(twin), call(unet(seed=7))) < CALL_TOLERANCE
+    duplicate = copy.deepcopy(pair[0])
+    duplicate.load_state_dict(unet(seed=7).state_dict())
+    assert relative_error(call(duplicate), call(unet(seed=7))) < CALL_TOLERANCE
 
 
 def test_a_size_outside_the_profile_runs_in_pytorch_until_its_engine_is_there(pair):

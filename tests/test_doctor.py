@@ -134,12 +134,12 @@ def test_on_hopper_a_tensorrt_engine_comes_last_and_warns(hopper, own_store, mon
 
     for backend in ("tensorrt", "torch"):
         spec = target.request(profile, backend).spec
-        with own_store.workshop() as workshop:
-            own_store.publish(Manifest(spec, (), (), 0.001, 1.0), workshop)
+        with own_store.staging() as staging:
+            own_store.publish(Manifest(spec, (), (), 0.001, 1.0), staging)
         engines[backend] = chosen()
         assert engines[backend].name == spec.name
     assert chosen(engines["tensorrt"].name).name == engines["tensorrt"].name
-    for way, warnings in (("tensorrt", 1), ("inductor", 0)):
+    for tactic, warnings in (("tensorrt", 1), ("inductor", 0)):
         report = Report()
-        report.add(engines["tensorrt"], Tally(Counter([way])), replayed=False)
+        report.add(engines["tensorrt"], Tally(Counter([tactic])), replayed=False)
         assert str(report).count(backends.HOPPER_FAULT) == warnings

@@ -58,8 +58,8 @@ def test_a_bad_manifest_is_named_and_the_others_still_list(own_store, capsys, ed
 def test_an_abandoned_workshop_is_swept_and_a_live_one_is_not(own_store):
     (abandoned := own_store.home / "work" / ("a" * 32)).mkdir(parents=True)
     (abandoned / "half.plan").touch()
-    with own_store.workshop() as live:
+    with own_store.staging() as live:
         file = live.add(b"kept", ".plan")
-        with own_store.workshop():
+        with own_store.staging():
             assert files_in(own_store) == [file.name]
     assert list((own_store.home / "work").iterdir()) == []

@@ -39,7 +39,7 @@ def tuned(tmp_path_factory):
 
 
 def test_nothing_is_timed_while_the_host_is_busy(tuned):
-    assert tuned[4] == ["queued", "compiling other ways"]
+    assert tuned[4] == ["queued", "compiling other tactics"]
 
 
 def test_a_measurement_is_repeated_if_the_host_woke_during_it():
@@ -49,18 +49,18 @@ def test_a_measurement_is_repeated_if_the_host_woke_during_it():
     assert link.undisturbed(lambda: next(results)) == "clean"
 
 
-def test_each_part_gets_its_fastest_way_and_the_user_sees_it(tuned):
+def test_each_part_gets_its_fastest_tactic_and_the_user_sees_it(tuned):
     _, store, before, after, _ = tuned
     assert before.speedup is None and after.speedup > 0 and after.name == before.name
     for choice in after.choices:
-        assert choice.timings[choice.way] == min(choice.timings.values())
+        assert choice.timings[choice.tactic] == min(choice.timings.values())
         if choice.exact and choice.part not in ("attention", "whole_block"):
             assert {"inductor", "pytorch"} <= choice.timings.keys(), choice.rejected
     text = as_text(listing(store), with_choices=True)
     assert f"{after.speedup:.2f}x as fast" in text and "inductor" in text
 
 
-def test_the_user_sees_why_a_way_was_not_timed(tuned):
+def test_the_user_sees_why_a_tactic_was_not_timed(tuned):
     _, store, _, after, _ = tuned
     rewrite(store, after, choices=tuple(replace(c, rejected={"triton": "Out of memory."}) for c in after.choices))
     assert "not triton: Out of memory." in as_text(listing(store), with_choices=True)

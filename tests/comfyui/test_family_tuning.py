@@ -23,7 +23,7 @@ def test_blocks_run_on_inductor_before_tuning_and_after(small, own_store):
     (build,) = JOBS.of(own_store)
     built = build.wait()
     assert built.speedup is None and not any(choice.rejected for choice in built.choices)
-    assert {choice.way for choice in built.choices if choice.plan} == {"inductor"}
+    assert {choice.tactic for choice in built.choices if choice.plan} == {"inductor"}
     assert_same(small.sample, fast, model)
 
     tuned = JOBS.tune(build.request, build.host).wait()

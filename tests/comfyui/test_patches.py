@@ -315,11 +315,11 @@ def test_wrappers_of_other_packs_run_at_every_step_around_the_engine(model):
 def test_a_node_that_copies_the_network(model, plain):
     fast = loader(model)
     sample(fast)
-    twin = fast.clone()
-    twin.wrappers = copy.deepcopy(fast.wrappers)
-    twin.add_object_patch("diffusion_model", copy.deepcopy(fast.model.diffusion_model))
-    assert relative_error(sample(twin), plain[0]) < LATENT_TOLERANCE
-    assert not report(twin).engines and "another copy" in running.statuses["7"]
+    duplicate = fast.clone()
+    duplicate.wrappers = copy.deepcopy(fast.wrappers)
+    duplicate.add_object_patch("diffusion_model", copy.deepcopy(fast.model.diffusion_model))
+    assert relative_error(sample(duplicate), plain[0]) < LATENT_TOLERANCE
+    assert not report(duplicate).engines and "another copy" in running.statuses["7"]
 
 
 def test_torch_compile_takes_over(model):

@@ -25,7 +25,7 @@ from trt_builder.hosts.comfyui import checkpoints
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.guards.watch import Watch
-from trt_builder.runtime.invariants import Kept
+from trt_builder.runtime.invariants import StepInvariantCache
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 
@@ -111,8 +111,8 @@ def test_the_prompt_is_projected_once_for_each_change(model, monkeypatch):
     fast = loader(model)
     positive = prompt(1, start_percent=0.0, end_percent=0.1) + prompt(3, start_percent=0.1001, end_percent=1.0)
     positive[1][0] *= 4
-    refreshes, refresh = [], Kept.refresh
-    monkeypatch.setattr(Kept, "refresh", lambda kept: refreshes.append(refresh(kept)))
+    refreshes, refresh = [], StepInvariantCache.refresh
+    monkeypatch.setattr(StepInvariantCache, "refresh", lambda kept: refreshes.append(refresh(kept)))
     changing = assert_same_on_plans(fast, model, positive, steps=6)
     assert len(refreshes) == (1 if ON_GPU else 2), "on a GPU, Python sees only the capture"
     assert relative_error(changing, sample(model, steps=6)) > VISIBLE

@@ -36,14 +36,14 @@ def say(**what):
 def build(card, profile):
     request = probe(STORE).request(profile)
     request = replace(request, spec=replace(request.spec, environment=replace(request.spec.environment, device=card)))
-    with STORE.workshop() as workshop:
-        child._work(BUILD, request, workshop, LINK)
+    with STORE.staging() as staging:
+        child._work(BUILD, request, staging, LINK)
     return STORE.open(request.spec.name)
 
 
 def load(engine):
     for choice in engine.choices:
-        load_plan(choice.way, choice.plan, STORE.read, torch.device("cpu"))
+        load_plan(choice.tactic, choice.plan, STORE.read, torch.device("cpu"))
 
 
 def work(number, together):

@@ -24,9 +24,9 @@ def flip(data):
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
-def republish(store, engine, workshop, **changes):
+def republish(store, engine, staging, **changes):
     changed = replace(engine, **changes)
-    store.publish(changed, workshop)
+    store.publish(changed, staging)
     if changed.name != engine.name:
         store.remove(engine.name)
     return changed
@@ -42,18 +42,18 @@ def its_manifest(change):
 
 def from_elsewhere(**changes):
     def move(store, engine):
-        with store.workshop() as workshop:
+        with store.staging() as staging:
             spec = replace(engine.spec, environment=replace(engine.spec.environment, **changes))
-            return republish(store, engine, workshop, spec=spec).name
+            return republish(store, engine, staging, spec=spec).name
 
     return move
 
 
 def its_cache(store, engine):
-    with store.workshop() as workshop:
-        cache, first = workshop.add(b"compiled kernels", ".cache"), engine.choices[0]
+    with store.staging() as staging:
+        cache, first = staging.add(b"compiled kernels", ".cache"), engine.choices[0]
         choices = replace(first, plan=replace(first.plan, cache=cache)), *engine.choices[1:]
-        republish(store, engine, workshop, choices=choices)
+        republish(store, engine, staging, choices=choices)
     edit(store.home / "plans" / cache.name, flip)
 
 

@@ -20,11 +20,11 @@ LEAST_CAPABILITY = (7, 5)
 HOPPER_FAULT = "On this card TensorRT-RTX now and then gives wrong values while another process uses the card."
 
 
-def implementation(way: str) -> ModuleType:
-    """The module that builds and loads the plans of `way`. It is imported only now."""
-    if way not in (TENSORRT, ONNXRUNTIME, INDUCTOR):
-        raise BackendUnavailable(f"This version of TRT Builder has no way called {way!r}. Update it.")
-    return importlib.import_module(f"{__name__}.{way}")
+def implementation(tactic: str) -> ModuleType:
+    """The module that builds and loads the plans of `tactic`. It is imported only now."""
+    if tactic not in (TENSORRT, ONNXRUNTIME, INDUCTOR):
+        raise BackendUnavailable(f"This version of TRT Builder has no tactic called {tactic!r}. Update it.")
+    return importlib.import_module(f"{__name__}.{tactic}")
 
 
 def environment(backend: str, device: "torch.device", dtype: str) -> Environment:

@@ -1,4 +1,4 @@
-"""The ways to run attention outside a plan."""
+"""The tactics to run attention outside a plan."""
 
 import functools
 from collections.abc import Callable
@@ -16,15 +16,15 @@ Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 _KERNELS = ("cudnn", "flash", "efficient")
 
 
-def attention_ways(host: Host) -> dict[str, Attention]:
+def attention_tactics(host: Host) -> dict[str, Attention]:
     """By name. `PYTORCH` takes the first kernel that accepts the inputs, and so always works."""
-    ways: dict[str, Attention] = {name: functools.partial(_with, [name]) for name in _KERNELS}
-    ways[PYTORCH] = functools.partial(_with, [*_KERNELS, "math"])
+    tactics: dict[str, Attention] = {name: functools.partial(_with, [name]) for name in _KERNELS}
+    tactics[PYTORCH] = functools.partial(_with, [*_KERNELS, "math"])
     if fused.is_installed():
-        ways[fused.TRITON] = few_keys
+        tactics[fused.TRITON] = few_keys
     if host.attention:
-        ways[f"host {host.settings['attention']}"] = host.attention
-    return ways
+        tactics[f"host {host.settings['attention']}"] = host.attention
+    return tactics
 
 
 def few_keys(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The ways that run on our own Triton kernels. They need no plan, and take any shape."""
+"""The tactics that run on our own Triton kernels. They need no plan, and take any shape."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..kernels.toolkit import Keep, Toolkit
 
 TRITON = "triton"
-WAYS = (TRITON, FP8)
+TACTICS = (TRITON, FP8)
 
 _FP8_CAPABILITY = (8, 9)
 # The kernels count in 32 bits, and no part's result is more than four times its input.
@@ -40,10 +40,10 @@ def fits(inputs: Sequence["torch.Tensor"]) -> bool:
     return all(tensor.numel() < _MAX_ELEMENTS for tensor in inputs)
 
 
-def toolkit(way: str, copies: dict[Any, "torch.Tensor"], keep: "Keep") -> "Toolkit":
+def toolkit(tactic: str, copies: dict[Any, "torch.Tensor"], keep: "Keep") -> "Toolkit":
     from ..kernels.toolkit import Fp8Toolkit, Toolkit
 
-    return Fp8Toolkit(copies, keep) if way == FP8 else Toolkit()
+    return Fp8Toolkit(copies, keep) if tactic == FP8 else Toolkit()
 
 
 def check_precision(precision: str, device: "torch.device", dtype: str) -> None:

@@ -22,7 +22,7 @@ from ..hosts.comfyui.checkpoints import CONFIGS
 from ..hosts.forge import adapter as forge
 from ..hosts.webui import adapter as webui
 from ..hosts.webui.installs import VARIABLES, find_install
-from ..hosts.webui.interceptor import Seam
+from ..hosts.webui.interceptor import ForwardInterceptor
 from ..models.unet.ldm_unet import LDM_UNET
 from ..models.unet.stability_unet import STABILITY_UNET
 from ..runtime.choice import Chooser, Preferences
@@ -67,11 +67,11 @@ def run(options: Options) -> dict[str, Any]:
         reports = []
 
         def on_engine() -> Tensor:
-            seam = Seam.begin(ours, chooser, calls)
-            seam.open()
+            interceptor = ForwardInterceptor.begin(ours, chooser, calls)
+            interceptor.open()
             latent = _sample(ours, options, device)
-            seam.settle()
-            reports.append(seam.accelerator.report)
+            interceptor.settle()
+            reports.append(interceptor.accelerator.report)
             if reports[-1].replays != options.steps:
                 raise EngineError(f"The engine did not run every step. {reports[-1]}")
             return latent

@@ -75,14 +75,14 @@ def _fill(store: Store, count: int) -> Spec:
     survey = Survey(network, FAMILIES[architecture.family], lambda call: source.call(network, architecture, call))
     spec = Spec(architecture, profile, profile.usual_call, backends.environment(backends.TORCH, CPU, "float16"))
     timings = dict.fromkeys((backends.TENSORRT, backends.INDUCTOR, "triton", "pytorch"), 1 / 3)
-    with store.workshop() as workshop:
-        files = [workshop.add(torch.randn(150_000).numpy().tobytes(), ".plan") for _ in survey.choices(spec)]
+    with store.staging() as staging:
+        files = [staging.add(torch.randn(150_000).numpy().tobytes(), ".plan") for _ in survey.choices(spec)]
         choices = tuple(
             replace(choice, way=backends.TENSORRT, plan=PlanRecord(file.sha256[:24], file), timings=timings)
             for choice, file in zip(survey.choices(spec), files, strict=True)
         )
         engine = Manifest(spec, choices, (), 1e-3, time.time(), 2.0, tuner=TUNER)
-        store.publish(engine, workshop)
+        store.publish(engine, staging)
     for index in range(1, count):
         profile = Profile.of(1032 + 8 * (index % 100), 512 + 8 * (index // 100))
         spec = replace(spec, profile=profile, call=profile.usual_call)

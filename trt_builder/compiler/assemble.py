@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .. import backends
 from ..backends import inductor
-from ..backends.attention import attention_ways
+from ..backends.attention import attention_tactics
 from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
 from ..models import accuracy
@@ -16,7 +16,7 @@ from ..models.unet.spatial_transformer import TO_IMAGE
 from ..store import Manifest, Spec
 from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
-from .context import Site
+from .context import BuildContext
 from .link import Link
 from .plans import Plans, Result, suits_inductor
 from .request import is_tunable
@@ -26,66 +26,66 @@ from .trial import Trial
 _SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
 
 
-def assemble(site: Site, plans: Plans, link: Link) -> Manifest:
-    spec, backend = site.spec, site.spec.environment.backend
-    choices = site.survey.choices(spec)
+def assemble(context: BuildContext, plans: Plans, link: Link) -> Manifest:
+    spec, backend = context.spec, context.spec.environment.backend
+    choices = context.survey.choices(spec)
     if spec.whole_blocks:
-        whole = {choice.kind for choice in choices if choice.way == IN_PARTS}
-        choices = [c for c in choices if c.way == IN_PARTS or not c.exact or c.kind not in whole]
-    ways = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
-    if _starts_on_inductor(site):
-        ways = {index: backends.INDUCTOR for index, choice in enumerate(choices) if suits_inductor(choice)}
-    ways |= {index: FP8 for index, choice in enumerate(choices) if site.takes_fp8(choice)}
+        whole = {choice.kind for choice in choices if choice.tactic == IN_PARTS}
+        choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
+    tactics = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
+    if _starts_on_inductor(context):
+        tactics = {index: backends.INDUCTOR for index, choice in enumerate(choices) if suits_inductor(choice)}
+    tactics |= {index: FP8 for index, choice in enumerate(choices) if context.takes_fp8(choice)}
     # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
-    ways = dict(sorted(ways.items(), key=lambda item: -len(site.family.part(choices[item[0]].part).layers)))
-    wanted = [(choices[index], way) for index, way in ways.items()]
+    tactics = dict(sorted(tactics.items(), key=lambda item: -len(context.family.part(choices[item[0]].part).layers)))
+    wanted = [(choices[index], tactic) for index, tactic in tactics.items()]
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
-    for (index, way), result in zip(ways.items(), results, strict=True):
-        with _or_left_out(site, choices, index, way):
-            choices[index] = replace(choices[index], way=way, plan=_plan_or_raise(choices[index], result))
-    with site.on_device():
+    for (index, tactic), result in zip(tactics.items(), results, strict=True):
+        with _or_left_out(context, choices, index, tactic):
+            choices[index] = replace(choices[index], tactic=tactic, plan=_plan_or_raise(choices[index], result))
+    with context.on_device():
         for index, choice in enumerate(choices):
             link.progress("checking plans", 0.8 + 0.1 * index / len(choices))
-            with _or_left_out(site, choices, index, choice.way):
-                choices[index] = _checked(site, choice)
-            site.free_memory()
-        _require_some(site, choices)
+            with _or_left_out(context, choices, index, choice.tactic):
+                choices[index] = _checked(context, choice)
+            context.free_memory()
+        _require_some(context, choices)
         link.progress("comparing with the host's blocks", 0.9)
-        error = check_blocks(site, choices)
-    return site.manifest(choices, plans.graphs, error)
+        error = check_blocks(context, choices)
+    return context.manifest(choices, plans.graphs, error)
 
 
-def _starts_on_inductor(site: Site) -> bool:
+def _starts_on_inductor(context: BuildContext) -> bool:
     """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
-    without_plans = site.spec.environment.backend == backends.TORCH
-    return without_plans and site.family.block_by_block and inductor.is_available(site.device)
+    without_plans = context.spec.environment.backend == backends.TORCH
+    return without_plans and context.family.block_by_block and inductor.is_available(context.device)
 
 
 @contextmanager
-def _or_left_out(site: Site, choices: list[Choice], index: int, way: str) -> Iterator[None]:
+def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tactic: str) -> Iterator[None]:
     """Nobody has seen to it that the host's own forward exports, or that Inductor works here. PyTorch steps in."""
     choice = choices[index]
     try:
         yield
     except Exception as error:
-        foreseen = choice.part == ATTENTION or site.family.part(choice.part).any_shape
+        foreseen = choice.part == ATTENTION or context.family.part(choice.part).any_shape
         fatal = foreseen or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
-        if fatal and way != backends.INDUCTOR:
+        if fatal and tactic != backends.INDUCTOR:
             raise
-        loser = way if way == backends.INDUCTOR else site.spec.environment.backend
-        choices[index] = replace(choice, way=PYTORCH, plan=None, rejected={loser: summary(error)})
+        loser = tactic if tactic == backends.INDUCTOR else context.spec.environment.backend
+        choices[index] = replace(choice, tactic=PYTORCH, plan=None, rejected={loser: summary(error)})
 
 
-def _require_some(site: Site, choices: list[Choice]) -> None:
-    if all(site.spec.environment.backend in choice.rejected for choice in choices if choice.exact):
+def _require_some(context: BuildContext, choices: list[Choice]) -> None:
+    if all(context.spec.environment.backend in choice.rejected for choice in choices if choice.exact):
         causes = [cause for choice in choices for cause in choice.rejected.values()] or ["None takes plain tensors."]
-        raise UnsupportedModel(f"No block of {site.spec.architecture} can run on plans. {causes[0]}")
+        raise UnsupportedModel(f"No block of {context.spec.architecture} can run on plans. {causes[0]}")
 
 
 def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
     if spec.environment.backend == backends.TORCH or choice.part == ATTENTION:
         return False
-    if choice.way == IN_PARTS:
+    if choice.tactic == IN_PARTS:
         return spec.whole_blocks
     # A static profile needs ranged plans only for smaller batches. They would double the wait for the first image,
     # so the tuner builds them; until then those calls run PyTorch's kernels in the CUDA graph.
@@ -105,21 +105,21 @@ def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
     raise BuildFailed(f"No plan for {choice}. {cause}") from result
 
 
-def _checked(site: Site, choice: Choice) -> Choice:
+def _checked(context: BuildContext, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
-    timed = site.spec.environment.backend == backends.TENSORRT or _starts_on_inductor(site)
-    compiled = choice.plan is not None or choice.way == FP8
-    if choice.rejected or (not compiled and not (timed and choice.exact and choice.way != IN_PARTS)):
+    timed = context.spec.environment.backend == backends.TENSORRT or _starts_on_inductor(context)
+    compiled = choice.plan is not None or choice.tactic == FP8
+    if choice.rejected or (not compiled and not (timed and choice.exact and choice.tactic != IN_PARTS)):
         return choice
-    trial = Trial(site, choice)
+    trial = Trial(context, choice)
     if not compiled:
-        attention = attention_ways(site.host)[PYTORCH]
-        way = trial.with_attention(attention) if choice.part == ATTENTION else trial.in_pytorch
+        attention = attention_tactics(context.host)[PYTORCH]
+        tactic = trial.with_attention(attention) if choice.part == ATTENTION else trial.in_pytorch
     else:
-        way = trial.on_plan(choice.way, choice.plan) if choice.plan else trial.on_kernels(choice.way)
-        verdict = trial.check(way, accuracy.block_limit_for(choice.way))
+        tactic = trial.on_plan(choice.tactic, choice.plan) if choice.plan else trial.on_kernels(choice.tactic)
+        verdict = trial.check(tactic, accuracy.block_limit_for(choice.tactic))
         if not verdict.passed:
-            remedy = "" if choice.way == backends.INDUCTOR else " Try the 'torch' backend."
+            remedy = "" if choice.tactic == backends.INDUCTOR else " Try the 'torch' backend."
             raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
         choice = replace(choice, error=verdict.error)
-    return replace(choice, timings={choice.way: trial.time(way)}) if timed else choice
+    return replace(choice, timings={choice.tactic: trial.time(tactic)}) if timed else choice

@@ -17,56 +17,58 @@ from ..models.transformer.blockwise import WHOLE
 from ..runtime.call import tensors_in
 from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Engine
-from ..runtime.invariants import Kept
+from ..runtime.invariants import StepInvariantCache
 from ..store.manifest import Choice
 from ..weights.seeded import seeded_tensor
-from .context import Site
+from .context import BuildContext
 from .survey import BlockCall
 
 
-def check_blocks(site: Site, choices: Sequence[Choice]) -> float:
+def check_blocks(context: BuildContext, choices: Sequence[Choice]) -> float:
     """Compare every kind of block with the host's, on its exact plans and on its ranged ones. Returns the worst."""
-    engine, shapes = Engine(choices, site.plan), [site.spec.call]
+    engine, shapes = Engine(choices, context.plan), [context.spec.call]
     if any(choice.plan and not choice.exact for choice in choices):
-        shapes.append(replace(site.spec.corners[0], tokens=site.spec.call.tokens))
+        shapes.append(replace(context.spec.corners[0], tokens=context.spec.call.tokens))
     # A block that is one part is the host's own, and was compared as that part.
-    cut = [shape for shape in shapes if site.family.parts]
-    calls = [call for shape in cut for call in site.survey.block_calls(shape) if not _is_one_part(site, call)]
-    return max([_check(site, engine, call) for call in calls] or [choice.error for choice in choices])
+    cut = [shape for shape in shapes if context.family.parts]
+    calls = [call for shape in cut for call in context.survey.block_calls(shape) if not _is_one_part(context, call)]
+    return max([_check(context, engine, call) for call in calls] or [choice.error for choice in choices])
 
 
-def host_ms(site: Site, call: BlockCall) -> float:
+def host_ms(context: BuildContext, call: BlockCall) -> float:
     """The time of the host's own block, with its weights laid out as the host has them."""
-    block, arguments = site.seeded_block(call.block, torch.contiguous_format), _arguments(site, call)
+    block, arguments = context.seeded_block(call.block, torch.contiguous_format), _arguments(context, call)
     count = copies_for(sum(weight.nbytes for weight in block.parameters()))
     blocks = [block, *(copy.deepcopy(block) for _ in range(count - 1))]
-    return site.best_ms([functools.partial(_call, block, arguments) for block in blocks])
+    return context.best_ms([functools.partial(_call, block, arguments) for block in blocks])
 
 
-def _is_one_part(site: Site, call: BlockCall) -> bool:
-    return site.family.rule(site.network.get_submodule(call.block)) is WHOLE
+def _is_one_part(context: BuildContext, call: BlockCall) -> bool:
+    return context.family.rule(context.network.get_submodule(call.block)) is WHOLE
 
 
-def _check(site: Site, engine: Engine, call: BlockCall) -> float:
-    block, arguments = site.seeded_block(call.block), _arguments(site, call)
-    kind = site.survey.kinds[site.network.get_submodule(call.block)]
-    dispatch = Dispatch(engine, site.family, {block: kind}, site.host, dtype=site.dtype)
+def _check(context: BuildContext, engine: Engine, call: BlockCall) -> float:
+    block, arguments = context.seeded_block(call.block), _arguments(context, call)
+    kind = context.survey.kinds[context.network.get_submodule(call.block)]
+    dispatch = Dispatch(engine, context.family, {block: kind}, context.host, dtype=context.dtype)
 
     def forward(given: Any) -> list[Tensor]:
-        return _call(block, tree_map_only(Tensor, torch.clone, given) if site.family.block_by_block else given)
+        return _call(block, tree_map_only(Tensor, torch.clone, given) if context.family.block_by_block else given)
 
-    ours = dispatch.run(lambda: forward(arguments), Kept(None))
+    ours = dispatch.run(lambda: forward(arguments), StepInvariantCache(None))
     by_image = len({len(tensor) for tensor in tensors_in(arguments)}) == 1
     truth = (accuracy.in_float32_by_image if by_image else accuracy.in_float32)(forward, arguments)
-    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.block_limit_for(site.spec.precision))
-    site.free_memory()
+    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.block_limit_for(context.spec.precision))
+    context.free_memory()
     if not verdict.passed:
         raise BuildFailed(f"Against the host's own {call.block}, the engine gave {verdict}. Try the 'torch' backend.")
     return verdict.error
 
 
-def _arguments(site: Site, call: BlockCall) -> Any:
-    return tree_map_only(Tensor, lambda t: seeded_tensor(tuple(t.shape), t.dtype, site.device, t.ndim), call.arguments)
+def _arguments(context: BuildContext, call: BlockCall) -> Any:
+    return tree_map_only(
+        Tensor, lambda t: seeded_tensor(tuple(t.shape), t.dtype, context.device, t.ndim), call.arguments
+    )
 
 
 def _call(block: nn.Module, arguments: Any) -> list[Tensor]:

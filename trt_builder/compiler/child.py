@@ -14,11 +14,11 @@ from ..backends.tensorrt_library import install_command
 from ..core.errors import is_out_of_memory, summary
 from ..core.records import from_plain
 from ..store import Store
-from ..store.staging import Workshop
+from ..store.staging import StagingDir
 from .link import Link
 from .request import BUILD, Request
 from .watchdog import end_if_frozen
-from .workers import hire
+from .workers import make_workers
 
 
 def main(order_file: Path) -> None:
@@ -28,7 +28,7 @@ def main(order_file: Path) -> None:
         os.nice(5)  # The host's sampler is bound by the CPU, and comes first.
     try:
         order = json.loads(order_file.read_text(encoding="utf-8"))
-        _work(order["task"], from_plain(Request, order["request"]), Workshop(order_file.parent), link)
+        _work(order["task"], from_plain(Request, order["request"]), StagingDir(order_file.parent), link)
     except Exception as error:
         with suppress(OSError):  # Its output goes to the disk that may be full.
             traceback.print_exc()
@@ -38,31 +38,31 @@ def main(order_file: Path) -> None:
     os._exit(0)
 
 
-def _work(task: str, request: Request, workshop: Workshop, link: Link) -> None:
+def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
     store, spec = Store(Path(request.home)), request.spec
     # Another host may be at the same engine. Whoever comes second finds the work done.
     with _turn(store.lock(f"{task}-{spec.name}"), link):
         engine = None if request.again else store.find_intact(spec.name)
         if (task == BUILD) == (engine is not None):
             return
-        exporters, compilers = hire(request)
+        exporters, compilers = make_workers(request)
         if spec.environment.backend != TORCH or task != BUILD or spec.block_by_block:
             compilers.start()
         if spec.environment.backend != TORCH and not _has_graphs(store, request):
             exporters.start()
 
         from .assemble import assemble
-        from .context import Site
+        from .context import BuildContext
         from .plans import Plans
         from .tune import tune
 
         link.progress("surveying the model", 0.05)
-        site = Site(request, store, workshop)
-        plans = Plans(site, exporters, compilers, reuse=not request.again)
-        result = tune(site, plans, engine, link) if engine else assemble(site, plans, link)
+        context = BuildContext(request, store, staging)
+        plans = Plans(context, exporters, compilers, reuse=not request.again)
+        result = tune(context, plans, engine, link) if engine else assemble(context, plans, link)
         link.progress("storing", 0.98)
         # An engine that the user deleted while it was being tuned stays deleted.
-        store.publish(result, workshop, request.automatic, only_replace=task != BUILD)
+        store.publish(result, staging, request.automatic, only_replace=task != BUILD)
 
 
 def _turn(lock: FileLock, link: Link) -> AbstractContextManager[object]:

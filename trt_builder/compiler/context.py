@@ -19,7 +19,7 @@ from ..models import FAMILIES
 from ..runtime.engine import Engine, load_plan
 from ..store import Manifest, Store
 from ..store.manifest import ATTENTION, FP8, Choice, PlanRecord
-from ..store.staging import Workshop
+from ..store.staging import StagingDir
 from ..weights.seeded import seed_weights
 from .blueprint import blueprint
 from .request import Request
@@ -28,9 +28,9 @@ from .survey import Survey
 _SLACK_BYTES = 96 << 20
 
 
-class Site:
-    def __init__(self, request: Request, store: Store, workshop: Workshop) -> None:
-        self.spec, self.store, self.workshop = request.spec, store, workshop
+class BuildContext:
+    def __init__(self, request: Request, store: Store, staging: StagingDir) -> None:
+        self.spec, self.store, self.staging = request.spec, store, staging
         architecture = request.spec.architecture
         self.device, self.dtype = torch.device(request.device), getattr(torch, architecture.dtype)
         self.family = FAMILIES[architecture.family]
@@ -49,10 +49,10 @@ class Site:
         with torch.no_grad(), own_stream(self.device):
             yield
 
-    def plan(self, way: str, record: PlanRecord) -> Plan:
+    def plan(self, tactic: str, record: PlanRecord) -> Plan:
         """Loaded from its files, just as the host will load it."""
         if record.key not in self._plans:
-            self._plans[record.key] = load_plan(way, record, self.workshop.read, self.device)
+            self._plans[record.key] = load_plan(tactic, record, self.staging.read, self.device)
         return self._plans[record.key]
 
     def seeded_block(self, path: str, layout: torch.memory_format = torch.channels_last) -> nn.Module:
@@ -66,7 +66,7 @@ class Site:
     def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
         engine, fp8_bytes = Engine(choices, self.plan), 0
         for use in self.survey.uses(self.spec.call) if self.spec.precision == FP8 else ():
-            if (choice := engine.choice(use.kind, use.part, use.shapes)) and choice.way == FP8:
+            if (choice := engine.choice(use.kind, use.part, use.shapes)) and choice.tactic == FP8:
                 fp8_bytes += self.family.part(use.part).fp8_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
         return Manifest(*facts, shares_halves=self.survey.shares_halves(self.spec), fp8_bytes=fp8_bytes)

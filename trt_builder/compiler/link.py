@@ -15,14 +15,14 @@ T = TypeVar("T")
 class Link:
     """Takes over the process's standard input and output. When the host goes, the process goes too."""
 
-    def __init__(self, workshop: Path) -> None:
+    def __init__(self, staging: Path) -> None:
         self._out = os.fdopen(os.dup(1), "w", encoding="utf-8")
         os.dup2(2, 1)
         # On Windows, a read that is pending on the real standard input blocks the loading of libraries.
         self._in = os.fdopen(os.dup(0), "rb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=(workshop,), daemon=True).start()
+        threading.Thread(target=self._listen, args=(staging,), daemon=True).start()
 
     def say(self, **message: Any) -> None:
         print(json.dumps(message), file=self._out, flush=True)
@@ -44,8 +44,8 @@ class Link:
                 return result
             before = after
 
-    def _listen(self, workshop: Path) -> None:
+    def _listen(self, staging: Path) -> None:
         for line in self._in:
             self._replies.put(line)
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         os._exit(1)

@@ -96,7 +96,7 @@ class Survey(Run):
             if (key := (use.kind, use.part, use.shapes, use.shapes, use.shapes)) not in first:
                 first[key], counts[key] = use, 1
         choices = [
-            Choice(use.kind, use.block, use.part, key[3], use.shapes, key[4], counts[key], _default_way(use))
+            Choice(use.kind, use.block, use.part, key[3], use.shapes, key[4], counts[key], _default_tactic(use))
             for key, use in first.items()
         ]
         return sorted(choices, key=lambda choice: not choice.exact)
@@ -178,5 +178,5 @@ def _is_between(low: Use, use: Use, high: Use) -> bool:
     )
 
 
-def _default_way(use: Use) -> str:
+def _default_tactic(use: Use) -> str:
     return IN_PARTS if use.optional else PYTORCH

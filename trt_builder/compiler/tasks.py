@@ -17,7 +17,7 @@ from ..models import FAMILIES
 from ..models.parts import WeightFree
 from ..store.files import write_atomically
 from ..store.manifest import ATTENTION, Choice, PlanRecord, Shapes
-from ..store.staging import Workshop
+from ..store.staging import StagingDir
 from .blueprint import blueprint
 from .request import Request
 from .sharing import built_once
@@ -51,18 +51,18 @@ def export(request: Request, target: Path, choice: Choice, shapes: Shapes, varyi
 
 @built_once
 def build_plan(
-    request: Request, workshop: Workshop, key: str, graph: Path, ranges: InputRanges, operands: Shapes
+    request: Request, staging: StagingDir, key: str, graph: Path, ranges: InputRanges, operands: Shapes
 ) -> PlanRecord:
     backend, device = backends.implementation(request.spec.environment.backend), torch.device(request.device)
-    plan = backend.build(graph.read_bytes(), ranges, device, workshop.folder)
+    plan = backend.build(graph.read_bytes(), ranges, device, staging.folder)
     loaded = backend.LoadedPlan(plan, None, device)
     loaded.kernel(operands)  # TensorRT-RTX compiles its kernels now, and the cache keeps them.
     cache = loaded.cache()
-    return PlanRecord(key, workshop.add(plan, ".plan"), workshop.add(cache, ".cache") if cache else None)
+    return PlanRecord(key, staging.add(plan, ".plan"), staging.add(cache, ".cache") if cache else None)
 
 
 @built_once
-def compile_with_inductor(request: Request, workshop: Workshop, key: str, choice: Choice) -> PlanRecord:
+def compile_with_inductor(request: Request, staging: StagingDir, key: str, choice: Choice) -> PlanRecord:
     architecture = request.spec.architecture
     part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
     shapes, dtypes = part.operand_shapes(block, choice.usual), [weight.dtype for weight in part.weights(block).values()]
@@ -75,10 +75,10 @@ def compile_with_inductor(request: Request, workshop: Workshop, key: str, choice
         raise BuildFailed(f"Inductor could not compile it ({summary(error)}).") from error
     del operands
     torch.cuda.empty_cache()
-    return PlanRecord(key, workshop.add(plan, ".plan"), version=str(torch.__version__))
+    return PlanRecord(key, staging.add(plan, ".plan"), version=str(torch.__version__))
 
 
-def compile_kernels(request: Request, choice: Choice, way: str) -> None:
+def compile_kernels(request: Request, choice: Choice, tactic: str) -> None:
     """Fills Triton's cache, side by side with the other workers. Meta tensors take no memory, and nothing runs."""
     if request.device == "cpu":
         return
@@ -88,7 +88,7 @@ def compile_kernels(request: Request, choice: Choice, way: str) -> None:
     if choice.part == ATTENTION:
         few_keys(inputs[0], inputs[1], inputs[2], FAMILIES[architecture.family].heads(block))
     elif function := FAMILIES[architecture.family].part(choice.part).fused:
-        function(fused.toolkit(way, {}, lambda key, compute: compute()), block, *inputs)
+        function(fused.toolkit(tactic, {}, lambda key, compute: compute()), block, *inputs)
 
 
 def _block(request: Request, path: str) -> nn.Module:

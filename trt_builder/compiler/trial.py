@@ -1,4 +1,4 @@
-"""Trying the ways to run one part, on seeded weights and inputs."""
+"""Trying the tactics to run one part, on seeded weights and inputs."""
 
 import copy
 import functools
@@ -13,22 +13,22 @@ from ..backends.plan import shapes_of
 from ..cuda.timing import copies_for
 from ..models import accuracy
 from ..models.parts import attend
-from ..runtime.invariants import Kept
+from ..runtime.invariants import StepInvariantCache
 from ..store.manifest import ATTENTION, Choice, PlanRecord
 from ..weights.seeded import seeded_tensor
-from .context import Site
+from .context import BuildContext
 
-Way = Callable[[Any], Sequence[Tensor]]
+Runner = Callable[[Any], Sequence[Tensor]]
 """Runs the part on the trial's inputs, with the weights of the block that it is given."""
 
 
 class Trial:
-    def __init__(self, site: Site, choice: Choice) -> None:
-        self._site, self._part = site, None if choice.part == ATTENTION else site.family.part(choice.part)
-        self._block = site.seeded_block(choice.block)
+    def __init__(self, context: BuildContext, choice: Choice) -> None:
+        self._context, self._part = context, None if choice.part == ATTENTION else context.family.part(choice.part)
+        self._block = context.seeded_block(choice.block)
         count = len(choice.usual)
-        dtypes = self._part.dtypes_of(count, site.dtype) if self._part else [site.dtype] * count
-        self._inputs = [seeded_tensor(choice.usual[at], dtypes[at], site.device, at + 1) for at in range(count)]
+        dtypes = self._part.dtypes_of(count, context.dtype) if self._part else [context.dtype] * count
+        self._inputs = [seeded_tensor(choice.usual[at], dtypes[at], context.device, at + 1) for at in range(count)]
 
     @functools.cached_property
     def _truth(self) -> Sequence[Tensor]:
@@ -42,35 +42,35 @@ class Trial:
     def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
         return self._function(block, *self._inputs)
 
-    def on_plan(self, way: str, record: PlanRecord) -> Way:
-        part, plan = self._part, self._site.plan(way, record)
+    def on_plan(self, tactic: str, record: PlanRecord) -> Runner:
+        part, plan = self._part, self._context.plan(tactic, record)
         assert part is not None
         kernel = plan.kernel(shapes_of(part.operands(self._block, self._inputs)))
         return lambda block: kernel(part.operands(block, self._inputs))
 
-    def on_kernels(self, way: str) -> Way:
+    def on_kernels(self, tactic: str) -> Runner:
         assert self._part is not None and self._part.fused is not None
-        function, toolkit = self._part.fused, fused.toolkit(way, {}, Kept(None).from_weights)
+        function, toolkit = self._part.fused, fused.toolkit(tactic, {}, StepInvariantCache(None).from_weights)
         if not fused.fits(self._inputs):
             raise NotImplementedError("The tensors are too large for our kernels.")
         return lambda block: function(toolkit, block, *self._inputs)
 
-    def with_attention(self, attention: Attention) -> Way:
+    def with_attention(self, attention: Attention) -> Runner:
         q, k, v = self._inputs
-        return lambda block: [attention(q, k, v, self._site.family.heads(block))]
+        return lambda block: [attention(q, k, v, self._context.family.heads(block))]
 
-    def check(self, way: Way, limit: float = accuracy.LIMIT) -> accuracy.Verdict:
-        return accuracy.judge(way(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
+    def check(self, tactic: Runner, limit: float = accuracy.LIMIT) -> accuracy.Verdict:
+        return accuracy.judge(tactic(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
 
-    def time(self, way: Way) -> float:
-        self._site.free_memory()
+    def time(self, tactic: Runner) -> float:
+        self._context.free_memory()
         weights = self._part.weights(self._block).values() if self._part else ()
         count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
         blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
-        return self._site.best_ms([functools.partial(way, block) for block in blocks])
+        return self._context.best_ms([functools.partial(tactic, block) for block in blocks])
 
     def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
         if self._part:
             return self._part.function(block, *inputs)
         q, k, v = inputs
-        return [attend(q, k, v, self._site.family.heads(block))]
+        return [attend(q, k, v, self._context.family.heads(block))]

@@ -1,4 +1,4 @@
-"""The tuner: time every way to run each part on this card, and keep the fastest that is accurate."""
+"""The tuner: time every tactic to run each part on this card, and keep the fastest that is accurate."""
 
 import functools
 from collections.abc import Callable
@@ -6,22 +6,22 @@ from dataclasses import dataclass, field, replace
 
 from .. import backends
 from ..backends import fused, inductor
-from ..backends.attention import attention_ways
+from ..backends.attention import attention_tactics
 from ..core.errors import summary
 from ..models import accuracy
 from ..runtime.engine import Engine, needs_tuning
 from ..store import Manifest
 from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord
 from .blocks import check_blocks, host_ms
-from .context import Site
+from .context import BuildContext
 from .link import Link
 from .plans import Plans, suits_inductor
 from .survey import Use
-from .trial import Trial, Way
+from .trial import Runner, Trial
 
 
 @dataclass
-class _Contest:
+class _Candidates:
     """The plans that compete for one choice, and why others do not."""
 
     choice: Choice
@@ -30,78 +30,80 @@ class _Contest:
     rejected: dict[str, str] = field(default_factory=dict)
 
 
-def tune(site: Site, plans: Plans, engine: Manifest, link: Link) -> Manifest:
+def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link) -> Manifest:
     if not needs_tuning(engine):
         return engine
-    contests, tuner = _prepare(site, plans, link), _Tuner(site, link)
+    pending, tuner = _prepare(context, plans, link), _Tuner(context, link)
     link.wait_for_idle()
-    with site.on_device():
+    with context.on_device():
         # A whole block competes with the sum of its parts, so those are settled first.
-        for index, contest in enumerate(sorted(contests, key=lambda contest: contest.choice.way == IN_PARTS)):
-            link.progress("timing each way", 0.7 + 0.2 * index / len(contests))
-            tuner.settle(contest)
-            site.free_memory()
-        timed = {choice.block for choice in tuner.choices if choice.timings} if site.family.block_by_block else None
-        calls = [call for call in site.survey.block_calls(site.spec.call) if timed is None or call.block in timed]
-        theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, site, call)) for call in calls)
+        for index, candidates in enumerate(
+            sorted(pending, key=lambda candidates: candidates.choice.tactic == IN_PARTS)
+        ):
+            link.progress("timing each tactic", 0.7 + 0.2 * index / len(pending))
+            tuner.settle(candidates)
+            context.free_memory()
+        timed = {choice.block for choice in tuner.choices if choice.timings} if context.family.block_by_block else None
+        calls = [call for call in context.survey.block_calls(context.spec.call) if timed is None or call.block in timed]
+        theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, context, call)) for call in calls)
         link.progress("comparing with the host's blocks", 0.95)
-        error = check_blocks(site, tuner.choices)
-    tuned = site.manifest(tuner.choices, [*engine.graphs, *plans.graphs], error)
+        error = check_blocks(context, tuner.choices)
+    tuned = context.manifest(tuner.choices, [*engine.graphs, *plans.graphs], error)
     return replace(tuned, speedup=theirs / tuner.network_ms(), tuner=TUNER)
 
 
-def _prepare(site: Site, plans: Plans, link: Link) -> list[_Contest]:
-    backend = site.spec.environment.backend
-    contests = [_Contest(choice) for choice in site.survey.choices(site.spec)]
-    parts = [contest for contest in contests if contest.choice.part != ATTENTION]
+def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidates]:
+    backend = context.spec.environment.backend
+    pending = [_Candidates(choice) for choice in context.survey.choices(context.spec)]
+    parts = [candidates for candidates in pending if candidates.choice.part != ATTENTION]
     entries = []
-    if inductor.is_available(site.device):
+    if inductor.is_available(context.device):
         entries += [(c, backends.INDUCTOR) for c in parts if suits_inductor(c.choice)]
     if backend != backends.TORCH:
-        entries += [(contest, backend) for contest in parts]
-    if fused.can_be_fast(site.device, site.dtype):
-        entries += [(c, fused.TRITON) for c in contests if _has_kernels(site, c.choice)]
-    entries += [(contest, FP8) for contest in parts if site.takes_fp8(contest.choice)]
-    wanted = [(contest.choice, way) for contest, way in entries]
-    results = plans.make(wanted, lambda done: link.progress("compiling other ways", 0.1 + 0.6 * done))
-    for (contest, way), result in zip(entries, results, strict=True):
+        entries += [(candidates, backend) for candidates in parts]
+    if fused.can_be_fast(context.device, context.dtype):
+        entries += [(c, fused.TRITON) for c in pending if _has_kernels(context, c.choice)]
+    entries += [(candidates, FP8) for candidates in parts if context.takes_fp8(candidates.choice)]
+    wanted = [(candidates.choice, tactic) for candidates, tactic in entries]
+    results = plans.make(wanted, lambda done: link.progress("compiling other tactics", 0.1 + 0.6 * done))
+    for (candidates, tactic), result in zip(entries, results, strict=True):
         if isinstance(result, BaseException):
-            contest.rejected[way] = summary(result)
+            candidates.rejected[tactic] = summary(result)
         else:
-            contest.plans[way] = result
-    return contests
+            candidates.plans[tactic] = result
+    return pending
 
 
-def _has_kernels(site: Site, choice: Choice) -> bool:
+def _has_kernels(context: BuildContext, choice: Choice) -> bool:
     if choice.part == ATTENTION:  # Ours is for a few keys.
-        return not site.family.block_by_block
-    return site.family.part(choice.part).fused is not None
+        return not context.family.block_by_block
+    return context.family.part(choice.part).fused is not None
 
 
 class _Tuner:
-    def __init__(self, site: Site, link: Link) -> None:
-        self._site, self._link = site, link
-        self._uses = site.survey.uses(site.spec.call)
+    def __init__(self, context: BuildContext, link: Link) -> None:
+        self._context, self._link = context, link
+        self._uses = context.survey.uses(context.spec.call)
         self.choices: list[Choice] = []
 
-    def settle(self, contest: _Contest) -> None:
-        choice, rejected = contest.choice, contest.rejected
-        trial = Trial(self._site, choice)
-        timings = {IN_PARTS: self._parts_ms(choice)} if choice.way == IN_PARTS else {}
+    def settle(self, candidates: _Candidates) -> None:
+        choice, rejected = candidates.choice, candidates.rejected
+        trial = Trial(self._context, choice)
+        timings = {IN_PARTS: self._parts_ms(choice)} if choice.tactic == IN_PARTS else {}
         errors = {}
-        for name, prepare in self._ways(contest, trial).items():
+        for name, prepare in self._tactics(candidates, trial).items():
             try:
-                way = prepare()
-                verdict = trial.check(way, accuracy.block_limit_for(name))
+                tactic = prepare()
+                verdict = trial.check(tactic, accuracy.block_limit_for(name))
                 if verdict.passed:
                     errors[name] = verdict.error
-                    timings[name] = self._link.undisturbed(functools.partial(trial.time, way))
+                    timings[name] = self._link.undisturbed(functools.partial(trial.time, tactic))
                 else:
                     rejected[name] = f"It gave {verdict}."
-            except Exception as error:  # A way that fails for any reason just loses.
+            except Exception as error:  # A tactic that fails for any reason just loses.
                 rejected[name] = summary(error)
-        best = min(timings, key=timings.__getitem__, default=choice.way)
-        choice = replace(choice, way=best, plan=contest.plans.get(best), error=errors.get(best, 0.0))
+        best = min(timings, key=timings.__getitem__, default=choice.tactic)
+        choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=errors.get(best, 0.0))
         self.choices.append(replace(choice, timings=timings, rejected=rejected))
 
     def network_ms(self) -> float:
@@ -110,26 +112,26 @@ class _Tuner:
         covered = {use.block for use in whole}
         return self._ms(whole + [use for use in self._uses if use.block not in covered])
 
-    def _ways(self, contest: _Contest, trial: Trial) -> dict[str, Callable[[], Way]]:
-        if contest.choice.part == ATTENTION:
-            attentions = attention_ways(self._site.host)
-            if self._site.device.type == "cuda":
+    def _tactics(self, candidates: _Candidates, trial: Trial) -> dict[str, Callable[[], Runner]]:
+        if candidates.choice.part == ATTENTION:
+            attentions = attention_tactics(self._context.host)
+            if self._context.device.type == "cuda":
                 del attentions[PYTORCH]  # It is one of the others.
-            if fused.TRITON not in contest.plans:
+            if fused.TRITON not in candidates.plans:
                 attentions.pop(fused.TRITON, None)
-            return {name: functools.partial(trial.with_attention, way) for name, way in attentions.items()}
-        ways: dict[str, Callable[[], Way]] = {
+            return {name: functools.partial(trial.with_attention, tactic) for name, tactic in attentions.items()}
+        tactics: dict[str, Callable[[], Runner]] = {
             name: functools.partial(trial.on_plan, name, record)
             if record
             else functools.partial(trial.on_kernels, name)
-            for name, record in contest.plans.items()
+            for name, record in candidates.plans.items()
         }
-        return ways if contest.choice.way == IN_PARTS else ways | {PYTORCH: lambda: trial.in_pytorch}
+        return tactics if candidates.choice.tactic == IN_PARTS else tactics | {PYTORCH: lambda: trial.in_pytorch}
 
     def _parts_ms(self, whole: Choice) -> float:
         return self._ms([use for use in self._uses if use.block == whole.block and not use.optional])
 
     def _ms(self, uses: list[Use]) -> float:
-        engine = Engine(self.choices, self._site.plan)
+        engine = Engine(self.choices, self._context.plan)
         choices = [engine.choice(use.kind, use.part, use.shapes) for use in uses]
-        return sum(choice.timings.get(choice.way, 0.0) for choice in choices if choice)
+        return sum(choice.timings.get(choice.tactic, 0.0) for choice in choices if choice)

@@ -59,7 +59,7 @@ class Workers:
         return self._pool
 
 
-def hire(request: Request) -> tuple[Workers, Workers]:
+def make_workers(request: Request) -> tuple[Workers, Workers]:
     """Exporters and compilers: as many as the cores and the free memory allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     total = min(cores, psutil.virtual_memory().available // BYTES_PER_WORKER - 1)

@@ -29,7 +29,7 @@ class CallShape:
     tokens: int
     frames: int = optional(1)
     extras: str = optional("")
-    """As JSON, the outlines of further arguments that shape the blocks' inputs, such as reference images."""
+    """As JSON, the tree specs of further arguments that shape the blocks' inputs, such as reference images."""
 
     def __str__(self) -> str:
         size = f"{self.width}x{self.height}" + f" and {self.frames} frames" * (self.frames > 1)

@@ -17,13 +17,22 @@ def optional(default: T) -> T:
     return dataclasses.field(default=default, metadata={"optional": True})
 
 
+def stored_as(key: str, default: T) -> T:
+    """A field that has another name in the JSON."""
+    return dataclasses.field(default=default, metadata={"key": key})
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, default=_fields, sort_keys=True, indent=indent)
 
 
 def _fields(record: Any) -> dict[str, Any]:
     values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {field.name: value for field, value in values if not (field.metadata and value == field.default)}
+    return {_key(f): value for f, value in values if not ("optional" in f.metadata and value == f.default)}
+
+
+def _key(field: dataclasses.Field) -> str:
+    return field.metadata.get("key", field.name)
 
 
 def digest(*values: Any) -> str:
@@ -51,12 +60,14 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         entry = _reader(arguments[1])
         return lambda value: {key: entry(each) for key, each in _expect(dict, value).items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        readers = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        hints = typing.get_type_hints(kind)
+        readers = {_key(field): (field.name, _reader(hints[field.name])) for field in dataclasses.fields(kind)}
 
         def record(value: Any) -> Any:
             if isinstance(value, kind):
                 return value
-            return kind(**{key: readers[key](each) for key, each in _expect(dict, value).items() if key in readers})
+            given = _expect(dict, value)
+            return kind(**{name: read(given[key]) for key, (name, read) in readers.items() if key in given})
 
         return record
     return functools.partial(_expect, (int, float) if kind is float else kind)

@@ -22,50 +22,50 @@ def length(name: str) -> dict[str, Any]:
     return {"length": name}
 
 
-def outline(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
+def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
     """`of_tensor` is called for each tensor in turn."""
     if isinstance(value, Tensor):
         return {"tensor": of_tensor(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) is list:
-        return [outline(item, of_tensor) for item in value]
+        return [tree_spec(item, of_tensor) for item in value]
     if type(value) in (tuple, torch.Size):
-        return {"tuple": outline(list(value), of_tensor)}
+        return {"tuple": tree_spec(list(value), of_tensor)}
     if type(value) is dict and all(isinstance(name, str) for name in value):
-        return {"dict": {name: outline(value[name], of_tensor) for name in sorted(value)}}
+        return {"dict": {name: tree_spec(value[name], of_tensor) for name in sorted(value)}}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     raise NotCovered(f"a value of the class {type(value).__name__} cannot be handed to a plan")
 
 
-def filled(drawn: Any, make_tensor: Callable[[Any], Tensor], lengths: dict[str, int] | None = None) -> Any:
-    """Undoes `outline`, and meets the tensors in the same order."""
-    if isinstance(drawn, list):
-        return [filled(item, make_tensor, lengths) for item in drawn]
-    if not isinstance(drawn, dict):
-        return drawn
-    ((kind, content),) = drawn.items()
+def from_tree_spec(tree: Any, make_tensor: Callable[[Any], Tensor], lengths: dict[str, int] | None = None) -> Any:
+    """Undoes `tree_spec`, and meets the tensors in the same order."""
+    if isinstance(tree, list):
+        return [from_tree_spec(item, make_tensor, lengths) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
     if kind == "tensor":
         return make_tensor(content)
     if kind == "tuple":
-        return tuple(filled(content, make_tensor, lengths))
+        return tuple(from_tree_spec(content, make_tensor, lengths))
     if kind == "dict":
-        return {name: filled(content[name], make_tensor, lengths) for name in sorted(content)}
+        return {name: from_tree_spec(content[name], make_tensor, lengths) for name in sorted(content)}
     return (lengths or {})[content] if kind == "length" else getattr(torch, content)
 
 
-def taken_apart(value: Any) -> tuple[Any, list[Tensor]]:
-    """An outline that has each tensor's rank and dtype, and the tensors."""
+def flatten(value: Any) -> tuple[Any, list[Tensor]]:
+    """A tree spec that has each tensor's rank and dtype, and the tensors."""
     tensors: list[Tensor] = []
 
     def note(found: Tensor) -> list[Any]:
         tensors.append(found)
         return [found.ndim, str(found.dtype).removeprefix("torch.")]
 
-    return outline(value, note), tensors
+    return tree_spec(value, note), tensors
 
 
-def put_together(drawn: Any, tensors: Any) -> Any:
+def unflatten(tree: Any, tensors: Any) -> Any:
     rest = iter(tensors)
-    return filled(drawn, lambda described: next(rest))
+    return from_tree_spec(tree, lambda described: next(rest))

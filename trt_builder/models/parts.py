@@ -168,8 +168,8 @@ def own_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def stand_in(block: nn.Module, **changes: Any) -> nn.Module:
     """A shallow copy of `block` with some layers or settings changed. It shares all weights."""
-    twin = copy.copy(block)
-    twin._modules = dict(block._modules)
+    duplicate = copy.copy(block)
+    duplicate._modules = dict(block._modules)
     for name, value in changes.items():
-        setattr(twin, name, value)
-    return twin
+        setattr(duplicate, name, value)
+    return duplicate

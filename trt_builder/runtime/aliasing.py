@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from ..core.errors import NotCovered
-from ..core.tree_spec import put_together, taken_apart
+from ..core.tree_spec import flatten, unflatten
 from ..models.parts import Tensors
 
 
 @dataclass(frozen=True)
-class Manner:
+class OutputAliasing:
     """How the host's block hands over its results."""
 
-    outline: Any
+    tree_spec: Any
     written: dict[int, int]
     """For each input that it writes into, the result that it leaves there."""
     returned: dict[int, int]
     """For each result that is one of its inputs, that input."""
 
 
-def manner_of(result: Any, inputs: list[Tensor], before: list[Tensor]) -> Manner:
-    drawn, results = taken_apart(result)
+def aliasing_of(result: Any, inputs: list[Tensor], before: list[Tensor]) -> OutputAliasing:
+    tree, results = flatten(result)
     written = {}
     for at, (tensor, old) in enumerate(zip(inputs, before, strict=True)):
         if not torch.equal(tensor, old):
@@ -32,14 +32,15 @@ def manner_of(result: Any, inputs: list[Tensor], before: list[Tensor]) -> Manner
                 raise NotCovered("they leave something in their inputs that they do not return")
             written[at] = same[0]
     returned = {index: at for index, each in enumerate(results) for at, tensor in enumerate(inputs) if each is tensor}
-    return Manner(drawn, written | {at: index for index, at in returned.items()}, returned)
+    return OutputAliasing(tree, written | {at: index for index, at in returned.items()}, returned)
 
 
-def hand_over(manner: Manner, ours: Tensors, inputs: list[Tensor]) -> Any:
+def apply_aliasing(aliasing: OutputAliasing, ours: Tensors, inputs: list[Tensor]) -> Any:
     """A step cache that keeps a block's input sees in it what it would see without us. `ours` may be reused after."""
-    for at, index in manner.written.items():
+    for at, index in aliasing.written.items():
         inputs[at].copy_(ours[index])
     results = [
-        inputs[manner.returned[index]] if index in manner.returned else each.clone() for index, each in enumerate(ours)
+        inputs[aliasing.returned[index]] if index in aliasing.returned else each.clone()
+        for index, each in enumerate(ours)
     ]
-    return put_together(manner.outline, results)
+    return unflatten(aliasing.tree_spec, results)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .accelerator import Accelerator
 
-L = TypeVar("L", bound="Lodger")
+L = TypeVar("L", bound="ModuleAttachment")
 
 _ATTRIBUTE = "_trt_builder"
 
 
-class Lodger:
+class ModuleAttachment:
     accelerator: Accelerator
 
     def __init__(self, network: Any) -> None:
@@ -43,7 +43,7 @@ class Lodger:
 
 def _apply(network: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
     """Every move of the network comes through here. When it leaves the card, our memory goes with it."""
-    lodger = Lodger.of(network)
-    if lodger and (device := lodger.memory_on) and convert(torch.empty(0, device=device)).device != device:
-        lodger.release(plans_too=False)
+    attachment = ModuleAttachment.of(network)
+    if attachment and (device := attachment.memory_on) and convert(torch.empty(0, device=device)).device != device:
+        attachment.release(plans_too=False)
     return type(network)._apply(network, convert, *args, **kwargs)

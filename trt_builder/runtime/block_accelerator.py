@@ -58,7 +58,7 @@ class BlockAccelerator(Accelerator):
         blocks = list(self._family.find_blocks(self.network).values())
         self._blocks.keep_only(blocks)
         run = Blockwise(self._blocks, self._family, manifest, engine, dispatch, call)
-        streamed = self._blocks.feed.streamed
+        streamed = self._blocks.prefetcher.streamed
         output = run.run(blocks)
         reasons = [f"{count} blocks ran in PyTorch: {reason}." for reason, count in run.left_out.most_common(3)]
         if run.tally.runs or not reasons:  # A step cache may skip every block.
@@ -67,7 +67,7 @@ class BlockAccelerator(Accelerator):
                 self.report.note(note)
         else:
             self.report.pytorch[reasons[0]] += 1
-        self.report.streamed += self._blocks.feed.streamed - streamed
+        self.report.streamed += self._blocks.prefetcher.streamed - streamed
         self.report.block_replays += run.replays
         if run.out_of_memory:
             self._make_room()

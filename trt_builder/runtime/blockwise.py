@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..backends.plan import shapes_of
 from ..core.errors import NotCovered, is_out_of_memory, summary
 from ..core.lru import keep_recent
-from ..core.tree_spec import put_together, taken_apart
+from ..core.tree_spec import flatten, unflatten
 from ..cuda.graphs import give_back_memory, own_stream
 from ..models import accuracy
 from ..models.parts import Run, Tensors, own_forward
@@ -19,8 +19,8 @@ from ..models.transformer.blockwise import WHOLE, BlockwiseFamily
 from ..models.transformer.whole_block import name_for, options_in, without_options
 from ..store import Manifest
 from ..store.manifest import PYTORCH
-from ..weights.prefetcher import Feed
-from .aliasing import hand_over, manner_of
+from ..weights.prefetcher import WeightPrefetcher
+from .aliasing import aliasing_of, apply_aliasing
 from .bound_block import BoundBlock, BoundBlocks
 from .buffered import Graph
 from .call import Call, tensors_in
@@ -63,7 +63,7 @@ class Blockwise(Run):
             try:
                 return self._call.as_given()
             finally:
-                self._blocks.feed.finish(keep_slots=bool(self._blocks.buffers))
+                self._blocks.prefetcher.finish(keep_slots=bool(self._blocks.buffers))
 
     def enter(self, forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         outer = vars(block).pop("forward", None)
@@ -77,32 +77,32 @@ class Blockwise(Run):
         try:
             if obstacle := bound.obstacle or self._obstacle(bound, options):
                 raise NotCovered(obstacle)
-            drawn, inputs = taken_apart(without_options(args, kwargs))
+            tree, inputs = flatten(without_options(args, kwargs))
             if bound.kind not in self._engine.kinds:
                 raise NotCovered("their settings differ from those of the engine")
             if self._family.rule(block) is WHOLE:
-                choice = self._engine.choice(bound.kind, name_for(drawn), shapes_of(inputs))
+                choice = self._engine.choice(bound.kind, name_for(tree), shapes_of(inputs))
                 if choice is None or choice.plan is None:
                     raise NotCovered(self._why_no_plan(bound))
             named = frozenset((name, *entries(value)) for name, value in options.items())
-            key = self._manifest.written, self._call.weights, str(drawn), *(x.shape for x in inputs), named
-            if isinstance(manner := bound.checked.get(key), str):
-                raise NotCovered(manner)
-            ours, tally = self._on_plans(forward, block, bound, key, drawn, inputs)
-            before = [] if manner else [tensor.clone() for tensor in inputs]
-        except Exception as error:  # The host's own code runs on the twin, and may raise anything.
+            key = self._manifest.written, self._call.weights, str(tree), *(x.shape for x in inputs), named
+            if isinstance(aliasing := bound.checked.get(key), str):
+                raise NotCovered(aliasing)
+            ours, tally = self._on_plans(forward, block, bound, key, tree, inputs)
+            before = [] if aliasing else [tensor.clone() for tensor in inputs]
+        except Exception as error:  # The host's own code runs on the replica, and may raise anything.
             self._leave_out(bound, key, error)
         else:
-            if not manner:
+            if not aliasing:
                 result = own_forward(block, *args, **kwargs)
                 try:
-                    self._check(bound, ours, tensors_in(result), drawn, before)
-                    manner = keep_recent(bound.checked, key, manner_of(result, inputs, before), MAX_CHECKS)
+                    self._check(bound, ours, tensors_in(result), tree, before)
+                    aliasing = keep_recent(bound.checked, key, aliasing_of(result, inputs, before), MAX_CHECKS)
                 except Exception as error:
                     self._leave_out(bound, key, error)
                     return result  # It may have written into its inputs, so it cannot run again.
             self._count(bound, tally)
-            return hand_over(manner, ours, inputs)
+            return apply_aliasing(aliasing, ours, inputs)
         return own_forward(block, *args, **kwargs)
 
     def _obstacle(self, bound: BoundBlock, options: dict[Any, Any]) -> str | None:
@@ -113,7 +113,7 @@ class Blockwise(Run):
         code = self._blocks.code(bound.classes)
         if option := code.option_read(options, self._family.idle_options):
             return f"they read a patch or an option ({option})"
-        return code.stranger
+        return code.foreign
 
     def _on_plans(
         self,
@@ -121,18 +121,18 @@ class Blockwise(Run):
         block: nn.Module,
         bound: BoundBlock,
         form: Hashable,
-        drawn: Any,
+        tree: Any,
         inputs: list[Tensor],
     ) -> tuple[Tensors, Tally]:
-        dispatch, feed, kind = self._dispatch, self._blocks.feed, bound.kind
-        with bound.loaded(feed, inputs[0]) as twin:
+        dispatch, prefetcher, kind = self._dispatch, self._blocks.prefetcher, bound.kind
+        with bound.loaded(prefetcher, inputs[0]) as replica:
             if following := self._following.get(block):
-                feed.announce(following.stored())
+                prefetcher.announce(following.stored())
 
             def work(*given: Tensor) -> Tensors:
-                args, kwargs = put_together(drawn, given)
-                dispatch.kinds = {twin: kind}
-                return dispatch.alone(lambda run, twin: forward(run, twin, *args, **kwargs), twin)
+                args, kwargs = unflatten(tree, given)
+                dispatch.kinds = {replica: kind}
+                return dispatch.alone(lambda run, replica: forward(run, replica, *args, **kwargs), replica)
 
             key = form, bound.addresses
             if (graph := bound.graphs.get(key)) is None:
@@ -153,11 +153,11 @@ class Blockwise(Run):
                 log.debug("A block runs without a graph", exc_info=True)
         return None
 
-    def _check(self, bound: BoundBlock, ours: Tensors, theirs: list[Tensor], drawn: Any, inputs: list[Tensor]) -> None:
+    def _check(self, bound: BoundBlock, ours: Tensors, theirs: list[Tensor], tree: Any, inputs: list[Tensor]) -> None:
         def truth() -> list[Tensor]:
-            with bound.loaded(Feed(self._call.device), inputs[0]) as twin:
-                args, kwargs = put_together(drawn, [tensor.clone() for tensor in inputs])
-                return tensors_in(accuracy.in_float32(lambda a, k: own_forward(twin, *a, **k), args, kwargs))
+            with bound.loaded(WeightPrefetcher(self._call.device), inputs[0]) as replica:
+                args, kwargs = unflatten(tree, [tensor.clone() for tensor in inputs])
+                return tensors_in(accuracy.in_float32(lambda a, k: own_forward(replica, *a, **k), args, kwargs))
 
         accuracy.require_of_each(ours, theirs, truth, accuracy.block_limit_for(self._manifest.spec.precision))
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..core.errors import NotCovered
 from ..core.host import Host
 from ..models.family import Family
-from ..models.transformer.replica import Storage, is_fp8, stored_in, twin_of
-from ..weights.prefetcher import Feed, Weights, bindable
+from ..models.transformer.replica import Storage, is_fp8, replica_of, stored_in
+from ..weights.prefetcher import WeightPrefetcher, Weights, bindable
 from .buffered import Buffers, Graph
-from .guards.bytecode import Code
+from .guards.bytecode import BytecodeScanner
 from .guards.patches import find_patch
 from .guards.watch import Watch
 
@@ -38,12 +38,12 @@ class BoundBlock:
         self._plain = [each for each in holders if each not in self._patched]
         self.obstacle = find_patch(block, host.package)
         try:
-            self.twin = twin_of(block, Storage.of(block, dtype, host.fp8_inputs), dtype, fp8)
+            self.replica = replica_of(block, Storage.of(block, dtype, host.fp8_inputs), dtype, fp8)
         except NotCovered as error:
             self.obstacle = str(error)
             return
-        self.kind, layers = family.kind(self.twin), dict(self.twin.named_modules())
-        places = {name: (name.rpartition("."), empty) for name, empty in self.twin.named_parameters()}
+        self.kind, layers = family.kind(self.replica), dict(self.replica.named_modules())
+        places = {name: (name.rpartition("."), empty) for name, empty in self.replica.named_parameters()}
         self._slots = {name: (layers[path]._parameters, key, empty) for name, ((path, _, key), empty) in places.items()}
         if any(is_fp8(weight) for path, _ in self._patched for weight in layers[path].parameters(recurse=False)):
             self.obstacle = "the host patches their FP8 weights at each use, as it does a LoRA on offloaded layers"
@@ -53,16 +53,16 @@ class BoundBlock:
         return stored_in(self._plain)
 
     @contextmanager
-    def loaded(self, feed: Feed, like: Any) -> Iterator[nn.Module]:
-        """The twin, with the block's weights."""
+    def loaded(self, prefetcher: WeightPrefetcher, like: Any) -> Iterator[nn.Module]:
+        """The replica, with the block's weights."""
         weights = self.stored()
-        self.is_streamed = bool(feed.absent(weights))
+        self.is_streamed = bool(prefetcher.absent(weights))
         for path, layer in self._patched:
             assert self._host.fetch is not None
             fetched, settings = self._host.fetch(layer, like)
             weights |= {f"{path}.{name}": weight for name, weight in fetched.items() if weight is not None}
-            vars(self.twin.get_submodule(path)).update(settings)
-        weights = feed.take(weights)
+            vars(self.replica.get_submodule(path)).update(settings)
+        weights = prefetcher.take(weights)
         laid_out = {name: bindable(weight) for name, weight in weights.items()}
         steady = not self._patched and all(map(operator.is_, laid_out.values(), weights.values()))
         self.addresses = tuple(map(Tensor.data_ptr, weights.values())) if steady else None
@@ -72,7 +72,7 @@ class BoundBlock:
                 if weight.dtype != empty.dtype or weight.numel() != empty.numel():
                     raise NotCovered(f"{name} has another type or size than the plans read")
                 table[key] = weight if weight.shape == empty.shape else weight.view(empty.shape)
-            yield self.twin
+            yield self.replica
         finally:
             for table, key, empty in self._slots.values():
                 table[key] = empty
@@ -82,11 +82,11 @@ class BoundBlocks:
     """Those of one network."""
 
     def __init__(self, family: Family, host: Host, device: torch.device, dtype: str, fp8: bool) -> None:
-        self.feed, self.buffers = Feed(device), Buffers()
+        self.prefetcher, self.buffers = WeightPrefetcher(device), Buffers()
         self._bind = functools.partial(BoundBlock, family=family, host=host, dtype=dtype, fp8=fp8)
         self._package = host.package
         self._bound: dict[nn.Module, BoundBlock] = {}
-        self._code: dict[frozenset[type], Code] = {}
+        self._code: dict[frozenset[type], BytecodeScanner] = {}
 
     def as_it_is(self, block: nn.Module) -> BoundBlock:
         """Ask as the block is entered, because a wrapper may patch it for one call alone."""
@@ -103,9 +103,9 @@ class BoundBlocks:
             following = bound if bound and bound.is_streamed and not bound.obstacle else following
         return found
 
-    def code(self, classes: frozenset[type]) -> Code:
+    def code(self, classes: frozenset[type]) -> BytecodeScanner:
         if classes not in self._code or self._code[classes].changed():
-            self._code[classes] = Code(classes, self._package)
+            self._code[classes] = BytecodeScanner(classes, self._package)
         return self._code[classes]
 
     def keep_only(self, blocks: list[nn.Module]) -> None:
@@ -114,4 +114,4 @@ class BoundBlocks:
     def free_graphs(self) -> None:
         for bound in self._bound.values():
             bound.graphs.clear()
-        self.feed.finish()
+        self.prefetcher.finish()

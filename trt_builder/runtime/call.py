@@ -56,7 +56,7 @@ class Call:
     @property
     def key(self) -> Hashable:
         """Equal for calls that differ only in the values of their tensors."""
-        return _outline(self.inputs)
+        return _tree_spec(self.inputs)
 
     def halves_differ(self) -> Tensor:
         """True or false, on the device."""
@@ -81,9 +81,9 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tree] if isinstance(tree, Tensor) else []
 
 
-def _outline(tree: Any) -> Hashable:
+def _tree_spec(tree: Any) -> Hashable:
     if isinstance(tree, Tensor):
         return tree.shape, tree.dtype, tree.device
     if isinstance(tree, dict):
-        return tuple((name, _outline(item)) for name, item in tree.items())
-    return tuple(map(_outline, tree)) if isinstance(tree, list | tuple) else tree
+        return tuple((name, _tree_spec(item)) for name, item in tree.items())
+    return tuple(map(_tree_spec, tree)) if isinstance(tree, list | tuple) else tree

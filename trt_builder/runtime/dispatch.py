@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import fused
-from ..backends.attention import attention_ways
+from ..backends.attention import attention_tactics
 from ..backends.plan import Kernel, shapes_of
 from ..core.host import Host
 from ..cuda.torch_api import autocast_dtype, without_autocast
@@ -21,7 +21,7 @@ from ..store.manifest import ATTENTION, FP8, PYTORCH, Choice, Shapes
 from ..weights.layout import is_aligned
 from .engine import Engine
 from .interception import attached
-from .invariants import Kept, TimeProjection
+from .invariants import StepInvariantCache, TimeProjection
 
 
 @dataclass
@@ -34,8 +34,8 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.runs.update(other.runs)
-        for way, ms in other.ms.items():
-            self.ms[way] = self.ms.get(way, 0.0) + ms
+        for tactic, ms in other.ms.items():
+            self.ms[tactic] = self.ms.get(tactic, 0.0) + ms
 
 
 class Dispatch(Run):
@@ -55,11 +55,11 @@ class Dispatch(Run):
         self._fp8_copies = {} if fp8_copies is None else fp8_copies
         self._engine, self.family, self.kinds, self.host = engine, family, kinds, host
         self.can_be_captured = engine.can_be_captured
-        self._attention = attention_ways(host)
+        self._attention = attention_tactics(host)
         self._kernels: dict[tuple[str, Shapes], Kernel] = {}
         rules = {block: family.rule(block) for block in kinds}
         self._project_time = TimeProjection([rule.time_layer(b) for b, rule in rules.items() if rule.time_layer])
-        self._kept = Kept(None)
+        self._invariants = StepInvariantCache(None)
         self._time: tuple[Tensor, dict[Any, Tensor]] | None = None
         self._rehearsed: dict[Hashable, Shapes] | None = None
         self.tally = Tally()
@@ -73,18 +73,18 @@ class Dispatch(Run):
         finally:
             self._rehearsed = None
 
-    def run(self, forward: Callable[[], Any], kept: Kept, halves_equal: bool = False) -> Any:
+    def run(self, forward: Callable[[], Any], invariants: StepInvariantCache, halves_equal: bool = False) -> Any:
         """Call the host's `forward` with our blocks attached."""
-        self._kept, self.tally, self.halves_equal = kept, Tally(), halves_equal
+        self._invariants, self.tally, self.halves_equal = invariants, Tally(), halves_equal
         try:
             with attached(self, self.family, self.kinds):
                 return forward()
         finally:
-            self._kept, self._time = Kept(None), None
+            self._invariants, self._time = StepInvariantCache(None), None
 
     def alone(self, function: Callable[..., Tensors], block: nn.Module, *inputs: Tensor) -> Tensors:
         """Run one piece, and keep nothing for the next."""
-        self._kept, self.tally = Kept(None), Tally()
+        self._invariants, self.tally = StepInvariantCache(None), Tally()
         return function(self, block, *inputs)
 
     def piece(self, function: Callable[..., Tensors], block: nn.Module, *inputs: Tensor) -> Tensors:
@@ -95,7 +95,7 @@ class Dispatch(Run):
             slices = [part.slice(inputs, start, share) for start in range(0, len(inputs[0]), share)]
             return tuple(map(torch.cat, zip(*(self.part(part, block, *some) for some in slices), strict=True)))
         choice = self._use(block, part.name, inputs)
-        if self._rehearsed is None or (choice and choice.way == FP8):  # Each block needs its own FP8 copies.
+        if self._rehearsed is None or (choice and choice.tactic == FP8):  # Each block needs its own FP8 copies.
             return self._compute(choice, part, block, inputs)
         key = self.kinds[block], part.name, shapes_of(inputs)
         if key in self._rehearsed:
@@ -116,11 +116,13 @@ class Dispatch(Run):
         inputs = tuple(map(_bindable, inputs))
         if choice.plan is None:
             assert part.fused is not None
-            return part.fused(fused.toolkit(choice.way, self._fp8_copies, self._kept.from_weights), block, *inputs)
+            return part.fused(
+                fused.toolkit(choice.tactic, self._fp8_copies, self._invariants.from_weights), block, *inputs
+            )
         operands = part.operands(block, inputs)
         key = choice.plan.key, shapes_of(inputs)
         if key not in self._kernels:
-            self._kernels[key] = self._engine.plan(choice.way, choice.plan).kernel(shapes_of(operands))
+            self._kernels[key] = self._engine.plan(choice.tactic, choice.plan).kernel(shapes_of(operands))
         return tuple(self._kernels[key](operands))
 
     def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
@@ -134,17 +136,19 @@ class Dispatch(Run):
                 return q
             self._rehearsed[key] = ()
         # The host may have been started with another attention than the one that was tuned.
-        way = choice.way if choice and choice.way in self._attention else PYTORCH
-        return self._attention[way](q, k, v, heads)
+        tactic = choice.tactic if choice and choice.tactic in self._attention else PYTORCH
+        return self._attention[tactic](q, k, v, heads)
 
     def from_prompt(self, layer: nn.Module, prompt: Tensor) -> Tensor:
-        return self._kept.get(layer, lambda: layer(prompt)) if prompt is self._kept.prompt else layer(prompt)
+        return (
+            self._invariants.get(layer, lambda: layer(prompt)) if prompt is self._invariants.prompt else layer(prompt)
+        )
 
     def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
-        if self._kept.prompt is None:
+        if self._invariants.prompt is None:
             return super().from_time(layer, embedding)
         if self._time is None or self._time[0] is not embedding:
-            self._time = embedding, self._project_time(embedding, self._kept)
+            self._time = embedding, self._project_time(embedding, self._invariants)
         return self._time[1][layer]
 
     def _share_of_batch(self, part: Part, block: nn.Module, inputs: Sequence[Tensor]) -> int | None:
@@ -161,10 +165,10 @@ class Dispatch(Run):
     def _use(self, block: nn.Module, part: str, inputs: Sequence[Tensor]) -> Choice | None:
         kind = self.kinds[block]
         choice = self._engine.choice(kind, part, shapes_of(inputs))
-        way = choice.way if choice and _is_compiled(choice, inputs) else PYTORCH
-        ms = choice.timings.get(choice.way, 0.0) if choice else self._engine.typical_ms(kind, part)
-        self.tally.runs[way] += 1
-        self.tally.ms[way] = self.tally.ms.get(way, 0.0) + ms
+        tactic = choice.tactic if choice and _is_compiled(choice, inputs) else PYTORCH
+        ms = choice.timings.get(choice.tactic, 0.0) if choice else self._engine.typical_ms(kind, part)
+        self.tally.runs[tactic] += 1
+        self.tally.ms[tactic] = self.tally.ms.get(tactic, 0.0) + ms
         return choice
 
 
@@ -177,7 +181,7 @@ def outside_autocast(piece: Callable[..., Tensors], host: Host, inputs: Tensors)
 
 
 def _is_compiled(choice: Choice, inputs: Sequence[Tensor]) -> bool:
-    return choice.plan is not None or (choice.way in fused.WAYS and fused.fits(inputs))
+    return choice.plan is not None or (choice.tactic in fused.TACTICS and fused.fits(inputs))
 
 
 def _bindable(tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class Engine:
         self._choices: dict[tuple[str, str], list[Choice]] = {}
         self._found: dict[tuple[str, str, Shapes], Choice | None] = {}
         for choice in sorted(choices, key=lambda choice: not choice.exact):
-            usable = replace(choice, way=PYTORCH, plan=None) if _is_stale(choice) else choice
+            usable = replace(choice, tactic=PYTORCH, plan=None) if _is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.kinds = frozenset(kind for kind, _ in self._choices)
         self.can_be_captured = can_be_captured
@@ -32,7 +32,9 @@ class Engine:
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
         # ONNX Runtime allocates and waits on the card, which no CUDA graph can hold.
         can_be_captured = device.type != "cuda" or manifest.spec.environment.backend != backends.ONNXRUNTIME
-        return cls(manifest.choices, lambda way, record: load_plan(way, record, store.read, device), can_be_captured)
+        return cls(
+            manifest.choices, lambda tactic, record: load_plan(tactic, record, store.read, device), can_be_captured
+        )
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
         key = kind, part, shapes
@@ -42,17 +44,17 @@ class Engine:
 
     def typical_ms(self, kind: str, part: str) -> float:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
-        return next((choice.timings.get(choice.way, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
+        return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
-    def plan(self, way: str, record: PlanRecord) -> Plan:
+    def plan(self, tactic: str, record: PlanRecord) -> Plan:
         if record.key not in self._plans:
-            self._plans[record.key] = self._load(way, record)
+            self._plans[record.key] = self._load(tactic, record)
         return self._plans[record.key]
 
 
-def load_plan(way: str, record: PlanRecord, read: Callable[[StoredFile], bytes], device: torch.device) -> Plan:
+def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], bytes], device: torch.device) -> Plan:
     cache = read(record.cache) if record.cache else None
-    return backends.implementation(way).LoadedPlan(read(record.plan), cache, device)
+    return backends.implementation(tactic).LoadedPlan(read(record.plan), cache, device)
 
 
 def needs_tuning(engine: Manifest) -> bool:
@@ -61,6 +63,6 @@ def needs_tuning(engine: Manifest) -> bool:
 
 def _is_stale(choice: Choice) -> bool:
     """Whether it needs a Triton that is gone, or its plan was compiled by another release of PyTorch."""
-    if choice.way in fused.WAYS:
+    if choice.tactic in fused.TACTICS:
         return not fused.is_installed()
     return choice.plan is not None and choice.plan.version not in (None, torch.__version__)

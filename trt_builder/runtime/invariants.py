@@ -12,7 +12,7 @@ from ..weights.layout import ALIGNMENT
 _Values = dict[Hashable, tuple[Callable[[], Tensor], Tensor]]
 
 
-class Kept:
+class StepInvariantCache:
     """Tensors at fixed addresses, each with the function that fills it."""
 
     def __init__(self, prompt: Tensor | None) -> None:
@@ -57,10 +57,10 @@ class TimeProjection:
         self._layers = layers
         self._orders: dict[int, tuple[Tensor, list[int]]] = {}
 
-    def __call__(self, embedding: Tensor, kept: Kept) -> dict[Any, Tensor]:
+    def __call__(self, embedding: Tensor, invariants: StepInvariantCache) -> dict[Any, Tensor]:
         layers, batch = self._layers, len(embedding)
-        weight = kept.from_weights("time weight", lambda: torch.cat([layer.weight for layer in layers]))
-        bias = kept.from_weights("time bias", lambda: torch.cat([layer.bias for layer in layers]))
+        weight = invariants.from_weights("time weight", lambda: torch.cat([layer.weight for layer in layers]))
+        bias = invariants.from_weights("time bias", lambda: torch.cat([layer.bias for layer in layers]))
         if batch not in self._orders:
             self._orders[batch] = self._order(batch, embedding.device)
         order, lengths = self._orders[batch]

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map_only
 from ..cuda.graphs import Later, capture, fill, give_back_memory, own_stream
 from .call import Call, fresh, tensors_in
 from .dispatch import Dispatch
-from .invariants import Kept
+from .invariants import StepInvariantCache
 
 
 def run_directly(dispatch: Dispatch, call: Call) -> Any:
     with own_stream(call.device):
-        return dispatch.run(call.in_pytorch, Kept(None))
+        return dispatch.run(call.in_pytorch, StepInvariantCache(None))
 
 
 class Replay:
@@ -28,8 +28,8 @@ class Replay:
     def __init__(self, dispatch: Dispatch, call: Call, halves_equal: bool = False) -> None:
         inputs = tree_map_only(Tensor, torch.clone, call.inputs)
         self._inputs, self._prompt, self._halves_equal = tensors_in(inputs), inputs.get("prompt"), halves_equal
-        self._kept = kept = Kept(self._prompt)
-        self._forward = forward = functools.partial(_forward, dispatch, call.forward, inputs, kept, halves_equal)
+        self._invariants = invariants = StepInvariantCache(self._prompt)
+        self._forward = forward = functools.partial(_forward, dispatch, call.forward, inputs, invariants, halves_equal)
         with own_stream(call.device), dispatch.rehearsing():
             warm = forward()
         self._output = output = tree_map_only(Tensor, torch.empty_like, warm)
@@ -37,16 +37,18 @@ class Replay:
         give_back_memory(call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
         self._refresh_weights, self._refresh = (
             capture(refresh, call.device) if count else refresh
-            for refresh, count in zip((kept.refresh_weights, kept.refresh), kept.counts, strict=True)
+            for refresh, count in zip((invariants.refresh_weights, invariants.refresh), invariants.counts, strict=True)
         )
         self._step = capture(lambda: fill(tensors_in(output), tensors_in(forward())), call.device)
         self._steady: Hashable = None
-        self._kept_for: Hashable = None
+        self._invariants_for: Hashable = None
         self._mistrusted: Hashable = None
 
     def __call__(self, call: Call) -> Any:
         """The result lies in a buffer that the next call overwrites. None if the halves were wrongly held equal."""
-        probably_same = call.prompt is not None and call.prompt == self._kept_for and call.prompt != self._mistrusted
+        probably_same = (
+            call.prompt is not None and call.prompt == self._invariants_for and call.prompt != self._mistrusted
+        )
         doubts = [(call.inputs["prompt"] != self._prompt).any()] if probably_same else []
         doubts += [call.halves_differ()] if self._halves_equal else []
         wrong = Later(functools.reduce(torch.logical_or, doubts)) if doubts else None
@@ -55,7 +57,7 @@ class Replay:
             self._refresh_weights()
         if not probably_same:
             self._refresh()
-        self._steady, self._kept_for = call.steady, call.prompt
+        self._steady, self._invariants_for = call.steady, call.prompt
         # The step is queued before the comparisons are read, so that the card never waits for Python.
         self._step()
         if wrong is not None and wrong.value():
@@ -68,6 +70,10 @@ class Replay:
 
 
 def _forward(
-    dispatch: Dispatch, forward: Callable[[Any], Any], inputs: dict[str, Any], kept: Kept, halves_equal: bool
+    dispatch: Dispatch,
+    forward: Callable[[Any], Any],
+    inputs: dict[str, Any],
+    invariants: StepInvariantCache,
+    halves_equal: bool,
 ) -> Any:
-    return dispatch.run(lambda: forward(fresh(inputs)), kept, halves_equal)
+    return dispatch.run(lambda: forward(fresh(inputs)), invariants, halves_equal)

@@ -44,8 +44,8 @@ class Report:
         self.engines[engine.name] += 1
         self.replays += replayed
         self.plan_runs += tally.runs.total() - tally.runs[PYTORCH]
-        for way, ms in tally.ms.items():
-            self.ms[way] = self.ms.get(way, 0.0) + ms
+        for tactic, ms in tally.ms.items():
+            self.ms[tactic] = self.ms.get(tactic, 0.0) + ms
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
         if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):

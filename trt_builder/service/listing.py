@@ -39,7 +39,7 @@ def _choices(engine: Manifest | None) -> list[dict[str, Any]]:
             "part": c.title,
             "exact": c.exact,
             "count": c.count,
-            "way": c.way,
+            "way": c.tactic,
             "ms": c.timings,
             "rejected": c.rejected,
         }
@@ -61,10 +61,12 @@ def as_text(found: dict[str, Any], with_choices: bool) -> str:
         if row["precision"] == FP8:
             lines.append(f"  FP8, which takes {row['fp8_bytes'] / 2**20:,.0f} MiB more VRAM")
         for choice in row["choices"] if with_choices else ():
-            times = ", ".join(f"{way} {ms:.3f}" for way, ms in sorted(choice["ms"].items(), key=lambda item: item[1]))
+            times = ", ".join(
+                f"{tactic} {ms:.3f}" for tactic, ms in sorted(choice["ms"].items(), key=lambda item: item[1])
+            )
             what = f"{choice['count']} x {choice['part']} of {choice['block']}{'' if choice['exact'] else ', ranged'}"
             lines.append(f"    {what}: {choice['way']}" + (f" ({times} ms)" if times else ""))
-            lines += [f"      not {way}: {cause}" for way, cause in choice["rejected"].items()]
+            lines += [f"      not {tactic}: {cause}" for tactic, cause in choice["rejected"].items()]
     for name, problem in found["unreadable"].items():
         lines += ["", name, f"  Cannot be read. {problem}"]
     if not found["engines"] and not found["unreadable"]:

@@ -57,8 +57,8 @@ def run_child(
 ) -> None:
     store, limit = Store(Path(request.home)), patience()
     try:
-        with store.workshop() as workshop:
-            order, output = workshop.folder / "order.json", workshop.folder / "output.log"
+        with store.staging() as staging:
+            order, output = staging.folder / "order.json", staging.folder / "output.log"
             order.write_text(to_json({"task": task, "request": request}), encoding="utf-8")
 
             def written() -> str:

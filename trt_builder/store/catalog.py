@@ -130,7 +130,7 @@ class Catalog:
     def read(self, file: StoredFile) -> bytes:
         """The file's bytes, checked against the manifest: a plan is native code."""
         try:
-            data = files.patiently((self.home / "plans" / file.name).read_bytes)
+            data = files.with_retries((self.home / "plans" / file.name).read_bytes)
         except OSError as error:
             fault = f"cannot be read ({error.strerror})"
         else:
@@ -174,7 +174,7 @@ class Catalog:
         stamp, known = files.stamp(path), self._memory.manifests.get(name)
         if known and known[0] == stamp:
             return known[1]
-        manifest = Manifest.parse(files.patiently(path.read_bytes))
+        manifest = Manifest.parse(files.with_retries(path.read_bytes))
         if manifest.name != name:
             raise EngineError(f"Its folder was renamed or its manifest edited. Name the folder {manifest.name}.")
         self._memory.manifests[name] = stamp, manifest

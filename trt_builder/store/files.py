@@ -18,7 +18,7 @@ PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ()
 _SEAL = b"\x32\x40"
 
 
-def patiently(action: Callable[[], T]) -> T:
+def with_retries(action: Callable[[], T]) -> T:
     for pause in PAUSES:
         try:
             return action()
@@ -29,18 +29,18 @@ def patiently(action: Callable[[], T]) -> T:
 
 def move(source: Path, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
-    patiently(lambda: os.replace(source, target))
+    with_retries(lambda: os.replace(source, target))
 
 
 def delete(path: Path) -> None:
-    patiently(lambda: path.unlink(missing_ok=True))
+    with_retries(lambda: path.unlink(missing_ok=True))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     try:
         partial.write_bytes(data)
-        patiently(lambda: os.replace(partial, path))
+        with_retries(lambda: os.replace(partial, path))
     finally:
         partial.unlink(missing_ok=True)
 

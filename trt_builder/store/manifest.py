@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ..core.errors import DamagedManifest, NewerFormat
 from ..core.host import Architecture
 from ..core.profiles import CallShape, Profile
-from ..core.records import digest, from_plain, optional, to_json
+from ..core.records import digest, from_plain, optional, stored_as, to_json
 
 FORMAT = 1
 
@@ -20,7 +20,7 @@ DEFAULT_PRECISION, FP8 = "default", "fp8"
 PRECISIONS = (DEFAULT_PRECISION, FP8)
 
 TUNER = 1
-"""Raise this when the tuner has new ways to try. Engines that an earlier one tuned are tuned again."""
+"""Raise this when the tuner has new tactics to try. Engines that an earlier one tuned are tuned again."""
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -128,13 +128,13 @@ class Choice:
     high: Shapes
     count: int
     """How often one network call runs it."""
-    way: str = PYTORCH
+    tactic: str = stored_as("way", PYTORCH)
     plan: PlanRecord | None = None
     error: float = 0.0
     timings: dict[str, float] = field(default_factory=dict)
-    """Milliseconds at the usual shapes, for each way that passed the accuracy check."""
+    """Milliseconds at the usual shapes, for each tactic that passed the accuracy check."""
     rejected: dict[str, str] = field(default_factory=dict)
-    """Why other ways were not timed."""
+    """Why other tactics were not timed."""
 
     @property
     def exact(self) -> bool:
@@ -142,7 +142,7 @@ class Choice:
 
     @property
     def title(self) -> str:
-        """The part's name, without the outline of arguments that may follow it."""
+        """The part's name, without the tree spec of arguments that may follow it."""
         return self.part.partition(" ")[0]
 
     def __str__(self) -> str:

@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 
 from ..core.errors import EngineError
 from ..core.records import from_plain, to_json
-from .files import patiently, write_atomically
+from .files import with_retries, write_atomically
 from .manifest import PlanRecord, StoredFile
 
 
-class Workshop:
+class StagingDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -27,7 +27,7 @@ class Workshop:
         return file
 
     def read(self, file: StoredFile) -> bytes:
-        return patiently((self.folder / file.name).read_bytes)
+        return with_retries((self.folder / file.name).read_bytes)
 
     def take(self, record: PlanRecord, read: Callable[[StoredFile], bytes]) -> PlanRecord:
         if [self.add(read(file), file.suffix) for file in record.files] != record.files:
@@ -44,26 +44,26 @@ class Workshop:
         return None
 
 
-def workshops(parent: Path) -> list[Workshop]:
+def staging_dirs(parent: Path) -> list[StagingDir]:
     """Live or abandoned. Anything with another sort of name is the user's."""
     names = {path.name.removesuffix(".lock") for path in parent.glob("*")}
-    return [Workshop(parent / name) for name in sorted(names) if re.fullmatch("[0-9a-f]{32}", name)]
+    return [StagingDir(parent / name) for name in sorted(names) if re.fullmatch("[0-9a-f]{32}", name)]
 
 
 def sweep(parent: Path) -> None:
-    """Remove the workshops of processes that died. Nobody may be opening one meanwhile."""
-    for workshop in workshops(parent):
-        with suppress(Timeout, PermissionError), _claim(workshop.folder):
+    """Remove the staging folders of processes that died. Nobody may be opening one meanwhile."""
+    for staging in staging_dirs(parent):
+        with suppress(Timeout, PermissionError), _claim(staging.folder):
             pass
 
 
 @contextmanager
-def open_workshop(parent: Path) -> Iterator[Workshop]:
+def open_staging(parent: Path) -> Iterator[StagingDir]:
     parent.mkdir(parents=True, exist_ok=True)
     folder = parent / uuid.uuid4().hex
     with _claim(folder):
         folder.mkdir()
-        yield Workshop(folder)
+        yield StagingDir(folder)
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def _claim(folder: Path) -> Iterator[None]:
                 yield
             finally:
                 with suppress(OSError):
-                    patiently(lambda: shutil.rmtree(folder))
+                    with_retries(lambda: shutil.rmtree(folder))
     finally:
         with suppress(OSError):
             lock.unlink()

@@ -16,7 +16,7 @@ from ..core.records import to_json
 from . import automatic, files
 from .catalog import MANIFEST, SPEC, Catalog
 from .manifest import Manifest, PlanRecord
-from .staging import Workshop, open_workshop, sweep, workshops
+from .staging import StagingDir, open_staging, staging_dirs, sweep
 
 LOCK_SECONDS = 120
 _UNFINISHED = "unfinished"
@@ -36,12 +36,12 @@ class Store(Catalog):
         return FileLock(self.home / "locks" / f"{name}.lock")
 
     @contextmanager
-    def workshop(self) -> Iterator[Workshop]:
+    def staging(self) -> Iterator[StagingDir]:
         with ExitStack() as stack:
             with self._alone():
                 self._tidy()
-                workshop = stack.enter_context(open_workshop(self.home / "work"))
-            yield workshop
+                staging = stack.enter_context(open_staging(self.home / "work"))
+            yield staging
 
     def tidy(self) -> None:
         """Clear away what processes that died have left. A store that cannot be written stays as it is."""
@@ -54,27 +54,27 @@ class Store(Catalog):
         """For a host's start, which must not wait for a lock or a slow disk."""
         threading.Thread(target=self.tidy, name="trt-builder-tidy", daemon=True).start()
 
-    def lend_plan(self, key: str, borrower: Workshop) -> PlanRecord | None:
+    def lend_plan(self, key: str, borrower: StagingDir) -> PlanRecord | None:
         """From an engine or another build. It is copied, because those may go before the borrower is stored."""
         with self._alone():
             if record := self.intact_plan(key):
                 with suppress(EngineError):
                     return borrower.take(record, self.read)
-            for lender in workshops(self.home / "work"):
+            for lender in staging_dirs(self.home / "work"):
                 if record := lender.offered(key):
                     with suppress(FileNotFoundError, EngineError):
                         return borrower.take(record, lender.read)
         return None
 
     def publish(
-        self, manifest: Manifest, workshop: Workshop, is_automatic: bool = False, only_replace: bool = False
+        self, manifest: Manifest, staging: StagingDir, is_automatic: bool = False, only_replace: bool = False
     ) -> None:
-        """Move an engine in from its workshop. It appears whole, or replaces its older self, in one step."""
-        staged, target = workshop.folder / manifest.name, self.home / "engines" / manifest.name
+        """Move an engine in from its staging folder. It appears whole, or replaces its older self, in one step."""
+        staged, target = staging.folder / manifest.name, self.home / "engines" / manifest.name
         staged.mkdir()
         files.write_durably(staged / MANIFEST, manifest.as_json().encode())
         files.write_durably(staged / SPEC, to_json(manifest.spec, indent=1).encode())
-        graphs = list(workshop.folder.glob("*.onnx"))
+        graphs = list(staging.folder.glob("*.onnx"))
         for graph in graphs:
             files.write_atomically(graph, files.sealed(graph.read_bytes()))
         if is_automatic:
@@ -84,7 +84,7 @@ class Store(Catalog):
                 return
             for file in manifest.files:
                 if not self._is_intact(file):
-                    files.move(workshop.folder / file.name, self.home / "plans" / file.name)
+                    files.move(staging.folder / file.name, self.home / "plans" / file.name)
             for graph in graphs:
                 files.move(graph, self.graph(graph.stem))
             if target.exists():

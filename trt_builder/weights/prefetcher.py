@@ -14,7 +14,7 @@ Weights = dict[str, Tensor]
 _stream = functools.cache(torch.cuda.Stream)
 
 
-class Feed:
+class WeightPrefetcher:
     """Blocks take turns in two slots, so each finds its weights at the same addresses in every call."""
 
     def __init__(self, device: torch.device) -> None:

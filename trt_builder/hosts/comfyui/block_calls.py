@@ -11,7 +11,7 @@ from ...core.errors import BadProfile, NotCovered, UnsupportedModel
 from ...core.host import Architecture
 from ...core.profiles import USUAL_TOKENS, CallShape, Profile
 from ...core.records import to_json
-from ...core.tree_spec import filled, length, outline, tensor
+from ...core.tree_spec import from_tree_spec, length, tensor, tree_spec
 from ..config import dtype_name
 from .describe_blocks import arguments_of, family_of
 
@@ -56,8 +56,8 @@ def shape_of(architecture: Architecture, given: dict[str, Any]) -> CallShape:
         frames = given.get(family.frames_in_batch) or 1
         batch = max(1, batch // frames)
     names = family.shaping if family.example else given.keys() - _NOT_FOR_THE_BLOCKS
-    drawn = {name: _drawn(name, given[name], lengths, latent) for name in names if given.get(name) is not None}
-    extras = {name: each for name, each in drawn.items() if each != _PLAIN_TIMESTEP.get(name)}
+    tree = {name: _with_named_axes(name, given[name], lengths, latent) for name in names if given.get(name) is not None}
+    extras = {name: each for name, each in tree.items() if each != _PLAIN_TIMESTEP.get(name)}
     return CallShape(batch, lengths["width"] * side, lengths["height"] * side, lengths["tokens"], frames, _text(extras))
 
 
@@ -73,12 +73,12 @@ def meta_arguments(architecture: Architecture, shape: CallShape) -> dict[str, An
         return torch.empty(size, dtype=getattr(torch, dtype), device="meta")
 
     example = family.example(arguments_of(architecture)) if family.example else {}
-    drawn = _PLAIN_TIMESTEP | example | json.loads(shape.extras or "{}")
-    return {name: filled(each, empty, lengths) for name, each in drawn.items()}
+    tree = _PLAIN_TIMESTEP | example | json.loads(shape.extras or "{}")
+    return {name: from_tree_spec(each, empty, lengths) for name, each in tree.items()}
 
 
-def _drawn(name: str, value: Any, lengths: dict[str, int], latent: Tensor) -> Any:
-    """An outline in which the axes that follow the latent or the prompt have names."""
+def _with_named_axes(name: str, value: Any, lengths: dict[str, int], latent: Tensor) -> Any:
+    """A tree spec in which the axes that follow the latent or the prompt have names."""
     if type(value) is int and "token" in name and value == lengths["tokens"]:
         return length("tokens")
 
@@ -92,7 +92,7 @@ def _drawn(name: str, value: Any, lengths: dict[str, int], latent: Tensor) -> An
         follows = found.dtype == latent.dtype and name != "timestep"
         return [size, None if follows else dtype_name(found.dtype)]
 
-    return outline(value, axes)
+    return tree_spec(value, axes)
 
 
 def _text(extras: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ from ...runtime.choice import Chooser
 from ...runtime.guards.patches import patch_on
 from ...runtime.report import Report
 from . import obstacles
-from .block_seam import run_by_block
+from .block_interceptor import run_by_block
 from .describe_blocks import family_of
 from .memory import release_on_detach
 from .twins import classic_clone

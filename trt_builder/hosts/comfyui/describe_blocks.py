@@ -6,7 +6,7 @@ from typing import Any
 from ...core.errors import NotCovered, UnsupportedModel
 from ...core.host import Architecture
 from ...core.records import to_json
-from ...core.tree_spec import filled, outline
+from ...core.tree_spec import from_tree_spec, tree_spec
 from ...models import FAMILIES
 from ...models.transformer import unknown
 from ...models.transformer.blockwise import BlockwiseFamily
@@ -32,14 +32,14 @@ def describe(patcher: Any) -> Architecture:
     family = next((each for each in known if each.suits(arguments)), unknown.FAMILY)
     dtype = dtype_name(patcher.get_model_object("manual_cast_dtype") or model.get_dtype())
     try:
-        storage, drawn = _storage(patcher, family, dtype), outline(arguments, _no_tensor)
+        storage, tree = _storage(patcher, family, dtype), tree_spec(arguments, _no_tensor)
     except NotCovered as error:
         raise UnsupportedModel(f"In this {name} model, {error}. Load a checkpoint in 16 bits or in FP8.") from error
     if not storage:
         raise UnsupportedModel(f"This {name} model has no repeated blocks. Connect it to the sampler directly.")
     latent, (side, span) = model.latent_format, family.scale(arguments)
     scale = [getattr(latent, "spacial_downscale_ratio", side), getattr(latent, "temporal_downscale_ratio", span)]
-    config = {"network": path, "arguments": drawn, "scale": scale, "storage": storage}
+    config = {"network": path, "arguments": tree, "scale": scale, "storage": storage}
     label = (family.label or name) + " FP8" * _has_fp8(config)
     return Architecture("comfyui", family.name, label, dtype, json.loads(to_json(config)))
 
@@ -60,7 +60,7 @@ def streaming_bytes(network: Any, family: BlockwiseFamily) -> int:
 
 def arguments_of(architecture: Architecture) -> dict[str, Any]:
     """Of the network's class."""
-    return filled(architecture.config["arguments"], _no_tensor)
+    return from_tree_spec(architecture.config["arguments"], _no_tensor)
 
 
 def _storage(patcher: Any, family: BlockwiseFamily, dtype: str) -> list[dict[str, Any]]:

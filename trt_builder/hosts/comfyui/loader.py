@@ -10,7 +10,7 @@ from ...runtime.block_accelerator import accelerator_for
 from ...runtime.call import Call, fresh
 from ...runtime.choice import Chooser, Preferences
 from . import obstacles, running
-from .block_seam import caught
+from .block_interceptor import caught
 from .building import check_fp8
 from .control import ControlNets
 from .describe import describe
@@ -30,22 +30,24 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
     check_fp8(chooser.architecture, preferences.precision)
     chooser.check_named_engine()
     clone, obstacle = resident_clone(patcher)
-    seam = Seam(accelerator_for(clone.model.diffusion_model, chooser), obstacle, node_id)
+    interceptor = ForwardInterceptor(accelerator_for(clone.model.diffusion_model, chooser), obstacle, node_id)
     by_block = family_of(chooser.architecture) is not None
     wrappers = {
-        WrappersMP.OUTER_SAMPLE: seam.sample,
-        WrappersMP.PREPARE_SAMPLING: functools.partial(load_with_room, seam.accelerator),
-        WrappersMP.APPLY_MODEL if by_block else WrappersMP.DIFFUSION_MODEL: seam.apply if by_block else seam.call,
+        WrappersMP.OUTER_SAMPLE: interceptor.sample,
+        WrappersMP.PREPARE_SAMPLING: functools.partial(load_with_room, interceptor.accelerator),
+        WrappersMP.APPLY_MODEL if by_block else WrappersMP.DIFFUSION_MODEL: interceptor.apply
+        if by_block
+        else interceptor.call,
     }
     for kind, wrapper in wrappers.items():
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, wrapper)
-    release_on_detach(clone, seam.accelerator)
-    clone.set_attachments(KEY, seam.accelerator)
+    release_on_detach(clone, interceptor.accelerator)
+    clone.set_attachments(KEY, interceptor.accelerator)
     return clone
 
 
-class Seam:
+class ForwardInterceptor:
     """Shared by the loader's MODEL and all that later nodes clone from it."""
 
     def __init__(self, accelerator: Accelerator, obstacle: str | None, node_id: str | None) -> None:
@@ -55,7 +57,7 @@ class Seam:
         self._steady_image: object = None
         self._alone: object = None
 
-    def __deepcopy__(self, memo: Any) -> "Seam":
+    def __deepcopy__(self, memo: Any) -> "ForwardInterceptor":
         """A node may copy a whole model. The copy has another network, and so runs in PyTorch."""
         return self
 

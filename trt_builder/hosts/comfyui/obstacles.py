@@ -93,6 +93,6 @@ def controls_in(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
 
 def _replaced(module: Any, *names: str) -> str | None:
     for name in names:
-        if stranger := foreign_origin(getattr(module, name), "comfy"):
-            return f"{stranger} has replaced ComfyUI's {name}"
+        if foreign := foreign_origin(getattr(module, name), "comfy"):
+            return f"{foreign} has replaced ComfyUI's {name}"
     return None

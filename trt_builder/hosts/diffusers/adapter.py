@@ -14,7 +14,7 @@ from ...store.manifest import DEFAULT_PRECISION
 from . import pipelines
 from .denoisers import Denoiser
 from .describe import decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
-from .interceptor import HOST, Seam, compute_device, require_own_forward, turn_on
+from .interceptor import HOST, ForwardInterceptor, compute_device, require_own_forward, turn_on
 from .text_encoders import TextEncoder
 from .vae import Half
 
@@ -67,21 +67,21 @@ def accelerate(
 
 def restore(pipeline_or_unet: Any) -> None:
     with turn_on(compute_device(find_unet(pipeline_or_unet))):
-        for lodger in (*pipelines.seams_of(pipeline_or_unet), *pipelines.text_encoders_of(pipeline_or_unet)):
-            lodger.leave()
+        for attachment in (*pipelines.interceptors_of(pipeline_or_unet), *pipelines.text_encoders_of(pipeline_or_unet)):
+            attachment.leave()
         pipelines.stop_watching(pipeline_or_unet)
 
 
 def report(pipeline_or_unet: Any) -> Report:
-    seam = Seam.of(find_unet(pipeline_or_unet))
-    if seam is None:
+    interceptor = ForwardInterceptor.of(find_unet(pipeline_or_unet))
+    if interceptor is None:
         raise TRTBuilderError("This UNet is not accelerated. Call trt_builder.accelerate() on it first.")
 
     def that_ran(networks: list[Any]) -> list[Report]:
-        reports = (each.accelerator.report for each in pipelines.seams_in(networks))
+        reports = (each.accelerator.report for each in pipelines.interceptors_in(networks))
         return [each for each in reports if each.engines or each.pytorch]
 
-    ours = seam.accelerator.report
+    ours = interceptor.accelerator.report
     ours.controlnets = that_ran(pipelines.controlnets_of(pipeline_or_unet))
     ours.vae = that_ran(pipelines.halves_of(pipeline_or_unet))
     ours.text_encoder_replays = sum(encoder.replays for encoder in pipelines.text_encoders_of(pipeline_or_unet))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...cuda.torch_api import tree_leaves
 from ...runtime.call import Call
-from .interceptor import Seam
+from .interceptor import ForwardInterceptor
 from .lora import LoraLayers
 
 _RENAMED = {"sample": "latent", "encoder_hidden_states": "prompt"}
@@ -30,7 +30,7 @@ _TENSOR_INPUTS = _PLAIN_INPUTS | {
 _signature = functools.cache(inspect.signature)
 
 
-class Denoiser(Seam):
+class Denoiser(ForwardInterceptor):
     def __init__(self, network: Any, *args: Any) -> None:
         super().__init__(network, *args)
         self._loras, self._size = LoraLayers(network), torch.Size()

@@ -14,7 +14,7 @@ import torch
 from ...core.errors import TRTBuilderError
 from ...core.host import Architecture, Host
 from ...runtime.accelerator import Accelerator
-from ...runtime.attachment import Lodger
+from ...runtime.attachment import ModuleAttachment
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.guards.fingerprint import Fingerprint, weights_of
 from ...store import Store
@@ -61,11 +61,11 @@ def require_own_forward(network: Any) -> None:
         )
 
 
-class Seam(Lodger):
+class ForwardInterceptor(ModuleAttachment):
     """Subclasses turn the arguments of one kind of network into calls."""
 
     def __init__(self, network: Any, architecture: Architecture, store: Store, preferences: Preferences) -> None:
-        if earlier := Seam.of(network):
+        if earlier := ForwardInterceptor.of(network):
             earlier.leave()
         self._architecture, self._store, self._preferences = architecture, store, preferences
         self._accelerators: dict[tuple[torch.device, str], Accelerator] = {}
@@ -125,9 +125,9 @@ def _slot(network: Any) -> str:
 
 
 def _forward(network: Any, *args: Any, **kwargs: Any) -> Any:
-    if (seam := Seam.of(network)) is None:
+    if (interceptor := ForwardInterceptor.of(network)) is None:
         return type(network).forward(network, *args, **kwargs)
     device = next((each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
-    with turn_on(device or seam.accelerator.chooser.device):
-        seam.follow(device or seam.accelerator.chooser.device)
-        return seam.forward(*args, **kwargs)
+    with turn_on(device or interceptor.accelerator.chooser.device):
+        interceptor.follow(device or interceptor.accelerator.chooser.device)
+        return interceptor.forward(*args, **kwargs)

@@ -11,7 +11,7 @@ from ...core.errors import NotFinite
 from ...cuda.torch_api import tree_leaves
 from ...runtime.guards.patches import foreign_origin
 from .denoisers import Denoiser
-from .interceptor import Seam, compute_device, turn_on
+from .interceptor import ForwardInterceptor, compute_device, turn_on
 from .text_encoders import TextEncoder
 from .vae import HALVES
 
@@ -36,13 +36,13 @@ def text_encoders_of(pipeline: Any) -> list[TextEncoder]:
     return list(filter(None, map(TextEncoder.of, clips_of(pipeline))))
 
 
-def seams_in(networks: list[Any]) -> list[Seam]:
-    return list(dict.fromkeys(filter(None, map(Seam.of, networks))))
+def interceptors_in(networks: list[Any]) -> list[ForwardInterceptor]:
+    return list(dict.fromkeys(filter(None, map(ForwardInterceptor.of, networks))))
 
 
-def seams_of(pipeline_or_unet: Any) -> list[Seam]:
+def interceptors_of(pipeline_or_unet: Any) -> list[ForwardInterceptor]:
     unet = getattr(pipeline_or_unet, "unet", pipeline_or_unet)
-    return seams_in([unet, *controlnets_of(pipeline_or_unet), *halves_of(pipeline_or_unet)])
+    return interceptors_in([unet, *controlnets_of(pipeline_or_unet), *halves_of(pipeline_or_unet)])
 
 
 def watch(pipeline: Any) -> None:
@@ -61,34 +61,34 @@ def _watched(plain: type) -> type:
     @functools.wraps(plain.__call__)
     def call(pipeline: Any, *args: Any, **kwargs: Any) -> Any:
         work, arguments = functools.partial(plain.__call__, pipeline, *args, **kwargs), tree_leaves((args, kwargs))
-        if not (seams := seams_of(pipeline)):
+        if not (interceptors := interceptors_of(pipeline)):
             return work()
         device = compute_device(pipeline.unet)
         with turn_on(device), ExitStack() as stack:
             for encoder in text_encoders_of(pipeline):
                 stack.enter_context(encoder.image())
             if foreign_origin(plain, "diffusers") or any(map(callable, arguments)):
-                return _image(seams, device, work, alone=None)
+                return _image(interceptors, device, work, alone=None)
             rewind = _saved_randomness(arguments, device)
             try:
-                return _image(seams, device, work, alone=object())
+                return _image(interceptors, device, work, alone=object())
             except NotFinite:  # The engine is set aside by now, and no callback has seen the first try.
                 rewind()
-                return _image(seams, device, work, alone=None)
+                return _image(interceptors, device, work, alone=None)
 
     return type(plain.__name__, (plain,), {"__call__": call, "__module__": plain.__module__, _PLAIN_CLASS: plain})
 
 
-def _image(seams: list[Seam], device: torch.device, work: Callable[[], Any], alone: object) -> Any:
+def _image(interceptors: list[ForwardInterceptor], device: torch.device, work: Callable[[], Any], alone: object) -> Any:
     with ExitStack() as stack:
-        for seam in seams:
-            stack.callback(vars(seam).update, in_pipeline=seam.in_pipeline, alone=seam.alone)
-            seam.in_pipeline, seam.alone = True, alone
-            if isinstance(seam, Denoiser):
-                seam.follow(device)
-            seam.next_image()
-            if alone and isinstance(seam, Denoiser):
-                stack.enter_context(seam.accelerator.image())
+        for interceptor in interceptors:
+            stack.callback(vars(interceptor).update, in_pipeline=interceptor.in_pipeline, alone=interceptor.alone)
+            interceptor.in_pipeline, interceptor.alone = True, alone
+            if isinstance(interceptor, Denoiser):
+                interceptor.follow(device)
+            interceptor.next_image()
+            if alone and isinstance(interceptor, Denoiser):
+                stack.enter_context(interceptor.accelerator.image())
         return work()
 
 

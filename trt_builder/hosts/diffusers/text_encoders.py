@@ -14,10 +14,10 @@ from torch import nn
 
 from ...core.errors import NotCovered
 from ...core.lru import keep_recent
-from ...core.tree_spec import put_together, taken_apart
+from ...core.tree_spec import flatten, unflatten
 from ...cuda.graphs import LOCK, Siblings, capture, fill, give_back_memory, keep_in_order, own_stream
 from ...cuda.torch_api import autocast_dtype
-from ...runtime.attachment import Lodger
+from ...runtime.attachment import ModuleAttachment
 from ...runtime.guards.patches import find_patches
 from ...runtime.guards.watch import Watch
 from ...runtime.interception import with_forwards
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _Replay = Callable[[list[torch.Tensor]], Any]
 
 
-class TextEncoder(Lodger):
+class TextEncoder(ModuleAttachment):
     def __init__(self, network: Any) -> None:
         super().__init__(network)
         self._loras = LoraLayers(network)
@@ -89,9 +89,9 @@ class _Layer:
             self._replays.clear()
         try:
             if self._plain:
-                drawn, inputs = taken_apart([args, kwargs])
-                key = str(drawn), *(tensor.shape for tensor in inputs)
-                replay = self._replays.get(key) or self._capture(drawn, inputs)
+                tree, inputs = flatten([args, kwargs])
+                key = str(tree), *(tensor.shape for tensor in inputs)
+                replay = self._replays.get(key) or self._capture(tree, inputs)
                 result = keep_recent(self._replays, key, replay, MAX_SHAPES)(inputs)
                 self._owner.replays += 1
                 return result
@@ -100,12 +100,12 @@ class _Layer:
             self._plain = False
         return type(self._layer).forward(self._layer, *args, **kwargs)
 
-    def _capture(self, drawn: Any, inputs: list[torch.Tensor]) -> _Replay:
+    def _capture(self, tree: Any, inputs: list[torch.Tensor]) -> _Replay:
         layer, device = self._layer, inputs[0].device
 
         def forward() -> tuple[Any, list[torch.Tensor]]:
-            args, kwargs = put_together(drawn, buffers)
-            return taken_apart(type(layer).forward(layer, *args, **kwargs))
+            args, kwargs = unflatten(tree, buffers)
+            return flatten(type(layer).forward(layer, *args, **kwargs))
 
         with torch.inference_mode():
             buffers = [tensor.clone() for tensor in inputs]
@@ -117,6 +117,6 @@ class _Layer:
             with torch.inference_mode():
                 fill(buffers, given)
                 step()
-            return put_together(result, [output.clone() for output in outputs])
+            return unflatten(result, [output.clone() for output in outputs])
 
         return replay

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ...core.policy import USE_PYTORCH
 from ...runtime.autoencoder import run_each_image
-from .interceptor import Seam
+from .interceptor import ForwardInterceptor
 
 HALVES = ("decoder", "encoder")
 
 
-class Half(Seam):
+class Half(ForwardInterceptor):
     def __init__(self, vae: Any, name: str, *args: Any) -> None:
         super().__init__(getattr(vae, name), *args)
         self._name, self._vae = name, vae

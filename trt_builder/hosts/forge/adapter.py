@@ -63,8 +63,8 @@ class Calls:
     def __call__(self, given: dict[str, Any], original: Callable[[], Tensor]) -> Call | str:
         unet, module, options = self._unet, self._module, given.get("transformer_options") or {}
         for name in ("checkpoint", "attention_function"):
-            if stranger := foreign_origin(getattr(module, name, len), ("backend", "builtins")):
-                return f"{stranger} has replaced Forge's {name}."
+            if foreign := foreign_origin(getattr(module, name, len), ("backend", "builtins")):
+                return f"{foreign} has replaced Forge's {name}."
         inputs = {ours: given.get(theirs) for ours, theirs in _INPUTS.items()}
         patch = patch_in_options(options) or self._other_patch(given)
         if not patch:
@@ -88,8 +88,8 @@ class Calls:
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(given.get("control"))):
             return "the control signal is not made of tensors"
         for name in ("apply_control", "timestep_embedding"):
-            if stranger := foreign_origin(getattr(self._module, name), "backend"):
-                return f"{stranger} has replaced Forge's {name}"
+            if foreign := foreign_origin(getattr(self._module, name), "backend"):
+                return f"{foreign} has replaced Forge's {name}"
         return None
 
 

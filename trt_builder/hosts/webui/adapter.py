@@ -72,7 +72,7 @@ class Calls:
 
         lora = sys.modules.get("networks")
         loras = getattr(lora, "loaded_networks", ())
-        if obstacle := _setting_in_the_way(bool(loras)) or _hidden_patch(self._unet):
+        if obstacle := _setting_in_the_tactic(bool(loras)) or _hidden_patch(self._unet):
             return obstacle
         names = tuple((each.name, each.te_multiplier, each.unet_multiplier, each.dyn_dim) for each in loras)
         weights = shared.sd_model.sd_checkpoint_info.filename, names
@@ -94,8 +94,8 @@ def plain_call(unet: Any, given: dict[str, Any], original: Callable[[], Tensor])
     patch = next((f"the call has an unknown argument ({name})" for name in given if name not in names.values()), None)
     module = sys.modules[type(unet).__module__]
     for name, code in (("cat", module.th.cat), ("timestep_embedding", module.timestep_embedding)):
-        if stranger := _stranger_in(code):
-            patch = f"{stranger} has replaced the UNet's {name}"
+        if foreign := _foreign_in(code):
+            patch = f"{foreign} has replaced the UNet's {name}"
     inputs = {ours: given.get(theirs) for ours, theirs in names.items()}
     return Call(forward, inputs, guided=len(given["x"]) % 2 == 0, original=original, patch=patch)
 
@@ -116,7 +116,7 @@ def _embedding_on_the_card(module: Any) -> Iterator[None]:
         module.timestep_embedding = theirs
 
 
-def _setting_in_the_way(has_loras: bool) -> str | None:
+def _setting_in_the_tactic(has_loras: bool) -> str | None:
     from modules import devices, sd_unet, shared
 
     obstacles = {
@@ -139,13 +139,13 @@ def _hidden_patch(unet: Any) -> str | None:
     classes = [type(unet), module.TimestepEmbedSequential, module.ResBlock, module.SpatialTransformer]
     classes += [attention.BasicTransformerBlock, attention.CrossAttention, attention.GEGLU]
     for kind in (*classes, *_LORA_LAYERS):
-        if not foreign_origin(kind.forward, _OWN_CODE) and (stranger := _stranger_in(kind.forward)):
-            return f"{stranger} has replaced the forward of {kind.__name__}."
+        if not foreign_origin(kind.forward, _OWN_CODE) and (foreign := _foreign_in(kind.forward)):
+            return f"{foreign} has replaced the forward of {kind.__name__}."
     return None
 
 
-def _stranger_in(code: Any) -> str | None:
+def _foreign_in(code: Any) -> str | None:
     if getattr(code, "__module__", None) != "modules.sd_hijack_utils" or not getattr(code, "__closure__", None):
         return foreign_origin(code, _OWN_CODE)
     wrapped = vars(code.__closure__[0].cell_contents).values()
-    return next(filter(None, map(_stranger_in, filter(callable, wrapped))), None)
+    return next(filter(None, map(_foreign_in, filter(callable, wrapped))), None)

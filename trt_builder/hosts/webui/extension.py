@@ -5,7 +5,7 @@ from typing import Any
 from ...core.policy import BUILD, POLICIES
 from ...runtime.choice import Preferences
 from . import running
-from .interceptor import Seam
+from .interceptor import ForwardInterceptor
 from .passes import Pass
 
 ENABLED, WHEN_NO_ENGINE_FITS = "trt_builder_enabled", "trt_builder_when_no_engine_fits"
@@ -49,8 +49,8 @@ class _Steps:
         self._pass = None
         if getattr(shared.opts, ENABLED):
             self._pass = Pass(processing, Preferences(when_no_engine_fits=getattr(shared.opts, WHEN_NO_ENGINE_FITS)))
-        elif seam := Seam.of(running.adapter().network(shared.sd_model)):
-            seam.accelerator.release()
+        elif interceptor := ForwardInterceptor.of(running.adapter().network(shared.sd_model)):
+            interceptor.accelerator.release()
 
 
 def _add_settings() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime.accelerator import Accelerator
-from ...runtime.attachment import Lodger
+from ...runtime.attachment import ModuleAttachment
 from ...runtime.call import Call
 from ...runtime.choice import Chooser
 
@@ -22,23 +22,23 @@ Calls = Callable[[dict[str, Any], Callable[[], Tensor]], Call | str]
 _ENTRY = "_compiled_call_impl"
 
 
-class Seam(Lodger):
+class ForwardInterceptor(ModuleAttachment):
     def __init__(self, network: Any, chooser: Chooser, calls: Calls) -> None:
         self.accelerator = Accelerator(network, chooser)
         self._calls, self._image = calls, ExitStack()
         super().__init__(network)
 
     @classmethod
-    def begin(cls, network: Any, chooser: Chooser, calls: Calls) -> "Seam":
-        """The network's seam, at the start of an image."""
-        seam = cls.of(network)
-        if seam and seam.accelerator.chooser.architecture.id != chooser.architecture.id:
-            seam.accelerator.release()
-            seam = None
-        seam = seam or cls(network, chooser, calls)
-        seam.accelerator.chooser, seam._calls = chooser, calls
-        seam._image.enter_context(seam.accelerator.image())
-        return seam
+    def begin(cls, network: Any, chooser: Chooser, calls: Calls) -> "ForwardInterceptor":
+        """The network's interceptor, at the start of an image."""
+        interceptor = cls.of(network)
+        if interceptor and interceptor.accelerator.chooser.architecture.id != chooser.architecture.id:
+            interceptor.accelerator.release()
+            interceptor = None
+        interceptor = interceptor or cls(network, chooser, calls)
+        interceptor.accelerator.chooser, interceptor._calls = chooser, calls
+        interceptor._image.enter_context(interceptor.accelerator.image())
+        return interceptor
 
     def open(self) -> bool:
         """Until `close`, calls go through the accelerator. False if the network has been compiled."""

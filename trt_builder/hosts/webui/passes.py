@@ -8,7 +8,7 @@ from ...core.errors import TRTBuilderError
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.report import Report
 from . import running
-from .interceptor import Seam
+from .interceptor import ForwardInterceptor
 
 INFO_KEY, HIRES_INFO_KEY = "TensorRT", "Hires TensorRT"
 
@@ -28,13 +28,13 @@ class Pass:
             self._settle()
             self._network = weakref.ref(network)
             self._reports.append(self._begin(model, network))
-        if (seam := self._seam) and not seam.open():
+        if (interceptor := self._interceptor) and not interceptor.open():
             self._reports[-1].note("Something else has compiled the UNet.")
 
     def after_step(self, is_last: bool) -> None:
         """Some samplers take more steps than they announce, and the user may interrupt any."""
-        if seam := self._seam:
-            seam.close()
+        if interceptor := self._interceptor:
+            interceptor.close()
         if is_last:
             self._settle()
             self._announce()
@@ -45,9 +45,9 @@ class Pass:
         self._announce()
 
     @property
-    def _seam(self) -> Seam | None:
-        seam = None if (network := self._network()) is None else Seam.of(network)
-        return seam if seam and seam.accelerator.report is self._reports[-1] else None
+    def _interceptor(self) -> ForwardInterceptor | None:
+        interceptor = None if (network := self._network()) is None else ForwardInterceptor.of(network)
+        return interceptor if interceptor and interceptor.accelerator.report is self._reports[-1] else None
 
     def _begin(self, model: Any, network: Any) -> Report:
         try:
@@ -55,12 +55,12 @@ class Pass:
         except TRTBuilderError as error:
             return Report(notes=[str(error)])
         chooser = Chooser(target.store, target.architecture, target.host, target.device, self._preferences)
-        return Seam.begin(network, chooser, running.adapter().Calls(network)).accelerator.report
+        return ForwardInterceptor.begin(network, chooser, running.adapter().Calls(network)).accelerator.report
 
     def _settle(self) -> None:
         try:
-            if seam := self._seam:
-                seam.settle()
+            if interceptor := self._interceptor:
+                interceptor.settle()
         except TRTBuilderError as error:  # The last step's result was not finite.
             self._reports[-1].note(str(error))
 

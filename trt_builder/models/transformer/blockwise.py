@@ -18,7 +18,7 @@ from ...store.manifest import FP8
 from ..family import Block, Family
 from ..parts import Part
 from . import whole_block
-from .replica import Storage, twin_of
+from .replica import Storage, replica_of
 
 WHOLE = Block(whole_block.forward)
 
@@ -39,11 +39,11 @@ class BlockwiseFamily(Family):
     suits: Callable[[dict[str, Any]], bool] = lambda config: True
     """By the arguments of that class."""
     example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
-    """From those to the outlines of a call's arguments, by name. Without it, they are taken from a real call."""
+    """From those to the tree specs of a call's arguments, by name. Without it, they are taken from a real call."""
     shaping: tuple[str, ...] = ()
     """Further arguments that change the shapes in the blocks. An engine is for calls in which they are alike."""
     references: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
-    """Their outlines for some number of reference images."""
+    """Their tree specs for some number of reference images."""
     scale: Callable[[dict[str, Any]], tuple[int, int]] = lambda config: (8, 1)
     """Pixels to a latent's side, and frames to one of its own. For releases of the host that do not tell."""
     usual_tokens: int = USUAL_TOKENS
@@ -74,14 +74,14 @@ class BlockwiseFamily(Family):
         return {path: block for path, block in listed.items() if counts[type(block)] > 1}
 
     def prepare(self, network: nn.Module, spec: Spec) -> nn.Module:
-        """Put twins in place of the blocks, with weights of the types that the host has."""
+        """Put replicas in place of the blocks, with weights of the types that the host has."""
         architecture = spec.architecture
         for entry in architecture.config["storage"]:
             for path in entry["blocks"]:
                 parent, _, name = path.rpartition(".")
                 block, storage = network.get_submodule(path), from_plain(Storage, entry)
-                twin = twin_of(block, storage, architecture.dtype, spec.precision == FP8)
-                network.get_submodule(parent)._modules[name] = twin
+                replica = replica_of(block, storage, architecture.dtype, spec.precision == FP8)
+                network.get_submodule(parent)._modules[name] = replica
         return network
 
     def _describe(self, layer: nn.Module) -> list[Any]:

@@ -1,4 +1,4 @@
-"""A block's weights as the host stores them, and a twin of the block that computes with them as they are."""
+"""A block's weights as the host stores them, and a replica of the block that computes with them as they are."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -86,7 +86,7 @@ def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
     return {name: inner[0], f"{name}_scale": inner[1]}
 
 
-def twin_of(block: nn.Module, storage: Storage, dtype: str, fp8: bool) -> nn.Module:
+def replica_of(block: nn.Module, storage: Storage, dtype: str, fp8: bool) -> nn.Module:
     """A copy with its weights on the meta device. It is the same in the host and in the build process.
 
     With `fp8`, every layer that can rounds its inputs to FP8.
@@ -96,18 +96,21 @@ def twin_of(block: nn.Module, storage: Storage, dtype: str, fp8: bool) -> nn.Mod
         shapes = {name: w.shape for name, w in (*layer._parameters.items(), *layer._buffers.items()) if w is not None}
         if type(layer).__name__ in ("Linear", StoredLinear.__name__):
             narrow = storage.dtypes.get(f"{prefix}weight") in FP8_DTYPES and storage.fp8_inputs.get(prefix[:-1], fp8)
-            twin: Any = StoredLinear(layer.in_features, layer.out_features, narrow)
-            twin._parameters["bias"] = None
+            replica: Any = StoredLinear(layer.in_features, layer.out_features, narrow)
+            replica._parameters["bias"] = None
             shapes |= {name: (1,) for name in _SCALES if prefix + name in storage.dtypes}
         else:
-            twin = copy.copy(layer)
-            twin._parameters, twin._buffers = dict.fromkeys([*layer._parameters, *layer._buffers]), {}
-            twin._forward_hooks, twin._forward_pre_hooks = type(layer._forward_hooks)(), type(layer._forward_hooks)()
-            twin._modules = {n: None if x is None else copied(x, f"{prefix}{n}.") for n, x in layer._modules.items()}
+            replica = copy.copy(layer)
+            replica._parameters, replica._buffers = dict.fromkeys([*layer._parameters, *layer._buffers]), {}
+            replica._forward_hooks, replica._forward_pre_hooks = (
+                type(layer._forward_hooks)(),
+                type(layer._forward_hooks)(),
+            )
+            replica._modules = {n: None if x is None else copied(x, f"{prefix}{n}.") for n, x in layer._modules.items()}
         for name, shape in shapes.items():
             empty = torch.empty(shape, dtype=getattr(torch, storage.dtypes.get(prefix + name, dtype)), device="meta")
-            twin._parameters[name] = nn.Parameter(empty, requires_grad=False)
-        return twin
+            replica._parameters[name] = nn.Parameter(empty, requires_grad=False)
+        return replica
 
     return copied(block, "")
 

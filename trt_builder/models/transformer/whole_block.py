@@ -1,4 +1,4 @@
-"""Any block as one part: the host's own forward, for arguments of one outline."""
+"""Any block as one part: the host's own forward, for arguments of one tree spec."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.errors import NotCovered
-from ...core.tree_spec import filled, put_together, taken_apart
+from ...core.tree_spec import flatten, from_tree_spec, unflatten
 from ..parts import Part, Run, Tensors, own_forward
 
 PREFIX = "block "
@@ -15,14 +15,14 @@ OPTIONS = "transformer_options"
 
 
 def forward(run: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Tensors:
-    drawn, tensors = taken_apart(without_options(args, kwargs))
+    tree, tensors = flatten(without_options(args, kwargs))
     if not tensors:
         raise NotCovered("they are called without a tensor")
-    return run.part(part(name_for(drawn)), block, *tensors)
+    return run.part(part(name_for(tree)), block, *tensors)
 
 
-def name_for(drawn: Any) -> str:
-    return PREFIX + json.dumps(drawn, separators=(",", ":"))
+def name_for(tree: Any) -> str:
+    return PREFIX + json.dumps(tree, separators=(",", ":"))
 
 
 def without_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -40,13 +40,13 @@ def options_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
 
 @functools.lru_cache(256)
 def part(name: str) -> Part:
-    """The name holds the outline, so any process can make the part from it."""
-    drawn = json.loads(name.removeprefix(PREFIX))
+    """The name holds the tree spec, so any process can make the part from it."""
+    tree = json.loads(name.removeprefix(PREFIX))
     dtypes: list[Any] = []
-    filled(drawn, lambda described: dtypes.append(described[1]))  # type: ignore[arg-type, return-value]
+    from_tree_spec(tree, lambda described: dtypes.append(described[1]))  # type: ignore[arg-type, return-value]
 
     def function(block: nn.Module, *inputs: Tensor) -> Tensors:
-        args, kwargs = put_together(drawn, [tensor.clone() for tensor in inputs])  # Blocks write into their inputs.
-        return tuple(taken_apart(own_forward(block, *args, **kwargs))[1])
+        args, kwargs = unflatten(tree, [tensor.clone() for tensor in inputs])  # Blocks write into their inputs.
+        return tuple(flatten(own_forward(block, *args, **kwargs))[1])
 
     return Part(name, function, ("",), batched=0, dtypes=tuple(dtypes), any_shape=False)

@@ -126,7 +126,7 @@ class _Patched:
         else:
             normed = block.norm2(x) if normed is None else normed
             change = layer(normed, context=keys, value=values, transformer_options=self._options)
-        return self._piece(_feed_forward_alone, self._after("attn2_output_patch", change) + x)[0]
+        return self._piece(_prefetcher_forward_alone, self._after("attn2_output_patch", change) + x)[0]
 
     def _self_attention(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens after it, and the queries for the cross-attention where they come for free."""
@@ -170,7 +170,7 @@ def _from_normed(run: Run, block: Any, x: Tensor, normed: Tensor, keys: Tensor, 
     return parts.from_cross_attention(run, block, x, layer.to_q(normed), layer.to_k(keys), layer.to_v(values))
 
 
-def _feed_forward_alone(run: Run, block: Any, x: Tensor) -> Tensors:
+def _prefetcher_forward_alone(run: Run, block: Any, x: Tensor) -> Tensors:
     """The part begins with the attention's last layer. Given zeros, that adds its bias and nothing else."""
     return parts.FEED_FORWARD.on(run, block, x - block.attn2.to_out[0].bias, torch.zeros_like(x))
 

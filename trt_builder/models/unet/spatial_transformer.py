@@ -33,7 +33,7 @@ def _before_cross(block: Any, x: Tensor, attended: Tensor) -> Tensors:
     return x, block.attn2.to_q(block.norm2(x))
 
 
-def _feed_forward(block: Any, x: Tensor, attended: Tensor) -> Tensors:
+def _prefetcher_forward(block: Any, x: Tensor, attended: Tensor) -> Tensors:
     x = block.attn2.to_out[0](attended) + x
     return (block.ff(block.norm3(x)) + x,)
 
@@ -53,7 +53,9 @@ BEFORE_CROSS = Part(
     fused.before_cross,
     ("attn2.to_q",),
 )
-FEED_FORWARD = Part("feed_forward", _feed_forward, ("attn2.to_out", "norm3", "ff"), fused.feed_forward, ("ff",))
+FEED_FORWARD = Part(
+    "feed_forward", _prefetcher_forward, ("attn2.to_out", "norm3", "ff"), fused.prefetcher_forward, ("ff",)
+)
 WHOLE = Part("whole_block", _whole, BEFORE_SELF.layers + BEFORE_CROSS.layers + FEED_FORWARD.layers)
 PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
 

@@ -20,9 +20,9 @@ def _with_plain_norm(layers: Any) -> Any:
 
 def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
     plain = {name: _with_plain_norm(getattr(block, name)) for name in ("in_layers", "out_layers")}
-    twin = stand_in(block, emb_layers=nn.Identity(), use_checkpoint=False, **plain)
-    vars(twin).pop("_forward", None)  # ControlNet's extension leaves one behind that is bound to the block.
-    return (nhwc(own_forward(twin, nchw(x), time)),)
+    duplicate = stand_in(block, emb_layers=nn.Identity(), use_checkpoint=False, **plain)
+    vars(duplicate).pop("_forward", None)  # ControlNet's extension leaves one behind that is bound to the block.
+    return (nhwc(own_forward(duplicate, nchw(x), time)),)
 
 
 def _last_part(block: Any, x: Tensor) -> Tensors:

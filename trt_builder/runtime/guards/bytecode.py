@@ -13,13 +13,13 @@ from .patches import Packages, foreign_origin
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-class Code:
+class BytecodeScanner:
     """The methods of some layers, and the functions of the host's models that they can reach by name."""
 
     def __init__(self, classes: Iterable[type], package: Packages) -> None:
         self._package = package
         self.words: set[str] = set()
-        self.stranger: str | None = None
+        self.foreign: str | None = None
         self._seen: set[Any] = set()
         self._names: list[tuple[Any, str, Any]] = []
         bases = {base for kind in classes for base in kind.__mro__ if base not in (nn.Module, object)}
@@ -51,7 +51,7 @@ class Code:
             file = getattr(getattr(function, "__code__", None), "co_filename", None)
             file = file or getattr(sys.modules.get(origin), "__file__", None)
             if file and not file.startswith((*_LIBRARIES, "<frozen")):
-                self.stranger = f"{origin} has replaced the host's {name}"
+                self.foreign = f"{origin} has replaced the host's {name}"
             return
         if not isinstance(function, types.FunctionType) or function in self._seen:
             return

@@ -38,8 +38,8 @@ def find_patch(network: nn.Module, package: Packages) -> str | None:
 
 def _patch_of_class(kind: type, package: Packages) -> str | None:
     methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
-    stranger = next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None)
-    return stranger and f"{kind.__name__} runs code from {stranger}"
+    foreign = next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None)
+    return foreign and f"{kind.__name__} runs code from {foreign}"
 
 
 def foreign_origin(code: Any, package: Packages) -> str | None:
@@ -66,8 +66,8 @@ def patch_on(layer: nn.Module, package: Packages, idle_hooks: str | None = None)
         method = getattr(type(layer), name, None)
         if callable(method) and value != types.MethodType(method, layer):
             return f"has its {name} replaced"
-        if stranger := foreign_origin(value, package):
-            return f"runs code from {stranger}"
+        if foreign := foreign_origin(value, package):
+            return f"runs code from {foreign}"
     return None
 
 

@@ -16,7 +16,7 @@ from trt_builder.compiler.blueprint import blueprint
 from trt_builder.hosts.config import dtype_name
 from trt_builder.hosts.webui import adapter
 from trt_builder.hosts.webui.installs import find_install
-from trt_builder.hosts.webui.interceptor import Seam
+from trt_builder.hosts.webui.interceptor import ForwardInterceptor
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.choice import Chooser, Preferences
 from trt_builder.service.orders import Target
@@ -35,11 +35,11 @@ def networks(shared_store):
 
     def on_engine():
         chooser = Chooser(shared_store, architecture, host, DEVICE, Preferences())
-        seam = Seam.begin(ours, chooser, functools.partial(adapter.plain_call, ours))
-        assert seam.open()
+        interceptor = ForwardInterceptor.begin(ours, chooser, functools.partial(adapter.plain_call, ours))
+        assert interceptor.open()
         result = call(ours)
-        seam.settle()
-        assert_ran_on_plans(seam.accelerator.report)
+        interceptor.settle()
+        assert_ran_on_plans(interceptor.accelerator.report)
         return result
 
     return plain, ours, on_engine
@@ -68,7 +68,9 @@ def test_blocks_in_pytorch_keep_their_autocast(networks, patch):
     assert relative_error(before, call(plain)) < CALL_TOLERANCE
     patch(plain), patch(ours)
     assert relative_error(on_engine(), call(plain)) < CALL_TOLERANCE
-    assert relative_error(call(plain), before) > VISIBLE and "set aside" not in str(Seam.of(ours).accelerator.report)
+    assert relative_error(call(plain), before) > VISIBLE and "set aside" not in str(
+        ForwardInterceptor.of(ours).accelerator.report
+    )
 
 
 def test_an_embedding_that_starts_on_the_cpu_does_not_cost_the_graph(networks, monkeypatch):
@@ -76,13 +78,13 @@ def test_an_embedding_that_starts_on_the_cpu_does_not_cost_the_graph(networks, m
     shipped = sys.modules["ldm.modules.diffusionmodules.util"].timestep_embedding
     monkeypatch.setattr(sys.modules[type(ours).__module__], "timestep_embedding", shipped)
     assert relative_error(on_engine(), call(plain)) < CALL_TOLERANCE
-    assert Seam.of(ours).accelerator.report.replays == 1
+    assert ForwardInterceptor.of(ours).accelerator.report.replays == 1
 
 
 def test_our_memory_leaves_the_card_with_the_network(networks):
     _, ours, on_engine = networks
     on_engine()
     ours.to(DEVICE)
-    assert Seam.of(ours).accelerator.holds_memory
+    assert ForwardInterceptor.of(ours).accelerator.holds_memory
     torch.nn.Sequential(ours).to("cpu" if ON_GPU else "meta")
-    assert not Seam.of(ours).accelerator.holds_memory
+    assert not ForwardInterceptor.of(ours).accelerator.holds_memory
