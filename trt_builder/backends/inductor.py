@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..cuda.torch_api import inductor
 from ..store.manifest import Shapes
 from .plan import Kernel
 
@@ -21,20 +22,18 @@ _SETTINGS = {
 
 
 def is_available(device: torch.device) -> bool:
-    import torch._inductor
 
-    return hasattr(torch._inductor, "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
+    return hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
 
 
 def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
     """Compile for exactly the shapes of `operands`. Nothing is run."""
-    import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
     examples: list[Any] = list(operands)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         graph = make_fx(function, tracing_mode="fake")(*examples)
-        artifact = torch._inductor.standalone_compile(
+        artifact = inductor().standalone_compile(
             graph, examples, dynamic_shapes="from_example_inputs", options={"config_patches": _SETTINGS}
         )
         path = Path(folder, "inductor.bin")
@@ -44,12 +43,10 @@ def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
 
 class LoadedPlan:
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
-        import torch._inductor
-
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inductor.bin")
             path.write_bytes(plan)
-            self._artifact = torch._inductor.CompiledArtifact.load(path=str(path), format="binary")
+            self._artifact = inductor().CompiledArtifact.load(path=str(path), format="binary")
 
     def kernel(self, shapes: Shapes) -> Kernel:
         return lambda operands: self._artifact(*operands)

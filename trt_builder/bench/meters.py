@@ -4,7 +4,6 @@ import statistics
 import sys
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..cuda.timing import elapsed_ms
+from ..cuda.timing import elapsed_ms, now
 from ..models.accuracy import relative_error
 
 GIB = 1 << 30
@@ -33,13 +32,6 @@ def measuring(what: str) -> Iterator[None]:
     time.sleep(0.5)  # Memory that was just freed takes a moment to show as free.
     yield
     say(f"measured {what}")
-
-
-def now(device: torch.device) -> float:
-    """The time, once the card has finished what is queued."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 def timed(work: Callable[[], T], device: torch.device) -> tuple[float, T]:
@@ -90,24 +82,6 @@ class Stopwatch:
         if self._on_card:
             last.synchronize()
         return (first.elapsed_time(last) if self._on_card else (last - first) * 1000) / (len(self._laps) - 1)
-
-
-class Stages:
-    """Time spent in a stage within another counts for the inner one alone."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
-        started, counted = now(self._device), sum(self.seconds.values())
-        yield
-        inner = sum(self.seconds.values()) - counted
-        self.seconds[name] += now(self._device) - started - inner
-
-    def watch(self, owner: Any, method: str, name: str) -> None:
-        setattr(owner, method, self.stage(name)(getattr(owner, method)))
 
 
 @dataclass

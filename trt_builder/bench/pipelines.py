@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ..core.errors import EngineError, TRTBuilderError
 from ..core.profiles import Profile
+from ..cuda.timing import Stages
 from ..hosts.diffusers import adapter
 from ..hosts.diffusers import seeded_pipelines as seeded
 from ..service.jobs import JOBS
 from ..store import Store
-from .meters import Stages, measuring, say, take_turns
+from .meters import measuring, say, take_turns
 from .options import OURS, STOCK, Options
 
 COMPILED = "compile_reduce_overhead"

@@ -78,7 +78,7 @@ def _fill(store: Store, count: int) -> Spec:
     with store.staging() as staging:
         files = [staging.add(torch.randn(150_000).numpy().tobytes(), ".plan") for _ in survey.choices(spec)]
         choices = tuple(
-            replace(choice, way=backends.TENSORRT, plan=PlanRecord(file.sha256[:24], file), timings=timings)
+            replace(choice, tactic=backends.TENSORRT, plan=PlanRecord(file.sha256[:24], file), timings=timings)
             for choice, file in zip(survey.choices(spec), files, strict=True)
         )
         engine = Manifest(spec, choices, (), 1e-3, time.time(), 2.0, tuner=TUNER)

@@ -13,11 +13,12 @@ from ..compiler.request import TUNE
 from ..core.errors import EngineError
 from ..core.policy import STOP
 from ..core.profiles import PIXELS_PER_LATENT
+from ..cuda.timing import now
 from ..hosts.comfyui import checkpoints, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
 from ..service.jobs import JOBS, Job
 from ..service.listing import as_text, listing
-from .meters import now, peak_of, say, timed, vram_in_use
+from .meters import peak_of, say, timed, vram_in_use
 from .options import Options
 
 Result = dict[str, Any]

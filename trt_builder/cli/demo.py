@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from .. import backends, report
-from ..core.errors import EngineError, TRTBuilderError
+from ..core.errors import EngineError
 from ..core.profiles import Profile
 from ..hosts.diffusers import adapter
+from ..hosts.diffusers.demo_model import SIDE, STEPS, denoise, small_unet
 from ..models import accuracy
 from ..service.jobs import JOBS
 from ..store import Store
-from ..weights.seeded import seed_weights, seeded_tensor
-
-SIDE, STEPS, GUIDANCE, PROMPT_WIDTH = 256, 20, 7.0, 64
 
 
 @dataclass(frozen=True)
@@ -47,25 +45,6 @@ class DemoResult:
             f"  relative error of the final latent: {self.relative_error:.2e} (limit {accuracy.LATENT_LIMIT})",
         ]
         return "\n".join(filter(None, lines))
-
-
-def small_unet(device: torch.device, dtype: torch.dtype, seed: int = 0, **changes: Any) -> Any:
-    """Stable Diffusion's UNet at two narrow levels, with seeded weights."""
-    try:
-        from diffusers import UNet2DConditionModel
-    except ImportError as error:
-        command = backends.tensorrt_library.install_command("diffusers")
-        raise TRTBuilderError(f"The demo needs diffusers. Run: {command}") from error
-    config = {
-        "sample_size": SIDE // 8,
-        "block_out_channels": (64, 64),
-        "layers_per_block": 1,
-        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
-        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
-        "cross_attention_dim": PROMPT_WIDTH,
-        "attention_head_dim": 2,
-    }
-    return seed_weights(torch.nn.Module.to(UNet2DConditionModel(**config | changes), dtype), device, seed).eval()
 
 
 def run_demo(backend: str) -> DemoResult:
@@ -110,24 +89,9 @@ def _note(backend: str) -> str:
 
 
 def _timed(unet: Any) -> tuple[Tensor, float]:
-    latent, times = _denoise(unet), []
+    latent, times = denoise(unet), []
     for _ in range(3 if unet.device.type == "cuda" else 1):
         started = time.perf_counter()
-        latent = _denoise(unet)
+        latent = denoise(unet)
         times.append((time.perf_counter() - started) * 1000 / STEPS)
     return latent, statistics.median(times)
-
-
-@torch.no_grad()
-def _denoise(unet: Any) -> Tensor:
-    from diffusers import EulerDiscreteScheduler
-
-    scheduler = EulerDiscreteScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
-    scheduler.set_timesteps(STEPS, unet.device)
-    prompts = seeded_tensor((2, 77, PROMPT_WIDTH), unet.dtype, unet.device, 1)
-    latent = seeded_tensor((1, 4, SIDE // 8, SIDE // 8), torch.float32, unet.device, 2) * scheduler.init_noise_sigma
-    for timestep in scheduler.timesteps:
-        both = scheduler.scale_model_input(torch.cat([latent] * 2), timestep).to(unet.dtype)
-        negative, positive = unet(both, timestep, prompts).sample.float().chunk(2)
-        latent = scheduler.step(negative + GUIDANCE * (positive - negative), timestep, latent).prev_sample
-    return latent.cpu()

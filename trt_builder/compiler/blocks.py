@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
 from ..core.errors import BuildFailed
 from ..cuda.timing import copies_for
+from ..cuda.torch_api import tree_map, tree_map_only
 from ..models import accuracy
 from ..models.transformer.blockwise import WHOLE
 from ..runtime.call import tensors_in

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from ..backends.plan import shapes_of
 from ..core.errors import NotCovered, UnsupportedModel, summary
 from ..core.profiles import CallShape
-from ..cuda.torch_api import tree_leaves
+from ..cuda.torch_api import tree_leaves, tree_map
 from ..models.family import Family
 from ..models.parts import Part, Run, Tensors, own_forward
 from ..runtime.interception import attached

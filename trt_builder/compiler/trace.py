@@ -1,11 +1,8 @@
 """A function of tensors as an ONNX graph, by whichever exporter this PyTorch has."""
 
-import functools
-import importlib
 import io
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import onnx
@@ -16,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..backends.plan import operand_name
-from ..cuda.torch_api import VERSION
+from ..cuda.torch_api import VERSION, keep_onnx_translations, without_torchscript_tracer
 
 # Opset 23's Attention is no faster, and TensorRT cannot build it in float32 or at some head sizes.
 OPSET = 20
@@ -44,7 +41,7 @@ def result_name(index: int) -> str:
 def _with_dynamo(function: nn.Module, operands: tuple[Tensor, ...], varying: Axes) -> onnx.ModelProto:
     from onnxscript import ir
 
-    _keep_translations()
+    keep_onnx_translations()
     axes = [dict.fromkeys(some, torch.export.Dim.DYNAMIC) or None for some in varying]
     fixed = [None] * (len(operands) - len(varying))
     exported = torch.export.export(function, operands, dynamic_shapes=((*axes, *fixed),), strict=False)
@@ -55,14 +52,6 @@ def _with_dynamo(function: nn.Module, operands: tuple[Tensor, ...], varying: Axe
     for index, value in enumerate(program.model.graph.outputs):
         value.name = result_name(index)
     return ir.to_proto(program.model)
-
-
-@functools.cache
-def _keep_translations() -> None:
-    """PyTorch parses all its translations to ONNX anew for each export, which takes as long as exporting a part."""
-    with suppress(ImportError, AttributeError):
-        registry = importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
-        registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
 
 
 def _with_torchscript(function: nn.Module, operands: tuple[Tensor, ...], varying: Axes) -> onnx.ModelProto:
@@ -99,12 +88,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, *arguments: Any) -> Tensor:
         # Under the tracer sizes are tensors, which the shape rule of later releases refuses.
-        state = torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        try:
+        with without_torchscript_tracer():
             return torch.conv2d(*arguments)
-        finally:
-            torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
     @staticmethod
     def symbolic(graph: Any, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:

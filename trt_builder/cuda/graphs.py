@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import sys
 import threading
 import traceback
 import weakref
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .cuda_driver import trim_graph_memory
+from .torch_api import inductor_kernel_class
 
 LOCK = threading.RLock()
 """Held for each network call: all networks share the graphs' memory and the loaded plans."""
@@ -114,7 +114,7 @@ def _inductor_by_address() -> Iterator[None]:
     Given a tensor, their launcher asks the driver whether its memory exists. Under cudaMallocAsync, ComfyUI's
     default, what is allocated during a capture does not exist yet, so the launch would be refused.
     """
-    kernel_class = getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)
+    kernel_class = inductor_kernel_class()
     if kernel_class is None or torch.cuda.get_allocator_backend() != "cudaMallocAsync":
         yield
         return

@@ -1,7 +1,9 @@
 """How long some work takes on the device, as it would inside a call of the network."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,3 +51,28 @@ def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end)
+
+
+def now(device: torch.device) -> float:
+    """The time, once the card has finished what is queued."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+class Stages:
+    """Time spent in a stage within another counts for the inner one alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started, counted = now(self._device), sum(self.seconds.values())
+        yield
+        inner = sum(self.seconds.values()) - counted
+        self.seconds[name] += now(self._device) - started - inner
+
+    def watch(self, owner: Any, method: str, name: str) -> None:
+        setattr(owner, method, self.stage(name)(getattr(owner, method)))

@@ -1,16 +1,25 @@
-"""What differs between the releases of PyTorch that hosts have, from WebUI's 2.1 on."""
+"""PyTorch's private API, and what differs between the releases that hosts have, from WebUI's 2.1 on."""
 
-from contextlib import AbstractContextManager, nullcontext
+import functools
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten
+from torch import Tensor
+from torch.utils import _pytree
 
 VERSION = tuple(int(number) for number in torch.__version__.split(".")[:2])
+CALL_OVERRIDE = "_compiled_call_impl"
+"""A module calls this attribute, if it is set, in place of its hooks and its forward."""
+
+tree_map, tree_map_only, scaled_mm = _pytree.tree_map, _pytree.tree_map_only, torch._scaled_mm
 
 
 def tree_leaves(tree: Any) -> list[Any]:
-    return tree_flatten(tree)[0]
+    return _pytree.tree_flatten(tree)[0]
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -34,3 +43,54 @@ def attention_kernels(*names: str) -> AbstractContextManager[Any]:
 
     kernels = [getattr(SDPBackend, "MATH" if name == "math" else f"{name.upper()}_ATTENTION") for name in names]
     return sdpa_kernel(kernels, set_priority=True)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In a few kernels, however many tensors there are."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, torch.inf))
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """False if any other tensor, such as one of a state dict, or a mapped file, shares its memory."""
+    storage, use_count = tensor.untyped_storage(), getattr(torch._C, "_storage_Use_Count", None)
+    if use_count is None or not hasattr(storage, "resizable"):
+        return False
+    if not storage.resizable() or storage.nbytes() != tensor.nbytes:
+        return False
+    return use_count(storage._cdata) <= 2  # The tensor, and `storage` here.
+
+
+def inductor() -> Any:
+    return importlib.import_module("torch._inductor")
+
+
+def inductor_kernel_class() -> Any:
+    """None until a kernel of Inductor's has been loaded."""
+    return getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)
+
+
+@functools.cache
+def keep_onnx_translations() -> None:
+    """PyTorch parses all its translations to ONNX anew for each export, which takes as long as exporting a part."""
+    with suppress(ImportError, AttributeError):
+        registry = importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
+        registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
+
+
+@contextmanager
+def without_torchscript_tracer() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cuda.torch_api import scaled_mm
 from . import norms, pointwise, products, upsampling
 
 # FP8 is floating point, so a scale need only bring values into its range. This one keeps three bits of every weight
@@ -69,7 +70,7 @@ class Fp8Toolkit(Toolkit):
 
     def _product(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         weight, scales = self._weight(layer).T, _scales(x.device)
-        product = torch._scaled_mm(x.flatten(0, -2), weight, *scales, bias=bias, out_dtype=layer.weight.dtype)
+        product = scaled_mm(x.flatten(0, -2), weight, *scales, bias=bias, out_dtype=layer.weight.dtype)
         return product.unflatten(0, x.shape[:-1])
 
     def _weight(self, layer: Any) -> Tensor:

@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
 
 from ..core.errors import EngineError
-from ..cuda.torch_api import tree_leaves, without_autocast
+from ..cuda.torch_api import tree_leaves, tree_map, tree_map_only, without_autocast
 from ..store.manifest import FP8
 
 LIMIT = 0.015

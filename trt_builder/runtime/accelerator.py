@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..core.errors import EngineError, is_out_of_memory, summary
 from ..cuda.graphs import LOCK, give_back_memory, keep_in_order, no_collection
-from ..cuda.torch_api import autocast_dtype
+from ..cuda.torch_api import autocast_dtype, tree_map_only
 from ..models import FAMILIES
 from ..store import Manifest
 from ..weights.layout import Layout

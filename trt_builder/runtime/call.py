@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ..core.profiles import PIXELS_PER_LATENT, CallShape
+from ..cuda.torch_api import tree_map
 
 
 @dataclass(frozen=True)

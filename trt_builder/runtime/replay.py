@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..cuda.graphs import Later, capture, fill, give_back_memory, own_stream
+from ..cuda.torch_api import tree_map_only
 from .call import Call, fresh, tensors_in
 from .dispatch import Dispatch
 from .invariants import StepInvariantCache

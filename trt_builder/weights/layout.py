@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from ..cuda.torch_api import is_sole_owner
+
 ALIGNMENT = 256
 """TensorRT asks this of every address."""
 
@@ -48,17 +50,7 @@ def _lay_out(changes: list[tuple[Tensor, torch.memory_format]]) -> None:
     for weight, layout in sorted(changes, key=lambda change: -change[0].nbytes):
         with torch.inference_mode(weight.is_inference()), torch.no_grad():
             # Moving each weight would leave gaps between the others, some 350 MB of them for SD 1.5.
-            stay = is_aligned(weight) and _is_sole_owner(weight)
+            stay = is_aligned(weight) and is_sole_owner(weight)
             turned = weight.data.clone(memory_format=layout)
             weight.data = weight.data.as_strided(turned.shape, turned.stride()).copy_(turned) if stay else turned
             del turned
-
-
-def _is_sole_owner(weight: Tensor) -> bool:
-    """False if any other tensor, such as one of a state dict, or a mapped file, shares its memory."""
-    storage, use_count = weight.untyped_storage(), getattr(torch._C, "_storage_Use_Count", None)
-    if use_count is None or not hasattr(storage, "resizable"):
-        return False
-    if not storage.resizable() or storage.nbytes() != weight.nbytes:
-        return False
-    return use_count(storage._cdata) <= 2  # The weight, and `storage` here.

@@ -4,8 +4,8 @@ import types
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
 from ...runtime.guards.patches import foreign_origin
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ...bench.meters import Stages
 from ...core.errors import NotFinite, TRTBuilderError, UnsupportedModel, summary
 from ...core.profiles import PIXELS_PER_LATENT, Profile
+from ...cuda.timing import Stages
 from ...service.jobs import JOBS
 from ...store import Store
 from ...store.files import write_atomically

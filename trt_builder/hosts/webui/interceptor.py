@@ -1,4 +1,8 @@
-"""Where the calls of WebUI's or Forge's UNet are caught."""
+"""Where the calls of WebUI's or Forge's UNet are caught.
+
+That is outside whatever extensions do to its hooks and its forward, so they never save ours as the original. WebUI's
+own `SdUnet` would send the weights to the CPU.
+"""
 
 import functools
 import types
@@ -9,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...cuda.torch_api import CALL_OVERRIDE
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
 from ...runtime.call import Call
@@ -16,10 +21,6 @@ from ...runtime.choice import Chooser
 
 Calls = Callable[[dict[str, Any], Callable[[], Tensor]], Call | str]
 """From a call's arguments by name, and the call as it was made, to the library's call or why there is none."""
-
-# A module calls this, if it is set, in place of its hooks and its forward. So it is outside whatever extensions do to
-# those, and they never save it as the original. WebUI's own `SdUnet` would send the weights to the CPU.
-_ENTRY = "_compiled_call_impl"
 
 
 class ForwardInterceptor(ModuleAttachment):
@@ -42,13 +43,13 @@ class ForwardInterceptor(ModuleAttachment):
 
     def open(self) -> bool:
         """Until `close`, calls go through the accelerator. False if the network has been compiled."""
-        if vars(self.network).get(_ENTRY) is None:
-            vars(self.network)[_ENTRY] = self._call
-        return vars(self.network)[_ENTRY] == self._call
+        if vars(self.network).get(CALL_OVERRIDE) is None:
+            vars(self.network)[CALL_OVERRIDE] = self._call
+        return vars(self.network)[CALL_OVERRIDE] == self._call
 
     def close(self) -> None:
-        if vars(self.network).get(_ENTRY) == self._call:
-            del vars(self.network)[_ENTRY]
+        if vars(self.network).get(CALL_OVERRIDE) == self._call:
+            del vars(self.network)[CALL_OVERRIDE]
 
     def settle(self) -> None:
         """Wait for the last result, and raise if it is not finite. Calls after this are each checked at once."""

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.errors import NotCovered
+from ...cuda.torch_api import scaled_mm
 
 FP8_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 
@@ -119,5 +120,5 @@ def _product_in_fp8(x: Tensor, x_scale: Any, weight: Tensor, scale: Any, bias: T
     one = x.new_ones((), dtype=torch.float32)
     x_scale, scale = (one if each is None else each.float().reshape(()) for each in (x_scale, scale))
     narrow = (x.flatten(0, -2).float() / x_scale).clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
-    product = torch._scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype)
+    product = scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype)
     return product.unflatten(0, x.shape[:-1])

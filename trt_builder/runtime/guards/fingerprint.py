@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ...cuda.torch_api import largest_magnitudes
+
 
 @dataclass(frozen=True)
 class Fingerprint:
@@ -16,7 +18,7 @@ class Fingerprint:
     def of(cls, weights: list[Tensor]) -> "Fingerprint":
         """From the largest magnitude in each, which no layout or order of summing changes. It waits for the card."""
         with torch.no_grad():
-            return cls(hash(torch.stack(torch._foreach_norm(weights, torch.inf)).float().cpu().numpy().tobytes()))
+            return cls(hash(largest_magnitudes(weights).float().cpu().numpy().tobytes()))
 
 
 def weights_of(network: nn.Module) -> list[Tensor]:

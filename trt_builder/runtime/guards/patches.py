@@ -4,9 +4,9 @@ import functools
 import types
 from typing import Any
 
-import torch
 from torch import nn
 
+from ...cuda.torch_api import has_global_hooks
 from .watch import METHODS
 
 Packages = str | tuple[str, ...]
@@ -18,7 +18,7 @@ def find_patches(network: nn.Module, package: Packages, idle_hooks: str | None =
     `idle_hooks` names a module whose forward hooks are known to do nothing in this call.
     """
     layers = dict(network.named_modules())
-    if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
+    if has_global_hooks():
         return dict.fromkeys(layers.values(), "a global forward hook is set")
     by_class = {kind: _patch_of_class(kind, package) for kind in set(map(type, layers.values()))}
     patches = {}
