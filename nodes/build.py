@@ -1,6 +1,7 @@
 from typing import Any
 
 from ..trt_builder import backends
+from ..trt_builder.core.precisions import DEFAULT_PRECISION
 from ..trt_builder.core.profiles import (
     MAX_FRAMES,
     MAX_IMAGES,
@@ -11,7 +12,6 @@ from ..trt_builder.core.profiles import (
     Profile,
 )
 from ..trt_builder.service.jobs import JOBS
-from ..trt_builder.store.manifest import DEFAULT_PRECISION
 from .loader import AUTO, PRECISION
 
 
@@ -93,7 +93,8 @@ class BuildTRTEngine:
         max_frames: int = 0,
         reference_images: int = 0,
     ) -> tuple[Any, str]:
-        from ..trt_builder.hosts.comfyui.building import build_engine
+        from ..trt_builder.hosts.comfyui.building import NO_ENGINE, build_engine
+        from ..trt_builder.hosts.comfyui.status import passing_through
 
         profile = Profile.of(
             (min_width or width, width, max_width or width),
@@ -102,5 +103,7 @@ class BuildTRTEngine:
             (min_prompt_tokens, prompt_tokens, max_prompt_tokens),
             (min_frames or frames, frames, max_frames or frames),
         )
-        job = build_engine(model, profile, backend, whole_blocks, wait, node_id, precision, reference_images)
+        job = None
+        with passing_through(node_id, NO_ENGINE):
+            job = build_engine(model, profile, backend, whole_blocks, wait, node_id, precision, reference_images)
         return model, job.name if job else AUTO

@@ -1,8 +1,8 @@
 from typing import Any
 
 from ..trt_builder.core.policy import BUILD, POLICIES
+from ..trt_builder.core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..trt_builder.hosts.comfyui import running
-from ..trt_builder.store.manifest import DEFAULT_PRECISION, PRECISIONS
 
 AUTO = "auto"
 PRECISION = (

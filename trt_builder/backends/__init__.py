@@ -2,13 +2,12 @@
 
 import importlib
 import sys
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ..core.errors import BackendUnavailable
+from ..core.errors import BackendUnavailable, UnknownOption
 from ..core.settings import number
 from ..store.manifest import Environment, Spec
-from . import fused, onnxruntime_providers, tensorrt_library
+from . import onnxruntime_providers, tensorrt_library, triton_library
 
 if TYPE_CHECKING:
     import torch
@@ -20,19 +19,12 @@ LEAST_CAPABILITY = (7, 5)
 HOPPER_FAULT = "On this card TensorRT-RTX now and then gives wrong values while another process uses the card."
 
 
-def implementation(tactic: str) -> ModuleType:
-    """The module that builds and loads the plans of `tactic`. It is imported only now."""
-    if tactic not in (TENSORRT, ONNXRUNTIME, INDUCTOR):
-        raise BackendUnavailable(f"This version of TRT Builder has no tactic called {tactic!r}. Update it.")
-    return importlib.import_module(f"{__name__}.{tactic}")
-
-
 def environment(backend: str, device: "torch.device", dtype: str) -> Environment:
     """What `backend` would build for on `device`. `auto` takes the first backend that is sound there."""
     import torch
 
     if backend not in NAMES:
-        raise BackendUnavailable(f"There is no backend {backend!r}. Choose one of: {', '.join(NAMES)}.")
+        raise UnknownOption(f"There is no backend {backend!r}. Choose one of: {', '.join(NAMES)}.")
     if device.type not in ("cuda", "cpu") or (device.type == "cuda" and torch.version.cuda is None):
         raise BackendUnavailable(f"The model runs on {device}, which is no NVIDIA card. Use it without TRT Builder.")
     if backend == AUTO:
@@ -50,7 +42,7 @@ def mismatch(spec: Spec, device: "torch.device") -> str | None:
     built_for, dtype = spec.environment, spec.architecture.dtype
     try:
         here = environment(built_for.backend, device, dtype)
-        fused.check_precision(spec.precision, device, dtype)
+        triton_library.check_precision(spec.precision, device, dtype)
     except BackendUnavailable as error:
         return f"It was built with {built_for}. {error}"
     return None if built_for.suits(here) else f"It was built with {built_for}, and this is {here}."

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..cuda.torch_api import inductor
-from ..store.manifest import Shapes
-from .plan import Kernel
+from ..models.family import Family
+from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
+from .tactic import Kernel, Tactic
 
 _SETTINGS = {
     "size_asserts": False,
@@ -21,9 +22,9 @@ _SETTINGS = {
 }
 
 
-def is_available(device: torch.device) -> bool:
-
-    return hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
+def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
+    return available and choice.exact and choice.part != ATTENTION and choice.tactic != IN_PARTS
 
 
 def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
@@ -53,3 +54,6 @@ class LoadedPlan:
 
     def cache(self) -> bytes | None:
         return None
+
+
+TACTICS = (Tactic("inductor", _suits, compile=compile_part, load=LoadedPlan),)

@@ -2,7 +2,7 @@
 
 import onnx
 
-from .plan import InputRanges
+from .tactic import InputRanges
 
 
 def specialise(graph: bytes, ranges: InputRanges) -> bytes:

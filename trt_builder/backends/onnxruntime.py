@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import torch
 from torch import Tensor
 
+from ..core.records import dtype_name
 from ..cuda.graphs import own_stream
-from ..models.transformer.replica import is_fp8
 from ..store.manifest import Shapes
+from ..weights.formats import operand_of
 from .onnxruntime_providers import CPU, CUDA, TENSORRT, provider_for, require_in_use
-from .plan import InputRanges, Kernel, operand_name
+from .tactic import InputRanges, Kernel, Tactic, of_backend, operand_name
 
 
 def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
@@ -39,6 +39,8 @@ def profile_options(ranges: InputRanges) -> dict[str, str]:
 
 class LoadedPlan:
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
+        import onnxruntime
+
         self._device, self._provider = device, provider_for(device.type)
         self._engine_cache: tempfile.TemporaryDirectory[str] | None = None
         providers: list[Any] = [CPU]
@@ -95,7 +97,7 @@ class LoadedPlan:
         binding, place = self._session.io_binding(), (self._device.type, self._device.index or 0)
 
         def described(tensor: Tensor) -> tuple[Any, ...]:
-            dtype = "uint8" if is_fp8(tensor) else str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(operand_of(tensor).dtype)
             return *place, dtype, tuple(tensor.shape), tensor.data_ptr()
 
         for index, tensor in enumerate(operands):
@@ -107,6 +109,8 @@ class LoadedPlan:
 
 
 def _session_options() -> Any:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -115,3 +119,6 @@ def _session_options() -> Any:
     options.enable_cpu_mem_arena = False
     options.intra_op_num_threads = min(torch.get_num_threads(), 4)
     return options
+
+
+TACTICS = (Tactic("onnxruntime", of_backend("onnxruntime"), build=build, load=LoadedPlan),)

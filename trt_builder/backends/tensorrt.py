@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.errors import BuildFailed, EngineError
 from ..store.manifest import Shapes
-from .plan import InputRanges, Kernel, operand_name
+from .tactic import InputRanges, Kernel, Tactic, of_backend, operand_name
 from .tensorrt_library import install_command, is_rtx, library
 
 _DTYPES = {"HALF": torch.float16, "BF16": torch.bfloat16, "FLOAT": torch.float32, "BOOL": torch.bool}
@@ -137,3 +137,6 @@ def _checked(result: Any, action: str) -> Any:
     if result is None or result is False:
         raise EngineError(f"TensorRT could not {action}. Its own message is in the console.")
     return result
+
+
+TACTICS = (Tactic("tensorrt", of_backend("tensorrt"), build=build, load=LoadedPlan),)

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..hosts.comfyui import running
+from ..cuda.torch_api import kernel_ms
+from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.obstacles import KEY
 from . import options as names
-from .meters import GIB, Stopwatch, matmul_tflops, take_turns
+from .meters import GIB, Stopwatch, matmul_tflops, say, take_turns
 from .workload import Result, Workload
 
 
@@ -21,41 +22,69 @@ def in_turns(work: Workload, ways: dict[str, Callable[[int | None], Tensor]], wa
     return take_turns(whole, work.options.rounds, work.device, lambda way: [ways[way](2) for _ in range(warm_ups)])
 
 
-def compare(work: Workload, models: dict[str, Any]) -> Result:
-    ways = in_turns(work, {way: functools.partial(work.sample, model) for way, model in models.items()})
-    for way, row in ways.items():
-        row |= {"step_ms": round(row["image_ms"] / work.options.steps, 3), **what_ran(models[way])}
-    ours = ways[names.OURS]
-    step_ms, (call_ms, tflop) = _sampler_step_ms(work, models[names.OURS]), _network_call(work, models[names.OURS])
-    rate = matmul_tflops(work.device)
+def time_models(work: Workload, models: dict[str, Any], warm_ups: int = 1) -> dict[str, Result]:
+    ways = in_turns(work, {way: functools.partial(work.sample, model) for way, model in models.items()}, warm_ups)
     baselines = [way for way in ways if not way.startswith(names.OURS)]
-    for way in ways.keys() - baselines:
-        ways[way] |= {f"speedup_vs_{b}": round(ways[b]["image_ms"] / ways[way]["image_ms"], 3) for b in baselines}
+    for way, row in ways.items():
+        row |= {"step_ms": round(row["image_ms"] / work.options.steps, 3), **_what_ran(models[way])}
+        for baseline in () if way in baselines else baselines:
+            row[f"speedup_vs_{baseline}"] = round(ways[baseline]["image_ms"] / row["image_ms"], 3)
+    say(str(ways))
+    return ways
+
+
+def compare(work: Workload, models: dict[str, Any]) -> Result:
+    ways = time_models(work, models)
+    return {"ways": ways} | {key: x for key, x in ways[names.OURS].items() if key.startswith(("speedup", "latent"))}
+
+
+def card_times(work: Workload, models: dict[str, Any], ways: dict[str, Result]) -> None:
+    for way, model in models.items() if work.device.type == "cuda" else ():
+        work.sample(model, 2)
+        ways[way]["card_ms"] = round(kernel_ms(functools.partial(work.sample, model)), 1)
+
+
+def on_a_smaller_card(work: Workload, engines: dict[str, str]) -> dict[str, Result]:
+    """Each file's ways are timed apart, since its network pushes the other off the card."""
+    rows: dict[str, Result] = {}
+    for stock, ours in ((names.STOCK, engines.keys() - {names.OURS_FP8}), (names.STOCK_FP8, {names.OURS_FP8})):
+        if ours <= engines.keys():
+            headless.hold_to(int(work.options.vram * GIB))
+            model = work.load(narrow=stock == names.STOCK_FP8 and not work.is_unet)
+            models = {stock: model} | {way: work.accelerate(model, engines[way]) for way in sorted(ours)}
+            # Without dynamic VRAM, ComfyUI settles which weights stay on the card only at a way's second image.
+            rows |= time_models(work, models, warm_ups=1 if work.options.dynamic_vram else 2)
+    return rows
+
+
+def step_figures(work: Workload, model: Any) -> Result:
+    step_ms, (call_ms, tflop) = _sampler_step_ms(work, model), _network_call(work, model)
+    rate = matmul_tflops(work.device)
     return {
-        "ways": ways,
-        **{f"speedup_vs_{way}": ours[f"speedup_vs_{way}"] for way in baselines},
-        "latent_error": ours["latent_error"],
         "network_call_ms": round(call_ms, 3),
         "sampler_step_ms": round(step_ms, 3),
         "sampler_step_overhead": round(step_ms / call_ms - 1, 3),
-        "step_overhead": round(ours["step_ms"] / call_ms - 1, 3),
         "call_tflop": round(tflop, 3),
         "matmul_tflops": round(rate, 1),
         "share_of_arithmetic_limit": round(tflop / rate / (call_ms / 1000), 3),
     }
 
 
-def what_ran(model: Any) -> Result:
+def _what_ran(model: Any) -> Result:
     if not (accelerator := model.get_attachment(KEY)):
         return {}
     report = accelerator.report
-    fp8_bytes = sum(engine.fp8_bytes for engine in running.store().engines() if engine.name in report.engines)
+    copy_bytes = sum(engine.copy_bytes for engine in running.store().engines() if engine.name in report.engines)
     return {
         "tensorrt_share": round(report.tensorrt_share, 3),
         "plan_runs": report.plan_runs,
         "engine_calls": report.engines.total(),
         "graph_replays": report.replays,
-        "fp8_gib": round(fp8_bytes / GIB, 3),
+        "block_replays": report.block_replays,
+        "streamed_blocks": report.streamed,
+        "off_card_gib": round(max(0, model.model_size() - model.loaded_size()) / GIB, 2),
+        "fp8_gib": round(copy_bytes / GIB, 3),
+        "notes": report.notes,
     }
 
 

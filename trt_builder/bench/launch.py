@@ -22,10 +22,10 @@ def main(phase: str, folder: Path, comfyui: Path) -> None:
     assert spec and spec.loader
     pack = sys.modules[PACK] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(pack)
-    errors = _module("errors")
+    errors = _module("core.errors")
     try:
         plain = json.loads((folder / "options.json").read_text(encoding="utf-8"))
-        options = _module("records").from_plain(_module("bench.options").Options, plain)
+        options = _module("core.records").from_plain(_module("bench.options").Options, plain)
         headless = _module("hosts.comfyui.headless")
         headless.start(comfyui, options.backend == "onnxruntime" or not headless.has_gpu(), options.dynamic_vram)
         result = _module("bench.phases").run_phase(phase, options, folder, pack.NODE_CLASS_MAPPINGS)

@@ -118,22 +118,20 @@ def vram_in_use(device: torch.device) -> int:
     return total - free
 
 
-def largest_child_ram() -> int:
+def children_ram(largest: bool) -> int:
+    """Of the largest child process, or of all. What those share counts once, where the system tells that."""
     sizes = [0]
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            sizes.append(child.memory_info().rss)
-    return max(sizes)
+            memory = child.memory_info() if largest else child.memory_full_info()
+            sizes.append(memory.rss if largest else getattr(memory, "pss", memory.uss))
+    return max(sizes) if largest else sum(sizes)
 
 
-def all_childrens_ram() -> int:
-    """Memory that they share counts once, where the system tells that."""
-    total = 0
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            memory = child.memory_full_info()
-            total += getattr(memory, "pss", memory.uss)
-    return total
+def own_ram_gib() -> float:
+    """Without mapped files, which the system may drop."""
+    memory = psutil.Process().memory_info()
+    return round((memory.rss - getattr(memory, "shared", 0)) / GIB, 3)
 
 
 def matmul_tflops(device: torch.device) -> float:

@@ -45,9 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--width", type=int, help="in pixels (default: the model's own)")
     parser.add_argument("--height", type=int, help="in pixels (default: the model's own)")
     parser.add_argument("--frames", type=int, help="for Wan (default: 33)")
-    parser.add_argument(
-        "--vram", type=float, default=0.0, metavar="GIB", help="for transformers: also time a smaller card"
-    )
+    parser.add_argument("--vram", type=float, default=0.0, metavar="GIB", help="also time a smaller card")
     parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
     parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")
     parser.add_argument("--rounds", type=int, default=5, help="timed images for each way (default: 5)")
@@ -60,8 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"ways beside {', '.join(ALWAYS)} (default: all)",
     )
     parser.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True, help="wait for the tuner")
-    parser.add_argument("--dynamic-vram", action="store_true", help="turn on ComfyUI's dynamic VRAM")
-    parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, patches and the VAE")
+    parser.add_argument(
+        "--dynamic-vram", action=argparse.BooleanOptionalAction, default=True, help="ComfyUI's default on a GPU"
+    )
+    parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, nodes and the VAE")
 
 
 def from_arguments(given: argparse.Namespace) -> Options:

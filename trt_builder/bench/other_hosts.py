@@ -60,10 +60,10 @@ def run(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as folder:
         store, started = Store(Path(folder)), time.perf_counter()
         profile = Profile.of(options.width, options.height, options.batch_size)
-        Target(architecture, host, device, store).build(profile, options.backend).wait()
+        (target := Target(architecture, host, device, store)).build(profile, options.backend).wait()
         build_s = time.perf_counter() - started
         JOBS.wait_for_tuning(store) if options.tune else JOBS.cancel_all(store)
-        chooser = Chooser(store, architecture, host, device, Preferences(when_no_engine_fits=STOP))
+        chooser = Chooser(target, Preferences(when_no_engine_fits=STOP))
         reports = []
 
         def on_engine() -> Tensor:

@@ -1,20 +1,155 @@
 """The phases of the benchmark. Each runs in a process of its own."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .by_block import VideoOrImage, by_block
-from .first_start import first_start
+from ..backends.triton_library import check_precision
+from ..core.errors import BackendUnavailable
+from ..cuda.graphs import give_back_memory
+from ..hosts.comfyui import running, sampling
+from ..hosts.comfyui.describe import describe
+from ..service.jobs import JOBS
+from . import options as names
+from .compare import card_times, compare, on_a_smaller_card, step_figures
+from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import Options
-from .restart import restart
+from .workflows import workflows
 from .workload import Result, Workload, hold_the_tuner
+
+_BUILD_INPUTS: dict[str, dict[str, Any]] = {
+    names.OURS: {},
+    names.OURS_WHOLE: {"whole_blocks": True},
+    names.OURS_TORCH: {"backend": "torch"},
+    names.OURS_FP8: {"precision": "fp8"},
+}
 
 
 def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any]) -> Result:
     hold_the_tuner()
     with torch.inference_mode():
-        if phase == "by_block":
-            return by_block(VideoOrImage(options, folder, nodes))
-        return {"first_start": first_start, "restart": restart}[phase](Workload(options, folder, nodes))
+        return {"first_start": _first_start, "restart": _restart, "stock": _stock}[phase](
+            Workload(options, folder, nodes)
+        )
+
+
+def _first_start(work: Workload) -> Result:
+    """The builds on an empty store, and then all ways in turn."""
+    say("writing a checkpoint with seeded weights")
+    work.write()
+    give_back_memory(work.device)
+    stock, source = work.load(), work.load_for_another_way()
+    with measuring("the build"):
+        result = _first_build(work, source)
+        result |= {"further_size_s": _further_size(work, source)} if work.is_unet else {}
+    skipped = _impossible_ways(work, source)
+    ways = [way for way in work.options.ways[1:] if way not in skipped]
+    work.tune(result["engine"], wait=False)  # It compiles while the baselines do.
+    models = {names.STOCK: stock}
+    for way in sorted(ways, key=lambda way: way in _BUILD_INPUTS):
+        models |= _prepare(work, way, source)
+    with measuring("all ways in turn"):
+        result |= compare(work, models) | (step_figures(work, models[names.OURS]) if work.is_unet else {})
+    if work.is_unet:
+        result["step_overhead"] = round(result["ways"][names.OURS]["step_ms"] / result["network_call_ms"] - 1, 3)
+        result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
+    with measuring("the card's own time"):  # The profiler slows all later launches.
+        card_times(work, models, result["ways"])
+    engine = running.store().open(result["engine"])
+    environment = engine.spec.environment
+    facts = {"device": environment.device, "backend": environment.backend, "library": environment.library}
+    facts |= {"torch": str(torch.__version__)}
+    sizes = {"plans": len(engine.plans), "engine_mb": round(engine.size / 1e6, 1), "tuner_speedup": engine.speedup}
+    return result | facts | sizes | {"skipped": skipped}
+
+
+def _restart(work: Workload) -> Result:
+    """In a new process, with the engines in the store."""
+    engines = work.engines()
+    with measuring("the first image after a restart"):
+        before, stock = vram_in_use(work.device), work.load()
+        loader_ms, model = work.timed(lambda: work.accelerate(stock, engines[names.OURS]))
+        with work.first_call(model) as calls:
+            first = work.first_image(model, before)
+    result = {
+        "engine_ready_s": round((loader_ms + calls[0][1]) / 1000, 2),
+        "loader_node_s": round(loader_ms / 1000, 3),
+        "restart_first_step_s": round(loader_ms / 1000 + first["first_step_s"], 2),
+        "peak_vram_gib": first["peak_vram_gib"],
+        "ram_gib": own_ram_gib(),
+    }
+    if not work.options.vram:
+        return result
+    del model, calls
+    with measuring("a smaller card"):
+        return result | {"small_card": {"ways": on_a_smaller_card(work, engines)}}
+
+
+def _stock(work: Workload) -> Result:
+    with measuring("stock ComfyUI's first image"):
+        before = vram_in_use(work.device)
+        first = work.first_image(work.load(), before)
+    return {f"stock_{name}": figure for name, figure in (first | {"ram_gib": own_ram_gib()}).items()}
+
+
+def _first_build(work: Workload, model: Any) -> Result:
+    before, started, steps = vram_in_use(work.device), work.now(), []
+    with (
+        peak_of(lambda: vram_in_use(work.device), 0.05) as vram,
+        peak_of(lambda: children_ram(work.is_unet), 0.5) as ram,
+    ):
+        engine = work.build(model)
+    built, fast = work.now(), work.accelerate(model, engine)
+    if not work.is_unet and not running.store().open(engine).plans:  # Without Inductor, only tuning can bring any.
+        work.tune(engine)
+    work.sample(fast, 2, lambda step: steps.append(work.now()))
+    untuned_ms = min(work.timed(lambda: work.sample(fast))[0] for _ in range(3 if work.is_unet else 1))
+    return {
+        "engine": engine,
+        "build_s": round(built - started, 1),
+        "first_step_s": round(steps[0] - started, 1),
+        "build_ram_gib": ram.gib_above(),
+        "build_vram_gib": vram.gib_above(before),
+        "untuned_image_ms": round(untuned_ms, 1),
+        "untuned_step_ms": round(untuned_ms / work.options.steps, 1),
+    }
+
+
+def _further_size(work: Workload, model: Any) -> float:
+    wider = work.with_options(replace(work.options, width=work.options.width + 64))
+    started, steps = work.now(), []
+    engine = wider.build(model)
+    wider.sample(wider.accelerate(model, engine), 2, lambda step: steps.append(work.now()))
+    JOBS.cancel(running.store(), engine)
+    running.store().remove(engine)
+    return round(steps[0] - started, 1)
+
+
+def _impossible_ways(work: Workload, model: Any) -> dict[str, str]:
+    for_unets = {names.EAGER_GRAPH, names.COMPILE_GRAPH, names.OURS_WHOLE} & set(work.options.ways)
+    skipped = {} if work.is_unet else dict.fromkeys(sorted(for_unets), "It is for UNets.")
+    try:
+        if names.OURS_FP8 in work.options.ways:
+            check_precision(_BUILD_INPUTS[names.OURS_FP8]["precision"], work.device, describe(model).dtype)
+    except BackendUnavailable as error:
+        skipped[names.OURS_FP8] = str(error)
+    return skipped
+
+
+def _prepare(work: Workload, way: str, source: Any) -> dict[str, Any]:
+    say(f"preparing {way}")
+    narrow = way == names.OURS_FP8 and not work.is_unet
+    model = source if way == names.OURS else work.load(narrow) if narrow else work.load_for_another_way()
+    models = {names.STOCK_FP8: model} if narrow else {}
+    if way == names.COMPILE_NODE:
+        models[way] = sampling.with_compile_node(model)
+    elif way in (names.EAGER_GRAPH, names.COMPILE_GRAPH):
+        models[way] = sampling.in_cuda_graph(model, compiled=way == names.COMPILE_GRAPH)
+    else:
+        work.tune(engine := work.build(model, **_BUILD_INPUTS[way]))
+        work.remember(way, engine)
+        models[way] = work.accelerate(model, engine)
+    work.sample(models[way], 2)
+    return models

@@ -11,8 +11,9 @@ from typing import Any
 from ..core.errors import TRTBuilderError
 from ..core.records import to_json
 from ..hosts.comfyui.headless import PACK, find_comfyui, start
-from .options import BY_BLOCK, Options
+from .options import Options
 
+PHASES = ("first_start", "stock", "restart")
 MAX_ENGINES = 10_000
 
 
@@ -29,11 +30,10 @@ def run_bench(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")
-        if options.arch in BY_BLOCK:
-            return {"options": options, **_phase("by_block", folder, comfyui)}
-        result = _phase("first_start", folder, comfyui) | _phase("restart", folder, comfyui)
-    stock, ours = result["stock_peak_vram_gib"], result["peak_vram_gib"]
-    return {"options": options, **result, "vram_above_stock_gib": None if ours is None else round(ours - stock, 3)}
+        result = {key: value for phase in PHASES for key, value in _phase(phase, folder, comfyui).items()}
+    for name, key in (("vram", "peak_vram_gib"), ("ram", "ram_gib")):
+        result[f"{name}_above_stock_gib"] = result[key] and round(result[key] - result[f"stock_{key}"], 3)
+    return {"options": options, **result}
 
 
 def run_store_bench(count: int, rounds: int) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ..hosts.comfyui.checkpoints import CONFIGS
 from ..models import FAMILIES
 from ..runtime.choice import Chooser, Preferences
 from ..service.listing import as_text, listing
+from ..service.orders import Target
 from ..store import Manifest, Spec, Store, catalog
 from ..store.index import INDEX
 from ..store.manifest import TUNER, PlanRecord
@@ -46,7 +47,7 @@ def run(count: int, rounds: int) -> dict[str, Any]:
         def list_and_choose() -> None:
             store = Store(home)
             as_text(listing(store, with_choices=False), with_choices=False)
-            chosen = Chooser(store, last.architecture, Host("comfy"), CPU, Preferences()).choose(last.call)
+            chosen = Chooser(Target(last.architecture, Host("comfy"), CPU, store), Preferences()).choose(last.call)
             assert isinstance(chosen, Manifest) and chosen.name == last.name, chosen
 
         def lose_the_index() -> None:

@@ -7,6 +7,8 @@ _FIGURES = {
     "first_step_s": "Empty store to first accelerated step (s)",
     "further_size_s": "A further size (s)",
     "engine_ready_s": "After a restart, engine ready (s)",
+    "loader_node_s": "The loader node (s)",
+    "ram_above_stock_gib": "RAM above stock (GiB)",
     "engine_mb": "Engine on disk (MB)",
     "vram_above_stock_gib": "Peak VRAM above stock (GiB)",
     "network_call_ms": "One network call alone (ms)",
@@ -20,7 +22,7 @@ def as_table(result: dict[str, Any]) -> str:
     lines = [
         f"{options.arch}, {options.batch_size} x {options.width}x{options.height}, {options.steps} steps, "
         f"on {result['device']} with {result['library']}",
-        f"{'way':<24}{'ms an image':>12}{'spread':>18}{'x stock':>9}{'error':>9}",
+        f"{'way':<24}{'ms an image':>12}{'spread':>18}{'on the card':>13}{'x stock':>9}{'error':>9}",
     ]
     lines += _rows(ways)
     if "with_refiner" in result:
@@ -40,5 +42,6 @@ def _rows(ways: dict[str, Any]) -> list[str]:
     for way, row in ways.items():
         spread = f"{row['min_ms']:.0f}-{row['max_ms']:.0f}"
         speedup = ways["stock"]["image_ms"] / row["image_ms"]
-        lines.append(f"{way:<24}{row['image_ms']:>12.1f}{spread:>18}{speedup:>9.2f}{row['latent_error']:>9.4f}")
+        times = f"{row['image_ms']:>12.1f}{spread:>18}{row.get('card_ms', ''):>13}"
+        lines.append(f"{way:<24}{times}{speedup:>9.2f}{row['latent_error']:>9.4f}")
     return lines

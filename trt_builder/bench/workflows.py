@@ -1,8 +1,7 @@
 """Workflows beyond plain text-to-image, each in stock ComfyUI and on the engine."""
 
-import functools
 import statistics
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,11 +9,10 @@ import torch
 from ..core.errors import EngineError
 from ..hosts.comfyui import features, running
 from ..hosts.comfyui.checkpoints import seeded_vae
-from ..hosts.comfyui.obstacles import KEY
 from ..weights.seeded import seeded_tensor
-from .compare import in_turns, what_ran
+from .compare import in_turns, time_models
 from .meters import measuring, say
-from .options import OURS, STOCK
+from .options import COMPILE_GRAPH, EAGER_GRAPH, OURS, OURS_TORCH, STOCK
 from .workload import Result, Workload
 
 _PATCHES = {
@@ -23,12 +21,13 @@ _PATCHES = {
     "cross_attention_replaced": features.with_cross_attention_replaced,
 }
 _CHANGES_OF_WEIGHTS = 3
-_MORE_ROUNDS = 7
 
 
-def workflows(work: Workload, stock: Any, ours: Any, engine: str) -> Result:
+def workflows(work: Workload, models: dict[str, Any]) -> Result:
     say("preparing the workflows")
-    loras, source = features.two_loras(stock), work.load()
+    engines, stock = work.engines(), models[STOCK]
+    both = {way: model for way, model in models.items() if way in (STOCK, OURS, OURS_TORCH)}
+    ours, loras = {way: model for way, model in both.items() if way != STOCK}, features.two_loras(stock)
     controlled = work.with_prompts(features.with_controlnet(work.prompts, work.config, work.device))
     vae = seeded_vae()
     fast_vae, latent = work.accelerate_vae(vae), seeded_tensor(work.latent_shape, torch.float32, torch.device("cpu"))
@@ -36,12 +35,26 @@ def workflows(work: Workload, stock: Any, ours: Any, engine: str) -> Result:
     for decoder in running.store().engines():
         if not running.is_for_a_unet(decoder):
             work.tune(decoder.name)
+
+    def changed(change: Callable[[Any], Any], some: dict[str, Any]) -> dict[str, Any]:
+        return {way: change(model) for way, model in some.items()}
+
     with measuring("the workflows"):
-        with_loras = loras(work.accelerate(source, engine), 1.0)
-        rows = {"two_loras": _pair(work, loras(stock, 1.0), with_loras) | _against_plain(work, with_loras, ours)}
-        rows["two_loras"] |= _change_of_weights(work, source, loras, engine)
-        rows["controlnet"] = _pair(controlled, stock, ours)
-        rows |= {name: _pair(work, patch(stock), patch(ours)) for name, patch in _PATCHES.items()}
+        pair = {STOCK: stock, OURS: models[OURS]}
+        rows = {"controlnet": _row(controlled, pair)}
+        rows |= {name: _row(work, changed(patch, pair)) for name, patch in _PATCHES.items()}
+        graph = models.get(COMPILE_GRAPH, models[EAGER_GRAPH])
+        rows["easy_cache"] = _beside_plain(work, both | {"graph": graph}, features.with_easy_cache)
+        if features.with_int8_attention(stock):
+            rows["int8_attention"] = _beside_plain(work, both, features.with_int8_attention)
+        source = work.load()
+        with_loras = {STOCK: loras(stock, 1.0), OURS: loras(work.accelerate(source, engines[OURS]), 1.0)}
+        rows["two_loras"] = row = _row(work, with_loras | {"plain": models[OURS]})
+        row["time_over_plain"] = round(row[OURS]["image_ms"] / row["plain"]["image_ms"], 3)
+        del with_loras
+        for way in reversed(ours):
+            row |= (changes := _change_of_weights(work, source, loras, engines[way]))
+            row[way] = row.get(way, {}) | changes
         ways = in_turns(work, {STOCK: lambda steps: vae.decode(latent), OURS: lambda steps: fast_vae.decode(latent)})
         if (report := fast_vae.trt_builder_halves["decoder"].accelerator.report).pytorch or not report.engines:
             raise EngineError(f"The engine did not decode. {report}")
@@ -49,19 +62,18 @@ def workflows(work: Workload, stock: Any, ours: Any, engine: str) -> Result:
     return rows
 
 
-def _pair(work: Workload, stock: Any, ours: Any) -> Result:
-    models = {STOCK: stock, OURS: ours}
-    ways = in_turns(work, {way: functools.partial(work.sample, model) for way, model in models.items()})
-    ways[OURS] |= what_ran(ours)
-    return _with_speedup(ways)
+def _row(work: Workload, models: dict[str, Any]) -> Result:
+    return _with_speedup(time_models(work, models))
 
 
-def _against_plain(work: Workload, with_loras: Any, plain: Any) -> Result:
-    """A difference of a percent shows only in many more rounds."""
-    longer = work.with_options(replace(work.options, rounds=_MORE_ROUNDS * work.options.rounds))
-    models = {"plain": plain, OURS: with_loras}
-    ways = in_turns(longer, {way: functools.partial(work.sample, model) for way, model in models.items()})
-    return {"plain": ways["plain"], "time_over_plain": round(ways[OURS]["image_ms"] / ways["plain"]["image_ms"], 3)}
+def _beside_plain(work: Workload, models: dict[str, Any], change: Callable[[Any], Any]) -> Result:
+    """Each way with a node and, but for stock, without it. What the node adds to a bare graph is its own cost."""
+    plain = {f"{way}_plain": model for way, model in models.items() if way != STOCK}
+    row = _row(work, {way: change(model) for way, model in models.items()} | plain)
+    own_ms = max(0, row["graph"]["image_ms"] - row["graph_plain"]["image_ms"]) if "graph" in row else 0
+    for way in (way for way in models if way.startswith(OURS)):
+        row[way]["time_over_plain"] = round((row[way]["image_ms"] - own_ms) / row[f"{way}_plain"]["image_ms"], 3)
+    return row | {"own_cost_ms": round(own_ms, 1)}
 
 
 def _with_speedup(ways: dict[str, Result]) -> Result:
@@ -70,18 +82,14 @@ def _with_speedup(ways: dict[str, Result]) -> Result:
 
 def _change_of_weights(work: Workload, source: Any, loras: Any, engine: str) -> Result:
     """Our own seconds: all but ComfyUI's patching, up to the end of the first network call."""
-    after: list[float] = []
-    before: list[float] = []
-    fast = work.accelerate(source, engine)
-    work.sample(fast, 2)
+    cached = [work.accelerate(source, engine)]
+    work.sample(cached[0], 2)
+    after = [_first_call_ms(work, loras(cached[0], 0.5 + 0.1 * change)) for change in range(_CHANGES_OF_WEIGHTS)]
+    before = []
     for change in range(_CHANGES_OF_WEIGHTS):
-        after.append(_first_call_ms(work, loras(fast, 0.5 + 0.1 * change)))
-    for change in range(_CHANGES_OF_WEIGHTS):
-        patched = loras(source, 0.2 + 0.1 * change)
-        leaving_ms = work.timed(functools.partial(fast.get_attachment(KEY).release, plans_too=False))[0]
-        loader_ms, newer = work.timed(functools.partial(work.accelerate, patched, engine))
-        before.append(leaving_ms + loader_ms + _first_call_ms(work, newer))
-        fast = newer
+        patched, leaving_ms = loras(source, 0.2 + 0.1 * change), work.timed(cached.clear)[0]
+        loader_ms = work.timed(lambda: cached.append(work.accelerate(patched, engine)))[0]  # noqa: B023
+        before.append(leaving_ms + loader_ms + _first_call_ms(work, cached[0]))
     return {
         "change_after_loader_s": round(statistics.median(after) / 1000, 3),
         "change_before_loader_s": round(statistics.median(before) / 1000, 3),
@@ -90,7 +98,7 @@ def _change_of_weights(work: Workload, source: Any, loras: Any, engine: str) -> 
 
 def _first_call_ms(work: Workload, model: Any) -> float:
     """What it takes longer than that of the next image."""
-    with work.first_call(model) as calls:
+    with work.first_call(model, merged=True) as calls:
         work.sample(model, 2)
     with work.first_call(model) as later:
         work.sample(model, 2)

@@ -1,30 +1,35 @@
 """The image that every way samples, and the nodes that it goes through."""
 
 import copy
+import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
-from ..compiler.request import TUNE
+from ..compiler.request import TUNE, WAITING_FOR_IDLE
 from ..core.errors import EngineError
-from ..core.policy import STOP
 from ..core.profiles import PIXELS_PER_LATENT
 from ..cuda.timing import now
-from ..hosts.comfyui import checkpoints, headless, running, sampling
+from ..hosts.comfyui import checkpoints, features, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
-from ..service.jobs import JOBS, Job
+from ..hosts.comfyui.seeded_models import MODELS, seeded_model
+from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
-from .meters import peak_of, say, timed, vram_in_use
+from .meters import measuring, peak_of, say, timed, vram_in_use
 from .options import Options
 
 Result = dict[str, Any]
 T = TypeVar("T")
 
 _HOLD = object()
+# Of the prompt, and the CFG scale.
+_SAMPLING = {"flux": (256, 1.0), "sd35": (154, 4.5), "wan": (512, 6.0)}
 
 
 def hold_the_tuner() -> None:
@@ -32,15 +37,24 @@ def hold_the_tuner() -> None:
     running.sampling.add(_HOLD)
 
 
+def _let_tuner_run(job: Job, until: Callable[[], bool]) -> None:
+    running.sampling.discard(_HOLD)
+    while job.is_pending and not until():
+        time.sleep(0.05)
+    hold_the_tuner()
+
+
 class Workload:
     def __init__(self, options: Options, folder: Path, nodes: dict[str, Any]) -> None:
-        self.options, self._nodes = options, nodes
-        self.checkpoint = folder / "model.safetensors"
-        self.engine_file = folder / "engine"
-        self.config = checkpoints.CONFIGS.get(options.arch, checkpoints.CONFIGS["small"])
-        self.cfg = 7.0
-        self.device = sampling.device()
-        self.prompts = [checkpoints.seeded_conditioning(self.config["context_dim"], seed) for seed in (1, 2)]
+        self.options, self._nodes, self.is_unet = options, nodes, options.arch not in MODELS
+        self.checkpoint, self._engines = folder / "model.safetensors", folder / "engines.json"
+        self.config = checkpoints.CONFIGS.get(options.arch, {"context_dim": 4096})
+        (tokens, self.cfg), self.device = _SAMPLING.get(options.arch, (77, 7.0)), sampling.device()
+        pooled = 1280 if self.is_unet else 2048
+        self.prompts = [
+            checkpoints.seeded_conditioning(self.config["context_dim"], seed, tokens, pooled) for seed in (1, 2)
+        ]
+        self._first: Any = None
 
     def with_options(self, options: Options) -> "Workload":
         other = copy.copy(self)
@@ -55,39 +69,72 @@ class Workload:
     @property
     def latent_shape(self) -> tuple[int, ...]:
         options = self.options
-        return options.batch_size, 4, options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
+        frames = [(options.frames - 1) // 4 + 1] * (options.arch == "wan")
+        size = options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
+        return options.batch_size, 4 if self.is_unet else 16, *frames, *size
 
-    def load(self) -> Any:
-        return headless.load_checkpoint(self.checkpoint)
+    def write(self) -> None:
+        if self.is_unet:
+            checkpoints.write_checkpoint(self.checkpoint, self.config, self.device)
+        else:
+            save_file(
+                seeded_model(*MODELS[self.options.arch], torch.bfloat16).model.diffusion_model.state_dict(),
+                self.checkpoint,
+            )
+
+    def load(self, narrow: bool = False) -> Any:
+        if self.is_unet:
+            return headless.load_checkpoint(self.checkpoint)
+        model = headless.load_diffusion_model(self.checkpoint, **({"dtype": torch.float8_e4m3fn} if narrow else {}))
+        self._first = self._first or model
+        return model
+
+    def load_for_another_way(self) -> Any:
+        """With a UNet of its own, taking turns costs it nothing. For a transformer each there is no room."""
+        return self._first or self.load()
 
     def build(self, model: Any, **changes: Any) -> str:
         options = self.options
-        inputs = {"width": options.width, "height": options.height, "backend": options.backend} | changes
-        return self._nodes["BuildTRTEngine"]().build(model, batch_size=options.batch_size, wait=True, **inputs)[1]
+        inputs = {
+            "width": options.width,
+            "height": options.height,
+            "frames": options.frames,
+            "backend": options.backend,
+        }
+        inputs |= {"batch_size": options.batch_size, "wait": True, "node_id": "bench", **changes}
+        if running.store().find(engine := self._nodes["BuildTRTEngine"]().build(model, **inputs)[1]) is None:
+            raise EngineError(running.statuses["bench"])
+        return engine
 
-    def tune(self, engine: str) -> None:
-        stages = [""]
+    def engines(self) -> dict[str, str]:
+        """By way, for a later phase."""
+        return json.loads(self._engines.read_bytes()) if self._engines.exists() else {}
 
-        def report(job: Job) -> None:
-            stage = job.stage.partition(" ")[0]
-            if stage != stages[-1]:
-                stages.append(stage)
-                say(f"tuner: {stage}")
+    def remember(self, way: str, engine: str) -> None:
+        self._engines.write_text(json.dumps(self.engines() | {way: engine}), encoding="utf-8")
 
-        for job in JOBS.all():
-            if self.options.tune and job.task == TUNE and job.name == engine:
-                running.sampling.discard(_HOLD)
-                job.wait(report)
-                hold_the_tuner()
-                # The store goes with the run, so this is all that is left to explain a slow engine.
-                found = listing(running.store())
-                found["engines"] = [row for row in found["engines"] if row["name"] == engine]
-                say(f"tuner: done. {as_text(found, with_choices=True)}")
+    def tune(self, engine: str, wait: bool = True) -> None:
+        """Without `wait`, the tuner only starts to compile."""
+        job = next((job for job in JOBS.all() if job.task == TUNE and job.name == engine), None)
+        if job is None or not self.options.tune:
+            return
+        _let_tuner_run(job, until=lambda: job.state != QUEUED)
+        if wait:
+            while job.is_pending and job.stage != WAITING_FOR_IDLE:
+                time.sleep(0.05)
+            with measuring("the tactics"):
+                _let_tuner_run(job, until=lambda: False)
+            found, name = listing(running.store()), job.wait().name
+            found["engines"] = [row for row in found["engines"] if row["name"] == name]
+            # The store goes with the run, so this is all that is left to explain a slow engine.
+            say(f"tuned. {as_text(found, with_choices=True)}")
 
     def accelerate(self, model: Any, engine: str) -> Any:
-        manifest = running.store().find(engine)
-        assert manifest is not None
-        return self._nodes["TensorRTUNetLoader"]().load(model, engine, STOP, precision=manifest.spec.precision)[0]
+        precision = running.store().open(engine).spec.precision
+        fast = self._nodes["TensorRTUNetLoader"]().load(model, engine, node_id="bench", precision=precision)[0]
+        if fast is model:
+            raise EngineError(running.statuses["bench"])
+        return fast
 
     def accelerate_vae(self, vae: Any) -> Any:
         return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
@@ -110,12 +157,14 @@ class Workload:
         return {"first_step_s": round(steps[0] - started, 2), "peak_vram_gib": vram}
 
     @contextmanager
-    def first_call(self, model: Any) -> Iterator[list[tuple[Any, float]]]:
-        """Catches the next network call that reaches the engine, and its milliseconds."""
+    def first_call(self, model: Any, merged: bool = False) -> Iterator[list[tuple[Any, float]]]:
+        """Catches the engine's next call, and its milliseconds. With `merged`, the host merges its LoRAs first."""
         accelerator, calls = model.get_attachment(KEY), []
 
         def run(call: Any) -> Any:
             del accelerator.run
+            if merged:
+                features.merge_now(accelerator.network.module, call.inputs["latent"])
             ms, output = self.timed(lambda: accelerator.run(call))
             calls.append((call, ms))
             return output

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from .. import backends
+from ..core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..hosts.config import DTYPES
 from ..store import Store
-from ..store.manifest import DEFAULT_PRECISION, PRECISIONS
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:

@@ -44,9 +44,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     else:
         found = targets.for_diffusers(options.checkpoint, options.config, options.dtype, store)
     if options.comfyui:
-        from ..hosts.comfyui.building import check_fp8
+        from ..hosts.comfyui.describe_blocks import require_stored_at
 
-        check_fp8(found["unet"].architecture, options.precision)
+        require_stored_at(options.precision, found["unet"].architecture)
     wanted = profiles(_USUAL_SIDES.get(found["unet"].architecture.label.removesuffix(" FP8"), 512))
     requests = [found["unet"].request(profile, options.backend, options.precision) for profile in wanted]
     if "decoder" in found:
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
             jobs.append(JOBS.build(request, found["unet"].host))
             wait_with_bar(jobs[-1])
         for job in jobs if options.tune else ():
-            if tuning := JOBS.tune_if_needed(job):
+            if tuning := JOBS.tune_if_needed(job.wait(), job.request, job.host):
                 wait_with_bar(tuning)
     finally:
         JOBS.cancel_all(store)

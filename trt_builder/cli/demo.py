@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import backends, report
+from .. import backends
 from ..core.errors import EngineError
 from ..core.profiles import Profile
 from ..hosts.diffusers import adapter
@@ -59,7 +59,7 @@ def run_demo(backend: str) -> DemoResult:
         adapter.accelerate(unet, Profile.of(SIDE, SIDE), backend, wait=True, store=store)
         build_seconds = time.perf_counter() - started
         actual, engine_ms = _timed(unet)
-        (engine,), ran = store.engines(), report(unet)
+        (engine,), ran = store.engines(), adapter.report(unet)
         JOBS.cancel_all(store)
     expected, pytorch_ms = _timed(plain)
     error = accuracy.relative_error(actual, expected)

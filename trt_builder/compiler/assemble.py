@@ -6,20 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from .. import backends
-from ..backends import inductor
-from ..backends.attention import attention_tactics
+from ..backends.registry import TACTICS
 from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
-from ..models import accuracy
+from ..core.precisions import DEFAULT_PRECISION
 from ..models.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..store import Manifest, Spec
-from ..store.manifest import ATTENTION, FP8, IN_PARTS, PYTORCH, Choice, PlanRecord
+from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
 from .context import BuildContext
 from .link import Link
-from .plans import Plans, Result, suits_inductor
-from .request import is_tunable
+from .plans import Plans, Result
+from .request import is_tunable, starts_on_inductor
 from .trial import Trial
 
 # A plan gains by fusing layers, so these wait for the tuner, and the first image does not wait for them.
@@ -27,18 +26,15 @@ _SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
 
 
 def assemble(context: BuildContext, plans: Plans, link: Link) -> Manifest:
-    spec, backend = context.spec, context.spec.environment.backend
+    spec = context.spec
     choices = context.survey.choices(spec)
     if spec.whole_blocks:
         whole = {choice.kind for choice in choices if choice.tactic == IN_PARTS}
         choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
-    tactics = {index: backend for index, choice in enumerate(choices) if _gets_a_plan(spec, choice)}
-    if _starts_on_inductor(context):
-        tactics = {index: backends.INDUCTOR for index, choice in enumerate(choices) if suits_inductor(choice)}
-    tactics |= {index: FP8 for index, choice in enumerate(choices) if context.takes_fp8(choice)}
+    tactics = {index: tactic for index, choice in enumerate(choices) if (tactic := _first_tactic(context, choice))}
     # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
     tactics = dict(sorted(tactics.items(), key=lambda item: -len(context.family.part(choices[item[0]].part).layers)))
-    wanted = [(choices[index], tactic) for index, tactic in tactics.items()]
+    wanted = [(choices[index], TACTICS[tactic]) for index, tactic in tactics.items()]
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
     for (index, tactic), result in zip(tactics.items(), results, strict=True):
         with _or_left_out(context, choices, index, tactic):
@@ -55,10 +51,12 @@ def assemble(context: BuildContext, plans: Plans, link: Link) -> Manifest:
     return context.manifest(choices, plans.graphs, error)
 
 
-def _starts_on_inductor(context: BuildContext) -> bool:
-    """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
-    without_plans = context.spec.environment.backend == backends.TORCH
-    return without_plans and context.family.block_by_block and inductor.is_available(context.device)
+def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
+    spec, suited = context.spec, {tactic.name: tactic for tactic in context.tactics_for(choice)}
+    lossy = next((name for name, tactic in suited.items() if tactic.precision != DEFAULT_PRECISION), None)
+    if starts_on_inductor(spec):
+        return lossy or (backends.INDUCTOR if backends.INDUCTOR in suited else None)
+    return lossy or (spec.environment.backend if _gets_a_plan(spec, choice) else None)
 
 
 @contextmanager
@@ -107,19 +105,16 @@ def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
 
 def _checked(context: BuildContext, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
-    timed = context.spec.environment.backend == backends.TENSORRT or _starts_on_inductor(context)
-    compiled = choice.plan is not None or choice.tactic == FP8
-    if choice.rejected or (not compiled and not (timed and choice.exact and choice.tactic != IN_PARTS)):
+    timed = context.spec.environment.backend == backends.TENSORRT or starts_on_inductor(context.spec)
+    compiled = choice.tactic not in (PYTORCH, IN_PARTS)
+    if choice.rejected or not (compiled or (timed and choice.exact and choice.tactic == PYTORCH)):
         return choice
-    trial = Trial(context, choice)
-    if not compiled:
-        attention = attention_tactics(context.host)[PYTORCH]
-        tactic = trial.with_attention(attention) if choice.part == ATTENTION else trial.in_pytorch
-    else:
-        tactic = trial.on_plan(choice.tactic, choice.plan) if choice.plan else trial.on_kernels(choice.tactic)
-        verdict = trial.check(tactic, accuracy.block_limit_for(choice.tactic))
+    trial, tactic = Trial(context, choice), TACTICS[choice.tactic]
+    runner = trial.runner(tactic, choice.plan)
+    if compiled:
+        verdict = trial.check(runner, tactic)
         if not verdict.passed:
             remedy = "" if choice.tactic == backends.INDUCTOR else " Try the 'torch' backend."
             raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
         choice = replace(choice, error=verdict.error)
-    return replace(choice, timings={choice.tactic: trial.time(tactic)}) if timed else choice
+    return replace(choice, timings={choice.tactic: trial.time(runner)}) if timed else choice

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import BuildFailed
+from ..core.precisions import PRECISIONS
+from ..core.tree_spec import tensors_in
 from ..cuda.timing import copies_for
 from ..cuda.torch_api import tree_map, tree_map_only
 from ..models import accuracy
 from ..models.transformer.blockwise import WHOLE
-from ..runtime.call import tensors_in
 from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Engine
-from ..runtime.invariants import StepInvariantCache
+from ..runtime.interception import attached
 from ..store.manifest import Choice
 from ..weights.seeded import seeded_tensor
 from .context import BuildContext
@@ -49,16 +50,15 @@ def _is_one_part(context: BuildContext, call: BlockCall) -> bool:
 
 def _check(context: BuildContext, engine: Engine, call: BlockCall) -> float:
     block, arguments = context.seeded_block(call.block), _arguments(context, call)
-    kind = context.survey.kinds[context.network.get_submodule(call.block)]
-    dispatch = Dispatch(engine, context.family, {block: kind}, context.host, dtype=context.dtype)
 
     def forward(given: Any) -> list[Tensor]:
-        return _call(block, tree_map_only(Tensor, torch.clone, given) if context.family.block_by_block else given)
+        return _call(block, tree_map_only(Tensor, torch.clone, given))  # Some blocks write into their inputs.
 
-    ours = dispatch.run(lambda: forward(arguments), StepInvariantCache(None))
+    with attached(Dispatch(engine, {block: call.kind}, context.dtype), context.family, [block]):
+        ours = forward(arguments)
     by_image = len({len(tensor) for tensor in tensors_in(arguments)}) == 1
     truth = (accuracy.in_float32_by_image if by_image else accuracy.in_float32)(forward, arguments)
-    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, accuracy.block_limit_for(context.spec.precision))
+    verdict = accuracy.judge(ours, lambda: forward(arguments), truth, PRECISIONS[context.spec.precision].block_limit)
     context.free_memory()
     if not verdict.passed:
         raise BuildFailed(f"Against the host's own {call.block}, the engine gave {verdict}. Try the 'torch' backend.")

@@ -16,7 +16,7 @@ from ..core.records import from_plain
 from ..store import Store
 from ..store.staging import StagingDir
 from .link import Link
-from .request import BUILD, Request
+from .request import BUILD, Request, starts_on_inductor
 from .watchdog import end_if_frozen
 from .workers import make_workers
 
@@ -46,7 +46,7 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         if (task == BUILD) == (engine is not None):
             return
         exporters, compilers = make_workers(request)
-        if spec.environment.backend != TORCH or task != BUILD or spec.block_by_block:
+        if spec.environment.backend != TORCH or task != BUILD or starts_on_inductor(spec):
             compilers.start()
         if spec.environment.backend != TORCH and not _has_graphs(store, request):
             exporters.start()

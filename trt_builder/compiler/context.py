@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..backends.plan import Plan
+from ..backends.registry import TACTICS
+from ..backends.tactic import Plan, Tactic
 from ..core.errors import UnsupportedModel
+from ..core.precisions import DEFAULT_PRECISION
 from ..cuda.graphs import give_back_memory, own_stream
 from ..cuda.timing import best_ms
 from ..models import FAMILIES
 from ..runtime.engine import Engine, load_plan
 from ..store import Manifest, Store
-from ..store.manifest import ATTENTION, FP8, Choice, PlanRecord
+from ..store.manifest import Choice, PlanRecord
 from ..store.staging import StagingDir
 from ..weights.seeded import seed_weights
 from .blueprint import blueprint
@@ -64,17 +66,16 @@ class BuildContext:
         return seeded._apply(lambda weight: weight.contiguous(memory_format=layout) if weight.ndim == 4 else weight)
 
     def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
-        engine, fp8_bytes = Engine(choices, self.plan), 0
-        for use in self.survey.uses(self.spec.call) if self.spec.precision == FP8 else ():
-            if (choice := engine.choice(use.kind, use.part, use.shapes)) and choice.tactic == FP8:
-                fp8_bytes += self.family.part(use.part).fp8_bytes(self.network.get_submodule(use.block))
+        engine, copy_bytes = Engine(choices, self.plan), 0
+        for use in self.survey.uses(self.spec.call):
+            choice = engine.choice(use.kind, use.part, use.shapes)
+            if choice and choice.tactic in TACTICS and TACTICS[choice.tactic].precision != DEFAULT_PRECISION:
+                copy_bytes += self.family.part(use.part).copy_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
-        return Manifest(*facts, shares_halves=self.survey.shares_halves(self.spec), fp8_bytes=fp8_bytes)
+        return Manifest(*facts, shares_halves=self.survey.shares_halves(self.spec), copy_bytes=copy_bytes)
 
-    def takes_fp8(self, choice: Choice) -> bool:
-        """On our own kernels, from copies of the weights."""
-        copies = self.spec.precision == FP8 and not self.family.block_by_block
-        return copies and choice.part != ATTENTION and bool(self.family.part(choice.part).narrowed)
+    def tactics_for(self, choice: Choice) -> list[Tactic]:
+        return [tactic for tactic in TACTICS.values() if tactic.suits(self.spec, self.family, choice, self.device)]
 
     def best_ms(self, turns: Sequence[Callable[[], Any]]) -> float:
         """A graph keeps Python out of the figure, but blocks that nobody has described may not survive a capture."""

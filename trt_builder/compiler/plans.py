@@ -9,12 +9,10 @@ from pathlib import Path
 
 import torch
 
-from .. import backends
-from ..backends import fused
-from ..backends.plan import InputRanges
+from ..backends.tactic import InputRanges, Tactic
 from ..core.records import digest
 from ..store.files import write_atomically
-from ..store.manifest import ATTENTION, IN_PARTS, Choice, PlanRecord
+from ..store.manifest import Choice, PlanRecord
 from . import tasks
 from .context import BuildContext
 from .workers import Workers
@@ -23,7 +21,7 @@ GRAPH_VERSION = 1
 """Raise this when the same block would be exported or compiled differently."""
 
 Result = PlanRecord | BaseException | None
-"""A plan, or why there is none. None for our own kernels, which Triton keeps in its cache."""
+"""A plan, or why there is none. None for a tactic without plans: Triton keeps our own kernels in its cache."""
 
 
 class Plans:
@@ -36,11 +34,11 @@ class Plans:
     def graphs(self) -> tuple[str, ...]:
         return tuple(sorted(name for name in self._exports if self._graph_path(name).exists()))
 
-    def make(self, wanted: Sequence[tuple[Choice, str]], progress: Callable[[float], None]) -> list[Result]:
+    def make(self, wanted: Sequence[tuple[Choice, Tactic]], progress: Callable[[float], None]) -> list[Result]:
         """One result for each choice and tactic. The workers are gone when this returns."""
         for choice, tactic in wanted:
             progress(0.0)  # Without workers, each export takes its time here.
-            if tactic not in (backends.INDUCTOR, *fused.TACTICS):
+            if tactic.build:
                 self._export(choice)
         try:
             orders = []
@@ -56,10 +54,12 @@ class Plans:
         finally:
             self._compilers.stop()
 
-    def _order(self, choice: Choice, tactic: str) -> Future:
-        if tactic in fused.TACTICS:
-            return self._compilers.submit(tasks.compile_kernels, choice, tactic)
-        return self._with_inductor(choice) if tactic == backends.INDUCTOR else self._on_backend(choice)
+    def _order(self, choice: Choice, tactic: Tactic) -> Future:
+        if tactic.build:
+            return self._from_graph(choice)
+        if tactic.compile:
+            return self._from_python(choice, tactic)
+        return self._compilers.submit(tasks.compile_kernels, choice, tactic.name) if tactic.toolkit else _done(None)
 
     def _export(self, choice: Choice) -> None:
         name = self._graph_id(choice)
@@ -72,7 +72,7 @@ class Plans:
             traced = self._context.survey.to_trace(choice, self._context.spec)
             self._exports[name] = self._exporters.submit(tasks.export, self._graph_path(name), choice, *traced)
 
-    def _on_backend(self, choice: Choice) -> Future:
+    def _from_graph(self, choice: Choice) -> Future:
         context, name = self._context, self._graph_id(choice)
         if self._exports[name].exception():
             return self._exports[name]
@@ -84,10 +84,12 @@ class Plans:
         arguments = context.staging, key, self._graph_path(name), ranges, operands
         return self._stored(key) or self._compilers.submit(tasks.build_plan, *arguments)
 
-    def _with_inductor(self, choice: Choice) -> Future:
+    def _from_python(self, choice: Choice, tactic: Tactic) -> Future:
         context = self._context
         key = digest(self._graph_id(choice), choice.usual, context.spec.environment.device, torch.__version__)
-        return self._stored(key) or self._compilers.submit(tasks.compile_with_inductor, context.staging, key, choice)
+        return self._stored(key) or self._compilers.submit(
+            tasks.compile_part, context.staging, key, choice, tactic.name
+        )
 
     def _stored(self, key: str) -> Future | None:
         record = self._context.store.lend_plan(key, self._context.staging) if self._reuse else None
@@ -96,20 +98,13 @@ class Plans:
     def _graph_id(self, choice: Choice) -> str:
         layers = self._context.family.layers(self._context.network.get_submodule(choice.block))
         sources = sorted({_source_checksum(inspect.getfile(type(layer))) for _, layer in layers})
-        if not self._context.family.block_by_block:
-            return digest(GRAPH_VERSION, choice.kind, choice.part, sources)
-        any_shape = self._context.family.part(choice.part).any_shape
-        traced = (
-            list(map(len, choice.usual)) if any_shape else self._context.survey.to_trace(choice, self._context.spec)
-        )
+        context = self._context
+        any_shape = context.family.part(choice.part).any_shape
+        traced = list(map(len, choice.usual)) if any_shape else context.survey.to_trace(choice, context.spec)
         return digest(GRAPH_VERSION, choice.kind, choice.part, sources, traced)
 
     def _graph_path(self, name: str) -> Path:
         return self._context.staging.folder / f"{name}.onnx"
-
-
-def suits_inductor(choice: Choice) -> bool:
-    return choice.exact and choice.part != ATTENTION and choice.tactic != IN_PARTS
 
 
 def _done(result: object) -> Future:

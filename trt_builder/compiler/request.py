@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..backends import ONNXRUNTIME
+from ..backends import ONNXRUNTIME, TORCH
 from ..core.host import Host
 from ..store import Spec, Store
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import torch
 
 BUILD, TUNE = "build", "tune"
+WAITING_FOR_IDLE = "waiting until the host is idle"
+"""The tuner's stage between compiling and timing."""
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,8 @@ class Request:
 def is_tunable(spec: Spec) -> bool:
     """ONNX Runtime is there to run the graphs without a GPU, not to be fast, so its plans are always used."""
     return spec.environment.backend != ONNXRUNTIME and not spec.whole_blocks
+
+
+def starts_on_inductor(spec: Spec) -> bool:
+    """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
+    return spec.environment.backend == TORCH and spec.block_by_block

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.plan import shapes_of
+from ..backends.tactic import shapes_of
 from ..core.errors import NotCovered, UnsupportedModel, summary
 from ..core.profiles import CallShape
 from ..cuda.torch_api import tree_leaves, tree_map
@@ -38,6 +38,7 @@ class Use:
 class BlockCall:
     """The arguments of one block, with meta tensors, and how many blocks of its kind get the like."""
 
+    kind: str
     block: str
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     count: int = 0
@@ -105,7 +106,9 @@ class Survey(Run):
 
         def record(block: nn.Module, *arguments: Any) -> None:
             key = self.kinds[block], shapes_of([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
-            calls.setdefault(key, BlockCall(self._paths[block], tree_map(lambda leaf: leaf, arguments))).count += 1
+            calls.setdefault(
+                key, BlockCall(key[0], self._paths[block], tree_map(lambda leaf: leaf, arguments))
+            ).count += 1
 
         hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in self._paths]
         used = {use.kind for use in self._run(call, False)}
@@ -131,7 +134,7 @@ class Survey(Run):
         self._record(block, part.name, inputs, optional=True)
         return False
 
-    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
         self._record(block, ATTENTION, (q, k, v))
         return q
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .. import backends
-from ..backends import fused, inductor
-from ..backends.attention import few_keys
-from ..backends.plan import InputRanges
+from ..backends import tensorrt
+from ..backends.registry import TACTICS
+from ..backends.tactic import InputRanges
 from ..core.errors import BuildFailed, summary
 from ..cuda.cuda_driver import shrink_context
 from ..models import FAMILIES
@@ -34,7 +34,7 @@ def warm_up(request: Request, on_device: bool) -> None:
         torch.cuda.synchronize()
         shrink_context()
         if request.spec.environment.backend == backends.TENSORRT:
-            backends.implementation(backends.TENSORRT).builder()
+            tensorrt.builder()
 
 
 def export(request: Request, target: Path, choice: Choice, shapes: Shapes, varying: Any = None) -> None:
@@ -53,26 +53,28 @@ def export(request: Request, target: Path, choice: Choice, shapes: Shapes, varyi
 def build_plan(
     request: Request, staging: StagingDir, key: str, graph: Path, ranges: InputRanges, operands: Shapes
 ) -> PlanRecord:
-    backend, device = backends.implementation(request.spec.environment.backend), torch.device(request.device)
+    backend, device = TACTICS[request.spec.environment.backend], torch.device(request.device)
+    assert backend.build and backend.load
     plan = backend.build(graph.read_bytes(), ranges, device, staging.folder)
-    loaded = backend.LoadedPlan(plan, None, device)
+    loaded = backend.load(plan, None, device)
     loaded.kernel(operands)  # TensorRT-RTX compiles its kernels now, and the cache keeps them.
     cache = loaded.cache()
     return PlanRecord(key, staging.add(plan, ".plan"), staging.add(cache, ".cache") if cache else None)
 
 
 @built_once
-def compile_with_inductor(request: Request, staging: StagingDir, key: str, choice: Choice) -> PlanRecord:
-    architecture = request.spec.architecture
+def compile_part(request: Request, staging: StagingDir, key: str, choice: Choice, tactic: str) -> PlanRecord:
+    architecture, make = request.spec.architecture, TACTICS[tactic].compile
+    assert make is not None
     part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
     shapes, dtypes = part.operand_shapes(block, choice.usual), [weight.dtype for weight in part.weights(block).values()]
     dtypes[:0] = part.dtypes_of(len(choice.usual), getattr(torch, architecture.dtype))
     operands = [torch.empty(shape, dtype=own, device=request.device) for shape, own in zip(shapes, dtypes, strict=True)]
     try:
         with _tracing(request):
-            plan = inductor.compile_part(WeightFree(part, block), operands)
+            plan = make(WeightFree(part, block), operands)
     except Exception as error:  # Inductor's own errors hold frames, and so cannot leave a worker.
-        raise BuildFailed(f"Inductor could not compile it ({summary(error)}).") from error
+        raise BuildFailed(f"{tactic.capitalize()} could not compile it ({summary(error)}).") from error
     del operands
     torch.cuda.empty_cache()
     return PlanRecord(key, staging.add(plan, ".plan"), version=str(torch.__version__))
@@ -84,11 +86,12 @@ def compile_kernels(request: Request, choice: Choice, tactic: str) -> None:
         return
     architecture = request.spec.architecture
     block: Any = _block(request, choice.block)
+    ours: Any = TACTICS[tactic]
     inputs = [torch.empty(shape, dtype=getattr(torch, architecture.dtype), device="meta") for shape in choice.usual]
     if choice.part == ATTENTION:
-        few_keys(inputs[0], inputs[1], inputs[2], FAMILIES[architecture.family].heads(block))
+        ours.attend(*inputs, FAMILIES[architecture.family].heads(block))
     elif function := FAMILIES[architecture.family].part(choice.part).fused:
-        function(fused.toolkit(tactic, {}, lambda key, compute: compute()), block, *inputs)
+        function(ours.toolkit({}, lambda key, compute: compute()), block, *inputs)
 
 
 def _block(request: Request, path: str) -> nn.Module:

@@ -12,7 +12,7 @@ import torch.onnx
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..backends.plan import operand_name
+from ..backends.tactic import operand_name
 from ..cuda.torch_api import VERSION, keep_onnx_translations, without_torchscript_tracer
 
 # Opset 23's Attention is no faster, and TensorRT cannot build it in float32 or at some head sizes.

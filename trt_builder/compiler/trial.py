@@ -1,4 +1,4 @@
-"""Trying the tactics to run one part, on seeded weights and inputs."""
+"""Trying the tactics for one part, on seeded weights and inputs."""
 
 import copy
 import functools
@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..backends import fused
-from ..backends.attention import Attention
-from ..backends.plan import shapes_of
+from ..backends import triton
+from ..backends.tactic import Tactic, shapes_of
+from ..core.precisions import PRECISIONS
 from ..cuda.timing import copies_for
 from ..models import accuracy
 from ..models.parts import attend
@@ -42,32 +42,31 @@ class Trial:
     def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
         return self._function(block, *self._inputs)
 
-    def on_plan(self, tactic: str, record: PlanRecord) -> Runner:
-        part, plan = self._part, self._context.plan(tactic, record)
-        assert part is not None
-        kernel = plan.kernel(shapes_of(part.operands(self._block, self._inputs)))
-        return lambda block: kernel(part.operands(block, self._inputs))
-
-    def on_kernels(self, tactic: str) -> Runner:
-        assert self._part is not None and self._part.fused is not None
-        function, toolkit = self._part.fused, fused.toolkit(tactic, {}, StepInvariantCache(None).from_weights)
-        if not fused.fits(self._inputs):
+    def runner(self, tactic: Tactic, record: PlanRecord | None) -> Runner:
+        part, inputs = self._part, self._inputs
+        if part is None:
+            return lambda block: [tactic.attend(*inputs, self._context.family.heads(block))]  # type: ignore[misc, call-arg, arg-type]
+        if record:
+            kernel = self._context.plan(tactic.name, record).kernel(shapes_of(part.operands(self._block, inputs)))
+            return lambda block: kernel(part.operands(block, inputs))
+        if tactic.toolkit is None or part.fused is None:
+            return self.in_pytorch
+        if not triton.fits(inputs):
             raise NotImplementedError("The tensors are too large for our kernels.")
-        return lambda block: function(toolkit, block, *self._inputs)
+        # As in a step, where what depends on the weights alone has been computed before.
+        function, toolkit = part.fused, tactic.toolkit({}, StepInvariantCache(inputs[0]).from_weights)
+        return lambda block: function(toolkit, block, *inputs)
 
-    def with_attention(self, attention: Attention) -> Runner:
-        q, k, v = self._inputs
-        return lambda block: [attention(q, k, v, self._context.family.heads(block))]
+    def check(self, runner: Runner, tactic: Tactic) -> accuracy.Verdict:
+        limit = PRECISIONS[tactic.precision].block_limit
+        return accuracy.judge(runner(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
 
-    def check(self, tactic: Runner, limit: float = accuracy.LIMIT) -> accuracy.Verdict:
-        return accuracy.judge(tactic(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
-
-    def time(self, tactic: Runner) -> float:
+    def time(self, runner: Runner) -> float:
         self._context.free_memory()
         weights = self._part.weights(self._block).values() if self._part else ()
         count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
         blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
-        return self._context.best_ms([functools.partial(tactic, block) for block in blocks])
+        return self._context.best_ms([functools.partial(runner, block) for block in blocks])
 
     def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
         if self._part:

@@ -17,12 +17,20 @@ class NotCovered(TRTBuilderError):
     """A block's call, or its weights, are of a form that plans do not take. The message is the end of a sentence."""
 
 
+class NotCoveredNow(NotCovered):
+    """The same, for a cause that may be gone at the next call."""
+
+
 class BadCheckpoint(TRTBuilderError):
     """The file or folder is missing, damaged or unsafe."""
 
 
 class BackendUnavailable(TRTBuilderError):
     """The backend cannot run this model on this machine."""
+
+
+class UnknownOption(BackendUnavailable):
+    """There is no backend or precision of that name."""
 
 
 class BuildFailed(TRTBuilderError):
@@ -67,6 +75,11 @@ class NotFinite(TRTBuilderError):
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error).lower()
     return type(error).__name__ == "OutOfMemoryError" or "out of memory" in text or "alloc_failed" in text
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Some hosts cancel from within a layer, by an ordinary exception."""
+    return "Interrupt" in type(error).__name__
 
 
 def summary(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .records import digest
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,22 @@ class Host:
     """The package of the host's own layers, or several. Code from anywhere else is a patch."""
     busy: Callable[[], bool] = lambda: False
     """Whether the host has work queued. The tuner times nothing while it does."""
-    altered: Callable[["nn.Module"], bool] = lambda layer: False
-    """Whether the host casts or patches a layer's weights at each use."""
-    attention: Callable[..., Any] | None = None
-    """The attention function that the host is set to: (q, k, v, heads) to its output."""
     settings: dict[str, str] = field(default_factory=dict)
     """What the build process needs to set the host up in the same way."""
-    fetch: Callable[["nn.Module", "Tensor"], tuple[dict[str, Any], dict[str, Any]]] | None = None
-    """For an altered layer and an input: its weights as the host would use them, and the settings of a plain layer."""
-    autocast: bool = False
-    """The host's own code needs autocast to the weights' dtype. Our pieces of its blocks run without."""
     builder: str = "Build TRT Engine"
     """Where its users build engines, for messages."""
+    autocast: bool = False
+    """The host's own code needs autocast to the weights' dtype. Our pieces of its blocks run without."""
     patches_at_use: Callable[["nn.Module"], bool] = lambda layer: False
-    """Whether it does more to an altered layer's weights than move and cast them."""
-    fp8_inputs: Callable[["nn.Module"], bool | None] = lambda layer: None
-    """For a layer in FP8: true if the host rounds its inputs to FP8 too, false if the checkpoint forbids that."""
+    """Whether the host does more to a layer's weights at each use than move and cast them."""
+    rounds_inputs: Callable[["nn.Module"], bool | None] = lambda layer: None
+    """For a quantised layer: true if the host rounds its inputs to that format too, false if the file forbids it."""
+    attention: Callable[[dict[str, Any]], Any] = lambda options: None
+    """The attention under a call's options: None for the plain one, the host's own function that the user has chosen,
+    as `(block, heads, q, k, v)`, or the end of a sentence that names another pack's."""
+    exact_options: dict[str, Any] = field(default_factory=dict)
+    """Under these options, the host's attention is the plain one."""
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's layers use only PyTorch's own operations."""
+    capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Meanwhile, an allocation does not make the host wait for the card, which would ruin a capture."""

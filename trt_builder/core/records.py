@@ -17,7 +17,7 @@ def optional(default: T) -> T:
     return dataclasses.field(default=default, metadata={"optional": True})
 
 
-def stored_as(key: str, default: T) -> T:
+def stored_as(key: str, default: Any = dataclasses.MISSING) -> Any:
     """A field that has another name in the JSON."""
     return dataclasses.field(default=default, metadata={"key": key})
 
@@ -77,3 +77,7 @@ def _expect(kind: Any, value: Any) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"unexpected value {value!r:.60}")
     return value
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")

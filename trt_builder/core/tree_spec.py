@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .errors import NotCovered
+from .records import dtype_name
 
 Axis = int | str
 """A length, or the name of one: "batch", "tokens", "frames", "height" or "width"."""
@@ -35,7 +36,7 @@ def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
     if type(value) is dict and all(isinstance(name, str) for name in value):
         return {"dict": {name: tree_spec(value[name], of_tensor) for name in sorted(value)}}
     if isinstance(value, torch.dtype):
-        return {"dtype": str(value).removeprefix("torch.")}
+        return {"dtype": dtype_name(value)}
     raise NotCovered(f"a value of the class {type(value).__name__} cannot be handed to a plan")
 
 
@@ -61,7 +62,7 @@ def flatten(value: Any) -> tuple[Any, list[Tensor]]:
 
     def note(found: Tensor) -> list[Any]:
         tensors.append(found)
-        return [found.ndim, str(found.dtype).removeprefix("torch.")]
+        return [found.ndim, dtype_name(found.dtype)]
 
     return tree_spec(value, note), tensors
 
@@ -69,3 +70,9 @@ def flatten(value: Any) -> tuple[Any, list[Tensor]]:
 def unflatten(tree: Any, tensors: Any) -> Any:
     rest = iter(tensors)
     return from_tree_spec(tree, lambda described: next(rest))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, dict | list | tuple):
+        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
+    return [tree] if isinstance(tree, Tensor) else []

@@ -46,6 +46,9 @@ def own_stream(device: torch.device) -> Iterator[None]:
         yield
         return
     stream, caller = _lane(device).stream, torch.cuda.current_stream(device)
+    if caller == stream:
+        yield
+        return
     stream.wait_stream(caller)
     try:
         with torch.cuda.device(device), torch.cuda.stream(stream):

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -94,3 +94,13 @@ def without_torchscript_tracer() -> Iterator[None]:
         yield
     finally:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+def kernel_ms(work: Callable[[], Any]) -> float:
+    """The card's own time for `work`: that of its kernels, without waits and without copies from RAM."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    on_card = (event for event in events if event.device_type().name == "CUDA" and "HtoD" not in event.name())
+    return sum(event.duration_ns() for event in on_card) / 1e6

@@ -6,15 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..core.errors import UnsupportedModel
+from ..core.records import dtype_name
 
 DTYPES = ("float16", "bfloat16", "float32")
 """The types of weight that plans can read."""
 LABELS = {768: "SD 1", 1024: "SD 2", 1280: "SDXL refiner", 2048: "SDXL"}
 """By the width of the prompt."""
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def require_plain_weights(network: Any, remedy: str) -> None:

@@ -13,16 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.errors import EngineError
+from ..core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..cuda.torch_api import tree_leaves, tree_map, tree_map_only, without_autocast
-from ..store.manifest import FP8
 
-LIMIT = 0.015
+LIMIT = PRECISIONS[DEFAULT_PRECISION].call_limit
 LATENT_LIMIT = 0.03
 TIMES_PYTORCH = 4
-# Rounding both sides of one product to FP8's three bits costs 0.04, and a feed-forward layer chains two.
-FP8_BLOCK_LIMIT = 0.08
-# The errors of SDXL's 70 transformer blocks add up to about three times that of one.
-FP8_LIMIT = 0.15
 
 
 @dataclass(frozen=True)
@@ -38,15 +34,6 @@ class Verdict:
         if not math.isfinite(self.error):
             return "values that are not finite"
         return f"a relative error of {self.error:.3g}, where the limit is {self.limit:.3g}"
-
-
-def limit_for(precision: str) -> float:
-    """Of a network call."""
-    return FP8_LIMIT if precision == FP8 else LIMIT
-
-
-def block_limit_for(precision: str) -> float:
-    return FP8_BLOCK_LIMIT if precision == FP8 else LIMIT
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -20,7 +20,7 @@ LAST_NORM = Part("last_norm", whole, ("",), fused.last_norm)
 
 
 def in_one_part(part: Part, run: Run, block: Any, x: Tensor) -> Tensor:
-    return nchw(run.piece(part.on, block, nhwc(x))[0])
+    return nchw(part.alone(run, block, nhwc(x))[0])
 
 
 def downsample(run: Run, block: Any, x: Tensor) -> Tensor:
@@ -44,4 +44,4 @@ def residual(run: Run, part: Part, block: Any, time_layer: Any, x: Tensor, embed
 def upsample(run: Run, part: Part, block: Any, x: Tensor, size: Sequence[int] | None) -> Tensor:
     """The target size is not always twice the input's. It reaches the plan as the shape of a tensor never read."""
     height, width = size or (2 * x.shape[2], 2 * x.shape[3])
-    return nchw(run.piece(part.on, block, nhwc(x), x.new_empty(height, width, 1))[0])
+    return nchw(part.alone(run, block, nhwc(x), x.new_empty(height, width, 1))[0])

@@ -1,6 +1,6 @@
 """How a family of models is described."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,9 @@ from torch import nn
 from ..core.records import digest
 from ..store import Spec
 from .parts import Part
+
+DtypeOf = Callable[[nn.Module, str, Any], Any]
+"""As `Lender.dtype_of`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Family:
     """Of a block's attentions."""
     block_by_block: bool = False
     """See `BlockwiseFamily`."""
+    idle_options: tuple[str, ...] = ("img_slice",)
+    """Options that its blocks only hand on to patches."""
 
     def part(self, name: str) -> Part:
         return next(part for part in self.parts if part.name == name)
@@ -74,25 +79,21 @@ class Family:
             if not self.block(child):
                 yield from self.layers(child, f"{path}.{name}")
 
-    def kind(self, block: nn.Module, layers: Iterable[tuple[str, nn.Module]] = ()) -> str:
-        """An id shared by all blocks that compute the same function of their inputs and weights.
-
-        A caller that has the block's `layers` may pass them.
-        """
-        description = [(path, self._describe(layer)) for path, layer in layers or self.layers(block)]
-        return digest(self.name, description)
+    def kind(self, block: nn.Module, dtype_of: DtypeOf = lambda layer, name, weight: weight.dtype) -> str:
+        """An id shared by all blocks that compute the same function of their inputs and weights."""
+        return digest(self.name, [(path, self._describe(layer, dtype_of)) for path, layer in self.layers(block)])
 
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:
         names, state = (*getattr(layer, "__constants__", ()), *self.settings), vars(layer)
         return {name: _plain(state[name]) for name in names if name in state}
 
-    def _describe(self, layer: nn.Module) -> list[Any]:
+    def _describe(self, layer: nn.Module, dtype_of: DtypeOf) -> list[Any]:
         name = type(layer).__qualname__
         return [
             self.alike.get(name, name),
             self.settings_of(layer),
             {
-                name: (weight.shape, str(weight.dtype))
+                name: (weight.shape, str(dtype_of(layer, name, weight)))
                 for name, weight in layer._parameters.items()
                 if weight is not None
             },

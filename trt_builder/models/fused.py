@@ -31,7 +31,7 @@ def before_cross(kit: "Toolkit", block: Any, x: Tensor, attended: Tensor) -> Ten
     return x, kit.linear(block.attn2.to_q, normed)
 
 
-def prefetcher_forward(kit: "Toolkit", block: Any, x: Tensor, attended: Tensor) -> Tensors:
+def feed_forward(kit: "Toolkit", block: Any, x: Tensor, attended: Tensor) -> Tensors:
     gate, _, last = block.ff.net
     require(type(gate).__name__ == "GEGLU")
     x, normed = kit.layer_norm(block.norm3, x, block.attn2.to_out[0](attended), last.bias)

@@ -1,7 +1,7 @@
 """The pieces that a block is run in."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Tensors = tuple[Tensor, ...]
+Piece = Callable[..., Tensors]
+ATTENTION_OPTION = "optimized_attention_override"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Part:
     fused: Callable[..., Tensors] | None = None
     """(toolkit, block, *tensors) to the same outputs, on our own kernels."""
     narrowed: tuple[str, ...] = ()
-    """The layers whose products `fused` computes in FP8, given a toolkit for that."""
+    """The layers whose products `fused` computes in 8 bits, given a toolkit for that."""
     batched: int | None = None
     """How many of the inputs have the batch as their first axis, if not all."""
     dtypes: tuple[str | None, ...] = ()
@@ -39,8 +41,11 @@ class Part:
     def dtypes_of(self, count: int, usual: torch.dtype) -> list[torch.dtype]:
         return [getattr(torch, name) if name else usual for name in self.dtypes] + [usual] * (count - len(self.dtypes))
 
-    def on(self, run: "Run", block: nn.Module, *inputs: Tensor) -> Tensors:
-        """The piece that is this part alone."""
+    def alone(self, run: "Run", block: nn.Module, *inputs: Tensor) -> Tensors:
+        """Run the piece that is this part and nothing else."""
+        return run.piece(self._piece, block, *inputs, layers=self.layers)
+
+    def _piece(self, run: "Run", block: nn.Module, *inputs: Tensor) -> Tensors:
         return run.part(self, block, *inputs)
 
     def slice(self, inputs: Sequence[Tensor], start: int, count: int) -> list[Tensor]:
@@ -50,10 +55,7 @@ class Part:
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
         weights: dict[str, Tensor] = {}
         for path in self.layers:
-            layer: Any = block
-            for name in filter(None, path.split(".")):
-                layer = getattr(layer, name, None)
-            if isinstance(layer, nn.Module):
+            if (layer := layer_at(block, path)) is not None:
                 weights.update(layer.named_parameters(path))
         # Hosts do not all register a layer's weight before its bias.
         return dict(sorted(weights.items()))
@@ -66,7 +68,8 @@ class Part:
     def operand_shapes(self, block: nn.Module, shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, ...], ...]:
         return (*shapes, *(tuple(weight.shape) for weight in self.operands(block, ())))
 
-    def fp8_bytes(self, block: nn.Module) -> int:
+    def copy_bytes(self, block: nn.Module) -> int:
+        """Of the 8-bit copies of the `narrowed` layers."""
         weights = self.weights(block).items()
         return sum(weight.numel() for name, weight in weights if name.startswith(self.narrowed) and weight.ndim > 1)
 
@@ -110,6 +113,9 @@ class Run:
     halves_equal = False
     """Under CFG, the two halves of the batch are equal until the prompt enters. Only one need be computed."""
 
+    def __init__(self, hosts_attention: Callable[..., Tensor] | None = None) -> None:
+        self.hosts_attention = hosts_attention
+
     def distinct(self, x: Tensor) -> Tensor:
         return x[: len(x) // 2] if self.halves_equal else x
 
@@ -117,13 +123,21 @@ class Run:
         """The host has called `block`."""
         return forward(self, block, *args, **kwargs)
 
-    def piece(self, function: Callable[..., Tensors], block: nn.Module, *inputs: Tensor) -> Tensors:
-        """`function(run, block, *inputs)`, which depends on nothing else, and so could be a CUDA graph of its own."""
+    def piece(self, function: Piece, block: nn.Module, *inputs: Tensor, layers: tuple[str, ...] = ("",)) -> Tensors:
+        """`function(run, block, *inputs)`, which reads only those and `layers`, and so could be a CUDA graph."""
         return function(self, block, *inputs)
 
-    def can_join(self, blocks: Iterable[nn.Module]) -> bool:
+    def can_join(self, block: nn.Module) -> bool:
         """Whether to run a block and those nested in it as one piece, in place of calling each."""
         return False
+
+    def can_read(self, option: str) -> bool:
+        """Whether the host's code for this network may look at an option of that name."""
+        return True
+
+    def attends_as(self, options: dict[str, Any]) -> bool:
+        """Whether `attention` computes what the host would under these options."""
+        return True
 
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
         return part.function(block, *inputs)
@@ -132,8 +146,9 @@ class Run:
         """Whether to run `part`, which spans the whole block, in place of the block's smaller parts."""
         return False
 
-    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, k, v, heads)
+    def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
+        """`hints` are what the host passes to its own attention here."""
+        return self.hosts_attention(block, heads, q, k, v, **hints) if self.hosts_attention else attend(q, k, v, heads)
 
     def from_prompt(self, layer: nn.Module, prompt: Tensor) -> Tensor:
         """`layer(prompt)`, which need not be computed again until the prompt or the weights change."""
@@ -142,6 +157,13 @@ class Run:
     def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
         """`layer(silu(embedding))`, which can be computed for all blocks at once."""
         return layer(F.silu(embedding))
+
+
+def layer_at(block: nn.Module, path: str) -> nn.Module | None:
+    layer: Any = block
+    for name in filter(None, path.split(".")):
+        layer = getattr(layer, name, None)
+    return layer if isinstance(layer, nn.Module) else None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:

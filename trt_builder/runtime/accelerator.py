@@ -2,48 +2,50 @@
 
 import functools
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import EngineError, is_out_of_memory, summary
-from ..cuda.graphs import LOCK, give_back_memory, keep_in_order, no_collection
-from ..cuda.torch_api import autocast_dtype, tree_map_only
-from ..models import FAMILIES
-from ..store import Manifest
-from ..weights.layout import Layout
+from ..core.errors import NoEngineFits, NotFinite, is_out_of_memory, summary
+from ..core.policy import STOP
+from ..core.tree_spec import tensors_in
+from ..cuda.graphs import LOCK, keep_in_order, own_stream
+from ..cuda.torch_api import autocast_dtype
+from ..weights.lease import Lender
+from ..weights.resident import OFFLOADED, ResidentWeights
 from .binding import Binding
-from .call import Call, tensors_in
+from .block_run import BlockRun
+from .call import Call
 from .choice import Chooser
-from .engine import Engine
-from .guards.finite import FiniteCheck, SetAside
-from .guards.watch import Watch
-from .loaded import LoadedEngines
-from .report import Report
-from .routes import Routes
+from .engine import OTHER_SETTINGS
+from .executor import OUT_OF_MEMORY, Outcome
+from .guards.finite import FiniteCheck
+from .network import BoundNetwork, EngineInUse
+from .network_segment import NetworkSegment
+from .report import Report, as_sentence
 
-OUT_OF_MEMORY = "The card ran out of memory, so the engine's was freed. Try a smaller size or batch."
-
+_BY_ITSELF = "a node calls them by itself"
 log = logging.getLogger(__name__)
 
 
 class Accelerator:
-    def __init__(self, network: nn.Module, chooser: Chooser) -> None:
+    def __init__(self, network: BoundNetwork, chooser: Chooser) -> None:
         self.network, self.chooser = network, chooser
         self.report = Report()
         """Of the current image, or the last one."""
         self.in_image = False
-        self._family = FAMILIES[chooser.architecture.family]
-        self._layout = Layout()
-        self._engines = LoadedEngines(chooser.store, chooser.device)
-        self._routes: Routes | None = None
-        self._lasting_checks: dict[Hashable, None] = {}
+        self.suspended: str | None = None
+        """Why the rest of this image runs in PyTorch."""
         self._finite = FiniteCheck()
-        self._out_of_memory = False
-        self._alone: object = None
+
+    @classmethod
+    def of(cls, module: nn.Module, chooser: Chooser, lender: Lender | None = None) -> "Accelerator":
+        target = chooser.target
+        lender = lender or ResidentWeights(target.host, target.device)
+        return cls(BoundNetwork(module, target.architecture, target.host, target.device, lender), chooser)
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
         """It belongs to its network, not to whatever holds it."""
@@ -51,10 +53,11 @@ class Accelerator:
 
     @property
     def holds_memory(self) -> bool:
-        return self._routes is not None and self._routes.holds_memory
+        return self.network.executor.holds_memory
 
     def next_image(self) -> None:
-        self.report, self._out_of_memory = Report(), False
+        self.report, self.suspended, self._finite = Report(), None, FiniteCheck()
+        self.network.next_image()
         self.chooser.next_image()
 
     @contextmanager
@@ -64,136 +67,162 @@ class Accelerator:
             yield
             return
         self.next_image()
-        self.in_image = True
+        self.in_image, network = True, self.network
+        network.open_images += 1
         try:
             yield
             self._finite.read(self.report)
         finally:
             self.in_image, self._finite = False, FiniteCheck()
+            network.open_images -= 1
+            if not network.open_images:
+                network.lender.end_image(network.module)
+
+    def render(self, work: Callable[[], Any]) -> Any:
+        """One image, for hosts that can start it again. If engines spoil it, or leave no room, PyTorch makes it."""
+        if self.in_image:
+            return work()
+        try:
+            with self.image():
+                return work()
+        except NotFinite as error:
+            reason = str(error)
+            if self.chooser.preferences.when_no_engine_fits == STOP:
+                raise
+        except RuntimeError as error:
+            if not (is_out_of_memory(error) and self.holds_memory):
+                raise
+            reason = as_sentence(OUT_OF_MEMORY)
+            self.network.executor.make_room()
+        with self.image():
+            self.suspended = reason
+            return work()
 
     def run(self, call: Call) -> Any:
         with LOCK:
             keep_in_order(call.device)
-            chosen = self._obstacle(call) or self.chooser.choose(call.shape)
-            if isinstance(chosen, str):
-                return self._in_pytorch(call, chosen)
-            return self._run_on(chosen, call)
+            try:
+                return self._run(call)
+            except RuntimeError as error:
+                # Graphs for other sizes may hold what this call needs. Only a plain call can be made again.
+                plain = call.forward and not call.patch and self.holds_memory and is_out_of_memory(error)
+                if not plain or self.network.has_patched_layers:
+                    raise
+            self.network.executor.make_room()
+            return self.in_pytorch(call.as_given, as_sentence(OUT_OF_MEMORY))
 
-    def ran_in_pytorch(self, output: Any, reason: str) -> Any:
-        """Record a call that did not use an engine, and pass its result on."""
-        self.report.pytorch[reason] += 1
-        self._expect_finite(output, None)
-        return output
+    def run_around(self, work: Callable[[], Any], like: Callable[[], Call | str]) -> Any:
+        """Run another pack's `work`, which may call the network or its blocks. `like` gives a call of its shape."""
 
-    def release(self, plans_too: bool = True) -> None:
-        """Free the CUDA graphs, and leave the network as it was found. The next call sets all up again."""
+        def choose() -> EngineInUse | str:
+            using = call if isinstance(call := like(), str) else self._choose(call)
+            return using if isinstance(using, str) else self._refusal(using) or using
+
         with LOCK:
-            in_use, self._routes = self._routes is not None, None
-            self._layout.restore()
-            if plans_too:
-                self._engines.clear()
-            if in_use:
-                give_back_memory(self.chooser.device)
+            return self._by_block(work, choose, Outcome(), _BY_ITSELF)
 
-    def _run_on(self, manifest: Manifest, call: Call) -> Any:
-        routes = self._bind(call)
-        if isinstance(routes, str):
-            return self._in_pytorch(call, routes)
-        engine = self._engines.get(manifest)
-        if obstacle := routes.obstacle(manifest, engine, call):
-            return self._in_pytorch(call, obstacle)
-        set_aside = functools.partial(set_aside_in, routes.refused, manifest, call)
-        if routes.binding.capturable and not call.patch:
-            return self._run_whole(routes, manifest, engine, call, set_aside)
-        output, had_room = routes.run_in_pieces(manifest, engine, call, self.report)
-        if not had_room:
-            self._make_room()
-        self._expect_finite(output, set_aside if self.in_image else None)
-        return output
+    def in_pytorch(self, work: Callable[[], Any], reason: str) -> Any:
+        """Run and record a call that uses no engine."""
+        self.allow(reason)
+        with self.network.intercepted(None):
+            output = work()
+        self.report.pytorch[reason] += 1
+        return self._expect_finite(output, None)
+
+    def allow(self, reason: str) -> None:
+        """Raise if the user wants no PyTorch. Running out of memory says nothing of the engine, and is let through."""
+        if self.chooser.preferences.when_no_engine_fits == STOP and reason != as_sentence(OUT_OF_MEMORY):
+            raise NoEngineFits(f"{reason} To run in PyTorch instead, change when_no_engine_fits.")
+
+    def _run(self, call: Call) -> Any:
+        network, outcome = self.network, Outcome(call.alone)
+        with network.intercepted(None):
+            using = self._choose(call)
+            if isinstance(using, str):
+                return self.in_pytorch(call.as_given, using)
+            whole = (call.patch or network.bind_whole(call.alone)) if call.forward else None
+            if reason := self._obstacle_for(using, call, whole):
+                return self.in_pytorch(call.as_given, reason)
+            if isinstance(whole, Binding) and whole.lease().fits():
+                if unknown := using.unknown_blocks(whole):
+                    self.report.note(f"{unknown} blocks ran in PyTorch: {OTHER_SETTINGS}.")
+                output = network.executor.run(NetworkSegment(whole, call, using, self.in_image), outcome)
+                return self._record(output, using, outcome, whole=True)
+        if isinstance(whole, Binding):
+            whole.graphs.clear()
+        with own_stream(call.device):
+            because = whole if isinstance(whole, str) and whole != OFFLOADED else None
+            return self._by_block(call.as_given, lambda: using, outcome, because)
+
+    def _by_block(
+        self, work: Callable[[], Any], choose: Callable[[], EngineInUse | str], outcome: Outcome, because: str | None
+    ) -> Any:
+        network, run = self.network, BlockRun(self.network, choose, outcome)
+        try:
+            with network.intercepted(run.enter_block) as replaced:
+                output = work()
+        finally:
+            network.lender.end_call(self.holds_memory)
+        if run.using is None and (because == _BY_ITSELF or not replaced):  # A step cache may skip every block.
+            return output
+        outcome.left_out += {"a node has replaced their forward": replaced}
+        if because and isinstance(run.using, EngineInUse):
+            self.report.note(f"Python ran between the blocks, because {because}.")
+        return self._record(output, run.using, outcome, whole=False)
+
+    def _record(self, output: Any, using: EngineInUse | str | None, outcome: Outcome, whole: bool) -> Any:
+        """The call is the engine's if a plan or a CUDA graph of its ran."""
+        if isinstance(using, EngineInUse) and (outcome.tally.plan_runs or outcome.replays):
+            self.report.add(using.manifest, outcome, whole)
+            if self.network.executor.out_of_memory:
+                self.report.note(as_sentence(OUT_OF_MEMORY))
+            return self._expect_finite(output, functools.partial(self._set_aside, using))
+        cause = next((cause for cause, _ in outcome.left_out.most_common(1)), "no plan is faster, or none is built yet")
+        bare = whole or isinstance(using, str) or cause == OUT_OF_MEMORY
+        return self.in_pytorch(lambda: output, as_sentence(cause if bare else f"no block can run on plans: {cause}"))
+
+    def _choose(self, call: Call) -> EngineInUse | str:
+        if reason := self.suspended or self._obstacle(call):
+            return reason
+        try:
+            chosen = self.chooser.choose(call.shape)
+        except OSError as error:
+            return f"The store could not be read. {summary(error)}"
+        return chosen if isinstance(chosen, str) else EngineInUse(self.network, chosen, self.chooser.target.store, call)
+
+    def _refusal(self, using: EngineInUse) -> str | None:
+        refusal = self.network.refusals.get((using.manifest.written, using.weights))
+        return refusal and as_sentence(refusal)
 
     def _obstacle(self, call: Call) -> str | None:
-        latent, prompt = call.inputs["latent"], call.inputs.get("prompt")
-        dtype = self.chooser.architecture.dtype
+        latent, prompt, network = call.inputs["latent"], call.inputs.get("prompt"), self.network
         if not (call.size or (latent.ndim == 4 and isinstance(prompt, Tensor) and prompt.ndim == 3)):
             return "The call does not have one latent and one prompt."
-        allowed = (None, latent.dtype) if self.chooser.host.autocast else (None,)
-        if latent.dtype != getattr(torch, dtype) or autocast_dtype(latent.device.type) not in allowed:
-            return f"The call does not compute in {dtype}, which is how the weights are stored."
-        if latent.device != self.chooser.device:
-            return f"The call runs on {latent.device}, and the engines are for {self.chooser.device}."
+        allowed = (None, latent.dtype) if network.host.autocast else (None,)
+        if latent.dtype != getattr(torch, network.dtype) or autocast_dtype(latent.device.type) not in allowed:
+            return f"The call does not compute in {network.dtype}, which is how the weights are stored."
+        if latent.device != network.device:
+            return f"The call runs on {latent.device}, and the engines are for {network.device}."
         if torch.is_grad_enabled():
             return "Gradients are enabled, and engines have none. Use torch.no_grad()."
-        return OUT_OF_MEMORY if self._out_of_memory else None
+        return as_sentence(OUT_OF_MEMORY) if network.executor.out_of_memory else None
 
-    def _bind(self, call: Call) -> Routes | str:
-        """The routes for the network as it is now, or why the call runs in PyTorch."""
-        # The host itself changes a network in mid-image only by moving weights. Other code may do anything.
-        patched = call.patch or (self._routes and not self._routes.binding.capturable)
-        look = Watch.moved if call.alone is not None and call.alone == self._alone and not patched else Watch.changed
-        self._alone = call.alone
-        if self._routes is None or look(self._routes.binding.watch):
-            self._routes, host = None, self.chooser.host
-            try:
-                with no_collection():  # A binding makes enough objects to set off several full collections.
-                    binding = Binding(self.network, self._family, host, call.device, self._layout)
-            except (EngineError, RuntimeError, OSError) as error:
-                log.debug("Binding failed", exc_info=True)
-                if not is_out_of_memory(error):
-                    return f"The weights could not be bound to the engine. {summary(error)}"
-                self._make_room()
-                return OUT_OF_MEMORY
-            self._routes = Routes(binding, self._family, host, self._lasting_checks)
-        return self._routes
+    def _obstacle_for(self, using: EngineInUse, call: Call, whole: Binding | str | None) -> str | None:
+        if isinstance(whole, Binding) and using.engine.kinds.isdisjoint(whole.kinds.values()):
+            return f"The settings of every block differ from those that {using.manifest.name} was built for."
+        if not call.worth_a_graph and not (isinstance(whole, Binding) and whole.lease().fits()):
+            return f"The network is not as it was loaded: {whole if isinstance(whole, str) else OFFLOADED}."
+        return self._refusal(using)
 
-    def _run_whole(self, routes: Routes, manifest: Manifest, engine: Engine, call: Call, set_aside: SetAside) -> Any:
-        try:
-            with torch.inference_mode():
-                result = routes.run(manifest, engine, call, self.report)
-                if not self.in_image and not tensors_in(result)[0].isfinite().all():
-                    self.report.engines -= {manifest.name: 1}
-                    raise EngineError("It gave values that are not finite.")
-        except (EngineError, RuntimeError, OSError) as error:
-            log.debug("Engine %s failed", manifest.name, exc_info=True)
-            cause = None if is_out_of_memory(error) else summary(error)
-        else:
-            self._expect_finite(result, set_aside)
-            if isinstance(result, Tensor):
-                return result.clone(memory_format=torch.contiguous_format)
-            return tree_map_only(Tensor, torch.clone, result)
-        if cause is None:
-            self._make_room()
-            return self._in_pytorch(call, OUT_OF_MEMORY)
-        routes.free()
-        # If the host's own forward raises too, the fault lies in the call, and the engine stays in use.
-        output = call.as_given()
-        return self.ran_in_pytorch(output, set_aside(cause))
+    def _set_aside(self, using: EngineInUse, cause: str) -> str:
+        reason = f"Engine {using.manifest.name} was set aside. {cause}"
+        self.network.refusals[using.manifest.written, using.weights] = reason
+        log.warning("TRT Builder: %s", reason)
+        return reason
 
-    def _in_pytorch(self, call: Call, reason: str) -> Any:
-        try:
-            return self.ran_in_pytorch(call.as_given(), reason)
-        except RuntimeError as error:
-            # Graphs for other sizes may hold what this call needs. A patch cannot be run again.
-            held = self._routes if self.holds_memory else None
-            if not is_out_of_memory(error) or held is None or call.patch or held.binding.patch:
-                raise
-        self._make_room()
-        return self.ran_in_pytorch(call.as_given(), reason)
-
-    def _make_room(self) -> None:
-        """The rest of the image runs in PyTorch. The next one tries again."""
-        log.warning("TRT Builder: %s", OUT_OF_MEMORY)
-        self._out_of_memory = True
-        if self._routes:
-            self._routes.free()
-        give_back_memory(self.chooser.device)
-
-    def _expect_finite(self, output: Any, set_aside: SetAside | None) -> None:
-        self._finite.add(tensors_in(output)[0], set_aside, self.report)
+    def _expect_finite(self, output: Any, set_aside: Callable[[str], str] | None) -> Any:
+        for first in tensors_in(output)[:1]:
+            self._finite.add(first, set_aside if self.in_image else None, self.report)
         if not self.in_image:
             self._finite.read(self.report)
-
-
-def set_aside_in(refused: dict[Any, str], manifest: Manifest, call: Call, cause: str) -> str:
-    reason = refused[manifest.written, call.weights] = f"Engine {manifest.name} was set aside. {cause}"
-    log.warning("TRT Builder: %s", reason)
-    return reason
+        return output

@@ -37,10 +37,10 @@ def aliasing_of(result: Any, inputs: list[Tensor], before: list[Tensor]) -> Outp
 
 def apply_aliasing(aliasing: OutputAliasing, ours: Tensors, inputs: list[Tensor]) -> Any:
     """A step cache that keeps a block's input sees in it what it would see without us. `ours` may be reused after."""
-    for at, index in aliasing.written.items():
-        inputs[at].copy_(ours[index])
     results = [
         inputs[aliasing.returned[index]] if index in aliasing.returned else each.clone()
         for index, each in enumerate(ours)
     ]
+    for at, index in aliasing.written.items():  # Last, so that a failure leaves the inputs for the host's block.
+        inputs[at].copy_(ours[index])
     return unflatten(aliasing.tree_spec, results)

@@ -31,10 +31,10 @@ class ModuleAttachment:
 
     @property
     def memory_on(self) -> torch.device | None:
-        return self.accelerator.chooser.device if self.accelerator.holds_memory else None
+        return self.accelerator.network.device if self.accelerator.holds_memory else None
 
     def release(self, plans_too: bool = True) -> None:
-        self.accelerator.release(plans_too)
+        self.accelerator.network.release(plans_too)
 
     def leave(self) -> None:
         self.release()

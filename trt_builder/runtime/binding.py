@@ -1,50 +1,101 @@
-"""Which blocks of a live network can run on plans, with their weights where they lie."""
+"""Some layers of a live network as they are now, and all that holds only for as long as they stay so."""
 
-import torch
-from torch import nn
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
-from ..core.host import Host
-from ..models.family import Family
-from ..weights.layout import Layout
-from .guards.patches import find_patches
+from torch import Tensor, nn
+
+from ..core.errors import NotCovered
+from ..core.lru import keep_recent
+from ..models.parts import layer_at
+from ..weights.lease import Lease, Lender, Weights
 from .guards.watch import Watch
-from .streaming import is_worth_streaming
 
-OFFLOADED = "the host moves or patches their weights at each use"
+
+class GraphCache:
+    """The graphs that were used last. None stands for work that gains nothing from one, or cannot be captured."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._entries: dict[Hashable, tuple[Any, object]] = {}
+
+    def __bool__(self) -> bool:
+        return any(graph for graph, _ in self._entries.values())
+
+    def get(self, key: Hashable, image: object, make: Callable[[], Any]) -> Any:
+        if key in self._entries:
+            return keep_recent(self._entries, key, (self._entries[key][0], image), self._limit)[0]
+        if len(self._entries) >= self._limit:
+            oldest = next(iter(self._entries))
+            if self._entries[oldest][1] is image:  # An image with more shapes than this would capture at every call.
+                return None
+            del self._entries[oldest]
+        self._entries[key] = make(), image
+        return self._entries[key][0]
+
+    def drop(self, key: Hashable) -> None:
+        self._entries.pop(key, None)
+
+    def clear(self) -> None:
+        self._entries.clear()
 
 
 class Binding:
-    """Valid until `watch` sees a change."""
+    """Valid until `watch` sees a change. Between calls it holds no weight."""
 
-    def __init__(self, network: nn.Module, family: Family, host: Host, device: torch.device, layout: Layout) -> None:
-        patches = find_patches(network, host.package)
-        self.patch = next(iter(patches.values()), None)
-        offloaded = {layer for layer in network.modules() if not _is_resident(layer, host, device)}
-        self.capturable = not offloaded and not patches
+    def __init__(
+        self, root: nn.Module, layers: Mapping[str, nn.Module], lender: Lender, patch: str | None, max_graphs: int
+    ) -> None:
+        self.root, self._lender, self._layers = root, lender, list(layers.values())
+        self.classes = frozenset(map(type, self._layers))
+        self.obstacle = patch
+        """Why these layers cannot run on plans, as the end of a sentence."""
         self.kinds: dict[nn.Module, str] = {}
-        self.streamed: dict[nn.Module, list[nn.Module]] = {}
-        """For some of those blocks, the layers to fetch at each use."""
-        self.left_out: list[str] = []
-        """For each block that runs in PyTorch, why."""
-        bound: list[nn.Module] = []
-        for block in family.find_blocks(network).values():
-            named = list(family.layers(block))
-            layers = [layer for _, layer in named]
-            absent = [layer for layer in layers if layer in offloaded]
-            if patch := next(filter(None, map(patches.get, layers)), None):
-                self.left_out.append(patch)
-            elif absent and not (host.fetch and all(map(host.altered, absent)) and is_worth_streaming(absent, layers)):
-                self.left_out.append(OFFLOADED)
-            else:
-                self.kinds[block] = family.kind(block, named)
-                self.streamed |= {block: absent} if absent else {}
-                bound += [layer for layer in layers if layer not in offloaded]
-        layout.arrange(bound)
-        self.watch = Watch(network)
+        self.graphs = GraphCache(max_graphs)
+        self.checks: dict[Hashable, Any] = {}
+        """What the first run of each form has shown."""
+        self.refusals: dict[Hashable, str] = {}
+        self.replica: nn.Module | None = None
+        self._leases: dict[tuple[str, ...], Lease] = {}
+        try:
+            if not patch:
+                self.lease()
+        except NotCovered as error:
+            self.obstacle = str(error)
+        self.watch = Watch(self._layers, lender)  # After the lease, which may lay the weights out anew.
+
+    def lease(self, paths: tuple[str, ...] = ("",)) -> Lease:
+        """For those of the layers that lie under `paths`."""
+        if paths not in self._leases:
+            roots = (layer_at(self.root, path) for path in paths)
+            wanted = None if "" in paths else {x for root in roots if root is not None for x in root.modules()}
+            self._leases[paths] = self._lender.lease([x for x in self._layers if wanted is None or x in wanted])
+        return self._leases[paths]
+
+    def replica_installer(self) -> Callable[[], AbstractContextManager[None]]:
+        """As `Lease.installer`, for the replica."""
+        return functools.partial(_loaded, self._slots, self.lease().weights())
+
+    @functools.cached_property
+    def _slots(self) -> list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]:
+        assert self.replica is not None
+        tables = {path: layer._parameters for path, layer in self.replica.named_modules()}
+        pairs = ((layer, tables[path]) for path, layer in self.root.named_modules())
+        return [(x, table, {k: w for k, w in table.items() if w is not None}) for x, table in pairs if table]
 
 
-def _is_resident(layer: nn.Module, host: Host, device: torch.device) -> bool:
-    weights = [weight for weight in layer._parameters.values() if weight is not None]
-    return not weights or (
-        not host.altered(layer) and all(type(w) is nn.Parameter and w.device == device for w in weights)
-    )
+@contextmanager
+def _loaded(slots: list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]], weights: Weights) -> Iterator[None]:
+    try:
+        for layer, table, empties in slots:
+            for name, empty in empties.items():
+                weight = weights[layer][name]
+                if weight.dtype != empty.dtype or weight.numel() != empty.numel():
+                    raise NotCovered(f"a {name} has another type or size than the plans read")
+                table[name] = weight if weight.shape == empty.shape else weight.view(empty.shape)
+        yield
+    finally:
+        for _, table, empties in slots:
+            table.update(empties)

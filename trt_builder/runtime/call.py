@@ -13,8 +13,9 @@ from ..cuda.torch_api import tree_map
 
 @dataclass(frozen=True)
 class Call:
-    forward: Callable[[dict[str, Any]], Any]
-    """The host's own forward. It depends on nothing that varies but its argument, and may be called many times."""
+    forward: Callable[[dict[str, Any]], Any] | None
+    """The host's own forward. It depends on nothing that varies but its argument, and may be called many times.
+    Without it, the call runs block by block."""
     inputs: dict[str, Any]
     """Tensors, or lists and dicts of them. "latent" is always there, and "prompt" unless `size` is given."""
     weights: Hashable = None
@@ -37,6 +38,10 @@ class Call:
     """A graph holds on to the memory of its call. Without one, a call that is patched runs in PyTorch."""
     miniature: dict[str, Any] | None = None
     """Small inputs on which PyTorch's own error is measured, where the real ones would not fit in float32."""
+    attention: Callable[..., Tensor] | None = None
+    """The host's own function that the user has chosen: see `Host.attention`."""
+    exact: Callable[[dict[str, Any]], Any] | None = None
+    """As `forward`, with the plain attention in place of that one."""
 
     @property
     def device(self) -> Any:
@@ -64,6 +69,7 @@ class Call:
         return torch.ne(*latent.chunk(2)).any() | torch.ne(*timestep.chunk(2)).any()
 
     def in_pytorch(self) -> Any:
+        assert self.forward is not None
         return self.forward(fresh(self.inputs))
 
     def as_given(self) -> Any:
@@ -73,12 +79,6 @@ class Call:
 def fresh(inputs: Any) -> Any:
     """The same tensors in new lists. Hosts empty the lists that they are given."""
     return tree_map(lambda leaf: leaf, inputs)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, dict | list | tuple):
-        return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
-    return [tree] if isinstance(tree, Tensor) else []
 
 
 def _tree_spec(tree: Any) -> Hashable:

@@ -1,25 +1,33 @@
 """An engine in memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from .. import backends
-from ..backends import fused
-from ..backends.plan import Plan
+from ..backends import triton_library
+from ..backends.registry import TACTICS, tactic_named
+from ..backends.tactic import Kernel, Plan
+from ..core.lru import keep_recent
 from ..store import Manifest, Store
-from ..store.manifest import PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile
+from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile
+
+OTHER_SETTINGS = "their settings differ from those of the engine"
+_MAX_LOOKUPS = 4096
+# One call needs about one kernel for each choice.
+KERNELS_PER_CHOICE = 2
 
 
 class Engine:
     """Finds the choice for each part, and loads plans as they are first needed. Dropping it frees them all."""
 
     def __init__(
-        self, choices: Iterable[Choice], load: Callable[[str, PlanRecord], Plan], can_be_captured: bool = True
+        self, choices: Sequence[Choice], load: Callable[[str, PlanRecord], Plan], can_be_captured: bool = True
     ) -> None:
-        self._load = load
+        self._load, self._max_kernels = load, KERNELS_PER_CHOICE * len(choices)
         self._plans: dict[str, Plan] = {}
+        self._kernels: dict[tuple[str, Shapes], Kernel] = {}
         self._choices: dict[tuple[str, str], list[Choice]] = {}
         self._found: dict[tuple[str, str, Shapes], Choice | None] = {}
         for choice in sorted(choices, key=lambda choice: not choice.exact):
@@ -32,29 +40,38 @@ class Engine:
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
         # ONNX Runtime allocates and waits on the card, which no CUDA graph can hold.
         can_be_captured = device.type != "cuda" or manifest.spec.environment.backend != backends.ONNXRUNTIME
-        return cls(
-            manifest.choices, lambda tactic, record: load_plan(tactic, record, store.read, device), can_be_captured
-        )
+        return cls(manifest.choices, lambda name, record: load_plan(name, record, store.read, device), can_be_captured)
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
         key = kind, part, shapes
         if key not in self._found:
-            self._found[key] = next((c for c in self._choices.get((kind, part), ()) if c.covers(shapes)), None)
+            found = next((c for c in self._choices.get((kind, part), ()) if c.covers(shapes)), None)
+            keep_recent(self._found, key, found, _MAX_LOOKUPS)
         return self._found[key]
 
     def typical_ms(self, kind: str, part: str) -> float:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
-    def plan(self, tactic: str, record: PlanRecord) -> Plan:
+    def why_no_plan(self, kind: str) -> str:
+        if kind not in self.kinds:
+            return OTHER_SETTINGS
+        choices = (choice for (own, _), some in self._choices.items() if own == kind for choice in some)
+        causes = [cause for choice in choices if not choice.plan for cause in choice.rejected.values()]
+        return causes[0].rstrip(".") if causes else "no plan is faster at their shapes, or none is built yet"
+
+    def kernel(self, tactic: str, record: PlanRecord, shapes: Shapes) -> Kernel:
+        """Each may own a context, so only those that were used last are kept."""
         if record.key not in self._plans:
             self._plans[record.key] = self._load(tactic, record)
-        return self._plans[record.key]
+        kernel = self._kernels.get((record.key, shapes)) or self._plans[record.key].kernel(shapes)
+        return keep_recent(self._kernels, (record.key, shapes), kernel, self._max_kernels)
 
 
 def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], bytes], device: torch.device) -> Plan:
-    cache = read(record.cache) if record.cache else None
-    return backends.implementation(tactic).LoadedPlan(read(record.plan), cache, device)
+    load = tactic_named(tactic).load
+    assert load is not None
+    return load(read(record.plan), read(record.cache) if record.cache else None, device)
 
 
 def needs_tuning(engine: Manifest) -> bool:
@@ -62,7 +79,9 @@ def needs_tuning(engine: Manifest) -> bool:
 
 
 def _is_stale(choice: Choice) -> bool:
-    """Whether it needs a Triton that is gone, or its plan was compiled by another release of PyTorch."""
-    if choice.tactic in fused.TACTICS:
-        return not fused.is_installed()
-    return choice.plan is not None and choice.plan.version not in (None, torch.__version__)
+    """Whether it needs a Triton that is gone, a tactic that is, or another release of PyTorch."""
+    if choice.plan is not None:
+        return choice.plan.version not in (None, torch.__version__)
+    if choice.tactic not in TACTICS:
+        return choice.tactic != IN_PARTS
+    return TACTICS[choice.tactic].toolkit is not None and not triton_library.is_installed()

@@ -13,54 +13,36 @@ _Values = dict[Hashable, tuple[Callable[[], Tensor], Tensor]]
 
 
 class StepInvariantCache:
-    """Tensors at fixed addresses, each with the function that fills it."""
+    """Tensors at fixed addresses, each with the function that fills it. Without a prompt, it keeps nothing."""
 
-    def __init__(self, prompt: Tensor | None) -> None:
-        self.prompt = prompt
-        self._of_prompt: _Values = {}
-        self._of_weights: _Values = {}
+    def __init__(self, prompt: Tensor | None = None, time_layers: Sequence[Any] = ()) -> None:
+        self._prompt, self._time_layers = prompt, time_layers
+        self.of_prompt: _Values = {}
+        self.of_weights: _Values = {}
+        self._orders: dict[int, tuple[Tensor, list[int]]] = {}
+        self._time: tuple[Tensor, dict[Any, Tensor]] | None = None
 
-    def get(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        """A value that depends on the prompt and the weights."""
-        return _get(self._of_prompt, key, compute)
+    def from_prompt(self, layer: Any, prompt: Tensor) -> Tensor:
+        return _get(self.of_prompt, layer, lambda: layer(prompt)) if prompt is self._prompt else layer(prompt)
 
     def from_weights(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        return _get(self._of_weights, key, compute)
+        return compute() if self._prompt is None else _get(self.of_weights, key, compute)
 
-    @property
-    def counts(self) -> tuple[int, int]:
-        """Of the values from the weights, and of those from the prompt."""
-        return len(self._of_weights), len(self._of_prompt)
+    def from_time(self, layer: Any, embedding: Tensor) -> Tensor:
+        """Every block's projection of the time embedding is one product."""
+        if self._prompt is None:
+            return layer(F.silu(embedding))
+        if self._time is None or self._time[0] is not embedding:
+            self._time = embedding, self._project(embedding)
+        return self._time[1][layer]
 
-    def refresh(self) -> None:
-        _refresh(self._of_prompt)
+    def end_step(self) -> None:
+        self._time = None
 
-    def refresh_weights(self) -> None:
-        _refresh(self._of_weights)
-
-
-def _get(values: _Values, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-    if key not in values:
-        values[key] = compute, compute()
-    return values[key][1]
-
-
-def _refresh(values: _Values) -> None:
-    for compute, value in values.values():
-        value.copy_(compute())
-
-
-class TimeProjection:
-    """Every block's projection of the time embedding, in one product."""
-
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self._layers = layers
-        self._orders: dict[int, tuple[Tensor, list[int]]] = {}
-
-    def __call__(self, embedding: Tensor, invariants: StepInvariantCache) -> dict[Any, Tensor]:
-        layers, batch = self._layers, len(embedding)
-        weight = invariants.from_weights("time weight", lambda: torch.cat([layer.weight for layer in layers]))
-        bias = invariants.from_weights("time bias", lambda: torch.cat([layer.bias for layer in layers]))
+    def _project(self, embedding: Tensor) -> dict[Any, Tensor]:
+        layers, batch = self._time_layers, len(embedding)
+        weight = self.from_weights("time weight", lambda: torch.cat([layer.weight for layer in layers]))
+        bias = self.from_weights("time bias", lambda: torch.cat([layer.bias for layer in layers]))
         if batch not in self._orders:
             self._orders[batch] = self._order(batch, embedding.device)
         order, lengths = self._orders[batch]
@@ -72,7 +54,18 @@ class TimeProjection:
 
     def _order(self, batch: int, device: torch.device) -> tuple[Tensor, list[int]]:
         """Indices that gather each layer's columns into one contiguous, aligned piece."""
-        widths = [layer.out_features for layer in self._layers]
+        widths = [layer.out_features for layer in self._time_layers]
         columns = torch.arange(batch * sum(widths), device=device).view(batch, -1).split(widths, dim=1)
         pieces = [F.pad(column.flatten(), (0, -column.numel() % ALIGNMENT)) for column in columns]
         return torch.cat(pieces), [len(piece) for piece in pieces]
+
+
+def refresh(values: _Values) -> None:
+    for compute, value in values.values():
+        value.copy_(compute())
+
+
+def _get(values: _Values, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+    if key not in values:
+        values[key] = compute, compute()
+    return values[key][1]

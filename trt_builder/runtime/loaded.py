@@ -21,14 +21,14 @@ _everyones: weakref.WeakValueDictionary[Hashable, Engine] = weakref.WeakValueDic
 class LoadedEngines:
     """Those that one network has used last. An engine is freed when no network holds it."""
 
-    def __init__(self, store: Store, device: torch.device) -> None:
-        self._store, self._device = store, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._held: dict[Hashable, Engine] = {}
         weakref.finalize(self, _linger, self._held).atexit = False
 
-    def get(self, manifest: Manifest) -> Engine:
-        key = self._store.home, manifest.name, manifest.written, self._device
-        engine = _everyones[key] = _everyones.get(key) or Engine.open(manifest, self._store, self._device)
+    def get(self, manifest: Manifest, store: Store) -> Engine:
+        key = store.home, manifest.name, manifest.written, self._device
+        engine = _everyones[key] = _everyones.get(key) or Engine.open(manifest, store, self._device)
         return keep_recent(self._held, key, engine, MAX_ENGINES)
 
     def clear(self) -> None:

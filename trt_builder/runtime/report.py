@@ -4,12 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..backends import HOPPER_FAULT, TENSORRT, has_hopper_fault
-from ..models.accuracy import FP8_LIMIT
-from ..store import Manifest
-from ..store.manifest import FP8, PYTORCH
-from .dispatch import Tally
-
-_FP8_CAVEAT = f"Each call may be off by up to {FP8_LIMIT:.0%}, so images differ in detail."
+from ..core.precisions import PRECISIONS
+from ..store.manifest import Manifest, vram_cost
+from .executor import Outcome
 
 
 @dataclass
@@ -31,7 +28,7 @@ class Report:
     streamed: int = 0
     """Runs of blocks whose weights were first brought to the card."""
     block_replays: int = 0
-    """Runs of a transformer's blocks that were each one CUDA graph."""
+    """Runs of blocks, or of pieces of a UNet's, that were each one CUDA graph."""
     text_encoder_replays: int = 0
     """In diffusers, runs of the text encoders' layers as CUDA graphs."""
 
@@ -40,18 +37,29 @@ class Report:
         """The share of the blocks' time that was spent in TensorRT, by the engines' own timings."""
         return self.ms.get(TENSORRT, 0.0) / (sum(self.ms.values()) or 1.0)
 
-    def add(self, engine: Manifest, tally: Tally, replayed: bool) -> None:
+    def add(self, engine: Manifest, outcome: Outcome, whole: bool) -> None:
+        """Count one call of the network, which was one segment or many."""
+        tally, precision = outcome.tally, PRECISIONS[engine.spec.precision]
         self.engines[engine.name] += 1
-        self.replays += replayed
-        self.plan_runs += tally.runs.total() - tally.runs[PYTORCH]
+        self.plan_runs += tally.plan_runs
+        self.streamed += outcome.streamed
+        self.replays += outcome.replays * whole
+        self.block_replays += outcome.replays * (not whole)
         for tactic, ms in tally.ms.items():
             self.ms[tactic] = self.ms.get(tactic, 0.0) + ms
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
+        for reason, count in outcome.left_out.most_common(3):
+            self.note(f"{count} blocks ran in PyTorch: {reason}.")
+        for note in sorted(outcome.notes):
+            self.note(note)
+        if not tally.plan_runs:
+            self.note("No plan ran: the engine replayed PyTorch's own kernels as a CUDA graph.")
         if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):
             self.note(f"{HOPPER_FAULT} Build an engine with the backend 'torch'.")
-        if engine.spec.precision == FP8:
-            self.note(f"{engine.fp8_cost} {_FP8_CAVEAT}".lstrip())
+        if precision.is_lossy:
+            caveat = f"Each call may be off by up to {precision.call_limit:.0%}, so images differ in detail."
+            self.note(f"{vram_cost(engine)} {caveat}".lstrip())
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -73,3 +81,7 @@ class Report:
 
 def _calls(count: int) -> str:
     return f"{count} call{'s' * (count != 1)}"
+
+
+def as_sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."

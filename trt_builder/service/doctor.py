@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from .. import backends
-from ..backends import fused, tensorrt_library
+from ..backends import tensorrt_library, triton_library
 from ..backends.tensorrt_library import install_command
 from ..compiler.request import BUILD
 from ..core.errors import BackendUnavailable, TRTBuilderError
@@ -47,7 +47,11 @@ class Finding:
 
 def examine(store: Store, device: torch.device) -> list[Finding]:
     versions = f"{torch.__version__} for CUDA {torch.version.cuda or 'none'}, on Python {platform.python_version()}"
-    triton = "Present." if fused.is_installed() else "Absent or older than 3.4. Engines work, without our own kernels."
+    triton = (
+        "Present."
+        if triton_library.is_installed()
+        else "Absent or older than 3.4. Engines work, without our own kernels."
+    )
     return [
         Finding("PyTorch", True, versions),
         _card(device),

@@ -13,6 +13,7 @@ from ..compiler.request import BUILD, TUNE, Request, is_tunable
 from ..core.errors import BuildFailed, summary
 from ..core.host import Host
 from ..store import Manifest, Store
+from ..store.manifest import vram_cost
 from .process import POLL_SECONDS, Cancelled, Idleness, run_child
 
 QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
@@ -91,7 +92,9 @@ class Job:
         if self.state == DONE and self.engine:
             speedup = self.engine.speedup
             tuned = f" Tuned: its blocks are {speedup:.2f}x as fast as PyTorch's." if speedup else ""
-            return f"{self.name} is ready. It covers {self.request.spec.profile}.{tuned} {self.engine.fp8_cost}".strip()
+            return (
+                f"{self.name} is ready. It covers {self.request.spec.profile}.{tuned} {vram_cost(self.engine)}".strip()
+            )
         if self.state == FAILED:
             return f"{action} failed. {self.error}"
         if self.state == RUNNING:
@@ -146,13 +149,12 @@ class Jobs:
                     self._enqueue(job)
             return job
 
-    def tune_if_needed(self, build: Job) -> Job | None:
-        """For a build that has ended, also one that found its engine in the store."""
+    def tune_if_needed(self, engine: Manifest, request: Request, host: Host) -> Job | None:
         from ..runtime.engine import needs_tuning
 
-        if build.engine and is_tunable(build.request.spec) and needs_tuning(build.engine):
-            return self.tune(replace(build.request, again=False), build.host)
-        return None
+        return (
+            self.tune(replace(request, again=False), host) if is_tunable(engine.spec) and needs_tuning(engine) else None
+        )
 
     def all(self) -> list[Job]:
         with self._lock:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..core.precisions import DEFAULT_PRECISION
 from ..store import Manifest, Store, Summary
-from ..store.manifest import FP8
 
 
 def listing(store: Store, with_choices: bool = True) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def _row(engine: Summary) -> dict[str, Any]:
         "profile": spec.profile,
         "backend": spec.environment.backend,
         "precision": spec.precision,
-        "fp8_bytes": engine.fp8_bytes,
+        "fp8_bytes": engine.copy_bytes,
         "built_with": str(spec.environment),
         "plans": len(engine.plan_keys.split()),
         "bytes": engine.size,
@@ -58,8 +58,8 @@ def as_text(found: dict[str, Any], with_choices: bool) -> str:
             f"  {row['built_with']}",
             f"  {row['plans']} plans, {row['bytes'] / 1e6:.1f} MB, error {row['relative_error']:.1e}, {speed}",
         ]
-        if row["precision"] == FP8:
-            lines.append(f"  FP8, which takes {row['fp8_bytes'] / 2**20:,.0f} MiB more VRAM")
+        if row["precision"] != DEFAULT_PRECISION:
+            lines.append(f"  {row['precision'].upper()}, which takes {row['fp8_bytes'] / 2**20:,.0f} MiB more VRAM")
         for choice in row["choices"] if with_choices else ():
             times = ", ".join(
                 f"{tactic} {ms:.3f}" for tactic, ms in sorted(choice["ms"].items(), key=lambda item: item[1])

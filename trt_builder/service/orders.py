@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .. import backends
-from ..backends.fused import check_precision
+from ..backends.triton_library import check_precision
 from ..compiler.request import Request
-from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits
+from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuilderError
 from ..core.host import Architecture, Host
-from ..core.profiles import CallShape, Profile
-from ..store import Spec, Store
-from ..store.manifest import DEFAULT_PRECISION
+from ..core.precisions import DEFAULT_PRECISION
+from ..core.profiles import USUAL_TOKENS, CallShape, Profile
+from ..store import Manifest, Spec, Store
 from .jobs import JOBS, Job
 
 if TYPE_CHECKING:
     import torch
+
+MAX_PENDING_BUILDS = 4
+"""A loader orders no more while this many are."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,7 @@ class Target:
                 environment = backends.environment(backends.TENSORRT, self.device, self.architecture.dtype)
         check_precision(precision, self.device, self.architecture.dtype)
         if whole_blocks and precision != DEFAULT_PRECISION:
-            raise BackendUnavailable(
-                "FP8 runs outside TensorRT, so it cannot go with whole_blocks. Turn one of them off."
-            )
+            raise BadProfile(f"{precision.upper()} runs outside TensorRT, unlike whole_blocks. Turn one of them off.")
         from ..models import FAMILIES
 
         family = FAMILIES[self.architecture.family]
@@ -67,6 +68,29 @@ class Target:
         call: CallShape | None = None,
     ) -> Job:
         return JOBS.build(self.request(profile, backend, precision, whole_blocks, call), self.host)
+
+    def being_built(self) -> list[Spec]:
+        return [job.request.spec for job in JOBS.pending(self.store)]
+
+    def order(self, call: CallShape, backend: str, precision: str) -> str:
+        """Queue an automatic, static engine for `call`, and say what came of it."""
+        try:
+            profile = Profile.around(call)
+            if not profile.covers(call):
+                return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."
+            request = self.request(profile, backend, precision, call=call)
+            if not request.spec.block_by_block:
+                request = self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS))
+            if failure := JOBS.failure(request):
+                return f"{failure} Use {self.host.builder} to try again."
+            if len(JOBS.pending(self.store)) >= MAX_PENDING_BUILDS:
+                return "One will be built once the other builds have ended."
+            return f"{JOBS.build(replace(request, automatic=True), self.host).name} is being built in the background."
+        except TRTBuilderError as error:
+            return f"None can be built: {error}"
+
+    def tune_if_needed(self, engine: Manifest) -> Job | None:
+        return JOBS.tune_if_needed(engine, Request.of(engine.spec, self.store, self.host, self.device), self.host)
 
 
 def spec_to_rebuild(store: Store, name: str) -> Spec:

@@ -8,9 +8,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from ..core.host import Architecture
-from ..core.records import from_plain, to_json
+from ..core.records import from_plain, stored_as, to_json
 from . import files
-from .manifest import Manifest, Spec, fp8_cost
+from .manifest import Manifest, Spec
 
 INDEX = "index-1.cache"
 """Give it the next number when `Summary` or `Spec` changes. Releases that share a store then keep one each."""
@@ -27,22 +27,18 @@ class Summary:
     error: float
     written: float
     speedup: float | None
-    fp8_bytes: int
     size: int
     plan_keys: str
     """Joined by spaces, which loads many times faster than a list."""
     has_graphs: bool
     stamp: files.Stamp
     """Of the manifest's file. The summary counts for as long as that is unchanged."""
+    copy_bytes: int = stored_as("fp8_bytes")
 
     @classmethod
     def of(cls, engine: Manifest, stamp: files.Stamp) -> "Summary":
-        facts = engine.name, engine.spec, engine.error, engine.written, engine.speedup, engine.fp8_bytes, engine.size
-        return cls(*facts, " ".join(plan.key for plan in engine.plans), bool(engine.graphs), stamp)
-
-    @property
-    def fp8_cost(self) -> str:
-        return fp8_cost(self.fp8_bytes)
+        facts = engine.name, engine.spec, engine.error, engine.written, engine.speedup, engine.size
+        return cls(*facts, " ".join(plan.key for plan in engine.plans), bool(engine.graphs), stamp, engine.copy_bytes)
 
 
 def read_index(home: Path) -> dict[str, Summary]:

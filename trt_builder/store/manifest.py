@@ -4,9 +4,11 @@ import functools
 import json
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..core.errors import DamagedManifest, NewerFormat
 from ..core.host import Architecture
+from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import CallShape, Profile
 from ..core.records import digest, from_plain, optional, stored_as, to_json
 
@@ -15,9 +17,6 @@ FORMAT = 1
 PYTORCH = "pytorch"
 IN_PARTS = "in parts"
 ATTENTION = "attention"
-
-DEFAULT_PRECISION, FP8 = "default", "fp8"
-PRECISIONS = (DEFAULT_PRECISION, FP8)
 
 TUNER = 1
 """Raise this when the tuner has new tactics to try. Engines that an earlier one tuned are tuned again."""
@@ -64,7 +63,7 @@ class Spec:
     def name(self) -> str:
         label = re.sub(r"[^a-z0-9]+", "", self.architecture.label.lower())
         identity = digest(self.architecture.id, self.profile, self.call, self.environment, self.whole_blocks)
-        precision = "-fp8" if self.precision == FP8 else ""
+        precision = f"-{self.precision}" * (self.precision != DEFAULT_PRECISION)
         size = f"{self.call.width}x{self.call.height}" + f"x{self.call.frames}" * (self.call.frames > 1)
         return f"{label}-{size}-{self.environment.backend}{precision}-{identity[:8]}"
 
@@ -170,16 +169,12 @@ class Manifest:
     tuner: int = 0
     shares_halves: bool = False
     """It has choices for half of the exact call's batch, up to the first cross-attention."""
-    fp8_bytes: int = 0
-    """The VRAM that the FP8 copies of weights take."""
+    copy_bytes: int = stored_as("fp8_bytes", 0)
+    """The VRAM that copies of weights at the engine's precision take."""
 
     @property
     def name(self) -> str:
         return self.spec.name
-
-    @property
-    def fp8_cost(self) -> str:
-        return fp8_cost(self.fp8_bytes)
 
     @property
     def plans(self) -> list[PlanRecord]:
@@ -210,5 +205,7 @@ class Manifest:
             raise DamagedManifest(f"Its manifest is damaged ({error}). Build the engine again.") from error
 
 
-def fp8_cost(size: int) -> str:
-    return f"FP8 takes {size / 2**20:,.0f} MiB more VRAM." if size else ""
+def vram_cost(engine: Any) -> str:
+    """Of a manifest or its summary, as a sentence."""
+    size = engine.copy_bytes
+    return f"{engine.spec.precision.upper()} takes {size / 2**20:,.0f} MiB more VRAM." if size else ""

@@ -18,9 +18,8 @@ class Layout:
     def arrange(self, layers: Iterable[nn.Module]) -> None:
         changes = []
         for layer, weight in _weights(layers):
-            wanted = wanted_layout(weight)
-            if not weight.is_contiguous(memory_format=wanted) or not is_aligned(weight):
-                changes.append((weight, wanted))
+            if not is_bindable(weight):
+                changes.append((weight, wanted_layout(weight)))
                 self._turned.add(layer)
         _lay_out(changes)
 
@@ -41,8 +40,16 @@ def is_aligned(tensor: Tensor) -> bool:
     return not tensor.is_cuda or tensor.data_ptr() % ALIGNMENT == 0
 
 
+def is_bindable(weight: Tensor) -> bool:
+    return weight.is_contiguous(memory_format=wanted_layout(weight)) and is_aligned(weight)
+
+
+def bindable(weight: Tensor) -> Tensor:
+    return weight if is_bindable(weight) else weight.clone(memory_format=wanted_layout(weight))
+
+
 def _weights(layers: Iterable[nn.Module]) -> list[tuple[nn.Module, Tensor]]:
-    return [(layer, weight) for layer in layers for weight in layer._parameters.values() if weight is not None]
+    return [(layer, w) for layer in layers for w in layer._parameters.values() if type(w) is nn.Parameter]
 
 
 def _lay_out(changes: list[tuple[Tensor, torch.memory_format]]) -> None:

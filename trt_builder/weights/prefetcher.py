@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .layout import ALIGNMENT, is_aligned, wanted_layout
-
-Weights = dict[str, Tensor]
+from .layout import ALIGNMENT
 
 _stream = functools.cache(torch.cuda.Stream)
 
@@ -24,24 +22,18 @@ class WeightPrefetcher:
         self._ahead: dict[int, tuple[Tensor, Tensor]] = {}
         """By the id of each weight that is on its way: itself, and its copy."""
         self._arrival: Any = None
-        self.streamed = 0
-        """How many blocks were not wholly on the card."""
 
-    def absent(self, weights: Weights) -> list[Tensor]:
-        return [weight for weight in weights.values() if weight.device != self._device]
-
-    def take(self, weights: Weights) -> Weights:
-        """Valid for the work that is queued before the next `take`."""
-        if not self.absent(weights):
+    def take(self, weights: list[Tensor]) -> list[Tensor]:
+        """On the card, for the work that is queued before the next `take`."""
+        if all(weight.device == self._device for weight in weights):
             return weights
         self.announce(weights)
-        ahead = self._arrived()
-        self.streamed, self._free_slot = self.streamed + 1, 1 - self._free_slot
-        return {name: ahead[id(weight)][1] if id(weight) in ahead else weight for name, weight in weights.items()}
+        ahead, self._free_slot = self._arrived(), 1 - self._free_slot
+        return [ahead[id(weight)][1] if id(weight) in ahead else weight for weight in weights]
 
-    def announce(self, weights: Weights) -> None:
+    def announce(self, weights: list[Tensor]) -> None:
         """Call this before the present block's work is queued, or the copies would wait for it."""
-        absent = self.absent(weights)
+        absent = [weight for weight in weights if weight.device != self._device]
         if all(id(weight) in self._ahead for weight in absent):
             return
         self._arrived()
@@ -75,9 +67,3 @@ class WeightPrefetcher:
                 self._slots[self._free_slot] = torch.empty(size, dtype=torch.uint8, device=self._device)
         slot = self._slots[self._free_slot]
         return [slot[at : at + w.nbytes].view(w.dtype).view(w.shape) for at, w in zip(starts, weights, strict=True)]
-
-
-def bindable(weight: Tensor) -> Tensor:
-    if weight.is_contiguous(memory_format=wanted_layout(weight)) and is_aligned(weight):
-        return weight
-    return weight.clone(memory_format=wanted_layout(weight))

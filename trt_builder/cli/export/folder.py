@@ -15,7 +15,7 @@ from ...backends.tensorrt_library import install_command
 from ...bench.meters import peak_of
 from ...compiler.trace import USES_TORCHSCRIPT
 from ...core.errors import TRTBuilderError, UnsupportedModel
-from ...hosts.config import dtype_name
+from ...core.records import dtype_name
 from ...hosts.diffusers.checkpoints import Checkpoint
 from ...hosts.diffusers.describe import describe, find_unet, is_diffusers_own
 from . import networks, onnx_file

@@ -6,7 +6,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from ...backends.plan import operand_name
+from ...backends.tactic import operand_name
 from ...compiler.trace import result_name, trace
 from ...core.profiles import CallShape
 from ...models.parts import with_weights

@@ -10,9 +10,8 @@ from torch import Tensor
 from ...core.errors import BadProfile, NotCovered, UnsupportedModel
 from ...core.host import Architecture
 from ...core.profiles import USUAL_TOKENS, CallShape, Profile
-from ...core.records import to_json
+from ...core.records import dtype_name, to_json
 from ...core.tree_spec import from_tree_spec, length, tensor, tree_spec
-from ..config import dtype_name
 from .describe_blocks import arguments_of, family_of
 
 _PLAIN_TIMESTEP = {"timestep": tensor("batch", dtype="float32")}

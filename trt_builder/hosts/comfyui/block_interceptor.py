@@ -6,47 +6,42 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...core.errors import NotCovered
+from ...cuda.torch_api import CALL_OVERRIDE
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
+from .attention import own_attention
 from .block_calls import shape_of
 from .building import start_put_off
-
-# A module calls this, if it is set, in place of its hooks and its forward.
-_ENTRY = "_compiled_call_impl"
+from .wrappers import replaced
 
 
 @contextmanager
-def caught(accelerator: Accelerator, patcher: Any) -> Iterator[None]:
-    network = accelerator.network
+def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
+    network = accelerator.network.module
 
     def call(*args: Any, **kwargs: Any) -> Any:
         original = functools.partial(network._call_impl, *args, **kwargs)
         if len(args) != 2:
-            return accelerator.ran_in_pytorch(original(), "A node calls the network in a way of its own.")
-        given = {"latent": args[0], "timestep": args[1], **kwargs}
-        return run_by_block(accelerator, given, original, (patcher.patches_uuid, id(patcher.current_hooks)))
+            return accelerator.in_pytorch(original, "A node calls the network in a way of its own.")
+        found = block_call(accelerator, {"latent": args[0], "timestep": args[1], **kwargs}, original, weights)
+        return accelerator.in_pytorch(original, found) if isinstance(found, str) else accelerator.run(found)
 
-    if vars(network).get(_ENTRY) is not None:
+    if compiled := vars(network).get(CALL_OVERRIDE) is not None:
         accelerator.report.note("Something else has compiled the network.")
+    with replaced(network, **({} if compiled else {CALL_OVERRIDE: call})):
         yield
-        return
-    vars(network)[_ENTRY] = call
-    try:
-        yield
-    finally:
-        del vars(network)[_ENTRY]
 
 
-def run_by_block(
+def block_call(
     accelerator: Accelerator, given: dict[str, Any], original: Callable[[], Any], weights: Hashable
-) -> Any:
-    chooser = accelerator.chooser
+) -> Call | str:
+    """From the network's arguments by name to the library's call, or why there is none."""
+    architecture = accelerator.chooser.target.architecture
     try:
-        shape = shape_of(chooser.architecture, given)
+        shape = shape_of(architecture, given)
     except NotCovered as error:
-        return accelerator.ran_in_pytorch(original(), f"Engines do not take this call: {error}.")
-    if start_put_off(chooser.architecture, shape):
-        chooser.next_image()
-    return accelerator.run(
-        Call(lambda inputs: original(), {"latent": given["latent"]}, weights, original=original, size=shape)
-    )
+        return f"Engines do not take this call: {error}."
+    if start_put_off(architecture, shape):
+        accelerator.chooser.next_image()
+    inputs, attention = {"latent": given["latent"]}, own_attention(given.get("transformer_options", {}))
+    return Call(None, inputs, weights, original=original, size=shape, attention=attention)

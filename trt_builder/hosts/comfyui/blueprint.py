@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,18 +23,9 @@ class Blueprint:
 
         # The host's memory management must not take the card: the build process only borrows its layers.
         args.cpu = args.use_pytorch_cross_attention = True
-        self._settings = settings
 
     def host(self) -> Host:
-        from comfy.ldm.modules import attention
-
-        name = self._settings.get("attention")
-        if name == "xformers":  # ComfyUI imports it only when it starts with a GPU.
-            with suppress(ImportError):
-                importlib.import_module("xformers.ops")
-                attention.xformers = importlib.import_module("xformers")
-        chosen = getattr(attention, f"attention_{name}", None)
-        return Host("comfy", attention=chosen, settings=self._settings, tracing=_as_in_training)
+        return Host("comfy", tracing=_as_in_training)
 
     @staticmethod
     def network(architecture: Architecture) -> nn.Module:

@@ -8,15 +8,17 @@ from typing import Any
 from ... import backends
 from ...core.errors import BadProfile
 from ...core.host import Architecture
+from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import CallShape, Profile
 from ...service.jobs import Job
 from ...service.orders import Target
-from ...store.manifest import DEFAULT_PRECISION, FP8
 from . import running
 from .block_calls import usual_call
 from .describe import describe
-from .describe_blocks import family_of, require_fp8_weights
+from .describe_blocks import family_of, require_stored_at
+from .status import passing_through
 
+NO_ENGINE = "No engine is built."
 _BAR_STEPS = 100
 
 # By architecture and node.
@@ -58,7 +60,7 @@ def build_engine(
         batch = real.batch if usual.batch == 2 * real.batch else usual.batch
         return build(replace(usual, batch=batch, tokens=real.tokens, extras=real.extras))
 
-    check_fp8(wanted.architecture, precision)
+    require_stored_at(precision, wanted.architecture)
     family = family_of(wanted.architecture)
     if family is None and reference_images:
         raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
@@ -72,12 +74,11 @@ def build_engine(
 
 def start_put_off(architecture: Architecture, real: CallShape) -> bool:
     """Whether any build was waiting for a real call."""
-    return bool([build(real) for build in _put_off.pop(architecture.id, {}).values()])
-
-
-def check_fp8(architecture: Architecture, precision: str) -> None:
-    if precision == FP8 and family_of(architecture):
-        require_fp8_weights(architecture)
+    waiting = _put_off.pop(architecture.id, {})
+    for node_id, build in waiting.items():
+        with passing_through(node_id, NO_ENGINE):
+            build(real)
+    return bool(waiting)
 
 
 def wait_for(job: Job) -> None:

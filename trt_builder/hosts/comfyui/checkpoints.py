@@ -91,8 +91,8 @@ def write_checkpoint(path: Path, config: dict[str, Any], device: torch.device, s
     save_file({name: weight.cpu() for name, weight in weights.items()}, path)
 
 
-def seeded_conditioning(width: int, seed: int, tokens: int = 77) -> list[list[Any]]:
+def seeded_conditioning(width: int, seed: int, tokens: int = 77, pooled_width: int = 1280) -> list[list[Any]]:
     """What a text encoder would give."""
     cpu = torch.device("cpu")
-    pooled = seeded_tensor((1, 1280), torch.float32, cpu, seed)
+    pooled = seeded_tensor((1, pooled_width), torch.float32, cpu, seed)
     return [[seeded_tensor((1, tokens, width), torch.float32, cpu, seed), {"pooled_output": pooled}]]

@@ -7,16 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.block_accelerator import accelerator_for
+from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
 from ...runtime.choice import Chooser
 from ...runtime.guards.patches import patch_on
 from ...runtime.report import Report
 from . import obstacles
-from .block_interceptor import run_by_block
+from .attention import attention_under
+from .block_interceptor import block_call
 from .describe_blocks import family_of
-from .memory import release_on_detach
-from .twins import classic_clone
+from .memory import bound_network, releasing_clone
+from .wrappers import replaced
 
 _RENAMED = {"x": "latent", "timesteps": "timestep", "context": "prompt"}
 
@@ -42,24 +43,23 @@ class ControlNets:
                         stack.enter_context(ours.accelerator.image())
                     reports.append(Report(notes=[ours]) if isinstance(ours, str) else ours.accelerator.report)
                 if isinstance(ours := self._latest[key], _OnEngine) and self._takes(control):
-                    stack.enter_context(_replaced(control, control_model=ours, control_model_wrapped=ours.patcher))
+                    stack.enter_context(replaced(control, control_model=ours, control_model_wrapped=ours.patcher))
             for unused in before.values():
                 if isinstance(unused, _OnEngine):
-                    unused.accelerator.release()
+                    unused.accelerator.network.release()
             self._latest = {key: ours for key, ours in self._latest.items() if isinstance(ours, _OnEngine)}
             yield reports
 
     def _open(self, control: Any) -> "_OnEngine | str":
         if not self._takes(control):
             return f"This {type(control).__name__} ran in PyTorch."
-        patcher = classic_clone(control.control_model_wrapped)
-        return f"PyTorch ran. {patcher}" if isinstance(patcher, str) else _OnEngine(patcher, self._chooser)
+        return _OnEngine(releasing_clone(control.control_model_wrapped), self._chooser)
 
     def _takes(self, control: Any) -> bool:
         from comfy.cldm.cldm import ControlNet as Model
         from comfy.controlnet import ControlNet
 
-        if family := family_of(self._chooser.architecture):
+        if family := family_of(self._chooser.target.architecture):
             own = type(control).__module__ == ControlNet.__module__ and hasattr(control, "control_model_wrapped")
             return own and bool(family.blocks and family.find_blocks(control.control_model))
         return type(control) is ControlNet and type(control.control_model) is Model
@@ -69,10 +69,9 @@ class _OnEngine:
     """Takes the place of the model in ComfyUI's `ControlNet`."""
 
     def __init__(self, patcher: Any, chooser: Chooser) -> None:
-        self.patcher, self.accelerator = patcher, accelerator_for(patcher.model, chooser)
+        self.patcher, self.accelerator = patcher, Accelerator(bound_network(patcher, patcher.model, chooser), chooser)
         self.steady: object = None
         self.alone: object = None
-        release_on_detach(patcher, self.accelerator)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.patcher.model, name)
@@ -81,17 +80,20 @@ class _OnEngine:
         network = self.patcher.model
         original = functools.partial(network, **arguments)
         inputs = {_RENAMED.get(name, name): value for name, value in arguments.items()}
-        if family_of(self.accelerator.chooser.architecture):
-            return run_by_block(self.accelerator, arguments | inputs, original, self.patcher.patches_uuid)
-        if obstacle := obstacles.in_host() or obstacles.replaced_attention():
-            return self.accelerator.ran_in_pytorch(original(), obstacle)
+        accelerator, weights, attention = self.accelerator, self.patcher.patches_uuid, attention_under({})
+        if accelerator.network.family.block_by_block:
+            call = block_call(accelerator, arguments | inputs, original, weights)
+            return accelerator.in_pytorch(original, call) if isinstance(call, str) else accelerator.run(call)
+        if obstacle := obstacles.in_host():
+            return accelerator.in_pytorch(original, obstacle)
 
         def forward(given: dict[str, Any]) -> Any:
             return network(**{name: given[_RENAMED.get(name, name)] for name in names})
 
         names = list(arguments)
         hints: dict[str, Any] = {"prompt": self.steady, "steady": self.steady, "alone": self.alone}
-        return self.accelerator.run(Call(forward, inputs, original=original, patch=_patch(network, arguments), **hints))
+        patch, own = (attention, None) if isinstance(attention, str) else (_patch(network, arguments), attention)
+        return accelerator.run(Call(forward, inputs, weights, original=original, patch=patch, attention=own, **hints))
 
 
 def _patch(network: Any, arguments: dict[str, Any]) -> str | None:
@@ -101,13 +103,3 @@ def _patch(network: Any, arguments: dict[str, Any]) -> str | None:
         return "it has an argument that is no tensor"
     own = patch_on(network, "comfy")
     return f"the model {own}" if own else obstacles.replaced_between_blocks()
-
-
-@contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

@@ -4,9 +4,10 @@ from typing import Any
 
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture
+from ...core.records import dtype_name
 from ...models.unet.ldm_unet import LDM_UNET
 from ...models.vae.ldm_vae import LDM_VAE
-from ..config import DTYPES, dtype_name, plain_config
+from ..config import DTYPES, plain_config
 from . import describe_blocks
 
 # By ComfyUI's model configuration. Inpainting, pix2pix and distilled models derive from these.
@@ -25,13 +26,13 @@ def describe(patcher: Any) -> Architecture:
         make = getattr(operations, "__name__", type(operations).__name__)
         raise UnsupportedModel(
             f"This {name} model is quantised or has layers of another make ({'GGUF' if 'GG' in make else make}), "
-            "and engines cannot read its weights. Load a checkpoint in 16 bits or, for a transformer, in FP8."
+            "and engines cannot read its weights. They take 16 bits or, for a transformer, FP8."
         )
     if label is None or type(getattr(model, "diffusion_model", None)) is not UNetModel:
         return describe_blocks.describe(patcher)
     dtype = dtype_name(model.get_dtype())
     if getattr(config, "quant_config", None):
-        raise UnsupportedModel(f"This {name} model is quantised, and its engines cannot read that. Load it in float16.")
+        raise UnsupportedModel(f"This {name} model is quantised, and its engines take only 16 bits.")
     computed = dtype_name(model.manual_cast_dtype or model.get_dtype())
     if dtype not in DTYPES or computed != dtype:
         raise UnsupportedModel(
@@ -54,7 +55,7 @@ def describe_vae(vae: Any) -> dict[str, Architecture]:
     if type(decoder) is not Decoder or type(encoder) is not Encoder or decoder.conv_in.weight.ndim != 4:
         raise UnsupportedModel(
             f"This VAE ({type(model).__name__}) is not supported. Engines are for the image VAEs of SD 1.x, SD 2.x "
-            "and SDXL, and others of their layout. Connect it to the decoder directly."
+            "and SDXL, and others of their layout."
         )
     shared = {"z_channels": decoder.conv_in.in_channels, "in_channels": encoder.in_channels}
     shared |= {"out_ch": decoder.conv_out.out_channels, "resolution": 256, "attn_resolutions": []}

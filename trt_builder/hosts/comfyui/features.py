@@ -60,3 +60,29 @@ def with_cross_attention_replaced(model: Any) -> Any:
         for number in range(count):
             clone.set_model_attn2_replace(attention, side, number)
     return clone
+
+
+def with_easy_cache(model: Any, threshold: float = 0.0) -> Any:
+    """At the threshold of 0, it skips nothing."""
+    from comfy_extras.nodes_easycache import EasyCacheNode
+
+    return EasyCacheNode.execute(model, threshold, 0.15, 0.95, False).args[0]
+
+
+def with_int8_attention(model: Any) -> Any:
+    """None where ComfyUI has none."""
+    from comfy.ldm.modules import attention
+    from comfy_extras import nodes_model_advanced
+
+    available = getattr(attention, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", False)
+    return (
+        nodes_model_advanced.ModelAttentionBackend().patch(model, "comfy kitchen attention")[0] if available else None
+    )
+
+
+def merge_now(network: torch.nn.Module, like: Tensor) -> None:
+    """Under dynamic VRAM, ComfyUI merges a LoRA into each layer only as that is first used."""
+    import comfy.ops
+
+    for layer in (layer for layer in network.modules() if hasattr(layer, "_v")):
+        comfy.ops.uncast_bias_weight(layer, *comfy.ops.cast_bias_weight(layer, like, offloadable=True))

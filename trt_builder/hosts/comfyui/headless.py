@@ -34,18 +34,18 @@ def has_gpu() -> bool:
 
 
 def start(root: Path, cpu: bool, dynamic_vram: bool = False) -> None:
-    """Set ComfyUI up as its own start does. On a GPU, call this before torch is imported."""
+    """Set ComfyUI up as its own start does. On a GPU, call this before torch is imported.
+
+    With `dynamic_vram`, that is on wherever ComfyUI would turn it on.
+    """
     sys.path.insert(0, str(root))
     from comfy.cli_args import args
 
     args.cpu = cpu
     if cpu:
         args.use_pytorch_cross_attention = True
-    if dynamic_vram:
-        try:
-            aimdo = importlib.import_module("comfy_aimdo.control")
-        except ImportError as error:
-            raise TRTBuilderError("This ComfyUI has no dynamic VRAM. Leave out --dynamic-vram.") from error
+    if dynamic_vram := dynamic_vram and not cpu and hasattr(args, "disable_dynamic_vram"):
+        aimdo = importlib.import_module("comfy_aimdo.control")
         aimdo.init(nvml_pressure=True)
     if not cpu:
         importlib.import_module("cuda_malloc")  # It picks PyTorch's allocator.
@@ -53,11 +53,23 @@ def start(root: Path, cpu: bool, dynamic_vram: bool = False) -> None:
     import comfy.model_patcher
 
     if dynamic_vram:
-        if cpu or not aimdo.init_devices([(comfy.model_management.get_torch_device().index, 0)]):
-            raise TRTBuilderError("ComfyUI's dynamic VRAM does not start on this machine. Leave out --dynamic-vram.")
+        if not aimdo.init_devices([(comfy.model_management.get_torch_device().index, 0)]):
+            raise TRTBuilderError("ComfyUI's dynamic VRAM does not start on this machine. Add --no-dynamic-vram.")
         aimdo.set_log_warning()
         comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
         comfy.memory_management.aimdo_enabled = True
+
+
+def hold_to(size: int) -> None:
+    """Unload all, and leave ComfyUI only so many bytes of the card, as --reserve-vram does."""
+    from comfy import model_management as management
+
+    management.unload_all_models()
+    management.soft_empty_cache()
+    device = management.get_torch_device()
+    management.EXTRA_RESERVED_VRAM = management.get_free_memory(device) - size
+    if (aimdo := sys.modules.get("comfy_aimdo.control")) and aimdo.lib:
+        aimdo.init(simple_vram_headroom=management.get_total_memory(device) - size, nvml_pressure=True)
 
 
 def load_checkpoint(path: Path) -> Any:
@@ -65,3 +77,10 @@ def load_checkpoint(path: Path) -> Any:
     import comfy.sd
 
     return comfy.sd.load_checkpoint_guess_config(str(path), output_vae=False, output_clip=False)[0]
+
+
+def load_diffusion_model(path: Path, **options: Any) -> Any:
+    """The MODEL that Load Diffusion Model gives."""
+    import comfy.sd
+
+    return comfy.sd.load_diffusion_model(str(path), options)

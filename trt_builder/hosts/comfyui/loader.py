@@ -1,138 +1,168 @@
 """A clone of a MODEL whose network calls go through an accelerator."""
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...core.policy import STOP
+from ...models.parts import ATTENTION_OPTION
 from ...runtime.accelerator import Accelerator
-from ...runtime.block_accelerator import accelerator_for
 from ...runtime.call import Call, fresh
 from ...runtime.choice import Chooser, Preferences
-from . import obstacles, running
-from .block_interceptor import caught
-from .building import check_fp8
+from . import obstacles
+from .attention import attention_under, own_attention
+from .block_interceptor import block_call, caught
+from .building import target
 from .control import ControlNets
-from .describe import describe
-from .describe_blocks import family_of
-from .memory import load_with_room, release_on_detach
+from .describe_blocks import require_stored_at
+from .memory import bound_network, load_with_room, releasing_clone
 from .obstacles import KEY
-from .resident import resident_clone
-from .status import Status
+from .status import Status, passing_through
+from .wrappers import innermost
 
 _NO_SAMPLER = "The network was not called by a sampler."
 
 
 def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = None) -> Any:
+    """The model itself, if engines can do nothing for it."""
     from comfy.patcher_extension import WrappersMP
 
-    chooser = Chooser(running.store(), describe(patcher), running.host(), patcher.load_device, preferences)
-    check_fp8(chooser.architecture, preferences.precision)
-    chooser.check_named_engine()
-    clone, obstacle = resident_clone(patcher)
-    interceptor = ForwardInterceptor(accelerator_for(clone.model.diffusion_model, chooser), obstacle, node_id)
-    by_block = family_of(chooser.architecture) is not None
-    wrappers = {
-        WrappersMP.OUTER_SAMPLE: interceptor.sample,
-        WrappersMP.PREPARE_SAMPLING: functools.partial(load_with_room, interceptor.accelerator),
-        WrappersMP.APPLY_MODEL if by_block else WrappersMP.DIFFUSION_MODEL: interceptor.apply
-        if by_block
-        else interceptor.call,
-    }
-    for kind, wrapper in wrappers.items():
-        clone.remove_wrappers_with_key(kind, KEY)
-        clone.add_wrapper_with_key(kind, KEY, wrapper)
-    release_on_detach(clone, interceptor.accelerator)
-    clone.set_attachments(KEY, interceptor.accelerator)
-    return clone
+    with passing_through(node_id, stop=preferences.when_no_engine_fits == STOP):
+        chooser = Chooser(target(patcher), preferences)
+        require_stored_at(preferences.precision, chooser.target.architecture)
+        chooser.check_named_engine()
+        accelerator = Accelerator(bound_network(patcher, patcher.model.diffusion_model, chooser), chooser)
+        clone, ours = releasing_clone(patcher), ForwardInterceptor(accelerator, node_id)
+        wrappers: dict[str, Any] = {WrappersMP.OUTER_SAMPLE: ours.sample}
+        wrappers[WrappersMP.PREPARE_SAMPLING] = functools.partial(load_with_room, accelerator)
+        if ours.by_block:
+            wrappers[WrappersMP.APPLY_MODEL] = ours.apply
+        else:
+            wrappers[WrappersMP.DIFFUSION_MODEL] = innermost(ours.call)
+        for kind, wrapper in wrappers.items():
+            clone.remove_wrappers_with_key(kind, KEY)
+            clone.add_wrapper_with_key(kind, KEY, wrapper)
+        clone.set_attachments(KEY, accelerator)
+        return clone
+    return patcher
 
 
 class ForwardInterceptor:
     """Shared by the loader's MODEL and all that later nodes clone from it."""
 
-    def __init__(self, accelerator: Accelerator, obstacle: str | None, node_id: str | None) -> None:
-        self.accelerator, self._obstacle, self._status = accelerator, obstacle, Status(node_id)
+    def __init__(self, accelerator: Accelerator, node_id: str | None) -> None:
+        self.accelerator, self._status = accelerator, Status(node_id)
+        self.by_block = accelerator.network.family.block_by_block
         self._controlnets = ControlNets(accelerator.chooser)
         self._patcher: Any = None
         self._steady_image: object = None
         self._alone: object = None
 
     def __deepcopy__(self, memo: Any) -> "ForwardInterceptor":
-        """A node may copy a whole model. The copy has another network, and so runs in PyTorch."""
+        """A node may copy a whole model. The copy's network is bound when it samples."""
         return self
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Wraps one image."""
-        guider = executor.class_obj
-        patcher, options = guider.model_patcher, guider.model_options
-        obstacle = self._obstacle or obstacles.in_patcher(patcher, self.accelerator.network)
-        if obstacle:  # These options are this image's own copy.
+        guider, accelerator = executor.class_obj, self.accelerator
+        patcher, options = guider.model_patcher, guider.model_options  # These options are this image's own copy.
+        obstacle = obstacles.in_patcher(patcher, accelerator.network.module)
+        foreign = obstacles.has_foreign_wrappers(patcher, options)
+        if obstacle:
             for kind in ("diffusion_model", "apply_model", "prepare_sampling"):
                 options["transformer_options"]["wrappers"].get(kind, {}).pop(KEY, None)
-        outer = self._patcher, self._steady_image, self._alone
+        elif not accelerator.in_image:  # For hooks, ComfyUI samples with another copy of a model under dynamic VRAM.
+            accelerator.network = bound_network(patcher, patcher.model.diffusion_model, accelerator.chooser)
+        if foreign and not obstacle:
+            options["model_function_wrapper"] = functools.partial(self._around, options.get("model_function_wrapper"))
+        outer, conds = (self._patcher, self._steady_image, self._alone), guider.conds
+
+        def image() -> Any:
+            report, guider.conds = accelerator.report, {side: [dict(each) for each in conds[side]] for side in conds}
+            in_use = {} if obstacle or accelerator.suspended else guider.conds
+            if obstacle:
+                accelerator.allow(obstacle)
+            with self._controlnets.image(in_use, self._steady_image, self._alone) as report.controlnets:
+                result = executor(*args, **kwargs)
+            if not report.engines and not report.pytorch:
+                report.note(f"PyTorch ran. {obstacle or 'No call of the network reached the loader.'}")
+            return result
+
         self._patcher = patcher
-        self._steady_image = object() if obstacles.weights_are_steady(patcher, options) else None
+        self._steady_image = object() if not foreign and obstacles.weights_are_steady(patcher, options) else None
         plain = len(args) > 5 and obstacles.sampler_is_the_hosts(guider, sampler=args[2], callback=args[5])
         self._alone = self._steady_image if plain else None
         try:
-            with self._status.image(self.accelerator):
-                report = self.accelerator.report
-                conds = {} if obstacle else guider.conds
-                with self._controlnets.image(conds, self._steady_image, self._alone) as reports:
-                    report.controlnets = reports
-                    result = executor(*args, **kwargs)
-                if not report.engines and not report.pytorch:
-                    report.note(f"PyTorch ran. {obstacle or 'No call of the network reached the loader.'}")
-            return result
+            return self._status.render(accelerator, image)
         finally:
             self._patcher, self._steady_image, self._alone = outer
 
     def apply(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Wraps one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""
-        if self._patcher is None or executor.class_obj.diffusion_model is not self.accelerator.network:
-            return self.accelerator.ran_in_pytorch(executor(*args, **kwargs), _NO_SAMPLER)
-        with caught(self.accelerator, self._patcher):
+        if self._patcher is None or executor.class_obj.diffusion_model is not self.accelerator.network.module:
+            return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), _NO_SAMPLER)
+        with caught(self.accelerator, self._weights()):
             return executor(*args, **kwargs)
 
-    def call(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Wraps one call of the network. A replay would skip the wrappers inside ours, so ours goes innermost."""
-        innermost = functools.partial(self._run, executor)
-        later = executor.wrappers[executor.idx + 1 :]
-        if not later:
-            return innermost(*args, **kwargs)
-        return type(executor).new_class_executor(innermost, executor.class_obj, later).execute(*args, **kwargs)
-
-    def _run(self, executor: Any, *args: Any, **conds: Any) -> Tensor:
-        accelerator, original, patcher = self.accelerator, executor.original, self._patcher
-        if len(args) != 6 or patcher is None or executor.class_obj is not accelerator.network:
-            return accelerator.ran_in_pytorch(original(*args, **conds), _NO_SAMPLER)
-        if obstacle := obstacles.in_host():
-            return accelerator.ran_in_pytorch(original(*args, **conds), obstacle)
+    def call(self, executor: Any, *args: Any, **conds: Any) -> Tensor:
+        """Wraps one call of a UNet."""
+        accelerator, original, network = self.accelerator, executor.original, self.accelerator.network
+        by_a_sampler = len(args) == 6 and self._patcher is not None and executor.class_obj is network.module
+        if obstacle := obstacles.in_host() if by_a_sampler else _NO_SAMPLER:
+            return accelerator.in_pytorch(functools.partial(original, *args, **conds), obstacle)
         latent, timestep, prompt, label, control, options = args
-        patch = obstacles.patch_in_call(executor, patcher, control, options, conds)
-        if obstacles.replaced_attention():  # An option that they do not know keeps transformers off their plans.
-            options = options | {f"{KEY}_hosts_attention": True}
+        attention = attention_under(options)
+        patch = attention if isinstance(attention, str) else None
+        patch = patch or obstacles.patch_in_call(executor, self._patcher, control, options, conds, network.can_read)
 
-        def forward(given: dict[str, Any]) -> Tensor:
-            return original(given["latent"], given["timestep"], given["prompt"], given["label"], given["control"], {})
-
-        def as_given() -> Tensor:
-            return original(*args[:4], control if patch else fresh(control), options, **conds)
+        def forward(own: dict[str, Any], given: dict[str, Any]) -> Tensor:
+            return original(*(given[name] for name in ("latent", "timestep", "prompt", "label", "control")), dict(own))
 
         output = accelerator.run(
             Call(
-                forward,
+                functools.partial(forward, {key: options[key] for key in options.keys() & {ATTENTION_OPTION}}),
                 {"latent": latent, "timestep": timestep, "prompt": prompt, "label": label, "control": control},
-                weights=(patcher.patches_uuid, id(patcher.current_hooks)),
+                weights=self._weights(),
                 prompt=self._steady_image and (self._steady_image, tuple(options.get("uuids", ()))),
                 steady=self._steady_image,
                 guided=len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input"),
-                original=as_given,
+                original=lambda: original(*args[:4], control if patch else fresh(control), options, **conds),
                 patch=patch,
                 alone=self._alone,
+                attention=None if isinstance(attention, str) else attention,
+                exact=functools.partial(forward, network.host.exact_options),
             )
         )
         for residuals in () if patch else (control or {}).values():
             if isinstance(residuals, list):
                 residuals.clear()  # The host's forward uses them up, and a wrapper that calls twice can tell.
         return output
+
+    def _around(self, theirs: Callable[..., Tensor] | None, apply_model: Any, step: dict[str, Any]) -> Tensor:
+        """Wraps all other wrappers of a step. Some of them, as step caches do, call the blocks by themselves."""
+        accelerator, conds = self.accelerator, step["c"]
+
+        def work() -> Tensor:
+            return theirs(apply_model, step) if theirs else apply_model(step["input"], step["timestep"], **conds)
+
+        def like() -> Call | str:
+            """As near as the step's own arguments tell."""
+            dtype = getattr(torch, accelerator.network.dtype)
+            given = {
+                name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in conds.items()
+            }
+            given.pop("c_concat", None)
+            latent, prompt = step["input"].to(dtype), given.pop("c_crossattn", None)
+            if self.by_block:
+                given |= {"latent": latent, "timestep": step["timestep"], "context": prompt}
+                return block_call(accelerator, given, work, self._weights())
+            inputs, attention = {"latent": latent, "prompt": prompt}, own_attention(conds["transformer_options"])
+            return obstacles.in_host() or Call(None, inputs, self._weights(), attention=attention)
+
+        return accelerator.run_around(work, like)
+
+    def _weights(self) -> Hashable:
+        return self._patcher.patches_uuid, id(self._patcher.current_hooks)

@@ -1,46 +1,157 @@
 """Our share of VRAM in ComfyUI's memory management: asking for it, and giving it back."""
 
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+from torch import nn
+
+from ...core.host import Host
+from ...cuda.graphs import LOCK
 from ...runtime.accelerator import Accelerator
-from .describe_blocks import family_of, streaming_bytes
+from ...runtime.choice import Chooser
+from ...runtime.loaded import LINGER_SECONDS
+from ...runtime.network import BoundNetwork
+from ...weights.lease import Lender, stored
+from .classic_weights import ClassicWeights
+from .dynamic_weights import DynamicWeights, is_dynamic
 from .obstacles import KEY
+from .wrappers import replaced
 
 # Loaded plans, and what is kept between steps. The CUDA graph's own memory takes the place of the host's activations.
 ENGINE_BYTES = 640 << 20
 
+_networks: "weakref.WeakValueDictionary[tuple[int, int, str, str], BoundNetwork]" = weakref.WeakValueDictionary()
+# By model: those whose loader has gone, and what the model's last load left.
+_lingering: "weakref.WeakKeyDictionary[Any, list[BoundNetwork]]" = weakref.WeakKeyDictionary()
+_loads: "weakref.WeakKeyDictionary[Any, tuple[Hashable, list[Any], float]]" = weakref.WeakKeyDictionary()
 
-def release_on_detach(patcher: Any, *accelerators: Accelerator) -> None:
+
+def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Lender:
+    return DynamicWeights(host, device, getattr(torch, dtype)) if is_dynamic(patcher) else ClassicWeights(host, device)
+
+
+def bound_network(patcher: Any, module: nn.Module, chooser: Chooser) -> BoundNetwork:
+    """All loaders of a model share one, so that a LoRA before the loader costs no new graph."""
+    target = chooser.target
+    key = id(patcher.model), id(module), target.architecture.id, chooser.preferences.precision
+    if (network := _networks.get(key)) is None:
+        lender = lender_for(patcher, target.host, target.device, target.architecture.dtype)
+        network = _networks[key] = BoundNetwork(module, target.architecture, target.host, target.device, lender)
+    return network
+
+
+def releasing_clone(patcher: Any) -> Any:
+    """A clone that frees our memory when ComfyUI unloads it, or gives its network to another."""
     from comfy.patcher_extension import CallbacksMP
 
-    def detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
-        # ComfyUI also detaches a model just to load it again, as each of our own images starts.
-        if unloaded or not any(accelerator.in_image for accelerator in accelerators):
-            for accelerator in accelerators:
-                accelerator.release(plans_too=unloaded)
+    clone = patcher.clone()
+    clone.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    clone.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _detached)
+    return clone
 
-    patcher.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
-    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, detached)
+
+def _detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
+    if sys.is_finalizing():  # This comes from __del__. By then, PyTorch aborts at a view of a tensor.
+        return
+    networks = [network for key, network in list(_networks.items()) if key[0] == id(patcher.model)]
+    # ComfyUI also detaches a model just to load it again, as each of our own images starts.
+    idle = [network for network in networks if unloaded or not network.open_images]
+    if not unloaded and id(patcher) not in getattr(patcher.model, "dynamic_patchers", [id(patcher)]):
+        _linger(patcher.model, idle)
+    else:
+        for network in idle:
+            network.release(plans_too=unloaded)
+
+
+def _linger(model: Any, networks: list[BoundNetwork]) -> None:
+    """A changed workflow drops its patcher just before it makes the next, and under dynamic VRAM our graphs hold."""
+    _lingering[model], alive, images = networks, weakref.ref(model), [network.images for network in networks]
+    which = id(networks)
+
+    def expire() -> None:
+        with LOCK:
+            if (owner := alive()) is not None and id(_lingering.get(owner)) == which:
+                for network, before in zip(_lingering.pop(owner), images, strict=True):
+                    if network.images == before and not network.open_images:
+                        network.release(plans_too=False)
+
+    timer = threading.Timer(LINGER_SECONDS, expire)
+    timer.daemon = True
+    timer.start()
 
 
 def load_with_room(accelerator: Accelerator, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the loading of an image's models. What we hold already, ComfyUI sees as used."""
-    engines, model = accelerator.chooser.engines(), patcher.model
-    if accelerator.holds_memory or not engines:
-        return executor(patcher, *args, **kwargs)
-    ours = ENGINE_BYTES + max(engine.fp8_bytes for engine in engines)
-    if family := family_of(accelerator.chooser.architecture):
-        ours += streaming_bytes(accelerator.network, family)
-    theirs, before = model.memory_required, vars(model).get("memory_required")
+    from comfy import model_management
+
+    network, engines, model = accelerator.network, accelerator.chooser.engines(), patcher.model
+    ours, asked = ENGINE_BYTES + max((engine.copy_bytes for engine in engines), default=0), [0.0]
+    if not accelerator.holds_memory and not is_dynamic(patcher):  # Two blocks may be on their way to the card at once.
+        ours += 2 * max(map(_size, network.first_blocks), default=0)
+    extra, theirs = ours * bool(engines and not accelerator.holds_memory), model.memory_required
 
     def memory_required(*args: Any, **kwargs: Any) -> float:
-        return theirs(*args, **kwargs) + ours
+        asked.append(theirs(*args, **kwargs))
+        return asked[-1] + extra
 
-    model.memory_required = memory_required
+    before, backups, held = _loads.pop(model, (None, [], 0.0))
+    with ExitStack() as stack:
+        stack.enter_context(replaced(model, memory_required=memory_required))
+        if before == _load_of(patcher) and backups and network.is_as_bound():
+            stack.enter_context(replaced(patcher, load=lambda *a, **k: _load_again(patcher, *a, **k)))
+        loaded = executor(patcher, *args, **kwargs)
+    if isinstance(network.lender, DynamicWeights):
+        held, working = held * network.holds_whole_graph, ours + max(asked)
+        spare = patcher.get_free_memory(patcher.load_device) - model_management.extra_reserved_memory()
+        network.lender.room = spare - max(0, working - held) - sum(other.model_size() for other in loaded[2])
+        _loads[model] = _load_of(patcher), list(patcher.backup.values()), max(held, working)
+    return loaded
+
+
+@contextmanager
+def no_eviction() -> Iterator[None]:
+    """Under dynamic VRAM, any allocation may evict weights, and wait for the card to do so."""
+    from comfy import model_management
+
+    models = [loaded.model.model for loaded in model_management.current_loaded_models if loaded.model is not None]
+    ranges = [vbar for model in models for vbar in getattr(model, "dynamic_vbars", {}).values()]
     try:
-        return executor(patcher, *args, **kwargs)
+        for vbar in ranges:
+            vbar.set_watermark_limit(vbar.max_size)
+        yield
     finally:
-        if vars(model).get("memory_required") is memory_required:
-            del model.memory_required
-            if before is not None:
-                model.memory_required = before
+        for vbar in ranges:
+            vbar.set_watermark_limit(0)
+
+
+def _load_of(patcher: Any) -> Hashable:
+    """Equal for as long as a model stays as its last load left it. Any load or unload makes new backups."""
+    if any(key.startswith("diffusion_model") for key in (*patcher.object_patches, *patcher.object_patches_backup)):
+        return object()
+    return patcher.patches_uuid, tuple(map(id, patcher.backup.values()))
+
+
+def _load_again(patcher: Any, *args: Any, **kwargs: Any) -> None:
+    """The host's own load, without its walk over the layers. That takes several steps' time to end as before."""
+    loaded, root = patcher.model.model_loaded_weight_memory, logging.getLogger()
+
+    def is_true(record: logging.LogRecord) -> bool:
+        return "patches attached" not in str(record.msg)  # It would count none.
+
+    root.addFilter(is_true)
+    try:
+        with replaced(patcher, backup={}, _load_list=lambda *args, **kwargs: []):
+            type(patcher).load(patcher, *args, **kwargs)
+    finally:
+        root.removeFilter(is_true)
+        patcher.model.model_loaded_weight_memory = loaded
+
+
+def _size(block: nn.Module) -> int:
+    return sum(weight.nbytes for layer in block.modules() for weight in stored(layer).values())

@@ -1,23 +1,22 @@
-"""What in ComfyUI changes a network's result in a way that one CUDA graph would miss. Anything unknown counts."""
+"""What in ComfyUI changes a network's result in a way that one CUDA graph would miss."""
 
 import types
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
-from ...runtime.guards.patches import foreign_origin
+from ...runtime.guards.patches import foreign_origin, patch_on
 
 KEY = "trt_builder"
 
-_HARMLESS_CONDS = {"crossattn_controlnet"}
-
 
 def in_patcher(patcher: Any, network: Any) -> str | None:
-    """Why a whole image runs in PyTorch."""
-    if patcher.model.diffusion_model is not network or "diffusion_model" in patcher.object_patches:
-        return "A later node has made another copy of the network. Put the loader after that node."
+    """Why a whole image runs in PyTorch. `network` is the one that the loader was given."""
+    if type(patcher.model.diffusion_model) is not type(network) or "diffusion_model" in patcher.object_patches:
+        return "A later node has put another network in the model's place. Put the loader after that node."
     if patcher.get_wrappers("apply_model", "torch.compile"):
         return "The model is compiled by torch.compile. Remove that node to use engines."
     if patcher.get_additional_models_with_key("multigpu"):
@@ -33,12 +32,6 @@ def in_host() -> str | None:
     return replaced and f"{replaced}."
 
 
-def replaced_attention() -> str | None:
-    from comfy.ldm.modules import attention
-
-    return _replaced(attention, "optimized_attention")
-
-
 def replaced_between_blocks() -> str | None:
     from comfy.ldm.modules.diffusionmodules import openaimodel
 
@@ -46,7 +39,7 @@ def replaced_between_blocks() -> str | None:
 
 
 def patch_in_call(
-    executor: Any, patcher: Any, control: Any, options: dict[str, Any], conds: dict[str, Any]
+    executor: Any, patcher: Any, control: Any, options: dict[str, Any], conds: dict[str, Any], can_read: Any
 ) -> str | None:
     """Why the host's Python must run at every step, as the end of a sentence."""
     network = executor.class_obj
@@ -54,22 +47,28 @@ def patch_in_call(
         return "a node has replaced the network's forward"
     if injection := next((key for key, items in patcher.injections.items() if items), None):
         return f"a node injects its own code into the model ({injection})"
-    if patch := patch_in_options(options):
+    if patch := patch_in_options(options, can_read):
         return patch
-    if unknown := conds.keys() - _HARMLESS_CONDS:
-        return f"the conditioning has an input that engines do not know ({min(unknown)})"
+    if unknown := next(filter(can_read, conds), None):
+        return f"the conditioning has an input that engines do not know ({unknown})"
     if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(control)):
         return "the control signal is not made of tensors"
-    return replaced_attention() or replaced_between_blocks()
+    return replaced_between_blocks()
+
+
+def has_foreign_wrappers(patcher: Any, model_options: dict[str, Any]) -> bool:
+    """Whether another pack's code may run around a call of the network, or in its place."""
+    options = model_options["transformer_options"]
+    tables = [by_owner for kind in ("wrappers", "callbacks") for by_owner in options.get(kind, {}).values()]
+    code = [each for by_owner in tables for owner, some in by_owner.items() if owner != KEY for each in some]
+    patched = any(key.startswith("diffusion_model") for key in patcher.object_patches)
+    wrapped = "model_function_wrapper" in model_options or patch_on(patcher.model.diffusion_model, "comfy")
+    return patched or bool(wrapped) or not all(map(_is_the_hosts, code))
 
 
 def weights_are_steady(patcher: Any, model_options: dict[str, Any]) -> bool:
-    """Whether no hook, and no other pack's code, can rewrite weights in place before the image ends."""
-    options = model_options["transformer_options"]
-    owners = {
-        owner for kind in ("wrappers", "callbacks") for by_owner in options.get(kind, {}).values() for owner in by_owner
-    }
-    plain = owners <= {KEY} and model_options.keys() <= {"transformer_options", "to_load_options"}
+    """Whether no hook, and no function in the options, can rewrite weights in place before the image ends."""
+    plain = model_options.keys() <= {"transformer_options", "to_load_options"}
     return plain and not patcher.hook_patches and patcher.forced_hooks is None
 
 
@@ -89,6 +88,16 @@ def controls_in(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
         while control is not None and id(control) not in found:
             found[id(control)], control = control, getattr(control, "previous_controlnet", None)
     return list(found.values())
+
+
+def _is_the_hosts(function: Any) -> bool:
+    """ComfyUI loads its own nodes by their paths, so their modules' names tell nothing."""
+    import comfy.model_patcher
+
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return (
+        Path(file).parent == Path(comfy.model_patcher.__file__).parents[1] / "comfy_extras" and not function.__closure__
+    )
 
 
 def _replaced(module: Any, *names: str) -> str | None:

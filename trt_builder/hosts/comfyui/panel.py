@@ -8,6 +8,7 @@ from ...core.errors import NoSuchJob
 from ...service import orders
 from ...service.jobs import CANCELLED, JOBS, QUEUED, Job
 from ...store import Spec, Summary
+from ...store.manifest import vram_cost
 from . import running
 
 JOB_EVENT = "trt_builder.job_ended"
@@ -71,7 +72,7 @@ def _engine_row(engine: Summary) -> dict[str, Any]:
         "bytes": engine.size,
         "speedup": engine.speedup,
         "error": engine.error,
-        "note": engine.fp8_cost,
+        "note": vram_cost(engine),
         "problem": backends.mismatch(spec, _device(spec)) if ours else f"It is for {spec.architecture.host}.",
         "can_rebuild": ours,
         "in_loader": running.is_for_a_unet(engine),

@@ -1,7 +1,6 @@
 """The ComfyUI that is running: its store, its queue and its browser."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,21 +33,15 @@ def is_for_a_unet(engine: Manifest | Summary) -> bool:
 
 
 def host() -> Host:
-    from comfy.ldm.modules import attention
+    from ...models.parts import ATTENTION_OPTION
+    from .attention import attention_under, plain_attention
+    from .classic_weights import patches_at_use, rounds_inputs
+    from .memory import no_eviction
 
-    name = getattr(attention.optimized_attention, "__name__", "").removeprefix("attention_")
-    # Its other attentions either are PyTorch's, which the tuner tries anyway, or save memory at a cost in speed.
-    plain = Host(PACKAGES, _is_busy, _alteration, fetch=_fetch, patches_at_use=_has_patches, fp8_inputs=fp8_inputs)
-    if name in ("xformers", "sage", "flash"):
-        return replace(plain, attention=attention.optimized_attention, settings={"attention": name})
-    return plain
-
-
-def fp8_inputs(layer: Any) -> bool | None:
-    if getattr(layer, "_full_precision_mm_config", False):
-        return False
-    scaled = getattr(layer, "layout_type", None) is not None and not layer._full_precision_mm
-    return (scaled or type(layer).__qualname__ == "fp8_ops.Linear") or None
+    facts: dict[str, Any] = {"patches_at_use": patches_at_use, "rounds_inputs": rounds_inputs, "capturing": no_eviction}
+    return Host(
+        PACKAGES, _is_busy, attention=attention_under, exact_options={ATTENTION_OPTION: plain_attention}, **facts
+    )
 
 
 def show(node_id: str | None, text: str) -> None:
@@ -61,18 +54,3 @@ def show(node_id: str | None, text: str) -> None:
 
 def _is_busy() -> bool:
     return bool(sampling or (server() and server().prompt_queue.get_tasks_remaining()))
-
-
-def _fetch(layer: Any, like: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    from comfy.ops import cast_bias_weight
-
-    weight, bias = cast_bias_weight(layer, like)
-    return {"weight": weight, "bias": bias}, {"comfy_cast_weights": False, "weight_function": [], "bias_function": []}
-
-
-def _alteration(layer: Any) -> bool:
-    return bool(getattr(layer, "comfy_cast_weights", False)) or _has_patches(layer)
-
-
-def _has_patches(layer: Any) -> bool:
-    return any(getattr(layer, name, None) for name in ("weight_function", "bias_function"))

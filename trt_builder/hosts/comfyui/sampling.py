@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...cuda.graphs import capture, give_back_memory, own_stream
-from .resident import is_dynamic
+from .dynamic_weights import is_dynamic
+from .wrappers import innermost
 
 
 def device() -> torch.device:
@@ -78,5 +79,5 @@ def in_cuda_graph(model: Any, compiled: bool) -> Any:
         return result.clone()
 
     clone.add_wrapper("sampler_sample", start_image)
-    clone.add_wrapper("diffusion_model", call)
+    clone.add_wrapper("diffusion_model", innermost(call))
     return clone

@@ -1,12 +1,11 @@
 """Transformers and video models of the real architectures with seeded random weights, as ComfyUI loads them."""
 
-import json
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...weights.seeded import seed_weights, seeded_tensor
+from .wrappers import replaced
 
 _FLUX = {"image_model": "flux", "axes_dim": [16, 56, 56], "mlp_ratio": 4.0, "theta": 10000, "qkv_bias": True}
 _FLUX |= {"in_channels": 16, "out_channels": 16, "patch_size": 2, "txt_ids_dims": [], "guidance_embed": True}
@@ -39,28 +38,19 @@ def as_the_host_takes_it(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def seeded_model(name: str, config: dict[str, Any], dtype: torch.dtype, stored: torch.dtype | None = None) -> Any:
-    """The MODEL that Load Diffusion Model gives, with `stored` as its weight_dtype. It starts on the card."""
+    """The MODEL that Load Diffusion Model gives, with `stored` as its weight_dtype."""
+    import comfy
     from comfy import model_management, model_patcher, supported_models
 
     config = as_the_host_takes_it(config)
     device, kind = model_management.get_torch_device(), getattr(supported_models, name)(config)
     kind.unet_config |= config
     kind.set_inference_dtype(stored or dtype, dtype if stored else None)
-    with device:
+    # Under dynamic VRAM, layers would get their weights only from a file.
+    with device, replaced(getattr(comfy, "memory_management", kind), aimdo_enabled=False):
         model = kind.get_model({}, device=device)
     for index, buffer in enumerate(model.diffusion_model.buffers()):
         buffer.copy_(0.1 * seeded_tensor(tuple(buffer.shape), buffer.dtype, device, index))
     seed_weights(model.diffusion_model, device)
-    return model_patcher.ModelPatcher(model, device, model_management.unet_offload_device())
-
-
-def in_scaled_fp8(weights: dict[str, Tensor], **settings: Any) -> dict[str, Tensor]:
-    """As in ComfyUI's own "scaled" checkpoints: each matrix of a block in FP8, with one scale."""
-    form = torch.tensor(list(json.dumps({"format": "float8_e4m3fn", **settings}).encode()), dtype=torch.uint8)
-    scaled = dict(weights)
-    for name, weight in weights.items():
-        if "blocks." in name and name.endswith(".weight") and weight.ndim == 2:
-            scale = weight.abs().max().float() / 448
-            scaled[name] = (weight.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
-            scaled |= {f"{name}_scale": scale, name.removesuffix("weight") + "comfy_quant": form.clone()}
-    return scaled
+    patcher = getattr(model_patcher, "CoreModelPatcher", model_patcher.ModelPatcher)
+    return patcher(model.cpu(), device, model_management.unet_offload_device())

@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.errors import BadProfile, TRTBuilderError
+from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...runtime.choice import Preferences
 from ...runtime.report import Report
 from ...service.jobs import JOBS
 from ...service.orders import Target
 from ...store import Store
-from ...store.manifest import DEFAULT_PRECISION
 from . import pipelines
 from .denoisers import Denoiser
 from .describe import decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
@@ -51,7 +51,7 @@ def accelerate(
     except BaseException:
         jobs[-1].cancel()
         raise
-    for tuning in filter(None, map(JOBS.tune_if_needed, jobs if tune else ())):
+    for tuning in filter(None, (JOBS.tune_if_needed(job.wait(), job.request, job.host) for job in jobs if tune)):
         tuning.wait()
     with turn_on(target.device):
         for network in (unet, *controlnets):

@@ -5,9 +5,10 @@ from typing import Any
 
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture
+from ...core.records import dtype_name
 from ...models.unet.diffusers_unet import DIFFUSERS_UNET
 from ...models.vae.diffusers_vae import DIFFUSERS_VAE
-from ..config import LABELS, dtype_name, plain_config, require_plain_weights
+from ..config import LABELS, plain_config, require_plain_weights
 
 _SUPPORTED = {
     "addition_embed_type": (None, "text_time"),

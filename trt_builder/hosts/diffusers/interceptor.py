@@ -13,12 +13,14 @@ import torch
 
 from ...core.errors import TRTBuilderError
 from ...core.host import Architecture, Host
+from ...core.records import dtype_name
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.guards.fingerprint import Fingerprint, weights_of
+from ...service.orders import Target
 from ...store import Store
-from ..config import DTYPES, dtype_name
+from ..config import DTYPES
 
 # Nothing says when a script has finished, so it counts as busy for this long after each call.
 _BUSY_SECONDS = 2.0
@@ -94,13 +96,13 @@ class ForwardInterceptor(ModuleAttachment):
         """Keep up with `.to()`. SDXL's pipelines change their VAE's dtype twice for each image."""
         dtype = dtype_name(self.network.conv_in.weight.dtype)
         if dtype in DTYPES and (wanted := self._accelerator_for(device, dtype)) is not self.accelerator:
-            self.accelerator.release(plans_too=False)
+            self.release(plans_too=False)
             self.accelerator = wanted
             self.next_image()
 
     def weights(self) -> Hashable:
         """As they were when the image began."""
-        if self._fingerprint is None and self.network.conv_in.weight.device == self.accelerator.chooser.device:
+        if self._fingerprint is None and self.network.conv_in.weight.device == self.accelerator.network.device:
             weights = weights_of(self.network)
             plain = all(w.dtype == weights[0].dtype and w.device == weights[0].device for w in weights)
             self._fingerprint = Fingerprint.of(weights if plain else weights[:1])
@@ -114,8 +116,10 @@ class ForwardInterceptor(ModuleAttachment):
 
     def _accelerator_for(self, device: torch.device, dtype: str) -> Accelerator:
         if (device, dtype) not in self._accelerators:
-            chooser = Chooser(self._store, replace(self._architecture, dtype=dtype), HOST, device, self._preferences)
-            self._accelerators[device, dtype] = Accelerator(self.network, chooser)
+            chooser = Chooser(
+                Target(replace(self._architecture, dtype=dtype), HOST, device, self._store), self._preferences
+            )
+            self._accelerators[device, dtype] = Accelerator.of(self.network, chooser)
         return self._accelerators[device, dtype]
 
 
@@ -128,6 +132,6 @@ def _forward(network: Any, *args: Any, **kwargs: Any) -> Any:
     if (interceptor := ForwardInterceptor.of(network)) is None:
         return type(network).forward(network, *args, **kwargs)
     device = next((each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
-    with turn_on(device or interceptor.accelerator.chooser.device):
-        interceptor.follow(device or interceptor.accelerator.chooser.device)
+    with turn_on(device or interceptor.accelerator.network.device):
+        interceptor.follow(device or interceptor.accelerator.network.device)
         return interceptor.forward(*args, **kwargs)

@@ -3,58 +3,62 @@
 Each layer is a graph of its own, because transformers builds masks and collects hidden states in Python between them.
 """
 
-import logging
+import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...core.errors import NotCovered
-from ...core.lru import keep_recent
-from ...core.tree_spec import flatten, unflatten
-from ...cuda.graphs import LOCK, Siblings, capture, fill, give_back_memory, keep_in_order, own_stream
+from ...core.host import Host
+from ...cuda.graphed import BufferPool
+from ...cuda.graphs import LOCK, give_back_memory, keep_in_order
 from ...cuda.torch_api import autocast_dtype
+from ...models.parts import own_forward
 from ...runtime.attachment import ModuleAttachment
-from ...runtime.guards.patches import find_patches
-from ...runtime.guards.watch import Watch
-from ...runtime.interception import with_forwards
+from ...runtime.binding import Binding
+from ...runtime.block_segments import HostBlock
+from ...runtime.executor import Executor, Outcome
+from ...runtime.guards.patches import find_patch
+from ...runtime.interception import OurForward, with_forwards
+from ...weights.resident import ResidentWeights
 from .lora import LoraLayers
 
 MAX_SHAPES = 4
+_HOST = Host("transformers")
 # Its hooks on a layer's attention act only when attention maps are asked for.
 _COLLECTOR = "transformers.utils.output_capturing"
-
-log = logging.getLogger(__name__)
-
-_Replay = Callable[[list[torch.Tensor]], Any]
 
 
 class TextEncoder(ModuleAttachment):
     def __init__(self, network: Any) -> None:
         super().__init__(network)
-        self._loras = LoraLayers(network)
-        self._layers: dict[nn.Module, _Layer] = {}
-        self._device, self._attention = network.device, ""
-        self.replays = 0
+        self._loras, self._outcome = LoraLayers(network), Outcome()
+        layers = [layer for layer in network.modules() if type(layer).__name__ == "CLIPEncoderLayer"]
+        self._forwards = {layer: OurForward(self._layer_forward, layer) for layer in layers}
+        self._start_on(network.device)
+
+    @property
+    def replays(self) -> int:
         """Of layers, in the latest image."""
+        return self._outcome.replays
 
     @property
     def memory_on(self) -> torch.device | None:
-        return self._device if self._layers else None
+        return self._device if self._executor.holds_memory else None
 
     def release(self, plans_too: bool = True) -> None:
         with LOCK:
-            device, self._layers = self.memory_on, {}
-            if device:
-                give_back_memory(device)
+            self._start_on(self._device)
+            give_back_memory(self._device)
 
     @contextmanager
     def image(self) -> Iterator[None]:
         """One that has another forward, as under CPU offload, is left alone."""
-        self.replays = 0
+        self._outcome = Outcome()
         with with_forwards({} if "forward" in vars(self.network) else {self.network: self._forward}):
             yield
 
@@ -67,56 +71,23 @@ class TextEncoder(ModuleAttachment):
             return type(network).forward(network, *args, **kwargs)
         with LOCK, self._loras.bypassed():
             keep_in_order(device)
-            if not self._layers or (device, attention) != (self._device, self._attention):
-                siblings: Siblings = weakref.WeakSet()  # A pool of their own, which keeps no UNet's alive.
-                layers = [layer for layer in network.modules() if type(layer).__name__ == "CLIPEncoderLayer"]
-                self._layers = {layer: _Layer(layer, self, siblings) for layer in layers}
-                self._device, self._attention = device, attention
-            with with_forwards({x: ours.forward for x, ours in self._layers.items() if "forward" not in vars(x)}):
+            if device != self._device:
+                self._start_on(device)
+            self._executor.next_image()
+            with with_forwards({x: ours for x, ours in self._forwards.items() if "forward" not in vars(x)}):
                 return type(network).forward(network, *args, **kwargs)
 
+    def _start_on(self, device: torch.device) -> None:
+        # The graphs get a pool of their own, which keeps no UNet's alive.
+        self._device, self._executor = device, Executor(_HOST, device, BufferPool(weakref.WeakSet()))
 
-class _Layer:
-    def __init__(self, layer: nn.Module, owner: TextEncoder, siblings: Siblings) -> None:
-        self._layer, self._owner, self._siblings = layer, owner, siblings
-        self._watch: Watch | None = None
-        self._plain = False
-        self._replays: dict[Hashable, _Replay] = {}
+    def _layer_forward(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with suppress(NotCovered):
+            if isinstance(binding := self._executor.bind(layer, functools.partial(self._bind, layer)), Binding):
+                segment = HostBlock(binding, args, kwargs, self.network.config._attn_implementation)
+                return self._executor.run(segment, self._outcome)
+        return own_forward(layer, *args, **kwargs)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._watch is None or self._watch.changed():
-            self._watch, self._plain = Watch(self._layer), not find_patches(self._layer, "transformers", _COLLECTOR)
-            self._replays.clear()
-        try:
-            if self._plain:
-                tree, inputs = flatten([args, kwargs])
-                key = str(tree), *(tensor.shape for tensor in inputs)
-                replay = self._replays.get(key) or self._capture(tree, inputs)
-                result = keep_recent(self._replays, key, replay, MAX_SHAPES)(inputs)
-                self._owner.replays += 1
-                return result
-        except (NotCovered, RuntimeError):
-            log.debug("A text encoder's layer runs without a graph", exc_info=True)
-            self._plain = False
-        return type(self._layer).forward(self._layer, *args, **kwargs)
-
-    def _capture(self, tree: Any, inputs: list[torch.Tensor]) -> _Replay:
-        layer, device = self._layer, inputs[0].device
-
-        def forward() -> tuple[Any, list[torch.Tensor]]:
-            args, kwargs = unflatten(tree, buffers)
-            return flatten(type(layer).forward(layer, *args, **kwargs))
-
-        with torch.inference_mode():
-            buffers = [tensor.clone() for tensor in inputs]
-            with own_stream(device):
-                result, outputs = forward()
-            step = capture(lambda: fill(outputs, forward()[1]), device, self._siblings)
-
-        def replay(given: list[torch.Tensor]) -> Any:
-            with torch.inference_mode():
-                fill(buffers, given)
-                step()
-            return unflatten(result, [output.clone() for output in outputs])
-
-        return replay
+    def _bind(self, layer: nn.Module) -> Binding:
+        layers, lender = dict(layer.named_modules()), ResidentWeights(_HOST, self._device)
+        return Binding(layer, layers, lender, find_patch(layers, _HOST.package, _COLLECTOR), MAX_SHAPES)

@@ -22,7 +22,7 @@ class Half(ForwardInterceptor):
             self.next_image()
         accelerator = self.accelerator
         if sample.ndim != 4 or any(value is not None for value in (*rest, *named.values())):
-            return accelerator.ran_in_pytorch(self.own_forward(sample, *rest, **named), "The call has options.")
+            return accelerator.in_pytorch(lambda: self.own_forward(sample, *rest, **named), "The call has options.")
         # Tiles come in many sizes, none of which is worth a build.
         for_tiles = replace(self._preferences, when_no_engine_fits=USE_PYTORCH)
         accelerator.chooser.preferences = for_tiles if self._vae.use_tiling else self._preferences

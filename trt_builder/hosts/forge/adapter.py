@@ -8,12 +8,14 @@ from torch import Tensor
 
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture, Host
+from ...core.records import dtype_name
 from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
 from ...models.unet.ldm_unet import LDM_UNET
 from ...runtime.call import Call, fresh
+from ...runtime.guards.bytecode import option_reader
 from ...runtime.guards.patches import foreign_origin
-from ..config import LABELS, dtype_name, plain_config, require_plain_weights
+from ..config import LABELS, plain_config, require_plain_weights
 
 _INPUTS = {"latent": "x", "timestep": "timesteps", "prompt": "context", "label": "y", "control": "control"}
 _KNOWN_ARGUMENTS = {*_INPUTS.values(), "transformer_options", "control_model"}
@@ -21,7 +23,7 @@ _REMEDY = "Set Diffusion in Low Bits to Automatic, and load a checkpoint in floa
 
 
 def host() -> Host:
-    return Host("backend", altered=_is_altered)
+    return Host("backend", patches_at_use=_is_altered)
 
 
 def device() -> Any:
@@ -57,7 +59,7 @@ class Calls:
     """Turns the calls of one pass into the library's, or says why they run in PyTorch."""
 
     def __init__(self, unet: Any) -> None:
-        self._unet = unet
+        self._unet, self._can_read = unet, option_reader(unet, "backend")
         self._module: Any = sys.modules[type(unet).__module__]
 
     def __call__(self, given: dict[str, Any], original: Callable[[], Tensor]) -> Call | str:
@@ -66,7 +68,7 @@ class Calls:
             if foreign := foreign_origin(getattr(module, name, len), ("backend", "builtins")):
                 return f"{foreign} has replaced Forge's {name}."
         inputs = {ours: given.get(theirs) for ours, theirs in _INPUTS.items()}
-        patch = patch_in_options(options) or self._other_patch(given)
+        patch = patch_in_options(options, self._can_read) or self._other_patch(given)
         if not patch:
             # Forge computes a part of this on the CPU, which no CUDA graph can hold.
             inputs["time"] = module.timestep_embedding(given["timesteps"], unet.model_channels)

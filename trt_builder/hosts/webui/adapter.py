@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture, Host
+from ...core.records import dtype_name
 from ...models.unet.stability_unet import STABILITY_UNET
 from ...runtime.call import Call
 from ...runtime.guards.patches import foreign_origin
-from ..config import LABELS, dtype_name, plain_config, require_plain_weights
+from ..config import LABELS, plain_config, require_plain_weights
 from ..ldm_layout import prompt_width
 from .blueprint import PACKAGES, Blueprint
 

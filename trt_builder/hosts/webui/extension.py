@@ -50,7 +50,7 @@ class _Steps:
         if getattr(shared.opts, ENABLED):
             self._pass = Pass(processing, Preferences(when_no_engine_fits=getattr(shared.opts, WHEN_NO_ENGINE_FITS)))
         elif interceptor := ForwardInterceptor.of(running.adapter().network(shared.sd_model)):
-            interceptor.accelerator.release()
+            interceptor.release()
 
 
 def _add_settings() -> None:

@@ -25,7 +25,7 @@ Calls = Callable[[dict[str, Any], Callable[[], Tensor]], Call | str]
 
 class ForwardInterceptor(ModuleAttachment):
     def __init__(self, network: Any, chooser: Chooser, calls: Calls) -> None:
-        self.accelerator = Accelerator(network, chooser)
+        self.accelerator = Accelerator.of(network, chooser)
         self._calls, self._image = calls, ExitStack()
         super().__init__(network)
 
@@ -33,8 +33,8 @@ class ForwardInterceptor(ModuleAttachment):
     def begin(cls, network: Any, chooser: Chooser, calls: Calls) -> "ForwardInterceptor":
         """The network's interceptor, at the start of an image."""
         interceptor = cls.of(network)
-        if interceptor and interceptor.accelerator.chooser.architecture.id != chooser.architecture.id:
-            interceptor.accelerator.release()
+        if interceptor and interceptor.accelerator.chooser.target.architecture.id != chooser.target.architecture.id:
+            interceptor.release()
             interceptor = None
         interceptor = interceptor or cls(network, chooser, calls)
         interceptor.accelerator.chooser, interceptor._calls = chooser, calls
@@ -61,7 +61,7 @@ class ForwardInterceptor(ModuleAttachment):
         names = ("x", "timesteps", "context", "y", "control", "transformer_options")
         call = self._calls(dict(zip(names, args, strict=False)) | kwargs, original)
         if isinstance(call, str):
-            return self.accelerator.ran_in_pytorch(original(), call)
+            return self.accelerator.in_pytorch(original, call)
         return self.accelerator.run(replace(call, patch=call.patch or self._patch()))
 
     def _patch(self) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core.errors import TRTBuilderError
+from ...core.policy import STOP
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.report import Report
 from . import running
@@ -53,8 +54,10 @@ class Pass:
         try:
             target = running.target(model)
         except TRTBuilderError as error:
+            if self._preferences.when_no_engine_fits == STOP:
+                raise
             return Report(notes=[str(error)])
-        chooser = Chooser(target.store, target.architecture, target.host, target.device, self._preferences)
+        chooser = Chooser(target, self._preferences)
         return ForwardInterceptor.begin(network, chooser, running.adapter().Calls(network)).accelerator.report
 
     def _settle(self) -> None:

@@ -14,8 +14,7 @@ from torch import nn
 from ...core.profiles import USUAL_TOKENS
 from ...core.records import from_plain
 from ...store import Spec
-from ...store.manifest import FP8
-from ..family import Block, Family
+from ..family import Block, DtypeOf, Family
 from ..parts import Part
 from . import whole_block
 from .replica import Storage, replica_of
@@ -51,8 +50,6 @@ class BlockwiseFamily(Family):
     """Whether it is usually sampled with CFG, and so at twice the batch."""
     frames_in_batch: str | None = None
     """If each frame is an item of the batch, the argument that counts them."""
-    idle_options: tuple[str, ...] = ("img_slice",)
-    """Options that its blocks only hand on to patches."""
 
     def part(self, name: str) -> Part:
         return whole_block.part(name) if name.startswith(whole_block.PREFIX) else super().part(name)
@@ -80,13 +77,13 @@ class BlockwiseFamily(Family):
             for path in entry["blocks"]:
                 parent, _, name = path.rpartition(".")
                 block, storage = network.get_submodule(path), from_plain(Storage, entry)
-                replica = replica_of(block, storage, architecture.dtype, spec.precision == FP8)
+                replica = replica_of(block, storage, architecture.dtype, spec.precision)
                 network.get_submodule(parent)._modules[name] = replica
         return network
 
-    def _describe(self, layer: nn.Module) -> list[Any]:
+    def _describe(self, layer: nn.Module, dtype_of: DtypeOf) -> list[Any]:
         # The host's layers come in several makes, which differ in how they cast their weights.
-        return [type(layer).__name__, *super()._describe(layer)[1:]]
+        return [type(layer).__name__, *super()._describe(layer, dtype_of)[1:]]
 
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:
         if hasattr(layer, "__constants__"):

@@ -31,7 +31,7 @@ def _before_cross(block: Any, x: Tensor, attended: Tensor, values: Tensor) -> Te
     return x, block.cross_attn.norm_q(block.cross_attn.q(block.norm3(x)))
 
 
-def _prefetcher_forward(block: Any, x: Tensor, attended: Tensor, values: Tensor) -> Tensors:
+def _feed_forward(block: Any, x: Tensor, attended: Tensor, values: Tensor) -> Tensors:
     x, (*_, shift, scale, gate) = _by_frame(x + block.cross_attn.o(attended), values)
     first, activation, last = block.ffn
     return ((x + gate * last(activation(first(block.norm2(x) * (1 + scale) + shift)))).flatten(1, -2),)
@@ -42,7 +42,7 @@ BEFORE_SELF = Part("before_self_attention", _before_self, _PROJECTIONS, batched=
 BEFORE_CROSS = Part(
     "before_cross_attention", _before_cross, ("self_attn.o", "norm3", "cross_attn.q", "cross_attn.norm_q")
 )
-FEED_FORWARD = Part("feed_forward", _prefetcher_forward, ("cross_attn.o", "ffn"))
+FEED_FORWARD = Part("feed_forward", _feed_forward, ("cross_attn.o", "ffn"))
 
 
 def _block(
@@ -57,9 +57,8 @@ def _block(
     attended = run.attention(block, heads, q, cross.norm_k(cross.k(text)), cross.v(text))
     if sees_an_image:
         image = context[:, :context_img_len]
-        attended = torch.add(
-            attended, run.attention(block, heads, q, cross.norm_k_img(cross.k_img(image)), cross.v_img(image))
-        )
+        k, v = cross.norm_k_img(cross.k_img(image)), cross.v_img(image)
+        attended = torch.add(attended, run.attention(block, heads, q, k, v, low_precision_attention=False))
     return run.part(FEED_FORWARD, block, x, attended, values)
 
 

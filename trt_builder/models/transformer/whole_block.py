@@ -15,7 +15,7 @@ OPTIONS = "transformer_options"
 
 
 def forward(run: Run, block: nn.Module, *args: Any, **kwargs: Any) -> Tensors:
-    tree, tensors = flatten(without_options(args, kwargs))
+    tree, tensors = flatten(with_options(args, kwargs, {}))
     if not tensors:
         raise NotCovered("they are called without a tensor")
     return run.part(part(name_for(tree)), block, *tensors)
@@ -25,11 +25,11 @@ def name_for(tree: Any) -> str:
     return PREFIX + json.dumps(tree, separators=(",", ":"))
 
 
-def without_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """Whoever runs a block on plans has made sure that it reads none of its options."""
+def with_options(args: Any, kwargs: dict[str, Any], options: dict[str, Any]) -> list[Any]:
+    """The arguments with other options. Whoever runs a block on plans has made sure that it reads none of its own."""
     return [
-        [{} if isinstance(arg, dict) else arg for arg in args],
-        kwargs | {OPTIONS: {}} if OPTIONS in kwargs else kwargs,
+        [dict(options) if isinstance(arg, dict) else arg for arg in args],
+        kwargs | {OPTIONS: dict(options)} if OPTIONS in kwargs else kwargs,
     ]
 
 

@@ -4,15 +4,15 @@ Patches run in Python, between pieces that stay on plans. Under any that is not 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...weights.seeded import seeded_tensor
 from .. import accuracy
-from ..parts import Run, Tensors, own_forward
+from ..parts import ATTENTION_OPTION, Run, Tensors, own_forward, stand_in
 from . import spatial_transformer as parts
 
 Options = dict[str, Any]
@@ -47,38 +47,37 @@ _BETWEEN_BLOCKS = {
 }
 _AROUND_SELF = {"attn1_patch", "attn1_output_patch", "middle_patch"}
 _IN_BLOCKS = _AROUND_SELF | {"attn2_patch", "attn2_output_patch"}
-_KNOWN_OPTIONS = {*HARMLESS_OPTIONS, *PATCH_OPTIONS, "block_modifiers", "block_inner_modifiers"}
-_KNOWN_PATCHES = _BETWEEN_BLOCKS | _IN_BLOCKS
+_MODIFIERS = ("block_modifiers", "block_inner_modifiers")
+_KNOWN_OPTIONS = {*HARMLESS_OPTIONS, *PATCH_OPTIONS, *_MODIFIERS, ATTENTION_OPTION}
+_ACTING = _BETWEEN_BLOCKS | _IN_BLOCKS | {"attn1", "attn2"}
 
+_FROM_CROSS = ("attn2", *parts.FEED_FORWARD.layers)
 _agrees: dict[type, bool] = {}
 
 
-def are_known(options: Options) -> bool:
-    patches, replacements = options.get("patches", {}), options.get("patches_replace", {})
-    return (
-        options.keys() <= _KNOWN_OPTIONS
-        and patches.keys() <= _KNOWN_PATCHES
-        and replacements.keys() <= {"attn1", "attn2"}
-    )
+def are_known(run: Run, options: Options) -> bool:
+    return next(_unknown(options, run.can_read), None) is None
 
 
-def patch_in_options(options: Options) -> str | None:
+def patch_in_options(options: Options, can_read: Callable[[str], bool]) -> str | None:
     """Why the host's Python must run at every step, as the end of a sentence."""
-    for key, value in options.items():
-        if key in PATCH_OPTIONS:
-            if patched := [name for name, patches in value.items() if patches]:
-                return f"the model has patches ({', '.join(patched)})"
-        elif key not in _KNOWN_OPTIONS:
-            return f"the model has an option that engines do not know ({key}), which keeps transformers in PyTorch"
-        elif key not in HARMLESS_OPTIONS and value:
-            return f"the model has patches ({key})"
-    return None
+    if name := next(_unknown(options, can_read), None):
+        return f"the model has an option that engines do not know ({name}), which keeps transformers in PyTorch"
+    patches = [name for key in PATCH_OPTIONS for name, each in options.get(key, {}).items() if each and name in _ACTING]
+    patches += [key for key in _MODIFIERS if options.get(key)]
+    return f"the model has patches ({', '.join(patches)})" if patches else None
 
 
-def touch(options: Options, index: int) -> bool:
-    """Whether a known patch acts inside the transformer's block at `index`."""
+def _unknown(options: Options, can_read: Callable[[str], bool]) -> Iterator[str]:
+    """Those that the host's code does not name cannot act."""
+    patches = {name for key in PATCH_OPTIONS for name in options.get(key, ())}
+    return filter(can_read, options.keys() - _KNOWN_OPTIONS | patches - _ACTING)
+
+
+def touch(run: Run, options: Options, index: int) -> bool:
+    """Whether a known patch, or another pack's attention, acts inside the transformer's block at `index`."""
     replaced = _replacement(options, "attn1", index) or _replacement(options, "attn2", index)
-    return bool(replaced) or not _IN_BLOCKS.isdisjoint(options.get("patches", ()))
+    return bool(replaced) or not _IN_BLOCKS.isdisjoint(options.get("patches", ())) or not run.attends_as(options)
 
 
 def patched_block(run: Run, block: Any, x: Tensor, prompt: Tensor, options: Options) -> Tensor:
@@ -99,6 +98,9 @@ class _Patched:
         self._run, self._block, self._options, self._patches = run, block, options, options.get("patches", {})
         index = options.get("block_index", 0)
         self._own_self, self._own_cross = (_replacement(options, name, index) for name in ("attn1", "attn2"))
+        if not run.attends_as(options):
+            self._own_self = self._own_self or functools.partial(_attend_as_the_host, block.attn1, options)
+            self._own_cross = self._own_cross or functools.partial(_attend_as_the_host, block.attn2, options)
         self._extra = {key: value for key, value in options.items() if key not in PATCH_OPTIONS}
         self._extra |= {"n_heads": block.n_heads, "dim_head": block.d_head}
         if hasattr(block, "attn_precision"):
@@ -109,34 +111,36 @@ class _Patched:
         x, queries = self._self_attention(x)
         if queries is not None and "attn2_patch" not in self._patches:
             if not self._own_cross and "attn2_output_patch" not in self._patches:
-                return self._piece(_from_queries, x, queries, prompt)[0]
+                return self._run.piece(_from_queries, block, x, queries, prompt, layers=_FROM_CROSS)[0]
             normed, keys, values = None, prompt, prompt
         else:
             normed, keys, values = self._before("attn2_patch", block.norm2(x), prompt, prompt)
             values = keys if values is None else values
             usual = isinstance(keys, Tensor) and normed.shape == x.shape and len(keys) == len(x)
             if usual and not self._own_cross and "attn2_output_patch" not in self._patches:
-                return self._piece(_from_normed, x, normed, keys, values)[0]
+                return self._run.piece(_from_normed, block, x, normed, keys, values, layers=_FROM_CROSS)[0]
         if self._own_cross:
             queries = queries if normed is None else layer.to_q(normed)
             attended = self._own_cross(queries, layer.to_k(keys), layer.to_v(values), self._extra)
             if attended.shape == x.shape and "attn2_output_patch" not in self._patches:
-                return self._piece(parts.FEED_FORWARD.on, x, attended)[0]
+                return parts.FEED_FORWARD.alone(self._run, block, x, attended)[0]
             change = layer.to_out(attended)
         else:
             normed = block.norm2(x) if normed is None else normed
             change = layer(normed, context=keys, value=values, transformer_options=self._options)
-        return self._piece(_prefetcher_forward_alone, self._after("attn2_output_patch", change) + x)[0]
+        x = self._after("attn2_output_patch", change) + x
+        return self._run.piece(_feed_forward_alone, block, x, layers=parts.FEED_FORWARD.layers)[0]
 
     def _self_attention(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens after it, and the queries for the cross-attention where they come for free."""
         block, layer = self._block, self._block.attn1
         if _AROUND_SELF.isdisjoint(self._patches):
             if not self._own_self:
-                return self._piece(parts.through_self_attention, x)  # type: ignore[return-value]
-            attended = self._own_self(*self._piece(parts.BEFORE_SELF.on, x), self._extra)
+                layers = parts.BEFORE_SELF.layers + parts.BEFORE_CROSS.layers
+                return self._run.piece(parts.through_self_attention, block, x, layers=layers)  # type: ignore[return-value]
+            attended = self._own_self(*parts.BEFORE_SELF.alone(self._run, block, x), self._extra)
             if attended.shape == x.shape:
-                return self._piece(parts.BEFORE_CROSS.on, x, attended)  # type: ignore[return-value]
+                return parts.BEFORE_CROSS.alone(self._run, block, x, attended)  # type: ignore[return-value]
             return layer.to_out(attended) + x, None
         normed = block.norm1(x)
         normed, keys, values = self._before("attn1_patch", normed, normed, normed)
@@ -157,8 +161,11 @@ class _Patched:
             tensor = patch(tensor, self._extra)
         return tensor
 
-    def _piece(self, function: Callable[..., Tensors], *inputs: Tensor) -> Tensors:
-        return self._run.piece(function, self._block, *inputs)
+
+def _attend_as_the_host(layer: Any, options: Options, q: Tensor, k: Tensor, v: Tensor, extra: Options) -> Tensor:
+    """The host's own call of whatever attention is set, without the projections around it."""
+    bare = stand_in(layer, **dict.fromkeys(("to_q", "to_k", "to_v", "to_out"), nn.Identity()))
+    return own_forward(bare, q, context=k, value=v, transformer_options=options)
 
 
 def _from_queries(run: Run, block: Any, x: Tensor, queries: Tensor, prompt: Tensor) -> Tensors:
@@ -170,9 +177,9 @@ def _from_normed(run: Run, block: Any, x: Tensor, normed: Tensor, keys: Tensor, 
     return parts.from_cross_attention(run, block, x, layer.to_q(normed), layer.to_k(keys), layer.to_v(values))
 
 
-def _prefetcher_forward_alone(run: Run, block: Any, x: Tensor) -> Tensors:
+def _feed_forward_alone(run: Run, block: Any, x: Tensor) -> Tensors:
     """The part begins with the attention's last layer. Given zeros, that adds its bias and nothing else."""
-    return parts.FEED_FORWARD.on(run, block, x - block.attn2.to_out[0].bias, torch.zeros_like(x))
+    return run.part(parts.FEED_FORWARD, block, x - block.attn2.to_out[0].bias, torch.zeros_like(x))
 
 
 def _agrees_with_host(block: Any, x: Tensor, prompt: Tensor) -> bool:

@@ -39,7 +39,7 @@ def _residual_piece(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensors:
 
 def _residual(run: Run, block: Any, x: Tensor, emb: Tensor, *options: Any) -> Tensor:
     """Only Forge passes its options to these blocks."""
-    if not all(map(ldm_patches.are_known, options)):
+    if not all(ldm_patches.are_known(run, each) for each in options):
         return own_forward(block, x, emb, *options)
     return nchw(run.piece(_residual_piece, block, nhwc(x), emb)[0])
 
@@ -50,7 +50,7 @@ def _upsample(run: Run, block: Any, x: Tensor, output_shape: Any = None) -> Tens
 
 def _transformer(run: Run, block: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
     options, count = {} if transformer_options is None else transformer_options, len(block.transformer_blocks)
-    if not isinstance(context, Tensor) or not ldm_patches.are_known(options):
+    if not isinstance(context, Tensor) or not ldm_patches.are_known(run, options):
         return own_forward(block, x, context, options)
 
     def call(index: int, inner: Any, tokens: Tensor) -> Tensor:
@@ -58,15 +58,15 @@ def _transformer(run: Run, block: Any, x: Tensor, context: Any = None, transform
         return inner(tokens, context=context, transformer_options=options)
 
     options.update(activations_shape=list(x.shape), block_index=count - 1)
-    patched = any(ldm_patches.touch(options, index) for index in range(count))
+    patched = any(ldm_patches.touch(run, options, index) for index in range(count))
     return spatial_transformer.transformer(run, block, x, context, call, patched)
 
 
 def _transformer_block(run: Run, block: Any, x: Tensor, context: Any = None, transformer_options: Any = None) -> Tensor:
     options = {} if transformer_options is None else transformer_options
-    if not isinstance(context, Tensor) or not ldm_patches.are_known(options):
+    if not isinstance(context, Tensor) or not ldm_patches.are_known(run, options):
         return own_forward(block, x, context, options)
-    if ldm_patches.touch(options, options.get("block_index", 0)):
+    if ldm_patches.touch(run, options, options.get("block_index", 0)):
         return ldm_patches.patched_block(run, block, x, context, options)
     return spatial_transformer.transformer_block(run, block, x, context)
 

@@ -33,7 +33,7 @@ def _before_cross(block: Any, x: Tensor, attended: Tensor) -> Tensors:
     return x, block.attn2.to_q(block.norm2(x))
 
 
-def _prefetcher_forward(block: Any, x: Tensor, attended: Tensor) -> Tensors:
+def _feed_forward(block: Any, x: Tensor, attended: Tensor) -> Tensors:
     x = block.attn2.to_out[0](attended) + x
     return (block.ff(block.norm3(x)) + x,)
 
@@ -53,9 +53,7 @@ BEFORE_CROSS = Part(
     fused.before_cross,
     ("attn2.to_q",),
 )
-FEED_FORWARD = Part(
-    "feed_forward", _prefetcher_forward, ("attn2.to_out", "norm3", "ff"), fused.prefetcher_forward, ("ff",)
-)
+FEED_FORWARD = Part("feed_forward", _feed_forward, ("attn2.to_out", "norm3", "ff"), fused.feed_forward, ("ff",))
 WHOLE = Part("whole_block", _whole, BEFORE_SELF.layers + BEFORE_CROSS.layers + FEED_FORWARD.layers)
 PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
 
@@ -99,10 +97,10 @@ def transformer(
     run: Run, block: Any, x: Tensor, prompt: Tensor, call: Callable[[int, Any, Tensor], Tensor], patched: bool = False
 ) -> Tensor:
     """`call(index, inner block, tokens)` calls an inner block as the host does, so each can be patched alone."""
-    if not patched and run.can_join([block, *block.transformer_blocks]):
+    if not patched and run.can_join(block):
         return nchw(run.piece(_joined, block, nhwc(x), prompt)[0])
     image = nhwc(x).contiguous()
-    (tokens,) = run.piece(TO_TOKENS.on, block, run.distinct(image))
+    (tokens,) = TO_TOKENS.alone(run, block, run.distinct(image))
     for index, inner in enumerate(block.transformer_blocks):
         tokens = call(index, inner, tokens)
-    return nchw(run.piece(TO_IMAGE.on, block, tokens, image)[0])
+    return nchw(TO_IMAGE.alone(run, block, tokens, image)[0])

@@ -1,15 +1,18 @@
-"""Reading the host's code for a block: which options it can look at, and whether another pack has replaced some."""
+"""Scanning the host's code for a block: which options it can look at, and whether another pack has replaced some."""
 
+import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
+from ...core.lru import keep_recent
 from .patches import Packages, foreign_origin
 
+_MAX_SCANNERS = 32
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -106,3 +109,20 @@ def _words(constants: Iterable[Any]) -> Iterator[str]:
             yield from _words(constant)
         elif isinstance(constant, str):
             yield constant
+
+
+_scanners: dict[Hashable, BytecodeScanner] = {}
+
+
+def scanner_for(classes: frozenset[type], package: Packages) -> BytecodeScanner:
+    """Scans again only when one of the functions has been replaced."""
+    scanner = _scanners.get((classes, package))
+    if scanner is None or scanner.changed():
+        scanner = keep_recent(_scanners, (classes, package), BytecodeScanner(classes, package), _MAX_SCANNERS)
+    return scanner
+
+
+def option_reader(network: nn.Module, package: Packages) -> Callable[[str], bool]:
+    """Tells whether the host's code for a network names an option. It looks once, when it is first asked."""
+    words = functools.cache(lambda: scanner_for(frozenset(map(type, network.modules())), package).words)
+    return lambda option: option in words()

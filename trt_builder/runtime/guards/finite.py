@@ -35,7 +35,7 @@ class FiniteCheck:
             return
         if unread[1]:
             reason = unread[1]("It gave values that are not finite.")
-            raise NotFinite(f"{reason} Make the image again, and it runs in PyTorch. {_REMEDY}")
+            raise NotFinite(f"{reason} These weights run in PyTorch from now on. {_REMEDY}")
         message = f"PyTorch gave values that are not finite. {_REMEDY}"
         if message not in report.notes:
             log.warning("TRT Builder: %s", message)

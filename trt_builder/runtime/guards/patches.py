@@ -2,41 +2,31 @@
 
 import functools
 import types
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from ...cuda.torch_api import has_global_hooks
+from ..interception import OurForward
 from .watch import METHODS
 
 Packages = str | tuple[str, ...]
 
 
-def find_patches(network: nn.Module, package: Packages, idle_hooks: str | None = None) -> dict[nn.Module, str]:
-    """Describe each layer's patch. Such code may depend on the step, so it can be neither skipped nor repeated.
+def find_patch(layers: Mapping[str, nn.Module], package: Packages, idle_hooks: str | None = None) -> str | None:
+    """The first patch on any of `layers`, by path. Such code may depend on the step, so it is never skipped.
 
     `idle_hooks` names a module whose forward hooks are known to do nothing in this call.
     """
-    layers = dict(network.named_modules())
     if has_global_hooks():
-        return dict.fromkeys(layers.values(), "a global forward hook is set")
-    by_class = {kind: _patch_of_class(kind, package) for kind in set(map(type, layers.values()))}
-    patches = {}
-    for path, layer in layers.items():
-        # What is set on the network itself wraps the call from outside, and runs as ever.
-        own = patch_on(layer, package, idle_hooks) if path else None
-        if patch := by_class[type(layer)] or (own and f"{path} {own}"):
-            patches[layer] = patch
-    return patches
+        return "a global forward hook is set"
+    by_class = (patch_of_class(kind, package) for kind in dict.fromkeys(map(type, layers.values())))
+    own = ((path or type(layer).__name__, patch_on(layer, package, idle_hooks)) for path, layer in layers.items())
+    return next(filter(None, by_class), None) or next((f"{path} {patch}" for path, patch in own if patch), None)
 
 
-def find_patch(network: nn.Module, package: Packages) -> str | None:
-    """The first patch anywhere, on the network itself too."""
-    own = patch_on(network, package)
-    return f"{type(network).__name__} {own}" if own else next(iter(find_patches(network, package).values()), None)
-
-
-def _patch_of_class(kind: type, package: Packages) -> str | None:
+def patch_of_class(kind: type, package: Packages) -> str | None:
     methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
     foreign = next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None)
     return foreign and f"{kind.__name__} runs code from {foreign}"
@@ -61,7 +51,7 @@ def patch_on(layer: nn.Module, package: Packages, idle_hooks: str | None = None)
     if isinstance(layer, nn.Dropout) and layer.training and layer.p > 0:
         return "is in training mode"
     for name, value in vars(layer).items():
-        if not callable(value):
+        if not callable(value) or isinstance(value, OurForward):
             continue
         method = getattr(type(layer), name, None)
         if callable(method) and value != types.MethodType(method, layer):

@@ -1,0 +1,66 @@
+"""What a tactic is, and what its plans look like from outside."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..core.precisions import DEFAULT_PRECISION
+from ..models.family import Family
+from ..store.manifest import ATTENTION, Choice, Shapes, Spec
+
+Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""Operands to new outputs. It keeps no reference to either, and queues its work on the current stream."""
+Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+
+class Plan(Protocol):
+    def kernel(self, shapes: Shapes) -> Kernel:
+        """A kernel for operands of exactly these shapes. A CUDA graph that captured it must keep it alive."""
+
+    def cache(self) -> bytes | None:
+        """What was compiled since loading, to be handed back at the next load."""
+
+
+@dataclass(frozen=True)
+class InputRanges:
+    """The shapes of a part's inputs. Weights follow the inputs, and never vary."""
+
+    low: Shapes
+    usual: Shapes
+    high: Shapes
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """One way to run a part or an attention. With neither `load` nor `toolkit`, a part runs in PyTorch."""
+
+    name: str
+    suits: Callable[[Spec, Family, Choice, torch.device], bool]
+    """Whether it is a candidate for a choice."""
+    build: Callable[[bytes, InputRanges, torch.device, Path], bytes] | None = None
+    """From a part's ONNX graph to a plan."""
+    compile: Callable[[nn.Module, Sequence[Tensor]], bytes] | None = None
+    """From a part's Python, and operands of its exact shapes, to a plan."""
+    load: Callable[[bytes, bytes | None, torch.device], Plan] | None = None
+    """From a plan and its cache."""
+    toolkit: Callable[[dict[Any, Tensor], Any], Any] | None = None
+    """For `Part.fused`: from a table for copies of weights, and a `Keep`."""
+    attend: Attention | None = None
+    precision: str = DEFAULT_PRECISION
+
+
+def operand_name(index: int) -> str:
+    return f"operand{index}"
+
+
+def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in tensors)
+
+
+def of_backend(name: str) -> Callable[[Spec, Family, Choice, torch.device], bool]:
+    """A backend's plans suit every part of the engines that are built for it."""
+    return lambda spec, family, choice, device: spec.environment.backend == name and choice.part != ATTENTION

@@ -1,0 +1,43 @@
+"""Whether Triton is installed, and whether a precision can run on it here."""
+
+import functools
+import os
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ..core.errors import BackendUnavailable, UnknownOption
+from ..core.precisions import PRECISIONS
+from .tensorrt_library import install_command
+
+if TYPE_CHECKING:
+    import torch
+
+
+@functools.cache
+def is_installed() -> bool:
+    """Triton 3.4 brought the tensor descriptors that the matrix products use."""
+    triton = find_spec("triton")
+    folders = (triton.submodule_search_locations or ()) if triton else ()
+    return any(os.path.exists(os.path.join(folder, "tools", "tensor_descriptor.py")) for folder in folders)
+
+
+def check_precision(name: str, device: "torch.device", dtype: str) -> None:
+    import torch
+
+    if name not in PRECISIONS:
+        raise UnknownOption(f"There is no precision {name!r}. Choose one of: {', '.join(PRECISIONS)}.")
+    precision, remedy = PRECISIONS[name], "Set precision to 'default'."
+    if not precision.is_lossy:
+        return
+    if not is_installed():
+        command = install_command("triton-windows" if sys.platform == "win32" else "triton")
+        raise BackendUnavailable(f"{precision} needs Triton 3.4 or later. Run: {command}")
+    if device.type != "cuda":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise BackendUnavailable(f"{precision} needs an NVIDIA card, and the model runs on {device}. {remedy}")
+    elif torch.cuda.get_device_capability(device) < precision.capability:
+        card = torch.cuda.get_device_name(device)
+        raise BackendUnavailable(f"{card} has no {precision}: that takes {precision.first_cards} or later. {remedy}")
+    elif dtype == "float32":
+        raise BackendUnavailable(f"{precision} is for models in 16 bits, and this one is in float32. {remedy}")

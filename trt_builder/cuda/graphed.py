@@ -1,0 +1,49 @@
+"""A function of tensors as a CUDA graph. It knows nothing of networks."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from .graphs import Siblings, capture, fill
+
+
+class BufferPool:
+    """The inputs and outputs of graphs that run one after another, and so can share them."""
+
+    def __init__(self, siblings: Siblings | None = None) -> None:
+        """With `siblings`, the graphs get a memory pool of their own."""
+        self.siblings = siblings
+        self._shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+
+    def like(self, tensors: Sequence[Tensor], role: str, device: torch.device) -> tuple[Tensor, ...]:
+        buffers = []
+        for slot, tensor in enumerate(tensors):
+            key = role, slot, tensor.shape, tensor.stride(), tensor.dtype
+            if (buffer := self._shared.get(key)) is None:
+                buffer = self._shared[key] = torch.empty_like(tensor, device=device)
+            buffers.append(buffer)
+        return tuple(buffers)
+
+
+class GraphedCallable:
+    """Replays `function(*inputs)`, which has run once on `own_stream` before, and gave the like of `outputs`."""
+
+    def __init__(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        pool: BufferPool,
+    ) -> None:
+        """`inputs` are the buffers that the graph reads."""
+        self.inputs, device = inputs, inputs[0].device
+        self.outputs = written = pool.like(outputs, "output", device)
+        self.replay = capture(lambda: fill(written, function(*inputs)), device, pool.siblings)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The results lie in buffers that the pool's next graph overwrites."""
+        fill(self.inputs, inputs)
+        self.replay()
+        return self.outputs

@@ -1,0 +1,215 @@
+"""The executor. Whatever runs on plans or as a CUDA graph is a segment, and is checked, and falls back, here."""
+
+import logging
+import traceback
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import NotCovered, NotCoveredNow, is_interrupt, is_out_of_memory, summary
+from ..core.host import Host
+from ..core.lru import keep_recent
+from ..cuda.graphed import BufferPool, GraphedCallable
+from ..cuda.graphs import fill, give_back_memory, no_collection, own_stream
+from ..weights.lease import Lease
+from .binding import Binding
+from .dispatch import Dispatch, Tally
+
+OUT_OF_MEMORY = "the card ran out of memory, so the engine's was freed. Try a smaller size or batch"
+MAX_VERDICTS = 256
+log = logging.getLogger(__name__)
+Outputs = Sequence[Tensor]
+Function = Callable[..., Outputs]
+
+
+@dataclass
+class Outcome:
+    """What the segments of one call did."""
+
+    alone: Hashable = None
+    """As in `Call`."""
+    tally: Tally = field(default_factory=Tally)
+    replays: int = 0
+    streamed: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+    """How many ran in PyTorch, by the end of a sentence that says why."""
+    notes: set[str] = field(default_factory=set)
+    rehearsed: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class Segment(ABC):
+    """Work that depends on its inputs and on leased weights alone: a network's call, a block, or a piece of one."""
+
+    set_aside = "they were set aside"
+    reference_first = False
+    """Run PyTorch before a graph takes its memory, so that the two never add up."""
+    dispatch: Dispatch | None = None
+    """Of the latest `function`."""
+
+    def __init__(
+        self, binding: Binding, lease: Lease, inputs: Sequence[Tensor], form: Hashable, weights: Hashable
+    ) -> None:
+        """`form` is equal for segments that differ only in the values of their inputs and weights."""
+        self.binding, self.lease, self.inputs, self.form = binding, lease, inputs, form
+        self.checks, self.refusals = binding.checks, binding.refusals
+        self.check_key: Hashable = form, weights
+        self.refusal_key: Hashable = self.check_key
+
+    @abstractmethod
+    def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
+        """The work, with the weights of the lease that is held. It will be given `inputs`."""
+
+    @abstractmethod
+    def reference(self) -> Any:
+        """What PyTorch gives, without changing the inputs."""
+
+    @abstractmethod
+    def check(self, outputs: Outputs, reference: Any) -> Any:
+        """Raise if `outputs` are not accurate. What is returned is kept for `result`."""
+
+    @abstractmethod
+    def result(self, outputs: Outputs, checked: Any) -> Any:
+        """As the caller expects it. `outputs` may be overwritten afterwards."""
+
+    @abstractmethod
+    def in_pytorch(self) -> Any:
+        """The result without us."""
+
+    def wants_a_graph(self, tally: Tally | None = None) -> bool:
+        """Asked before the rehearsal, and again with its tally."""
+        return True
+
+    def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
+        return pool.like(self.inputs, "input", self.inputs[0].device)
+
+    def capture(self, function: Function, inputs: Sequence[Tensor], outputs: Outputs, pool: BufferPool) -> Any:
+        return GraphedCallable(function, inputs, outputs, pool)
+
+    def replay(self, graph: Any) -> Outputs | None:
+        """None if the graph has turned out not to suit such segments."""
+        return graph(self.inputs)
+
+
+class Executor:
+    """One for each network."""
+
+    def __init__(self, host: Host, device: torch.device, pool: BufferPool | None = None) -> None:
+        self._host, self._device, self._pool = host, device, pool or BufferPool()
+        self.bindings: dict[Hashable, Binding] = {}
+        self.copies: dict[Any, Tensor] = {}
+        """See `Dispatch`."""
+        self.next_image()
+
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self.copies) or any(binding.graphs for binding in self.bindings.values())
+
+    def next_image(self) -> None:
+        self._image, self.out_of_memory = object(), False
+
+    def bind(self, key: Hashable, make: Callable[[], Binding], thorough: bool = True) -> Binding | str:
+        """The binding for the layers as they are now, or why they run in PyTorch."""
+        try:
+            if key not in self.bindings or self.bindings[key].watch.changed(thorough):
+                self.bindings.pop(key, None)
+                with no_collection():  # A binding makes enough objects to set off several full collections.
+                    self.bindings[key] = make()
+        except Exception as error:
+            return self._recover(error, "the weights could not be bound to the engine")
+        return self.bindings[key].obstacle or self.bindings[key]
+
+    def run(self, segment: Segment, outcome: Outcome) -> Any:
+        """Raises only what the host raises without us."""
+        reason = OUT_OF_MEMORY if self.out_of_memory else segment.refusals.get(segment.refusal_key)
+        lasting = False
+        if reason is None:
+            try:
+                return self._run(segment, outcome)
+            except Exception as error:  # The host's own code runs inside, and may raise anything.
+                reason = self._recover(error, segment.set_aside)
+                lasting = not self.out_of_memory and not isinstance(error, NotCoveredNow)
+            segment.binding.graphs.drop((segment.form, segment.lease.addresses))
+        result = segment.in_pytorch()  # If this raises too, the fault lies in the call, and nothing is set aside.
+        if lasting:
+            keep_recent(segment.refusals, segment.refusal_key, reason, MAX_VERDICTS)
+        outcome.left_out[reason] += 1
+        return result
+
+    def make_room(self) -> None:
+        """The rest of the image runs in PyTorch. The next one tries again."""
+        log.warning("TRT Builder: %s.", OUT_OF_MEMORY)
+        self.out_of_memory = True
+        for binding in self.bindings.values():
+            binding.graphs.clear()
+        self.copies.clear()
+        give_back_memory(self._device)
+
+    def _run(self, segment: Segment, outcome: Outcome) -> Any:
+        unchecked = segment.check_key not in segment.checks
+        reference = segment.reference() if unchecked and segment.reference_first else None
+        with torch.inference_mode(), segment.lease.held(outcome.alone):
+            outputs, tally, replayed = self._compute(segment, outcome)
+        if unchecked:
+            checked = segment.check(outputs, reference if segment.reference_first else segment.reference())
+            keep_recent(segment.checks, segment.check_key, checked, MAX_VERDICTS)
+        result = segment.result(outputs, segment.checks[segment.check_key])
+        outcome.tally.add(tally)
+        outcome.replays += replayed
+        outcome.streamed += segment.lease.streamed
+        return result
+
+    def _compute(self, segment: Segment, outcome: Outcome) -> tuple[Outputs, Tally, bool]:
+        graphs, key = segment.binding.graphs, (segment.form, segment.lease.addresses)
+        while segment.lease.addresses is not None and segment.wants_a_graph():
+            if (entry := graphs.get(key, self._image, lambda: self._capture(segment, outcome))) is None:
+                break
+            if (outputs := segment.replay(entry[0])) is not None:
+                return outputs, entry[1], True
+            graphs.drop(key)
+        function = segment.function(segment.inputs, graphed=False)
+        with own_stream(self._device):
+            return function(*segment.inputs), _tally_of(segment), False
+
+    def _capture(self, segment: Segment, outcome: Outcome) -> tuple[Any, Tally, Dispatch | None] | None:
+        """The graph, what it runs, and the owner of its kernels."""
+        inputs = segment.input_buffers(self._pool)
+        fill(inputs, segment.inputs)
+        function, dispatch = segment.function(inputs, graphed=True), segment.dispatch
+        if dispatch:
+            dispatch.rehearsed = outcome.rehearsed
+        with own_stream(self._device):
+            outputs = [torch.empty_like(output, device="meta") for output in function(*inputs)]
+        tally = _tally_of(segment)
+        if dispatch:
+            dispatch.rehearsed, dispatch.tally = None, Tally()
+        if not segment.wants_a_graph(tally):
+            return None
+        try:
+            with self._host.capturing():
+                return segment.capture(function, inputs, outputs, self._pool), tally, dispatch
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            log.debug("A capture failed", exc_info=True)
+            outcome.notes.add(f"Some work runs without a CUDA graph ({summary(error)}).")
+            return None
+
+    def _recover(self, error: Exception, what: str) -> str:
+        """Why the work runs in PyTorch, as the end of a sentence."""
+        if is_interrupt(error):
+            raise error
+        log.debug("Falling back to PyTorch", exc_info=True)
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)
+            self.make_room()
+            return OUT_OF_MEMORY
+        return str(error) if isinstance(error, NotCovered) else f"{what}. {summary(error).rstrip('.')}"
+
+
+def _tally_of(segment: Segment) -> Tally:
+    return segment.dispatch.tally if segment.dispatch else Tally()

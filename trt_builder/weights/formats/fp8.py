@@ -1,0 +1,56 @@
+"""FP8, plain or with one scale for each layer. No wider copy of a weight outlives its product."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...cuda.torch_api import scaled_mm
+from .plain import Format
+
+_MAX = 448.0
+# cuBLAS multiplies in FP8 only matrices whose sides are multiples of this.
+_SIDE = 16
+
+
+class Fp8(Format):
+    dtypes = ("float8_e4m3fn", "float8_e5m2")
+    # The last two are their names in ComfyUI 0.3.
+    scales = ("weight_scale", "input_scale", "scale_weight", "scale_input")
+    precision = "fp8"
+
+    def unpack(self, weight: Any, inner: list[Tensor]) -> dict[str, Tensor] | None:
+        fits = len(inner) == 2 and _is_fp8(inner[0]) and inner[0].shape == weight.shape and inner[1].numel() == 1
+        return {"": inner[0], "_scale": inner[1]} if fits else None
+
+    def can_round_inputs(self, in_features: int, out_features: int) -> bool:
+        return not (in_features % _SIDE or out_features % _SIDE)
+
+    def linear(self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool) -> Tensor:
+        weight, scale = own["weight"], own.get("weight_scale", own.get("scale_weight"))
+        # Only products over many tokens gain. Inputs in float32 ask for the truth, and an export has decoded weights.
+        if not (round_inputs and _is_fp8(weight) and x.ndim > 2 and x.dtype.itemsize == 2):
+            return F.linear(x, weight.to(x.dtype) if scale is None else weight.to(x.dtype) * scale.to(x.dtype), bias)
+        one, x_scale = x.new_ones((), dtype=torch.float32), own.get("input_scale", own.get("scale_input"))
+        x_scale, scale = (one if each is None else each.float().reshape(()) for each in (x_scale, scale))
+        narrow = (x.flatten(0, -2).float() / x_scale).clamp(-_MAX, _MAX).to(torch.float8_e4m3fn)
+        return scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype).unflatten(0, x.shape[:-1])
+
+    def as_operand(self, weight: Tensor) -> Tensor:
+        """TensorRT has FP8 only from the RTX 40 series on, and only one of its two forms. Every card takes bytes."""
+        return weight.view(torch.uint8)
+
+    def decode(self, operand: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
+        """In arithmetic that a backend fuses into one pass."""
+        form, byte = torch.finfo(stored), operand.float()
+        steps, least = 1 / form.eps, math.log2(form.smallest_normal * form.eps)
+        sign = torch.floor(byte / 128)
+        exponent = (torch.floor((byte - 128 * sign) / steps) - 1).clamp(min=0)
+        return ((1 - 2 * sign) * (byte - 128 * sign - steps * exponent) * torch.pow(2.0, exponent + least)).to(dtype)
+
+
+def _is_fp8(weight: Tensor) -> bool:
+    return weight.dtype.itemsize == 1 and weight.dtype.is_floating_point

@@ -1,0 +1,100 @@
+"""The lease: a host hands over the weights of some layers, with LoRAs merged, and gets them back."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .formats import unpacked
+
+Weights = dict[nn.Module, dict[str, Tensor]]
+"""For each layer, its plain tensors by name, on the card and laid out as plans read them."""
+
+
+class Lease(ABC):
+    """Made once for some layers, and held for each use of them. In between, it keeps no weight alive."""
+
+    addresses: Hashable = None
+    """Equal for uses in which each weight lies where it did. None if some were made for this use alone."""
+    streamed = False
+    """Whether some weights had to be brought to the card for this use."""
+    plain_settings: Mapping[str, Any] = {}
+    """The attributes with which the host's layers compute from their own weights, as those are."""
+
+    def fits(self) -> bool:
+        """Whether all of the weights can stay on the card at once."""
+        return False
+
+    @abstractmethod
+    def held(self, unchanged: Hashable = None) -> AbstractContextManager[None]:
+        """Meanwhile, work that is queued may read the weights. `unchanged` is `Call.alone`."""
+
+    @abstractmethod
+    def weights(self) -> Weights:
+        """Only while the lease is held."""
+
+    def installer(self) -> Callable[[], AbstractContextManager[None]]:
+        """Makes contexts in which the host's own layers compute with these weights."""
+        return functools.partial(installed, self.weights(), self.plain_settings)
+
+
+class Lender(ABC):
+    """Gives the leases for one network. Only it knows how the host keeps that network's weights."""
+
+    bookkeeping: frozenset[str] = frozenset()
+    """The attributes that the host notes on layers as it moves their weights."""
+    patch_lists: frozenset[str] = frozenset()
+    """Those that hold what it does to weights at each use. Leased weights have had that done."""
+
+    @abstractmethod
+    def lease(self, layers: Sequence[nn.Module]) -> Lease:
+        """Raises NotCovered if their weights cannot be had."""
+
+    @abstractmethod
+    def state(self, layers: Sequence[nn.Module]) -> Callable[[bool], Any]:
+        """A look, thorough or quick, whose result stays equal for as long as leases of `layers` hold."""
+
+    def dtype_of(self, layer: nn.Module, name: str, weight: Tensor) -> torch.dtype:
+        """What a lease will give one of a layer's `stored` tensors in."""
+        return weight.dtype
+
+    def end_call(self, graphs_remain: bool) -> None:  # noqa: B027
+        """The network's call is over."""
+
+    def end_image(self, network: nn.Module) -> None:  # noqa: B027
+        """The image is over, perhaps by an error."""
+
+    @abstractmethod
+    def restore(self) -> None:
+        """Give the host's weights their former layout."""
+
+
+def tables_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    """The layers' own, so a weight or a buffer that is replaced later shows in them."""
+    return [table for layer in layers for table in (layer._parameters, layer._buffers) if table]
+
+
+def stored(layer: nn.Module) -> dict[str, Tensor]:
+    """A layer's own parameters and buffers as plain tensors, wherever they lie."""
+    own = (*layer._parameters.items(), *layer._buffers.items())
+    return {key: each for name, weight in own if weight is not None for key, each in unpacked(name, weight).items()}
+
+
+@contextmanager
+def installed(weights: Weights, settings: Mapping[str, Any]) -> Iterator[None]:
+    names, saved = ("_parameters", *settings), []
+    try:
+        for layer, own in weights.items():
+            state = vars(layer)
+            saved.append((state, {name: state[name] for name in names if name in state}))
+            state.update(settings, _parameters=state["_parameters"] | own)
+        yield
+    finally:
+        for state, before in saved:
+            state.update(before)
+            for name in settings.keys() - before.keys():
+                del state[name]

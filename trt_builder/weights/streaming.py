@@ -1,0 +1,78 @@
+"""Leases of weights that the host keeps in RAM, or patches at each use."""
+
+import operator
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import NotCovered
+from ..core.host import Host
+from .formats import PLAIN, format_of
+from .layout import bindable
+from .lease import Lease, Weights, stored
+from .prefetcher import WeightPrefetcher
+from .resident import ResidentWeights
+
+PATCHED_AT_USE = "the host patches their quantised weights at each use, as it does a LoRA on offloaded layers"
+
+
+class StreamedWeights(ResidentWeights):
+    """For a host that loads a model in part. What it has put on the card is lent as it lies."""
+
+    plain_settings: Mapping[str, Any] = {}
+
+    def __init__(self, host: Host, device: torch.device) -> None:
+        super().__init__(host, device)
+        self.prefetcher = WeightPrefetcher(device)
+        self.latest: StreamedLease | None = None
+
+    @abstractmethod
+    def patched(self, layer: nn.Module) -> dict[str, Tensor]:
+        """The weights of a layer that the host patches at each use, as it would compute with them."""
+
+    def end_call(self, graphs_remain: bool) -> None:
+        self.latest = None
+        self.prefetcher.finish(keep_slots=graphs_remain)
+
+    def _of_absent(self, layers: Sequence[nn.Module]) -> Lease:
+        return StreamedLease(self, layers)
+
+
+class StreamedLease(Lease):
+    def __init__(self, lender: StreamedWeights, layers: Sequence[nn.Module]) -> None:
+        self._lender, self.plain_settings = lender, lender.plain_settings
+        self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
+        self._plain = [layer for layer in layers if not lender.host.patches_at_use(layer)]
+        if any(format_of(w.dtype) is not PLAIN for layer in self._patched for w in stored(layer).values()):
+            raise NotCovered(PATCHED_AT_USE)
+        self._following: StreamedLease | None = None
+        """The one that was held next, the last time."""
+        self._weights: Weights = {}
+
+    @contextmanager
+    def held(self, unchanged: Hashable = None) -> Iterator[None]:
+        lender, prefetcher = self._lender, self._lender.prefetcher
+        if lender.latest not in (None, self):
+            lender.latest._following = self  # type: ignore[union-attr]
+        lender.latest, weights = self, {layer: stored(layer) for layer in self._plain}
+        weights |= {layer: stored(layer) | lender.patched(layer) for layer in self._patched}
+        given = [weight for own in weights.values() for weight in own.values()]
+        arrived = prefetcher.take(given)
+        if self._following:
+            prefetcher.announce([weight for layer in self._following._plain for weight in stored(layer).values()])
+        laid_out = list(map(bindable, arrived))
+        steady = not self._patched and all(map(operator.is_, laid_out, arrived))
+        self.addresses = tuple(map(Tensor.data_ptr, arrived)) if steady else None
+        self.streamed, each = not all(map(operator.is_, given, arrived)), iter(laid_out)
+        self._weights = {layer: {name: next(each) for name in own} for layer, own in weights.items()}
+        try:
+            yield
+        finally:
+            self._weights = {}
+
+    def weights(self) -> Weights:
+        return self._weights
