@@ -12,7 +12,7 @@ import tensorrt_rtx
 import torch
 
 from trt_builder.backends import tensorrt, tensorrt_library
-from trt_builder.backends.plan import InputRanges
+from trt_builder.backends.tactic import InputRanges
 
 
 def without(names, source):

@@ -24,7 +24,7 @@ if not headless.has_gpu():
 # ComfyUI picks PyTorch's allocator, so it starts before anything imports torch.
 COMFYUI = headless.find_comfyui()
 if COMFYUI:
-    headless.start(COMFYUI, not headless.has_gpu(), os.environ.get("TEST_DYNAMIC_VRAM") == "1")
+    headless.start(COMFYUI, not headless.has_gpu(), os.environ.get("TEST_DYNAMIC_VRAM") != "0")
 
 SHARE_NO_ENGINES = "test_browser", "test_cli", "test_export", "test_page", "test_server", "test_tensorrt", "test_tuner"
 
@@ -65,14 +65,12 @@ def forked_builds():
 @pytest.fixture(scope="session", autouse=True)
 def shared_store(tmp_path_factory):
     """One store for most tests, so that each graph is exported once. Nothing tunes unless a test asks."""
-    from trt_builder.runtime import choice
     from trt_builder.service import jobs
     from trt_builder.store import Store
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRT_BUILDER_HOME", str(tmp_path_factory.mktemp("store")))
-        for module in (jobs, choice):
-            patch.setattr(module, "is_tunable", lambda spec: False)
+        patch.setattr(jobs, "is_tunable", lambda spec: False)
         yield Store.default()
 
 

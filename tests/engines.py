@@ -6,7 +6,7 @@ from machine import CALL_TOLERANCE, DEVICE, DTYPE
 from trt_builder import Profile
 from trt_builder.compiler.blueprint import blueprint
 from trt_builder.core.host import Architecture, Host
-from trt_builder.hosts.config import dtype_name
+from trt_builder.core.records import dtype_name
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.accelerator import Accelerator
 from trt_builder.runtime.autoencoder import run_each_image
@@ -51,8 +51,8 @@ def probe(store):
 def run_probe(store, side=32, when_no_engine_fits="use PyTorch"):
     """The report of one call, whose result is right."""
     network = seed_weights(blueprint("probe", {}).network(PROBE), DEVICE)
-    chooser = Chooser(store, PROBE, HOST, DEVICE, Preferences(when_no_engine_fits=when_no_engine_fits))
-    accelerator, x = Accelerator(network, chooser), seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1)
+    chooser = Chooser(probe(store), Preferences(when_no_engine_fits=when_no_engine_fits))
+    accelerator, x = Accelerator.of(network, chooser), seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1)
     expected = network(x)
     assert relative_error(run_each_image(accelerator, "encoder", network, x), expected) < CALL_TOLERANCE
     return accelerator.report

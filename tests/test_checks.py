@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from machine import BACKEND, CALL_TOLERANCE, assert_ran_on_plans, copy_store, finish_builds
+from machine import CALL_TOLERANCE, assert_ran_on_plans, copy_store, finish_builds
 from unets import accelerated, call, unet
 
-from trt_builder import backends, report
+from trt_builder import report
 from trt_builder.core.errors import EngineError
 from trt_builder.models import accuracy
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime.engine import Engine
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -17,14 +18,13 @@ def built():
 
 
 def spoil_plans(monkeypatch, spoil):
-    plan_class = backends.implementation(BACKEND).LoadedPlan
-    real = plan_class.kernel
+    real = Engine.kernel
 
-    def kernel(plan, shapes):
-        run = real(plan, shapes)
+    def kernel(*arguments):
+        run = real(*arguments)
         return lambda operands: [spoil(output) for output in run(operands)]
 
-    monkeypatch.setattr(plan_class, "kernel", kernel)
+    monkeypatch.setattr(Engine, "kernel", kernel)
 
 
 def fail(output):

@@ -17,6 +17,7 @@ from trt_builder.cli import main
 from trt_builder.core.errors import BackendUnavailable
 from trt_builder.runtime import choice
 from trt_builder.runtime.dispatch import Tally
+from trt_builder.runtime.executor import Outcome
 from trt_builder.runtime.report import Report
 from trt_builder.service import doctor
 from trt_builder.service.orders import Target
@@ -126,11 +127,10 @@ def test_on_hopper_classic_tensorrt_is_taken(hopper, monkeypatch):
 
 
 def test_on_hopper_a_tensorrt_engine_comes_last_and_warns(hopper, own_store, monkeypatch):
-    monkeypatch.setattr(choice, "needs_tuning", lambda engine: False)
     target, profile, engines = Target(PROBE, HOST, CARD, own_store), Profile.of(32, 32), {}
 
     def chosen(name=None):
-        return choice.Chooser(own_store, PROBE, HOST, CARD, choice.Preferences(name)).choose(spec.call)
+        return choice.Chooser(target, choice.Preferences(name)).choose(spec.call)
 
     for backend in ("tensorrt", "torch"):
         spec = target.request(profile, backend).spec
@@ -141,5 +141,5 @@ def test_on_hopper_a_tensorrt_engine_comes_last_and_warns(hopper, own_store, mon
     assert chosen(engines["tensorrt"].name).name == engines["tensorrt"].name
     for tactic, warnings in (("tensorrt", 1), ("inductor", 0)):
         report = Report()
-        report.add(engines["tensorrt"], Tally(Counter([tactic])), replayed=False)
+        report.add(engines["tensorrt"], Outcome(tally=Tally(Counter([tactic]))), whole=True)
         assert str(report).count(backends.HOPPER_FAULT) == warnings

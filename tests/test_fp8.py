@@ -5,12 +5,14 @@ from unets import call, unet
 
 import trt_builder
 from trt_builder import Profile, report
-from trt_builder.backends import fused
+from trt_builder.backends import triton_library
 from trt_builder.core.errors import BackendUnavailable
-from trt_builder.models.accuracy import FP8_LIMIT, relative_error
+from trt_builder.core.precisions import PRECISIONS
+from trt_builder.models.accuracy import relative_error
 from trt_builder.service.listing import as_text, listing
 from trt_builder.store import Store
 
+FP8_LIMIT = PRECISIONS["fp8"].call_limit
 SMALL = {"width": 32, "height": 32}
 
 
@@ -61,23 +63,23 @@ def test_an_fp8_engine_is_never_chosen_unasked(fast):
     from trt_builder.runtime.choice import Chooser, Preferences
 
     theirs = fast._trt_builder.accelerator.chooser
-    (engine,) = [engine for engine in theirs.store.engines() if engine.spec.precision == "fp8"]
-    facts = theirs.store, theirs.architecture, theirs.host, theirs.device
+    (engine,) = [engine for engine in theirs.target.store.engines() if engine.spec.precision == "fp8"]
     assert theirs.choose(engine.spec.call) == engine
-    assert "No engine fits" in Chooser(*facts, Preferences(when_no_engine_fits="use PyTorch")).choose(engine.spec.call)
+    plain = Chooser(theirs.target, Preferences(when_no_engine_fits="use PyTorch"))
+    assert "No engine fits" in plain.choose(engine.spec.call)
     with pytest.raises(trt_builder.TRTBuilderError, match="Its precision is 'fp8'"):
-        Chooser(*facts, Preferences(engine.name)).check_named_engine()
+        Chooser(theirs.target, Preferences(engine.name)).check_named_engine()
 
 
-def test_fp8_is_refused_with_the_reason_where_it_cannot_run(monkeypatch):
+def test_fp8_is_retriton_library_with_the_reason_where_it_cannot_run(monkeypatch):
     card = torch.device("cuda", 0)
-    monkeypatch.setattr(fused, "is_installed", lambda: True)
+    monkeypatch.setattr(triton_library, "is_installed", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 3090")
     with pytest.raises(BackendUnavailable, match="RTX 3090 has no FP8"):
-        fused.check_precision("fp8", card, "float16")
+        triton_library.check_precision("fp8", card, "float16")
     with pytest.raises(BackendUnavailable, match="no precision 'int4'"):
-        fused.check_precision("int4", card, "float16")
-    monkeypatch.setattr(fused, "is_installed", lambda: False)
+        triton_library.check_precision("int4", card, "float16")
+    monkeypatch.setattr(triton_library, "is_installed", lambda: False)
     with pytest.raises(BackendUnavailable, match="pip install triton"):
-        fused.check_precision("fp8", card, "float16")
+        triton_library.check_precision("fp8", card, "float16")

@@ -55,7 +55,9 @@ def test_without_tensorrt_the_host_starts_and_a_run_names_the_command(comfyui_ro
     with serve(comfyui_root, tmp_path / "base", checkpoint, with_pack=True, python=python) as server:
         assert server.ask("/object_info/TensorRTUNetLoader") and server.ask("/trt_builder/engines") == {"engines": []}
         status = server.result(server.queue(workflow(build={"backend": "tensorrt"}, loader={})))["status"]
-        assert re.search(r"not installed. Run: \S+ -m pip install tensorrt-rtx-cu", str(status["messages"][-1]))
+        said = server.ask("/trt_builder/status")["nodes"]["build"]
+        assert status["status_str"] == "success"
+        assert re.search(r"not installed. Run: \S+ -m pip install tensorrt-rtx-cu", said)
         assert server.result(server.queue(workflow(loader={})))["status"]["status_str"] == "success"
         assert "-m pip install" in server.ask("/trt_builder/status")["nodes"]["loader"] or ON_GPU
 

@@ -5,22 +5,25 @@ import torch
 from machine import DEVICE, ON_GPU
 from unets import noise, unet
 
-from trt_builder.backends import fused
-from trt_builder.backends.attention import few_keys
+from trt_builder.backends.registry import TACTICS
+from trt_builder.backends.triton import few_keys
+from trt_builder.backends.triton_library import is_installed
 from trt_builder.compiler.blueprint import blueprint
 from trt_builder.compiler.survey import Survey
 from trt_builder.core.host import Architecture
+from trt_builder.core.precisions import PRECISIONS
 from trt_builder.core.profiles import CallShape
 from trt_builder.hosts.comfyui.checkpoints import CONFIGS
 from trt_builder.hosts.diffusers.describe import describe
 from trt_builder.models import FAMILIES
-from trt_builder.models.accuracy import FP8_BLOCK_LIMIT, in_float32, relative_error
+from trt_builder.models.accuracy import in_float32, relative_error
 from trt_builder.models.parts import attend
 from trt_builder.runtime.invariants import StepInvariantCache
 from trt_builder.weights.seeded import seed_weights
 
-pytestmark = pytest.mark.skipif(not fused.is_installed(), reason="TRITON IS ABSENT, so our kernels were not tested.")
+pytestmark = pytest.mark.skipif(not is_installed(), reason="TRITON IS ABSENT, so our kernels were not tested.")
 
+FP8_BLOCK_LIMIT = PRECISIONS["fp8"].block_limit
 TOLERANCE = 0.003 if ON_GPU else 1e-4
 
 
@@ -52,7 +55,7 @@ def test_each_part_on_our_kernels_matches_the_hosts(architecture, shape):
     seen = set()
     for part, block, inputs in parts_of(architecture, shape):
         expected, before = in_float32(part.function, block, *inputs), [tensor.clone() for tensor in inputs]
-        actual = part.fused(fused.toolkit(fused.TRITON, {}, StepInvariantCache(None).from_weights), block, *inputs)
+        actual = part.fused(TACTICS["triton"].toolkit({}, StepInvariantCache().from_weights), block, *inputs)
         assert max(map(relative_error, actual, expected)) < TOLERANCE, part.name
         assert all(map(torch.equal, inputs, before)), f"{part.name} wrote to its input"
         seen.add(part.name)
@@ -66,9 +69,9 @@ def test_fp8_parts_are_within_their_limit_and_their_cost_is_counted(fp8, monkeyp
     for part, block, inputs in parts_of(describe(unet()), CallShape(2, 64, 64, 77)):
         if part.narrowed:
             copies = {}
-            actual = part.fused(fused.toolkit("fp8", copies, StepInvariantCache(None).from_weights), block, *inputs)
+            actual = part.fused(TACTICS["fp8"].toolkit(copies, StepInvariantCache().from_weights), block, *inputs)
             assert 0.005 < max(map(relative_error, actual, in_float32(part.function, block, *inputs))) < FP8_BLOCK_LIMIT
-            assert sum(copy.nbytes for copy in copies.values()) == part.fp8_bytes(block) > 0
+            assert sum(copy.nbytes for copy in copies.values()) == part.copy_bytes(block) > 0
 
 
 @pytest.mark.parametrize(("keys", "size"), [(1, 8), (77, 40), (154, 64)])

@@ -2,8 +2,10 @@ import pytest
 import torch
 from machine import DEVICE
 
+from trt_builder.core.host import Host
 from trt_builder.runtime.guards.watch import Watch
 from trt_builder.weights.layout import Layout
+from trt_builder.weights.resident import ResidentWeights
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -37,12 +39,17 @@ def test_weights_keep_their_values_for_everyone_who_holds_them(shared, inference
         lambda net: net.append(torch.nn.SiLU()),
         lambda net: net[0].weight_function.append(torch.neg),
         lambda net: setattr(net[0], "table", torch.ones(3)),
+        lambda net: setattr(net[0], "scale", torch.ones(3)),
+        lambda net: setattr(net[1], "statistics", torch.ones(3)),
+        lambda net: net[1].register_buffer("another", torch.ones(3)),
     ],
 )
 def test_every_change_to_a_network_is_noticed(change):
     net = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3), torch.nn.SiLU())
     net[0].weight_function, net[0].table = [], torch.zeros(3)
-    watch = Watch(net)
+    net[0].register_buffer("scale", torch.zeros(3))
+    net[1].register_buffer("statistics", torch.zeros(3))
+    watch = Watch(list(net.modules()), ResidentWeights(Host("torch"), torch.device("cpu")))
     net(torch.zeros(1, 4, 3, 3))
     assert not watch.changed()
     change(net)

@@ -10,7 +10,7 @@ from unets import RANGED, call, unet
 import trt_builder
 from trt_builder.backends import onnxruntime as backend
 from trt_builder.backends import onnxruntime_providers as providers
-from trt_builder.backends.plan import InputRanges
+from trt_builder.backends.tactic import InputRanges
 from trt_builder.core.errors import BackendUnavailable
 from trt_builder.models.accuracy import relative_error
 

@@ -12,7 +12,7 @@ import torch
 from trt_builder import Profile
 from trt_builder.backends import tensorrt, tensorrt_library
 from trt_builder.backends.onnx_graph import for_classic, specialise
-from trt_builder.backends.plan import InputRanges
+from trt_builder.backends.tactic import InputRanges
 from trt_builder.compiler import trace
 from trt_builder.compiler.blueprint import blueprint
 from trt_builder.compiler.export import export_part

@@ -31,7 +31,7 @@ def tuned(tmp_path_factory):
         busy[0] = False
         wait_until(lambda: job.state != "queued")
         busy[0] = True
-        wait_until(lambda: job.progress > 0.6 or job.ended.is_set(), 600)
+        wait_until(lambda: job.progress >= 0.7 or job.ended.is_set(), 600)
         time.sleep(3)
         states.append(job.stage)
         busy[0] = False
@@ -39,7 +39,7 @@ def tuned(tmp_path_factory):
 
 
 def test_nothing_is_timed_while_the_host_is_busy(tuned):
-    assert tuned[4] == ["queued", "compiling other tactics"]
+    assert tuned[4] == ["queued", "waiting until the host is idle"]
 
 
 def test_a_measurement_is_repeated_if_the_host_woke_during_it():

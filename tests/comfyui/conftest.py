@@ -42,3 +42,19 @@ def model(checkpoint_file):
     model = load_checkpoint(checkpoint_file)
     build(model)
     return model
+
+
+@pytest.fixture
+def dynamic_vram():
+    """Models that are loaded meanwhile are under dynamic VRAM. Without a GPU, gives the card that stands in."""
+    import comfy.model_management
+    import paging
+    from machine import ON_GPU
+
+    if not hasattr(comfy.model_patcher, "ModelPatcherDynamic"):
+        pytest.skip("This ComfyUI has no dynamic VRAM.")
+    if ON_GPU and not comfy.memory_management.aimdo_enabled:
+        pytest.skip("Dynamic VRAM is off.")
+    with pytest.MonkeyPatch.context() as patch:
+        yield None if ON_GPU else paging.turn_on(patch)
+        comfy.model_management.unload_all_models()

@@ -1,6 +1,7 @@
 """Transformers and video models of the real architectures, small, and how each is sampled."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -43,7 +44,9 @@ class Small:
         usual = {"width": 64, "height": 64, "frames": self.frames, "prompt_tokens": self.tokens, "wait": True}
         return node("BuildTRTEngine").build(model, **usual | inputs)[1]
 
-    def sample(self, model, width=64, height=64, tokens=None, frames=None, images=1, cfg=None, steps=3, **extras):
+    def sample(
+        self, model, width=64, height=64, tokens=None, frames=None, images=1, cfg=None, steps=3, on_step=None, **extras
+    ):
         frames, size = frames or self.frames, (height // 8, width // 8)
         if self.name == "SVD_img2vid":
             latent, extras = torch.zeros(frames, 4, *size), {"concat_latent_image": noise(1, 4, *size)} | extras
@@ -53,7 +56,7 @@ class Small:
         extras = {"pooled_output": noise(1, WIDTH)} | self.extras | extras
         prompt = 1, tokens or self.tokens, self.prompt_width
         positive, negative = ([[noise(*prompt, seed=seed), extras]] for seed in (1, 2))
-        return sampling.sample(model, positive, negative, latent, steps, cfg or self.cfg)
+        return sampling.sample(model, positive, negative, latent, steps, cfg or self.cfg, on_step)
 
 
 def assert_same(sample, fast, model, **request):
@@ -77,6 +80,9 @@ SD3 = Small(*_like("sd35", **_MEDIUM, num_patches=24**2, **sd3_prompt(WIDTH, 3))
 _AURA = {"cond_seq_dim": WIDTH, "dim": 64, "global_conddim": 64, "n_heads": 2, "n_layers": 3, "n_double_layers": 1}
 AURAFLOW = Small("AuraFlow", _AURA, channels=4)
 WAN = Small(*_like("wan", dim=96, num_heads=2, ffn_dim=128, num_layers=2, text_dim=WIDTH), frames=5)
+# ComfyUI's loader takes the heads of these to have 128 channels.
+LOADABLE_FLUX = replace(FLUX, config=FLUX.config | {"hidden_size": 128, "num_heads": 1, "axes_dim": [16, 56, 56]})
+LOADABLE_WAN = replace(WAN, config=WAN.config | {"dim": 128, "num_heads": 1, "text_dim": 4096}, prompt_width=4096)
 WAN_FROM_AN_IMAGE = Small("WAN21_I2V", WAN.config | {"model_type": "i2v", "in_dim": 36}, frames=5)
 _OVER_TIME = {"use_temporal_attention": True, "use_temporal_resblock": True, "extra_ff_mix_layer": True}
 _OVER_TIME |= {"use_spatial_context": True, "merge_strategy": "learned_with_images", "video_kernel_size": [3, 1, 1]}
@@ -96,3 +102,27 @@ CHROMA = Small(
     {k: v for k, v in (FLUX.config | _CHROMA).items() if k != "guidance_embed"}
     | {"in_dim": 64, "out_dim": 64, "hidden_dim": 64, "n_layers": 2},
 )
+
+
+def in_scaled_fp8(weights, **settings):
+    """As in ComfyUI's own "scaled" checkpoints: each matrix of a block in FP8, with one scale."""
+    form = torch.tensor(list(json.dumps({"format": "float8_e4m3fn", **settings}).encode()), dtype=torch.uint8)
+    scaled = dict(weights)
+    for name, weight in weights.items():
+        if "blocks." in name and name.endswith(".weight") and weight.ndim == 2:
+            scale = weight.abs().max().float() / 448
+            scaled[name] = (weight.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+            scaled |= {f"{name}_scale": scale, name.removesuffix("weight") + "comfy_quant": form.clone()}
+    return scaled
+
+
+def with_block_lora(model, strength=1.0):
+    import comfy.sd
+
+    tensors = {}
+    for name, weight in model.model.named_parameters():
+        if "blocks." in name and weight.ndim == 2:
+            key = name.removesuffix(".weight")
+            tensors[f"{key}.lora_down.weight"] = noise(4, weight.shape[1]) * weight.shape[1] ** -0.5
+            tensors[f"{key}.lora_up.weight"] = noise(len(weight), 4, seed=4) * 0.2
+    return comfy.sd.load_lora_for_models(model, None, tensors, strength, 0)[0]

@@ -1,19 +1,29 @@
 """LoRAs, ControlNets, patches, FP8 and small cards, for the models that run block by block."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from safetensors.torch import save_file
-from small_models import DTYPE, FLUX, NEWER_FLUX, WAN, assert_same, noise
+from small_models import (
+    DTYPE,
+    FLUX,
+    LOADABLE_FLUX,
+    LOADABLE_WAN,
+    NEWER_FLUX,
+    assert_same,
+    in_scaled_fp8,
+    noise,
+    with_block_lora,
+)
 from workflow import assert_honoured, loader, report
 
-from trt_builder.core.errors import NoEngineFits, UnsupportedModel
-from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it, in_scaled_fp8, seeded_model
-from trt_builder.models.accuracy import FP8_LIMIT, relative_error
+from trt_builder.core.errors import NoEngineFits
+from trt_builder.core.precisions import PRECISIONS
+from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
+from trt_builder.models.accuracy import relative_error
 from trt_builder.models.transformer.replica import StoredLinear
-from trt_builder.runtime import blockwise, dispatch
+from trt_builder.runtime import block_segments, dispatch
+from trt_builder.weights.formats import format_of
 from trt_builder.weights.seeded import seed_weights
 
 sample = FLUX.sample
@@ -26,18 +36,6 @@ def flux():
     return model
 
 
-def with_lora(model, strength=1.0):
-    import comfy.sd
-
-    tensors = {}
-    for name, weight in model.model.named_parameters():
-        if "_blocks." in name and weight.ndim == 2:
-            key = name.removesuffix(".weight")
-            tensors[f"{key}.lora_down.weight"] = noise(4, weight.shape[1]) * weight.shape[1] ** -0.5
-            tensors[f"{key}.lora_up.weight"] = noise(len(weight), 4, seed=4) * 0.2
-    return comfy.sd.load_lora_for_models(model, None, tensors, strength, 0)[0]
-
-
 def assert_honours(change, model, note=None, **request):
     fast = change(loader(model))
     assert_honoured(fast, sample(fast, **request), sample(change(model), **request), sample(model))
@@ -45,9 +43,9 @@ def assert_honours(change, model, note=None, **request):
 
 
 def test_a_lora_before_or_after_the_loader_and_gone_again(flux):
-    assert_honours(with_lora, flux)
-    before = loader(with_lora(flux, 0.5))
-    assert_honoured(before, sample(before), sample(with_lora(flux, 0.5)), sample(flux))
+    assert_honours(with_block_lora, flux)
+    before = loader(with_block_lora(flux, 0.5))
+    assert_honoured(before, sample(before), sample(with_block_lora(flux, 0.5)), sample(flux))
     assert relative_error(sample(loader(flux)), sample(flux)) < LATENT_TOLERANCE
 
 
@@ -65,7 +63,7 @@ def test_short_blocks_are_replayed_and_the_first_image_repeats(flux):
 
 @pytest.mark.parametrize("limit", ["MAX_GRAPH_MS", "MAX_GRAPH_BYTES"])
 def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, limit):
-    monkeypatch.setattr(blockwise, limit, 0)
+    monkeypatch.setattr(block_segments, limit, 0)
     fast = loader(flux)
     assert_same(sample, fast, flux)
     assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
@@ -141,7 +139,7 @@ def replaced(model, monkeypatch):
     ],
 )
 def test_what_changes_the_attention_runs_in_pytorch(flux, monkeypatch, patch, said):
-    fast, plain = loader(flux), flux.clone()
+    fast, plain = loader(flux, "use PyTorch"), flux.clone()
     without = sample(fast)
     patch(fast, monkeypatch), patch(plain, monkeypatch)
     actual = sample(fast)
@@ -165,8 +163,8 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
 def test_a_model_larger_than_the_card(flux, monkeypatch, lora, graphs):
     import comfy.model_management
 
-    monkeypatch.setattr(blockwise, "MAX_GRAPH_MS", blockwise.MAX_GRAPH_MS * graphs)
-    model = with_lora(flux) if lora else flux
+    monkeypatch.setattr(block_segments, "MAX_GRAPH_MS", block_segments.MAX_GRAPH_MS * graphs)
+    model = with_block_lora(flux) if lora else flux
     expected, load = sample(model), comfy.model_management.LoadedModel.model_load
     comfy.model_management.unload_all_models()
     monkeypatch.setattr(
@@ -181,9 +179,7 @@ def test_a_model_larger_than_the_card(flux, monkeypatch, lora, graphs):
 
 @pytest.fixture(scope="module")
 def fp8_files(tmp_path_factory):
-    """ComfyUI's loader takes every Flux to have heads of 128 channels."""
-    config = FLUX.config | {"hidden_size": 128, "num_heads": 1, "axes_dim": [16, 56, 56], "depth": 1}
-    weights = seeded_model("Flux", config, DTYPE).model.diffusion_model.cpu().state_dict()
+    weights = LOADABLE_FLUX.load().model.diffusion_model.cpu().state_dict()
     files = {"plain": {name: weight.to(torch.float8_e4m3fn) for name, weight in weights.items()}}
     files["scaled"] = in_scaled_fp8(weights, full_precision_matrix_mult=True)
     folder = tmp_path_factory.mktemp("fp8")
@@ -209,9 +205,10 @@ def test_fp8_weights_are_bound_as_they_are_stored(fp8_files, monkeypatch, form):
     monkeypatch.setattr(dispatch.Dispatch, "_compute", noting)
     fast = loader(model)
     without = sample(fast)  # Its graphs read weights that the LoRA then replaces.
-    assert_honoured(fast, sample(with_lora(fast)), sample(with_lora(model)), without)
+    assert_honoured(fast, sample(with_block_lora(fast)), sample(with_block_lora(model)), without)
     assert not report(fast).notes
     bound.clear()
+    comfy.model_management.unload_all_models()
     sample(loader(model))
     stored = {getattr(weight, "_qdata", weight).data_ptr() for weight in model.model.parameters()}
     assert bound and all(dtype == torch.float8_e4m3fn and address in stored for dtype, address in bound)
@@ -220,8 +217,7 @@ def test_fp8_weights_are_bound_as_they_are_stored(fp8_files, monkeypatch, form):
 def test_scaled_fp8_in_the_format_of_comfyui_0_3(tmp_path):
     import comfy.sd
 
-    config = WAN.config | {"dim": 128, "num_heads": 1, "num_layers": 1, "text_dim": 4096}
-    wan = replace(WAN, config=config, prompt_width=4096)
+    wan = LOADABLE_WAN
     scaled = in_scaled_fp8(wan.load().model.diffusion_model.cpu().state_dict())
     tensors = {name.replace("weight_scale", "scale_weight"): x for name, x in scaled.items() if "quant" not in name}
     tensors["scaled_fp8"] = torch.zeros(2, dtype=torch.float8_e4m3fn)  # Two elements ask for full precision.
@@ -232,24 +228,39 @@ def test_scaled_fp8_in_the_format_of_comfyui_0_3(tmp_path):
 
 
 def test_products_in_fp8_are_near_the_truth():
-    layer, x = StoredLinear(64, 32, fp8_inputs=True), noise(2, 16, 64).to(DEVICE)
+    layer, x = StoredLinear(64, 32, format_of(torch.float8_e4m3fn), round_inputs=True), noise(2, 16, 64).to(DEVICE)
     layer._parameters.update(weight=(noise(32, 64) * 20).to(DEVICE, torch.float8_e4m3fn), bias=noise(32).to(DEVICE))
     layer._parameters.update(weight_scale=x.new_full((1,), 0.01), input_scale=x.new_full((1,), 0.1))
-    assert 0.01 < relative_error(layer(x.bfloat16()), layer(x)) < FP8_LIMIT / 3
-
-
-def test_formats_that_cannot_be_bound_are_refused_by_name(fp8):
-    model = FLUX.load()
-    with pytest.raises(UnsupportedModel, match="weight_dtype of Load Diffusion Model"):
-        FLUX.build(model, precision="fp8")
-    model.model.diffusion_model.single_blocks[0].linear1.quant_format = "nvfp4"
-    with pytest.raises(UnsupportedModel, match="quantised as nvfp4"):
-        loader(model)
-    model.model.model_config.custom_operations = type("GGMLOps", (), {})()
-    with pytest.raises(UnsupportedModel, match="GGUF"):
-        FLUX.build(model)
+    assert 0.01 < relative_error(layer(x.bfloat16()), layer(x)) < PRECISIONS["fp8"].call_limit / 3
 
 
 def test_an_engine_without_references_does_not_take_them(flux):
     with pytest.raises(NoEngineFits, match="other references"):
         sample(loader(flux), reference_latents=[noise(1, 16, 4, 6)])
+
+
+@pytest.mark.parametrize("where", ["a plan", "the host's own code"])
+def test_running_out_of_memory_ends_the_image_in_pytorch(flux, monkeypatch, where):
+    fast, expected = loader(flux), sample(flux)
+    accelerator, last = fast.get_attachment("trt_builder"), type(flux.model.diffusion_model.final_layer)
+    sample(fast, width=88)
+    owner, name = (dispatch.Dispatch, "part") if where == "a plan" else (last, "forward")
+    real = getattr(owner, name)
+
+    def greedy(*args, **kwargs):
+        if accelerator.holds_memory:
+            raise torch.OutOfMemoryError
+        return real(*args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, greedy)
+        assert relative_error(sample(fast), expected) < LATENT_TOLERANCE
+    assert "ran out of memory" in str(report(fast)) and not accelerator.holds_memory and not report(fast).engines
+    assert_same(sample, fast, flux)
+
+
+def test_a_call_in_which_no_plan_ran_is_not_the_engines(flux, monkeypatch):
+    monkeypatch.setattr(dispatch, "_is_compiled", lambda choice, inputs: False)
+    fast = loader(flux, "use PyTorch")
+    assert relative_error(sample(fast), sample(flux)) < LATENT_TOLERANCE
+    assert not report(fast).engines and report(fast).pytorch.total() == 3 and "Engine" not in str(report(fast))

@@ -5,7 +5,7 @@ import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 from workflow import CPU, assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.hosts.comfyui import checkpoints, running, twins
+from trt_builder.hosts.comfyui import checkpoints, running
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
@@ -97,19 +97,6 @@ def test_a_control_lora_reads_the_unets_weights_as_we_laid_them_out(model):
     after_an_image = sample(fast, *prompts, steps=4)
     controlled(fast, model, prompts)
     assert relative_error(after_an_image, sample(model, *prompts, steps=4)) < LATENT_TOLERANCE
-
-
-def test_the_copy_for_dynamic_vram_is_made_once_and_gives_the_same(model, monkeypatch):
-    control, fast = controlnet(), loader(model)
-    prompts = applied((control, 1.0, 1.0))
-    expected = sample(model, *prompts)
-    monkeypatch.setattr(twins, "is_dynamic", lambda patcher: True)
-    assert relative_error(sample(fast, *prompts), expected) < LATENT_TOLERANCE
-    assert_ran_on_plans(report(fast).controlnets[0])
-    copies = [twins.classic_clone(control.control_model_wrapped).model for _ in range(2)]
-    assert copies[0] is copies[1] is not control.control_model
-    with control.control_model.middle_block.register_forward_hook(print):
-        assert "would lack a patch" in twins.classic_clone(control.control_model_wrapped)
 
 
 def test_a_controlnet_for_another_model_gets_the_hosts_error(model):

@@ -42,6 +42,6 @@ def test_without_a_compiler_blocks_run_in_pytorch_and_the_loader_says_why(own_st
     monkeypatch.setenv("TRT_BUILDER_WORKERS", "3")  # The error must get out of a worker.
     model = WAN.load()
     WAN.build(model, backend="torch")
-    fast = loader(model)
+    fast = loader(model, "use PyTorch")
     assert relative_error(WAN.sample(fast), WAN.sample(model)) < LATENT_TOLERANCE
-    assert report(fast).plan_runs == 0 and ("no_CC" if ON_GPU else "compiler") in str(report(fast))
+    assert not report(fast).engines and ("no_CC" if ON_GPU else "compiler") in str(report(fast))

@@ -30,7 +30,7 @@ def test_partial_loading_with_a_lora(model, monkeypatch, share):
     assert relative_error(sample(fast), expected) < LATENT_TOLERANCE and report(fast).replays == 3
 
 
-def test_a_block_that_is_mostly_offloaded_runs_in_pytorch_alone(model):
+def test_a_layer_that_the_host_starts_to_patch_in_mid_image_stays_on_its_plan(model):
     fast = loader(model)
     sample(fast, steps=4)
     all_runs = report(fast).plan_runs
@@ -41,7 +41,7 @@ def test_a_block_that_is_mostly_offloaded_runs_in_pytorch_alone(model):
 
     actual = sample(fast, steps=4, on_step=offload)
     assert_ran_on_plans(report(fast))
-    assert report(fast).plan_runs == all_runs - 3 and "1 blocks ran in PyTorch" in str(report(fast))
+    assert report(fast).plan_runs == all_runs and report(fast).replays == 1
     layers.pop(0).weight_function = []
     assert relative_error(actual, sample(model, steps=4)) > VISIBLE / 2
     assert relative_error(actual, sample(model, steps=4, on_step=offload)) < LATENT_TOLERANCE
@@ -125,7 +125,7 @@ def test_weights_that_cannot_be_laid_out_cost_the_engine_and_not_the_image(model
     def fail(layout, layers):
         raise error
 
-    fast = loader(model)
+    fast = loader(model, "use PyTorch")
     with monkeypatch.context() as patch:
         patch.setattr(Layout, "arrange", fail)
         assert relative_error(sample(fast), sample(model)) < LATENT_TOLERANCE

@@ -5,17 +5,13 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 import pytest
-import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans, copy_store, files_in, finish_builds, rewrite
 from workflow import build, load_checkpoint, loader, node, report, sample
 
 from trt_builder import __version__
-from trt_builder.compiler.request import Request
-from trt_builder.core.errors import BadProfile, NoEngineFits, UnsupportedModel
-from trt_builder.core.records import to_json
-from trt_builder.hosts.comfyui import checkpoints, resident, running
+from trt_builder.core.errors import BadProfile, NoEngineFits
+from trt_builder.hosts.comfyui import checkpoints, running
 from trt_builder.hosts.comfyui.headless import PACK
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -46,19 +42,13 @@ def test_the_registry_metadata_is_valid():
     assert not [path for path in sources if re.search(r'(?<![.\w])(eval|exec)\(|"pip"', path.read_text("utf-8"))]
 
 
-def test_a_host_with_xformers_or_sage_attention_exports(model, shared_store, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["sage", "xformers"])
+def test_a_build_does_not_depend_on_the_hosts_attention(model, monkeypatch, kind):
     from comfy.ldm.modules import attention
 
-    engine = shared_store.find(build(model))
-    for kind in ("sage", "xformers"):
-        monkeypatch.setattr(attention, "optimized_attention", getattr(attention, f"attention_{kind}"))
-        settings = running.host().settings
-        assert settings == {"attention": kind}
-    # The process is told of it, and its package is not here, so a trace that reached it would fail.
-    script = Path(__file__).with_name("export_whole_block.py")
-    request = Request(engine.spec, str(tmp_path), "cpu", settings)
-    subprocess.run([sys.executable, script, to_json(request), graph := tmp_path / "a.onnx"], check=True)
-    assert [node.op_type for node in onnx.load(graph).graph.node].count("Softmax") == 2
+    before = running.host().settings, build(model)
+    monkeypatch.setattr(attention, "optimized_attention", getattr(attention, f"attention_{kind}"))
+    assert (running.host().settings, build(model)) == before
 
 
 def test_when_no_engine_fits(model, shared_store):
@@ -120,23 +110,6 @@ def test_an_impossible_profile_is_refused_before_any_work(model, own_store):
     assert not own_store.home.exists()
 
 
-def test_unsupported_models_are_refused_by_name(checkpoint_file):
-    import comfy.model_patcher
-    import comfy.sd
-    import comfy.supported_models
-
-    flux = torch.nn.Module()
-    flux.model_config = comfy.supported_models.Flux({})
-    flux = comfy.model_patcher.ModelPatcher(flux, torch.device("cpu"), torch.device("cpu"))
-    options = {"output_vae": False, "output_clip": False, "model_options": {"dtype": torch.float8_e4m3fn}}
-    fp8 = comfy.sd.load_checkpoint_guess_config(str(checkpoint_file), **options)[0]
-    for step in (build, loader):
-        with pytest.raises(UnsupportedModel, match="Flux model is not one of ComfyUI"):
-            step(flux)
-        with pytest.raises(UnsupportedModel, match="float8_e4m3fn"):
-            step(fp8)
-
-
 def test_waiting_shows_progress_and_obeys_cancel(checkpoint_file, own_store, monkeypatch):
     import comfy.model_management as management
 
@@ -173,16 +146,6 @@ def test_cancel_during_the_first_call_keeps_the_engine(model, monkeypatch):
     assert_ran_on_plans(report(fast))
 
 
-@pytest.mark.parametrize("owner", ["", "diffusion_model", "diffusion_model.out"])
-def test_no_second_copy_is_made_of_a_model_that_was_patched_in_place(model, owner):
-    if not hasattr(model, "is_dynamic"):
-        pytest.skip("This ComfyUI has no dynamic VRAM.")
-    sample(model)
-    assert resident._patch_that_would_be_lost(model) is None
-    model.model.get_submodule(owner).forward = lambda *args, **kwargs: None
-    assert "has its forward replaced" in resident._patch_that_would_be_lost(model)
-
-
 @pytest.mark.parametrize(
     ("arch", "kind"), [("sd15", "SD15"), ("sd21", "SD20"), ("sdxl", "SDXL"), ("refiner", "SDXLRefiner")]
 )
@@ -193,27 +156,7 @@ def test_comfyui_detects_each_full_size_checkpoint_of_the_benchmark(arch, kind):
     assert type(model_config_from_unet(weights, "")).__name__ == kind
 
 
-@pytest.fixture
-def dynamic(model):
-    if not resident.is_dynamic(model):
-        pytest.skip("Dynamic VRAM needs a GPU and TEST_DYNAMIC_VRAM=1.")
-    return model
-
-
-def test_a_dynamic_model_is_loaded_again_only_once(dynamic):
-    first, second = loader(dynamic), loader(dynamic.clone())
-    assert first.model is second.model is not dynamic.model and resident.is_dynamic(dynamic)
-
-
-@pytest.mark.parametrize("reason", ["loaded a second time", "was changed after", "differs from the checkpoint"])
-def test_a_dynamic_model_that_a_second_load_would_not_match_runs_in_pytorch(dynamic, reason):
-    layer = dynamic.model.diffusion_model.out[2]
-    if reason == "loaded a second time":
-        dynamic.cached_patcher_init = None
-    elif reason == "was changed after":
-        layer.padding_mode = "circular"
-    else:
-        layer.weight = torch.nn.Parameter(-layer.weight, requires_grad=False)
-    fast = loader(dynamic)
-    assert relative_error(sample(fast), sample(dynamic)) < LATENT_TOLERANCE
-    assert not report(fast).engines and reason in running.statuses["7"]
+def test_a_script_that_keeps_the_model_in_a_global_exits_cleanly(model, checkpoint_file, comfyui_root):
+    script = Path(__file__).with_name("sampling_script.py")
+    done = subprocess.run([sys.executable, script, comfyui_root, checkpoint_file], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("Engine sd1-"), done.stderr

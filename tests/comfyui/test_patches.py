@@ -9,7 +9,6 @@ from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans
 from workflow import assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
 from trt_builder.hosts.comfyui import running
-from trt_builder.hosts.comfyui.resident import resident_clone
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.unet import ldm_patches
 from trt_builder.weights.seeded import seed_weights
@@ -128,9 +127,9 @@ PATCHES = [
     (on_every_cross_attention, 0, "attn2_patch"),
     (attention_couple, 0, "attn2_output_patch"),
     (counting_block_patch, 0, "output_block_patch"),
-    (attention_override, 5 * TRANSFORMERS, "optimized_attention_override"),
+    (attention_override, 0, "optimized_attention_override"),
     (object_patch, 1, "has its forward replaced"),
-    (weight_wrapper, 1, "patches their weights"),
+    (weight_wrapper, 0, "Engine"),
 ]
 
 
@@ -143,9 +142,6 @@ def test_a_patch_before_or_after_the_loader(model, plain, patch, cost, said):
     expected = seeded(patch(model))
     for fast in (patch(loader(model)), loader(patch(model))):
         actual = seeded(fast)
-        if "--disable-dynamic-vram" in running.statuses["7"] and patch is object_patch:
-            assert relative_error(actual, expected) < LATENT_TOLERANCE
-            continue
         assert_honoured(fast, actual, expected, plain[0])
         assert report(fast).plan_runs == report(fast).engines.total() * (plain[1] - cost)
         assert said in running.statuses["7"]
@@ -233,12 +229,12 @@ def test_a_hook_runs_once_a_call_and_sees_the_real_options(model, plain):
 @pytest.mark.parametrize(
     "options", [{"from_the_future": 1}, {"patches": {"from_the_future": [print]}}], ids=["option", "patch"]
 )
-def test_what_nobody_knows_keeps_the_transformers_in_pytorch(model, plain, options):
+def test_an_option_that_no_block_reads_costs_nothing(model, plain, options):
     fast = loader(model)
     fast.model_options["transformer_options"].update(options)
     assert relative_error(sample(fast), plain[0]) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
-    assert report(fast).plan_runs == 3 * (plain[1] - 5 * TRANSFORMERS) and "from_the_future" in running.statuses["7"]
+    assert report(fast).plan_runs == 3 * plain[1] and report(fast).replays == 3
 
 
 def test_a_host_that_calls_patches_in_another_way_runs_its_own_block(model, plain, monkeypatch):
@@ -270,7 +266,8 @@ def test_a_faulty_piece_is_set_aside_without_repeating_a_patch(model, plain, mon
     monkeypatch.setattr(Dispatch, "part", faulty)
     fast = counting_block_patch(loader(model))
     assert_honoured(fast, sample(fast), sample(counting_block_patch(model)), plain[0])
-    assert report(fast).plan_runs == 3 * (plain[1] - 1) and "A block was set aside" in running.statuses["7"]
+    assert report(fast).plan_runs == 3 * (plain[1] - 1)
+    assert "1 blocks ran in PyTorch: they were set aside" in running.statuses["7"]
 
 
 def test_weights_that_a_patch_replaces_in_mid_call(model, plain, with_middle):
@@ -285,7 +282,7 @@ def test_weights_that_a_patch_replaces_in_mid_call(model, plain, with_middle):
         clone.set_model_input_block_patch(patch)
         return clone
 
-    fast, other = swapping(loader(model)), resident_clone(load_checkpoint(with_middle))[0]
+    fast, other = swapping(loader(model)), load_checkpoint(with_middle)
     assert_honoured(fast, sample(fast), sample(swapping(other)), plain[0])
 
 
@@ -313,19 +310,19 @@ def test_wrappers_of_other_packs_run_at_every_step_around_the_engine(model):
 
 
 def test_a_node_that_copies_the_network(model, plain):
-    fast = loader(model)
+    fast = loader(model, "use PyTorch")
     sample(fast)
     duplicate = fast.clone()
     duplicate.wrappers = copy.deepcopy(fast.wrappers)
     duplicate.add_object_patch("diffusion_model", copy.deepcopy(fast.model.diffusion_model))
     assert relative_error(sample(duplicate), plain[0]) < LATENT_TOLERANCE
-    assert not report(duplicate).engines and "another copy" in running.statuses["7"]
+    assert not report(duplicate).engines and "another network" in running.statuses["7"]
 
 
 def test_torch_compile_takes_over(model):
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-    fast = loader(model).clone()
+    fast = loader(model, "use PyTorch").clone()
     set_torch_compile_wrapper(fast, backend="eager")
     assert relative_error(sample(fast, steps=1), sample(model, steps=1)) < LATENT_TOLERANCE
     assert not report(fast).engines and "torch.compile" in running.statuses["7"]

@@ -23,9 +23,9 @@ from workflow import (
 from trt_builder.core.errors import NotFinite
 from trt_builder.hosts.comfyui import checkpoints
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime import network_segment
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.guards.watch import Watch
-from trt_builder.runtime.invariants import StepInvariantCache
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 
@@ -111,8 +111,8 @@ def test_the_prompt_is_projected_once_for_each_change(model, monkeypatch):
     fast = loader(model)
     positive = prompt(1, start_percent=0.0, end_percent=0.1) + prompt(3, start_percent=0.1001, end_percent=1.0)
     positive[1][0] *= 4
-    refreshes, refresh = [], StepInvariantCache.refresh
-    monkeypatch.setattr(StepInvariantCache, "refresh", lambda kept: refreshes.append(refresh(kept)))
+    refreshes, refresh = [], network_segment.refresh
+    monkeypatch.setattr(network_segment, "refresh", lambda kept: refreshes.append(refresh(kept)))
     changing = assert_same_on_plans(fast, model, positive, steps=6)
     assert len(refreshes) == (1 if ON_GPU else 2), "on a GPU, Python sees only the capture"
     assert relative_error(changing, sample(model, steps=6)) > VISIBLE
@@ -214,11 +214,11 @@ def test_under_ksampler_the_whole_network_is_looked_over_once_an_image(model, mo
 
     fast, looks, changed = loader(model), [], Watch.changed
     sample(fast, steps=1)
-    monkeypatch.setattr(Watch, "changed", lambda watch: looks.append(None) or changed(watch))
+    monkeypatch.setattr(Watch, "changed", lambda watch, thorough: looks.append(thorough) or changed(watch, thorough))
     nodes.KSampler().sample(
         fast, 1, 3, 4.0, "euler", "normal", prompt(1), prompt(2), {"samples": torch.zeros(1, 4, 8, 8)}
     )
-    assert report(fast).replays == 3 and len(looks) == 1
+    assert report(fast).replays == 3 and looks == [True, False, False]
 
 
 def from_latent(model, latent, **request):
@@ -290,13 +290,18 @@ def test_a_new_loader_loads_no_plan_again(model, monkeypatch):
     assert_same_on_plans(loader(with_lora(model)), with_lora(model), steps=1)
 
 
-def test_an_overflow_in_mid_image_stops_it_with_a_message(model):
-    fast = loader(model)
+def test_an_overflow_in_mid_image_has_it_made_again_in_pytorch(model, monkeypatch):
+    replay, calls = network_segment.Replay.__call__, []
 
-    def overflow(step):
-        fast.model.diffusion_model.input_blocks[1][0].in_layers[2].weight.data.fill_(torch.inf)
+    def overflowing(*arguments):
+        calls.append(None)
+        return (replay(*arguments)[0] * torch.nan,) if len(calls) % 3 == 2 else replay(*arguments)
 
-    with pytest.raises(NotFinite, match="runs in PyTorch"):
-        sample(fast, on_step=overflow)
-    sample(fast)
-    assert not report(fast).engines and "overflows" in str(report(fast))
+    monkeypatch.setattr(network_segment.Replay, "__call__", overflowing)
+    fast = loader(model, "use PyTorch")
+    for _ in range(2):
+        assert relative_error(sample(fast), sample(model.clone())) < LATENT_TOLERANCE
+        assert not report(fast).engines and "not finite" in str(report(fast))
+    calls.clear()
+    with pytest.raises(NotFinite, match="overflows"):
+        sample(with_lora(loader(model)))

@@ -1,4 +1,4 @@
-"""A long run across sizes, LoRAs and unloads, with a build going on. It is 2,000 steps on a GPU, and 60 on the CPU."""
+"""A long run across sizes, LoRAs, evictions and unloads, with a build going on: 2,000 steps on a GPU, 60 on the CPU."""
 
 import gc
 import itertools
@@ -6,7 +6,8 @@ import itertools
 import psutil
 import torch
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
-from workflow import loader, lora_file, node, report, sample, with_lora
+from paging import is_pinned, pages_of
+from workflow import load_checkpoint, loader, lora_file, node, report, sample, with_lora, write_small
 
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
@@ -28,9 +29,28 @@ def held():
     return ours, psutil.Process().memory_info().rss >> 20, torch.cuda.memory_reserved() >> 20 if ON_GPU else 0
 
 
-def test_memory_does_not_grow_and_every_result_is_within_the_limit(model, shared_store):
+def crowd_out(model, other, card):
+    """Sample `other` on a card that has room for one of them. Gives the bytes that `model` lost."""
+    before = pages_of(model).loaded_size()
+    if card:
+        card.capacity = int(1.1 * before)
+        sample(other, steps=1)
+        card.capacity = 1 << 40
+    else:
+        from comfy_aimdo import control
+
+        control.init(
+            simple_vram_headroom=torch.cuda.mem_get_info()[1] - control.get_total_vram_usage(), nvml_pressure=True
+        )
+        sample(other, steps=1)
+        control.init(simple_vram_headroom=0, nvml_pressure=True)
+    return before - pages_of(model).loaded_size()
+
+
+def test_memory_does_not_grow_and_every_result_is_within_the_limit(dynamic_vram, model, shared_store, tmp_path):
     import comfy.model_management
 
+    other = load_checkpoint(write_small(tmp_path / "other.safetensors", seed=3))
     plain = [model, *(with_lora(model, 1.0, lora_file(model, seed)) for seed in (5, 6))]
     cases = [(index % 3, *SIZES[index % 5]) for index in range(10)]
     expected = [sample(plain[which], width=width, height=height, steps=STEPS) for which, width, height in cases]
@@ -45,6 +65,9 @@ def test_memory_does_not_grow_and_every_result_is_within_the_limit(model, shared
                 actual = sample(fast[which], width=width, height=height, steps=STEPS)
                 assert_ran_on_plans(report(fast[which]))
                 assert relative_error(actual, expected[index]) < LATENT_TOLERANCE
+                assert model.is_dynamic() and not is_pinned(model)
+                if index % 4 == 1:
+                    assert crowd_out(model, other, dynamic_vram) > 0
             marks.append(held())
     finally:
         JOBS.cancel_all(shared_store)

@@ -7,7 +7,6 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
 from workflow import CPU, node
 
-from trt_builder.core.errors import UnsupportedModel
 from trt_builder.hosts.comfyui import checkpoints, running
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -79,12 +78,3 @@ def test_seamless_tiling_is_honoured():
     assert relative_error(tiled, plain.decode(LATENT)) < TOLERANCE < relative_error(tiled, before)
     if not ON_GPU:
         assert type(copy.deepcopy(fast)) is type(plain)
-
-
-def test_another_kind_of_vae_is_refused_by_name(vae):
-    from comfy.taesd.taesd import TAESD
-
-    other = copy.copy(vae)
-    other.first_stage_model = TAESD()
-    with pytest.raises(UnsupportedModel, match="TAESD"):
-        on_engines(other)

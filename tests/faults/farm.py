@@ -17,6 +17,7 @@ from engines import add_engine, probe
 
 from trt_builder import Profile
 from trt_builder.backends import onnxruntime
+from trt_builder.backends.registry import TACTICS
 from trt_builder.compiler import child
 from trt_builder.compiler.request import BUILD
 from trt_builder.core.errors import NoEngineFits
@@ -54,7 +55,7 @@ def work(number, together):
         time.sleep(0.3)  # The others come for the same plan meanwhile.
         return real(graph, ranges, *arguments)
 
-    onnxruntime.build = counted
+    TACTICS["onnxruntime"] = replace(TACTICS["onnxruntime"], build=counted)
     together.wait(120)
     # Other prompt lengths make other engines with the same plans.
     kept = build(card, Profile.of(40, 40, prompt_tokens=(1, 77, 100 + number // 4)))

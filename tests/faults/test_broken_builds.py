@@ -27,8 +27,8 @@ HOST = """
 import json, sys
 from trt_builder.service.jobs import JOBS
 from trt_builder.compiler.request import Request
-from trt_builder.host import Host
-from trt_builder.records import from_plain
+from trt_builder.core.host import Host
+from trt_builder.core.records import from_plain
 JOBS.build(from_plain(Request, json.loads(sys.argv[1])), Host("torch")).wait()
 """
 

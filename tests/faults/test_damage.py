@@ -8,7 +8,7 @@ import pytest
 from engines import contents_of, manifest_path, probe, run_probe
 from machine import BACKEND, assert_ran_on_plans, finish_builds
 
-from trt_builder import Profile, backends
+from trt_builder import Profile
 from trt_builder.cli import main
 from trt_builder.core.errors import NewerFormat
 from trt_builder.store import catalog
@@ -83,7 +83,7 @@ def test_it_is_refused_before_loading_and_verify_finds_it(store, capsys, monkeyp
     assert verified(capsys) == (0, {engine.name: "", other.name: ""})
     name = harm(store, engine) or engine.name
     with monkeypatch.context() as patch:
-        patch.setattr(backends.implementation(BACKEND), "LoadedPlan", lambda *_: pytest.fail("It was deserialised."))
+        patch.setattr(f"trt_builder.backends.{BACKEND}.LoadedPlan.__init__", lambda *_: pytest.fail("Deserialised."))
         report = run_probe(store)
     assert said in str(report) and not report.engines
     assert_ran_on_plans(run_probe(store, 48))

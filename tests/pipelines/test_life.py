@@ -15,7 +15,7 @@ from unets import call
 import trt_builder
 from trt_builder import report
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.replay import Replay
+from trt_builder.runtime.network_segment import NetworkSegment, Replay
 
 
 def test_a_seed_repeats_to_the_bit_whatever_came_between():
@@ -98,10 +98,8 @@ def test_sequential_offload_runs_in_pytorch_and_says_so():
 
 
 def test_weights_that_come_back_are_not_checked_again(monkeypatch):
-    from trt_builder.runtime import routes
-
-    ours, checks, check = fast(sd()), [], routes._check
-    monkeypatch.setattr(routes, "_check", lambda *arguments: checks.append(check(*arguments)))
+    ours, checks, check = fast(sd()), [], NetworkSegment.check
+    monkeypatch.setattr(NetworkSegment, "check", lambda *arguments: checks.append(None) or check(*arguments))
     for scale, count in ((1, 2), (1, 2), (1.5, 3)):
         ours.to(torch.float64).to(DTYPE).unet.conv_out.weight.data.mul_(scale)
         render(ours)
@@ -111,9 +109,9 @@ def test_weights_that_come_back_are_not_checked_again(monkeypatch):
 def test_an_engine_that_overflows_in_mid_image_costs_only_time(monkeypatch):
     ours, replay, calls = fast(sd(), vae=False), Replay.__call__, []
 
-    def overflowing(self, call):
+    def overflowing(*arguments):
         calls.append(None)
-        return (replay(self, call)[0] * torch.nan,) if len(calls) == 2 else replay(self, call)
+        return (replay(*arguments)[0] * torch.nan,) if len(calls) == 2 else replay(*arguments)
 
     monkeypatch.setattr(Replay, "__call__", overflowing)
     assert relative_error(render(ours), render(sd())) < LATENT_TOLERANCE

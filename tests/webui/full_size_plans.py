@@ -18,7 +18,7 @@ def main():
 
     from trt_builder import Profile
     from trt_builder.backends import tensorrt
-    from trt_builder.backends.plan import InputRanges
+    from trt_builder.backends.tactic import InputRanges
     from trt_builder.compiler.blueprint import blueprint
     from trt_builder.compiler.export import export_part
     from trt_builder.compiler.survey import EXPORT_CALL, Survey

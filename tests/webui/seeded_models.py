@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import CLIPTextConfig, CLIPTextModel
 from transformers.models.clip.tokenization_clip import bytes_to_unicode
 
-seed_weights = runpy.run_path(str(Path(__file__).parents[2] / "trt_builder" / "seeded.py"))["seed_weights"]
+seed_weights = runpy.run_path(str(Path(__file__).parents[2] / "trt_builder/weights/seeded.py"))["seed_weights"]
 
 # The least that Forge still detects as SD 1.x.
 UNET = {"in_channels": 4, "out_channels": 4, "model_channels": 320, "channel_mult": [1, 1], "num_res_blocks": 1}

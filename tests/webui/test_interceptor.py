@@ -13,7 +13,7 @@ from unets import noise
 from trt_builder import Profile
 from trt_builder.bench.other_hosts import sd15
 from trt_builder.compiler.blueprint import blueprint
-from trt_builder.hosts.config import dtype_name
+from trt_builder.core.records import dtype_name
 from trt_builder.hosts.webui import adapter
 from trt_builder.hosts.webui.installs import find_install
 from trt_builder.hosts.webui.interceptor import ForwardInterceptor
@@ -34,7 +34,7 @@ def networks(shared_store):
     Target(architecture, host, DEVICE, shared_store).build(Profile.of(72, 64)).wait()
 
     def on_engine():
-        chooser = Chooser(shared_store, architecture, host, DEVICE, Preferences())
+        chooser = Chooser(Target(architecture, host, DEVICE, shared_store), Preferences())
         interceptor = ForwardInterceptor.begin(ours, chooser, functools.partial(adapter.plain_call, ours))
         assert interceptor.open()
         result = call(ours)

@@ -1,0 +1,265 @@
+"""Weights that are borrowed from ComfyUI's pages: on the real allocator with a GPU, and else on `paging`."""
+
+import gc
+import weakref
+from contextlib import suppress
+
+import pytest
+import torch
+from machine import DTYPE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
+from paging import is_pinned, pages_of
+from safetensors.torch import load_file, save_file
+from small_models import LOADABLE_FLUX, LOADABLE_WAN, NEWER_FLUX, assert_same, in_scaled_fp8, with_block_lora
+from workflow import (
+    CPU,
+    assert_honoured,
+    build,
+    load_checkpoint,
+    loader,
+    lora_file,
+    node,
+    prompt,
+    report,
+    sample,
+    with_lora,
+)
+
+from trt_builder.core.precisions import PRECISIONS
+from trt_builder.hosts.comfyui import checkpoints, dynamic_weights, running
+from trt_builder.hosts.comfyui.headless import load_diffusion_model
+from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime.dispatch import Dispatch
+from trt_builder.runtime.executor import Executor
+from trt_builder.weights.seeded import seeded_tensor
+
+FLUX, WAN = LOADABLE_FLUX, LOADABLE_WAN
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    with torch.inference_mode():
+        weights = {x.name: x.load(torch.bfloat16).model.diffusion_model.cpu().state_dict() for x in (FLUX, WAN)}
+        weights["fp8"] = in_scaled_fp8(weights[FLUX.name], full_precision_matrix_mult=True)
+    for name, tensors in weights.items():
+        save_file(tensors, folder / f"{name}.safetensors")
+    return lambda name: load_diffusion_model(folder / f"{name}.safetensors")
+
+
+@pytest.fixture
+def unet(dynamic_vram, checkpoint_file):
+    build(model := load_checkpoint(checkpoint_file))
+    assert model.is_dynamic()
+    return model
+
+
+@pytest.fixture(params=["unet", FLUX.name, WAN.name])
+def case(request, dynamic_vram, files):
+    """A model, how it is sampled, and how it gets a LoRA."""
+    if request.param == "unet":
+        return request.getfixturevalue("unet"), sample, with_lora
+    small = FLUX if request.param == FLUX.name else WAN
+    small.build(model := files(small.name))
+    assert model.is_dynamic()
+    return model, small.sample, with_block_lora
+
+
+def hold_to(model, share, monkeypatch):
+    """From each load on, only that share of the model's weights gets pages."""
+    pages = pages_of(model)
+    size = int(share * sum(layer._v[2] for layer in model.model.modules() if hasattr(layer, "_v")))
+    prioritize = pages.prioritize
+    monkeypatch.setattr(pages, "prioritize", lambda: (prioritize(), pages.set_watermark(size)))
+
+
+def test_the_hosts_own_weights_are_read_where_they_lie(case, monkeypatch):
+    """The files are in BF16, and the host computes Wan in another type."""
+    (model, render, _), compute, read = case, Dispatch._compute, set()
+
+    def noting(self, choice, part, block, inputs):
+        read.update(weight.data_ptr() for weight in part.weights(block).values() if weight.nbytes > 16 << 10)
+        return compute(self, choice, part, block, inputs)
+
+    monkeypatch.setattr(Dispatch, "_compute", noting)
+    monkeypatch.setattr(type(model), "get_non_dynamic_delegate", lambda *_: pytest.fail("A copy was made."))
+    fast = loader(model)
+    assert fast.model is model.model and fast.is_dynamic()
+    assert_same(render, fast, model)
+    assert read and read <= {layer._v_weight.data_ptr() for layer in model.model.modules() if hasattr(layer, "_v")}
+    assert report(fast).replays + report(fast).block_replays >= 3 and not is_pinned(model)
+
+
+def test_a_change_of_loras_keeps_the_graphs(case, monkeypatch):
+    model, render, lora = case
+    expected = [render(lora(model, strength)) for strength in (1.0, -0.5)]
+    fast, without = loader(model), render(model)
+    assert relative_error(render(fast), without) < LATENT_TOLERANCE
+    monkeypatch.setattr(Executor, "_capture", lambda *_: pytest.fail("A graph was captured again."))
+    assert_honoured(fast, render(lora(fast, 1.0)), expected[0], without)
+    before = loader(lora(model, -0.5))
+    assert_honoured(before, render(before), expected[1], without)
+    assert relative_error(render(fast), without) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+
+
+def test_pages_that_are_evicted_between_steps_are_filled_again(case):
+    model, render, lora = case
+    expected, fast, freed = render(lora(model)), lora(loader(model)), []
+
+    def evict(step):
+        freed.append(pages_of(model).free_memory(1 << 40))
+        pages_of(model).prioritize()
+
+    assert relative_error(render(fast, on_step=evict), expected) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+    assert all(freed) and not report(fast).streamed
+
+
+@pytest.mark.parametrize("share", [0.0, 0.6])
+def test_a_model_larger_than_the_card(case, monkeypatch, share):
+    model, render, lora = case
+    fast = loader(model)
+    expected = render(fast), render(lora(model))
+    hold_to(model, share, monkeypatch)
+    for each, truth in zip((fast, lora(fast)), expected, strict=True):
+        assert relative_error(render(each), truth) < LATENT_TOLERANCE
+        assert_ran_on_plans(report(fast))
+        assert report(fast).streamed and not report(fast).notes and not is_pinned(model)
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+@pytest.mark.parametrize("where", ["transfer", "merge", "plan"])
+def test_no_page_stays_pinned_after_an_error_or_a_cancel(case, monkeypatch, share, where):
+    from comfy import model_management, model_patcher
+
+    model, render, lora = case
+    expected, fast = render(lora(model)), lora(loader(model, "use PyTorch"))
+    if share < 1:
+        hold_to(model, share, monkeypatch)
+    owner, name = {
+        "transfer": (model_management, "cast_to_gathered"),
+        "merge": (model_patcher.LowVramPatch, "__call__"),
+        "plan": (Dispatch, "part"),
+    }[where]
+    for error in (model_management.InterruptProcessingException, ValueError):
+        real, calls = getattr(owner, name), []
+
+        def failing(*args, real=real, calls=calls, error=error, **kwargs):
+            calls.append(None)
+            if len(calls) == 2:
+                raise error
+            return real(*args, **kwargs)
+
+        model_management.unload_all_models()
+        with monkeypatch.context() as patch, suppress(error):
+            patch.setattr(owner, name, failing)
+            assert relative_error(render(fast), expected) < LATENT_TOLERANCE
+        assert len(calls) >= 2 and not is_pinned(model)
+        assert relative_error(render(fast), expected) < LATENT_TOLERANCE
+        assert error is ValueError or not report(fast).pytorch
+
+
+def test_the_host_alone_gives_the_same_after_us(unet):
+    import comfy.model_management
+
+    sample(unet)
+    expected, fast = sample(unet), loader(unet)
+    sample(fast)
+    assert_ran_on_plans(report(fast))
+    assert relative_error(sample(unet), expected) < LATENT_TOLERANCE
+    comfy.model_management.unload_all_models()
+    sample(unet)
+    assert torch.equal(sample(unet), expected)
+
+
+def test_a_second_image_of_the_same_workflow_is_not_loaded_again(unet, monkeypatch):
+    fast, lists, real = with_lora(loader(unet)), [], type(unet)._load_list
+    expected = sample(with_lora(unet))
+    monkeypatch.setattr(type(unet), "_load_list", lambda *a, **k: lists.append(None) or real(*a, **k))
+    for _ in range(3):
+        assert relative_error(sample(fast), expected) < LATENT_TOLERANCE
+        assert_ran_on_plans(report(fast))
+    assert len(lists) == 1
+    other = with_lora(unet, 1.0, lora_file(unet, 6))
+    assert relative_error(sample(other), expected) > 0.002
+    assert relative_error(sample(fast), expected) < LATENT_TOLERANCE
+
+
+def test_a_change_in_place_before_the_loader(dynamic_vram, files):
+    FLUX.build(model := files(FLUX.name))
+    without = FLUX.sample(model)
+    model.model.diffusion_model.pe_embedder.theta = 2
+    fast = loader(model)
+    assert_honoured(fast, FLUX.sample(fast), FLUX.sample(model), without)
+
+
+@pytest.mark.parametrize("path", ["out.2", "input_blocks.1.0.in_layers.0", "input_blocks.1.0.in_layers.2"])
+def test_a_weight_that_a_node_replaces(unet, checkpoint_file, path):
+    without, other = sample(unet), load_checkpoint(checkpoint_file)
+    layer = other.model.diffusion_model.get_submodule(path)
+    layer.weight = torch.nn.Parameter(-layer.weight, requires_grad=False)
+    fast = loader(other)
+    assert_honoured(fast, sample(fast), sample(other), without)
+
+
+@NEWER_FLUX
+def test_a_scaled_fp8_file(dynamic_vram, files):
+    model = files("fp8")
+    assert FLUX.build(model).startswith("fluxfp8-")
+    assert_same(FLUX.sample, loader(model), model)
+    fast = with_block_lora(loader(model))
+    error = relative_error(FLUX.sample(fast), FLUX.sample(with_block_lora(model)))
+    assert_ran_on_plans(report(fast))
+    assert error < PRECISIONS["fp8"].block_limit and error < relative_error(FLUX.sample(fast), FLUX.sample(model)) / 3
+
+
+def test_a_controlnet(unet):
+    import comfy.controlnet
+
+    weights = checkpoints.controlnet_weights(checkpoints.CONFIGS["small"], CPU, 4)
+    control = comfy.controlnet.load_controlnet_state_dict(weights)
+    control.set_cond_hint(seeded_tensor((1, 3, 64, 64), torch.float32, CPU))
+    prompts, fast = (prompt(1, control=control), prompt(2, control=control)), loader(unet)
+    assert_honoured(fast, sample(fast, *prompts), sample(unet, *prompts), sample(unet))
+    assert_ran_on_plans(*report(fast).controlnets)
+    assert control.control_model_wrapped.is_dynamic() and not is_pinned(control.control_model_wrapped)
+
+
+def test_a_vae(dynamic_vram):
+    vae, latent = checkpoints.seeded_vae(), seeded_tensor((2, 4, 4, 6), torch.float32, CPU)
+    fast = node("TensorRTVAELoader").load(vae, wait=True)[0]
+    assert relative_error(fast.decode(latent), vae.decode(latent)) < (0.05 if ON_GPU else 1e-4)
+    assert_ran_on_plans(fast.trt_builder_halves["decoder"].accelerator.report)
+    assert fast.patcher.is_dynamic() and fast.patcher.model is vae.patcher.model and not is_pinned(vae.patcher)
+
+
+def test_a_lora_as_a_hook_runs_on_the_copy_that_the_host_makes_for_it(dynamic_vram, checkpoint_file, tmp_path):
+    import comfy.hooks
+
+    # That copy keeps the file's dtype, so stock fails on any other.
+    save_file({name: x.to(DTYPE) for name, x in load_file(checkpoint_file).items()}, tmp_path / "a.safetensors")
+    build(unet := load_checkpoint(tmp_path / "a.safetensors"))
+    hooks = comfy.hooks.create_hook_lora(lora_file(unet), 1.0, 0.0)
+    prompts, fast = (prompt(1, hooks=hooks), prompt(2, hooks=hooks)), loader(unet)
+    assert_honoured(fast, sample(fast, *prompts), sample(unet, *prompts), sample(unet))
+
+
+def test_a_host_whose_cast_code_is_unknown_runs_by_itself(unet, monkeypatch):
+    monkeypatch.setattr(dynamic_weights, "_CAST", "other arguments")
+    fast = loader(unet, "use PyTorch")
+    assert relative_error(sample(fast), sample(unet)) < LATENT_TOLERANCE
+    assert not report(fast).engines and "Update the pack" in running.statuses["7"]
+
+
+def test_a_dropped_model_is_freed(dynamic_vram, checkpoint_file):
+    import comfy.model_management
+
+    build(model := load_checkpoint(checkpoint_file))
+    sample(fast := loader(model))
+    assert_ran_on_plans(report(fast))
+    alive = weakref.ref(model.model)
+    del model, fast
+    gc.collect()
+    comfy.model_management.cleanup_models_gc()
+    gc.collect()
+    assert alive() is None

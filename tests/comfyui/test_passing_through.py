@@ -1,0 +1,164 @@
+"""What engines cannot speed up runs as it does without the pack, and the node says why."""
+
+import copy
+import importlib.util
+import json
+import sys
+
+import pytest
+import torch
+from machine import LATENT_TOLERANCE
+from safetensors.torch import save_file
+from small_models import FLUX, LOADABLE_FLUX, NEWER_FLUX, noise
+from workflow import CPU, build, load_checkpoint, loader, node, report, sample
+
+from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
+from trt_builder.hosts.comfyui import building, checkpoints, running
+from trt_builder.hosts.comfyui.headless import load_diffusion_model
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
+from trt_builder.weights.seeded import seed_weights
+
+LENIENT = ["build in background", "use PyTorch"]
+
+
+def assert_passes_through(model, said, **inputs):
+    running.statuses.clear()
+    assert node("BuildTRTEngine").build(model, wait=True, node_id="5", **inputs) == (model, "auto")
+    assert running.statuses["5"].startswith("No engine is built.") and said in running.statuses["5"]
+    for policy in LENIENT:
+        assert loader(model, policy, engine="auto", **inputs) is model
+        assert running.statuses["7"].startswith("PyTorch runs.") and said in running.statuses.pop("7")
+    with pytest.raises(TRTBuilderError, match=said):
+        loader(model, "stop with an error", **inputs)
+    assert not JOBS.pending(running.store())
+
+
+def flux_weights():
+    return LOADABLE_FLUX.load().model.diffusion_model.cpu().state_dict()
+
+
+@NEWER_FLUX
+def test_an_int8_file(tmp_path):
+    tensors, form = flux_weights(), json.dumps({"format": "int8_tensorwise"}).encode()
+    for name, weight in list(tensors.items()):
+        if "blocks." in name and weight.ndim == 2:
+            scale = weight.abs().max().float() / 127
+            tensors |= {name: (weight / scale).round().to(torch.int8), f"{name}_scale": scale}
+            tensors[name.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(form), dtype=torch.uint8)
+    save_file(tensors, tmp_path / "int8.safetensors")
+    model = load_diffusion_model(tmp_path / "int8.safetensors")
+    assert_passes_through(model, "quantised as int8_tensorwise")
+    assert FLUX.sample(model).isfinite().all()
+
+
+def test_a_gguf_file(comfyui_root, tmp_path, monkeypatch):
+    import gguf
+
+    if not (entry := comfyui_root.with_name("ComfyUI-GGUF") / "__init__.py").exists():
+        pytest.skip("COMFYUI-GGUF IS ABSENT, so it was not tested. Check it out beside ComfyUI.")
+    spec = importlib.util.spec_from_file_location("gguf_pack", entry)
+    monkeypatch.setitem(sys.modules, spec.name, pack := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(pack)
+    writer, q8 = gguf.GGUFWriter(path := tmp_path / "flux.gguf", "flux"), gguf.GGMLQuantizationType.Q8_0
+    for name, weight in flux_weights().items():
+        values, packed = weight.float().numpy(), "blocks." in name and weight.ndim == 2
+        writer.add_tensor(name, gguf.quantize(values, q8) if packed else values, raw_dtype=q8 if packed else None)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    monkeypatch.setattr("folder_paths.get_full_path", lambda folder, name: str(path))
+    (model,) = pack.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(path.name)
+    assert_passes_through(model, "GGUF")
+    assert FLUX.sample(model).isfinite().all()
+
+
+def test_a_unet_in_fp8(checkpoint_file):
+    import comfy.sd
+
+    options = {"output_vae": False, "output_clip": False, "model_options": {"dtype": torch.float8_e4m3fn}}
+    assert_passes_through(comfy.sd.load_checkpoint_guess_config(str(checkpoint_file), **options)[0], "float8_e4m3fn")
+
+
+def test_a_model_of_another_pack():
+    import comfy.model_patcher
+    import comfy.supported_models
+
+    theirs = torch.nn.Module()
+    theirs.model_config = comfy.supported_models.Flux({})
+    assert_passes_through(comfy.model_patcher.ModelPatcher(theirs, CPU, CPU), "Flux model is not one of ComfyUI")
+
+
+def test_a_precision_that_the_weights_do_not_have(fp8):
+    assert_passes_through(FLUX.load(), "weight_dtype of Load Diffusion Model", precision="fp8")
+
+
+def test_a_build_that_fails_while_the_node_waits(checkpoint_file, own_store, monkeypatch):
+    def fail(job):
+        JOBS.cancel_all(own_store)
+        raise OSError("The disk is gone")
+
+    monkeypatch.setattr(building, "wait_for", fail)
+    assert build(load_checkpoint(checkpoint_file), node_id="5") == "auto"
+    assert "The disk is gone" in running.statuses["5"]
+
+
+def wan_vae():
+    from comfy.ldm.wan.vae import WanVAE
+    from comfy.sd import VAE
+
+    network = WanVAE(dim=8, z_dim=16, attn_scales=[], temperal_downsample=[False, True, True])
+    return VAE(sd=seed_weights(network, CPU).state_dict())
+
+
+def tiny_vae():
+    from comfy.taesd.taesd import TAESD
+
+    vae = copy.copy(checkpoints.seeded_vae())
+    vae.first_stage_model = TAESD()
+    return vae
+
+
+@pytest.mark.parametrize(("make", "said"), [(wan_vae, "WanVAE"), (tiny_vae, "TAESD")])
+def test_another_kind_of_vae(make, said):
+    vae = make()
+    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and said in running.statuses["9"]
+    if make is wan_vae:
+        assert vae.decode(noise(1, 16, 2, 4, 4)).shape == (1, 5, 32, 32, 3)
+
+
+@pytest.mark.parametrize("policy", LENIENT)
+def test_a_wrong_input_raises(model, policy):
+    with pytest.raises(NoEngineFits, match="no such engine"):
+        loader(model, policy, engine="gone")
+    with pytest.raises(UnknownOption, match="int3"):
+        loader(model, policy, precision="int3")
+    with pytest.raises(BadProfile, match="makes no video"):
+        build(model, frames=9)
+
+
+def compiled(model):
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    set_torch_compile_wrapper(model, backend="eager")
+
+
+def with_autocast(model):
+    def wrapper(executor, *args, **kwargs):
+        with torch.autocast(args[0].device.type, torch.bfloat16):
+            return executor(*args, **kwargs)
+
+    model.add_wrapper("diffusion_model", wrapper)
+
+
+def with_another_network(model):
+    model.add_object_patch("diffusion_model", copy.deepcopy(model.model.diffusion_model))
+
+
+@pytest.mark.parametrize("obstacle", [compiled, with_autocast, with_another_network])
+def test_stop_with_an_error_stops_whatever_the_cause(model, obstacle):
+    strict, lenient, plain = loader(model), loader(model, "use PyTorch"), model.clone()
+    for each in (strict, lenient, plain):
+        obstacle(each)
+    with pytest.raises(NoEngineFits, match="change when_no_engine_fits"):
+        sample(strict, steps=1)
+    assert relative_error(sample(lenient, steps=1), sample(plain, steps=1)) < LATENT_TOLERANCE
+    assert not report(lenient).engines
