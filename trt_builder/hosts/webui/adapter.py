@@ -73,7 +73,7 @@ class Calls:
 
         lora = sys.modules.get("networks")
         loras = getattr(lora, "loaded_networks", ())
-        if obstacle := _setting_in_the_tactic(bool(loras)) or _hidden_patch(self._unet):
+        if obstacle := _setting_in_the_way(bool(loras)) or _hidden_patch(self._unet):
             return obstacle
         names = tuple((each.name, each.te_multiplier, each.unet_multiplier, each.dyn_dim) for each in loras)
         weights = shared.sd_model.sd_checkpoint_info.filename, names
@@ -117,7 +117,7 @@ def _embedding_on_the_card(module: Any) -> Iterator[None]:
         module.timestep_embedding = theirs
 
 
-def _setting_in_the_tactic(has_loras: bool) -> str | None:
+def _setting_in_the_way(has_loras: bool) -> str | None:
     from modules import devices, sd_unet, shared
 
     obstacles = {
