@@ -4,11 +4,13 @@ import gc
 import itertools
 
 import psutil
+import pytest
 import torch
-from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
+from machine import BACKEND, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, rewrite
 from paging import is_pinned, pages_of
-from workflow import load_checkpoint, loader, lora_file, node, report, sample, with_lora, write_small
+from workflow import build, load_checkpoint, loader, lora_file, node, report, sample, with_lora, write_small
 
+from trt_builder.hosts.comfyui import running
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.engine import Engine
@@ -47,9 +49,21 @@ def crowd_out(model, other, card):
     return before - pages_of(model).loaded_size()
 
 
-def test_memory_does_not_grow_and_every_result_is_within_the_limit(dynamic_vram, model, shared_store, tmp_path):
+@pytest.fixture(params=[BACKEND, "torch"] if ON_GPU else [BACKEND])
+def backend(request):
+    if request.param == "torch":
+        request.getfixturevalue("own_store")
+    return request.param
+
+
+def test_memory_does_not_grow_and_every_result_is_within_the_limit(dynamic_vram, backend, checkpoint_file, tmp_path):
     import comfy.model_management
 
+    store, model = running.store(), load_checkpoint(checkpoint_file)
+    build(model, backend=backend)
+    if backend == "torch":  # Only the tuner gives its UNets plans. On a shared card, it may measure them as slower.
+        (job,) = JOBS.of(store)
+        rewrite(store, JOBS.tune(job.request, job.host).wait(), speedup=1.5)
     other = load_checkpoint(write_small(tmp_path / "other.safetensors", seed=3))
     plain = [model, *(with_lora(model, 1.0, lora_file(model, seed)) for seed in (5, 6))]
     cases = [(index % 3, *SIZES[index % 5]) for index in range(10)]
@@ -58,8 +72,8 @@ def test_memory_does_not_grow_and_every_result_is_within_the_limit(dynamic_vram,
     try:
         for _ in range(ROUNDS):
             for index, (which, width, height) in enumerate(cases):
-                if not JOBS.pending(shared_store):
-                    node("BuildTRTEngine").build(model, width=next(sides), height=264)
+                if not JOBS.pending(store):
+                    node("BuildTRTEngine").build(model, width=next(sides), height=264, backend=backend)
                 if index % 4 == 3:
                     comfy.model_management.unload_all_models()
                 actual = sample(fast[which], width=width, height=height, steps=STEPS)
@@ -70,7 +84,7 @@ def test_memory_does_not_grow_and_every_result_is_within_the_limit(dynamic_vram,
                     assert crowd_out(model, other, dynamic_vram) > 0
             marks.append(held())
     finally:
-        JOBS.cancel_all(shared_store)
-    assert not [job for job in JOBS.of(shared_store) if job.error and "x264-" in job.name]
+        JOBS.cancel_all(store)
+    assert not [job for job in JOBS.of(store) if job.error and "x264-" in job.name]
     (objects, ram, vram), last = marks[1], marks[-1]
     assert last[0] <= objects and last[1] <= ram + SLACK_MIB and last[2] <= vram, marks
