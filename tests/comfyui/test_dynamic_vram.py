@@ -65,9 +65,10 @@ def case(request, dynamic_vram, files):
 
 
 def hold_to(model, share, monkeypatch):
-    """From each load on, only that share of the model's weights gets pages."""
-    pages = pages_of(model)
-    size = int(share * sum(layer._v[2] for layer in model.model.modules() if hasattr(layer, "_v")))
+    """From each load on, only that share of the blocks' layers gets pages."""
+    pages, starts = pages_of(model), {path: x._v[1] for path, x in model.model.named_modules() if hasattr(x, "_v")}
+    of_blocks = sorted(start for path, start in starts.items() if "blocks." in path)
+    size = of_blocks[int(share * len(of_blocks))] - min(starts.values())
     prioritize = pages.prioritize
     monkeypatch.setattr(pages, "prioritize", lambda: (prioritize(), pages.set_watermark(size)))
 
@@ -226,7 +227,7 @@ def test_a_controlnet(unet):
 
 
 def test_a_vae(dynamic_vram):
-    vae, latent = checkpoints.seeded_vae(), seeded_tensor((2, 4, 4, 6), torch.float32, CPU)
+    vae, latent = checkpoints.seeded_vae(), seeded_tensor((2, 4, 3, 7), torch.float32, CPU)
     fast = node("TensorRTVAELoader").load(vae, wait=True)[0]
     assert relative_error(fast.decode(latent), vae.decode(latent)) < (0.05 if ON_GPU else 1e-4)
     assert_ran_on_plans(fast.trt_builder_halves["decoder"].accelerator.report)

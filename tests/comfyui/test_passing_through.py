@@ -1,6 +1,7 @@
 """What engines cannot speed up runs as it does without the pack, and the node says why."""
 
 import copy
+import errno
 import importlib.util
 import json
 import sys
@@ -13,7 +14,7 @@ from small_models import FLUX, LOADABLE_FLUX, NEWER_FLUX, noise
 from workflow import CPU, build, load_checkpoint, loader, node, report, sample
 
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
-from trt_builder.hosts.comfyui import building, checkpoints, running
+from trt_builder.hosts.comfyui import checkpoints, running
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -92,11 +93,10 @@ def test_a_precision_that_the_weights_do_not_have(fp8):
 
 
 def test_a_build_that_fails_while_the_node_waits(checkpoint_file, own_store, monkeypatch):
-    def fail(job):
-        JOBS.cancel_all(own_store)
-        raise OSError("The disk is gone")
+    def fail(*arguments):
+        raise OSError(errno.EIO, "The disk is gone")
 
-    monkeypatch.setattr(building, "wait_for", fail)
+    monkeypatch.setattr("trt_builder.service.process._start", fail)
     assert build(load_checkpoint(checkpoint_file), node_id="5") == "auto"
     assert "The disk is gone" in running.statuses["5"]
 

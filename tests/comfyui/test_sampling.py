@@ -111,9 +111,10 @@ def test_the_prompt_is_projected_once_for_each_change(model, monkeypatch):
     fast = loader(model)
     positive = prompt(1, start_percent=0.0, end_percent=0.1) + prompt(3, start_percent=0.1001, end_percent=1.0)
     positive[1][0] *= 4
-    refreshes, refresh = [], network_segment.refresh
-    monkeypatch.setattr(network_segment, "refresh", lambda kept: refreshes.append(refresh(kept)))
+    filled, refresh = [], network_segment.refresh
+    monkeypatch.setattr(network_segment, "refresh", lambda values: filled.append(values) or refresh(values))
     changing = assert_same_on_plans(fast, model, positive, steps=6)
+    refreshes = [values for values in filled if any(isinstance(key, torch.nn.Linear) for key in values)]
     assert len(refreshes) == (1 if ON_GPU else 2), "on a GPU, Python sees only the capture"
     assert relative_error(changing, sample(model, steps=6)) > VISIBLE
 
