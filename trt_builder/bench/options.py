@@ -15,6 +15,7 @@ BY_BLOCK = {"flux": (1024, 1024, 1), "sd35": (1024, 1024, 1), "wan": (832, 480, 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
 OURS, OURS_WHOLE, OURS_TORCH, OURS_FP8 = "ours", "ours_whole_blocks", "ours_torch", "ours_fp8"
 STOCK_FP8 = "stock_fp8"
+FIRST_START = "first_start"
 ALWAYS = (STOCK, EAGER_GRAPH, OURS)
 OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH, OURS_FP8)
 

@@ -15,7 +15,7 @@ from ..service.jobs import JOBS
 from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
-from .options import Options
+from .options import FIRST_START, Options
 from .workflows import workflows
 from .workload import Result, Workload, hold_the_tuner
 
@@ -29,9 +29,14 @@ _BUILD_INPUTS: dict[str, dict[str, Any]] = {
 
 def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any]) -> Result:
     hold_the_tuner()
+    work = Workload(options, folder, nodes)
     with torch.inference_mode():
-        return {"first_start": _first_start, "restart": _restart, "stock": _stock}[phase](
-            Workload(options, folder, nodes)
+        return (
+            _first_start(work)
+            if phase == FIRST_START
+            else _stock(work)
+            if phase == names.STOCK
+            else _restart(work, phase)
         )
 
 
@@ -65,12 +70,12 @@ def _first_start(work: Workload) -> Result:
     return result | facts | sizes | {"skipped": skipped}
 
 
-def _restart(work: Workload) -> Result:
+def _restart(work: Workload, way: str) -> Result:
     """In a new process, with the engines in the store."""
     engines = work.engines()
     with measuring("the first image after a restart"):
         before, stock = vram_in_use(work.device), work.load()
-        loader_ms, model = work.timed(lambda: work.accelerate(stock, engines[names.OURS]))
+        loader_ms, model = work.timed(lambda: work.accelerate(stock, engines[way]))
         with work.first_call(model) as calls:
             first = work.first_image(model, before)
     result = {
@@ -80,6 +85,8 @@ def _restart(work: Workload) -> Result:
         "peak_vram_gib": first["peak_vram_gib"],
         "ram_gib": own_ram_gib(),
     }
+    if way != names.OURS:
+        return {f"{way}_{name}": figure for name, figure in result.items()}
     if not work.options.vram:
         return result
     del model, calls
@@ -89,8 +96,8 @@ def _restart(work: Workload) -> Result:
 
 def _stock(work: Workload) -> Result:
     with measuring("stock ComfyUI's first image"):
-        before = vram_in_use(work.device)
-        first = work.first_image(work.load(), before)
+        before, model = vram_in_use(work.device), work.load()  # Its RAM is freed once it is dropped.
+        first = work.first_image(model, before)
     return {f"stock_{name}": figure for name, figure in (first | {"ram_gib": own_ram_gib()}).items()}
 
 

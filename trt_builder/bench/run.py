@@ -11,9 +11,8 @@ from typing import Any
 from ..core.errors import TRTBuilderError
 from ..core.records import to_json
 from ..hosts.comfyui.headless import PACK, find_comfyui, start
-from .options import Options
+from .options import FIRST_START, OURS, OURS_TORCH, STOCK, Options
 
-PHASES = ("first_start", "stock", "restart")
 MAX_ENGINES = 10_000
 
 
@@ -26,13 +25,15 @@ def run_bench(options: Options) -> dict[str, Any]:
         from . import other_hosts
 
         return other_hosts.run(options)
-    comfyui = _comfyui()
+    comfyui, phases = _comfyui(), [FIRST_START, *(way for way in options.ways if way in (STOCK, OURS, OURS_TORCH))]
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")
-        result = {key: value for phase in PHASES for key, value in _phase(phase, folder, comfyui).items()}
+        result = {key: value for phase in phases for key, value in _phase(phase, folder, comfyui).items()}
     for name, key in (("vram", "peak_vram_gib"), ("ram", "ram_gib")):
-        result[f"{name}_above_stock_gib"] = result[key] and round(result[key] - result[f"stock_{key}"], 3)
+        for way in (way for way in ("", f"{OURS_TORCH}_") if way + key in result):
+            ours = result[way + key]
+            result[f"{way}{name}_above_stock_gib"] = ours and round(ours - result[f"stock_{key}"], 3)
     return {"options": options, **result}
 
 
