@@ -4,6 +4,7 @@ Only comfy-aimdo's native allocator, which needs NVIDIA's driver, is replaced: b
 """
 
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -97,11 +98,18 @@ class Pages:
         return slice(start // PAGE, -(-(start + size) // PAGE))
 
 
-class NoPinnedMemory:
-    size = 0
+class PinnedMemory:
+    """As `HostBuffer`. What has not been written is NaNs."""
 
-    def __init__(self, *arguments):
-        pass
+    def __init__(self, size, step, limit):
+        self.size, self.memory = 0, torch.empty(8 * limit, dtype=torch.uint8)
+
+    def extend(self, size, register):
+        self.memory[self.size : self.size + size].numpy()[:] = 255
+        self.size += size
+
+    def truncate(self, size, do_unregister):
+        self.size = size
 
 
 def turn_on(patch):
@@ -135,8 +143,11 @@ def turn_on(patch):
 
     patch.setattr("comfy_aimdo.model_vbar.ModelVBAR", lambda size, index: Pages(card, size))
     patch.setattr("comfy_aimdo.torch.aimdo_to_tensor", lambda at, device: at[0].memory[at[1] : at[1] + at[2]])
-    patch.setattr("comfy_aimdo.host_buffer.HostBuffer", NoPinnedMemory)
-    patch.setattr("comfy.cli_args.args.disable_pinned_memory", True)
+    patch.setattr("comfy_aimdo.host_buffer.HostBuffer", PinnedMemory)
+    patch.setattr("comfy_aimdo.torch.hostbuf_to_tensor", lambda buffer: buffer.memory)
+    patch.setattr(model_management, "MAX_PINNED_MEMORY", 1 << 40)
+    registry = SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0)
+    patch.setattr(torch.cuda, "cudart", lambda: registry)
     patch.setattr("comfy.utils.load_safetensors", read)
     patch.setattr("comfy.memory_management.aimdo_enabled", True)
     patch.setattr(model_patcher, "CoreModelPatcher", OnTheCpu)

@@ -67,8 +67,9 @@ def case(request, dynamic_vram, files):
 def hold_to(model, share, monkeypatch):
     """From each load on, only that share of the blocks' layers gets pages."""
     pages, starts = pages_of(model), {path: x._v[1] for path, x in model.model.named_modules() if hasattr(x, "_v")}
+    page = 32 << 20 if ON_GPU else 1
     of_blocks = sorted(start for path, start in starts.items() if "blocks." in path)
-    size = of_blocks[int(share * len(of_blocks))] - min(starts.values())
+    size = (of_blocks[int(share * len(of_blocks))] - min(starts.values())) // page * page
     prioritize = pages.prioritize
     monkeypatch.setattr(pages, "prioritize", lambda: (prioritize(), pages.set_watermark(size)))
 

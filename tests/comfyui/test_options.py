@@ -1,14 +1,19 @@
 """Step caches and attention functions keep the plans, and ComfyUI's own keep the CUDA graph too."""
 
+import functools
+from contextlib import nullcontext
+
 import pytest
 import torch
-from machine import LATENT_TOLERANCE, assert_ran_on_plans
+from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from small_models import FLUX, WAN, assert_same
 from workflow import assert_honoured, loader, report, sample
 
+from trt_builder.cuda import graphed
 from trt_builder.hosts.comfyui import features
 from trt_builder.hosts.comfyui.wrappers import replaced
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime.guards.streams import keeps_to_the_stream
 
 
 def lazy_cache(model, threshold):
@@ -76,6 +81,49 @@ def test_the_hosts_attention_is_captured_with_a_transformers_block(small, marked
     fast, plain = (choose(how, each, marked_attention, monkeypatch) for each in (fast, model))
     assert_honoured(fast, small.sample(fast), small.sample(plain), without)
     assert (report(fast).plan_runs, report(fast).block_replays) == counts and not report(fast).notes
+
+
+@pytest.mark.parametrize("name", ["basic", "split", "sub_quad"])
+def test_no_attention_asks_the_card_for_its_memory_during_a_capture(model, monkeypatch, name):
+    from comfy import model_management
+    from comfy.ldm.modules import attention
+
+    real, capture, askers = model_management.get_free_memory, graphed.capture, []
+    monkeypatch.setattr(graphed, "capture", lambda *a: askers.append(model_management.get_free_memory) or capture(*a))
+    function = getattr(attention, f"attention_{name}")
+    fast, plain = (choose("node", each, function, monkeypatch) for each in (loader(model), model))
+    assert_same(sample, fast, plain)
+    assert report(fast).replays == 3 and askers and real not in askers
+
+
+def on_the_default_stream(real, query, *args, **kwargs):
+    """As SageAttention 2."""
+    with torch.cuda.stream(torch.cuda.default_stream()) if ON_GPU else nullcontext():
+        return -real(query, *args, **kwargs)
+
+
+def waiting_for_the_card(real, query, *args, **kwargs):
+    return real(query, *args, **kwargs) * -query.new_ones(()).item()
+
+
+@pytest.mark.parametrize("kernel", [on_the_default_stream, waiting_for_the_card])
+@pytest.mark.parametrize("small", [None, WAN], ids=["unet", WAN.name])
+def test_an_attention_that_no_graph_can_hold_keeps_the_plans(request, monkeypatch, small, kernel):
+    from comfy.ldm.modules import attention
+
+    if small:
+        small.build(model := small.load())
+    model, render = (model, small.sample) if small else (request.getfixturevalue("model"), sample)
+    without, plans = render(fast := loader(model)), report(fast).plan_runs
+    real = attention.efficient_dot_product_attention
+    monkeypatch.setattr(attention, "efficient_dot_product_attention", lambda *a, **k: kernel(real, *a, **k))
+    monkeypatch.setattr("trt_builder.runtime.guards.bytecode._LIBRARIES", ("/",))
+    probe = keeps_to_the_stream.__wrapped__ if ON_GPU else lambda *_: False  # The CPU has no streams.
+    monkeypatch.setattr("trt_builder.runtime.network.keeps_to_the_stream", functools.cache(probe))
+    fast, plain = (choose("flag", each, attention.attention_sub_quad, monkeypatch) for each in (fast, model))
+    assert_honoured(fast, render(fast), render(plain), without)
+    assert report(fast).plan_runs >= plans and not report(fast).replays + report(fast).block_replays
+    assert "without CUDA graphs" in str(report(fast))
 
 
 def test_int8_attention(model):

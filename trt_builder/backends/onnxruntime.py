@@ -104,7 +104,8 @@ class LoadedPlan:
             binding.bind_input(operand_name(index), *described(tensor))
         for index, name in enumerate(self._results):
             binding.bind_output(name, *(described(results[index]) if results else place))
-        self._session.run_with_iobinding(binding)
+        with own_stream(self._device):
+            self._session.run_with_iobinding(binding)
         return binding
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import BuildFailed, EngineError
+from ..cuda.graphs import own_stream
 from ..store.manifest import Shapes
 from .tactic import InputRanges, Kernel, Tactic, of_backend, operand_name
 from .tensorrt_library import install_command, is_rtx, library
@@ -121,7 +122,8 @@ class _Kernel:
         if self._scratch:
             scratch = first.new_empty(self._scratch, dtype=torch.uint8)
             context.set_device_memory(scratch.data_ptr(), self._scratch)
-        _checked(context.execute_async_v3(torch.cuda.current_stream(first.device).cuda_stream), "run a plan")
+        with own_stream(first.device):  # On the default stream, TensorRT waits for the card.
+            _checked(context.execute_async_v3(torch.cuda.current_stream(first.device).cuda_stream), "run a plan")
         return outputs
 
     def __del__(self) -> None:

@@ -54,4 +54,6 @@ class Host:
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's layers use only PyTorch's own operations."""
     capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Meanwhile, an allocation does not make the host wait for the card, which would ruin a capture."""
+    """Meanwhile, the host's code neither waits for the card nor asks it anything, which would ruin a capture."""
+    after_error: Callable[[BaseException], None] = lambda error: None
+    """Drops whatever the error may have left half done in the host."""

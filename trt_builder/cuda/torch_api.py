@@ -55,6 +55,11 @@ def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, torch.inf))
 
 
+def stall(cycles: int) -> None:
+    """Holds the current stream up, and not Python."""
+    torch.cuda._sleep(cycles)
+
+
 def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.errors import NoEngineFits, NotFinite, is_out_of_memory, summary
 from ..core.policy import STOP
 from ..core.tree_spec import tensors_in
-from ..cuda.graphs import LOCK, keep_in_order, own_stream
+from ..cuda.graphs import LOCK, keep_in_order
 from ..cuda.torch_api import autocast_dtype
 from ..weights.lease import Lender
 from ..weights.resident import OFFLOADED, ResidentWeights
@@ -72,6 +72,9 @@ class Accelerator:
         try:
             yield
             self._finite.read(self.report)
+        except BaseException as error:
+            network.host.after_error(error)
+            raise
         finally:
             self.in_image, self._finite = False, FiniteCheck()
             network.open_images -= 1
@@ -150,9 +153,8 @@ class Accelerator:
                 return self._record(output, using, outcome, whole=True)
         if isinstance(whole, Binding):
             whole.graphs.clear()
-        with own_stream(call.device):
-            because = whole if isinstance(whole, str) and whole != OFFLOADED else None
-            return self._by_block(call.as_given, lambda: using, outcome, because)
+        because = whole if isinstance(whole, str) and whole != OFFLOADED else None
+        return self._by_block(call.as_given, lambda: using, outcome, because)
 
     def _by_block(
         self, work: Callable[[], Any], choose: Callable[[], EngineInUse | str], outcome: Outcome, because: str | None
@@ -176,6 +178,8 @@ class Accelerator:
             self.report.add(using.manifest, outcome, whole)
             if self.network.executor.out_of_memory:
                 self.report.note(as_sentence(OUT_OF_MEMORY))
+            elif using.engine.can_be_captured and not using.can_be_captured:
+                self.report.note("The plans ran without CUDA graphs, which cannot hold the attention that is set.")
             return self._expect_finite(output, functools.partial(self._set_aside, using))
         cause = next((cause for cause, _ in outcome.left_out.most_common(1)), "no plan is faster, or none is built yet")
         bare = whole or isinstance(using, str) or cause == OUT_OF_MEMORY

@@ -90,7 +90,7 @@ class BlockOnPlans(HostBlock):
     def wants_a_graph(self, tally: Tally | None = None) -> bool:
         if tally is not None:
             return sum(tally.ms.values()) < MAX_GRAPH_MS
-        return self._using.engine.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES
+        return self._using.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES
 
     def _truth(self) -> list[Tensor]:
         assert self.binding.replica is not None
@@ -122,7 +122,7 @@ class BlockPiece(Segment):
         return run
 
     def wants_a_graph(self, tally: Tally | None = None) -> bool:
-        return self._using.engine.can_be_captured
+        return self._using.can_be_captured
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
         contiguous = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in self.inputs]

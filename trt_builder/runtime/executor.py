@@ -172,8 +172,7 @@ class Executor:
                 return outputs, entry[1], True
             graphs.drop(key)
         function = segment.function(segment.inputs, graphed=False)
-        with own_stream(self._device):
-            return function(*segment.inputs), _tally_of(segment), False
+        return function(*segment.inputs), _tally_of(segment), False
 
     def _capture(self, segment: Segment, outcome: Outcome) -> tuple[Any, Tally, Dispatch | None] | None:
         """The graph, what it runs, and the owner of its kernels."""
@@ -203,6 +202,7 @@ class Executor:
         """Why the work runs in PyTorch, as the end of a sentence."""
         if is_interrupt(error):
             raise error
+        self._host.after_error(error)
         log.debug("Falling back to PyTorch", exc_info=True)
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)

@@ -24,6 +24,7 @@ from .dispatch import Dispatch
 from .executor import Executor
 from .guards.bytecode import option_reader
 from .guards.patches import find_patch, patch_of_class
+from .guards.streams import keeps_to_the_stream
 from .interception import OurForward, with_forwards
 from .loaded import LoadedEngines
 
@@ -164,6 +165,13 @@ class EngineInUse:
         self.network, self.manifest, self.engine = network, manifest, network.engines.get(manifest, store)
         self.precision, self.weights, self.attention = PRECISIONS[manifest.spec.precision], call.weights, call.attention
         self.id = manifest.name, manifest.written, call.attention
+
+    @property
+    def can_be_captured(self) -> bool:
+        device, dtype = self.network.device, getattr(torch, self.network.dtype)
+        return self.engine.can_be_captured and (
+            not self.attention or keeps_to_the_stream(self.attention, device, dtype)
+        )
 
     def dispatch(self, kinds: dict[nn.Module, str]) -> Dispatch:
         network = self.network

@@ -60,7 +60,7 @@ class NetworkSegment(Segment):
         return run
 
     def wants_a_graph(self, tally: Tally | None = None) -> bool:
-        return self._call.worth_a_graph and self._using.engine.can_be_captured
+        return self._call.worth_a_graph and self._using.can_be_captured
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
         """Its own, because the prompt stays in one of them from step to step."""

@@ -8,6 +8,7 @@ import inspect
 import math
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -36,6 +37,16 @@ _RESOLVE = "s dtype device bias_dtype compute_dtype want_requant"
 
 def is_dynamic(patcher: Any) -> bool:
     return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+
+
+def after_error(error: BaseException) -> None:
+    """A transfer also fills a copy in pinned RAM. If it fails, the host would take that copy for whole from then on."""
+    from comfy import model_management
+
+    if any(frame.f_code.co_name == "cast_modules_with_vbar" for frame, _ in traceback.walk_tb(error.__traceback__)):
+        model_management.synchronize()
+        for patcher in filter(is_dynamic, model_management.loaded_models()):
+            patcher.unpin_all_weights()
 
 
 class DynamicWeights(Lender):

@@ -115,16 +115,22 @@ def load_with_room(accelerator: Accelerator, executor: Any, patcher: Any, *args:
 
 
 @contextmanager
-def no_eviction() -> Iterator[None]:
-    """Under dynamic VRAM, any allocation may evict weights, and wait for the card to do so."""
+def capturing() -> Iterator[None]:
+    """See `Host.capturing`. Any allocation may evict weights, and some attentions ask how much memory is free."""
     from comfy import model_management
+
+    free = model_management.get_free_memory(torch_free_too=True)
+
+    def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:
+        return free if torch_free_too else free[0]
 
     models = [loaded.model.model for loaded in model_management.current_loaded_models if loaded.model is not None]
     ranges = [vbar for model in models for vbar in getattr(model, "dynamic_vbars", {}).values()]
     try:
         for vbar in ranges:
             vbar.set_watermark_limit(vbar.max_size)
-        yield
+        with replaced(model_management, get_free_memory=get_free_memory):
+            yield
     finally:
         for vbar in ranges:
             vbar.set_watermark_limit(0)

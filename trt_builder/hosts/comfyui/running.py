@@ -36,12 +36,12 @@ def host() -> Host:
     from ...models.parts import ATTENTION_OPTION
     from .attention import attention_under, plain_attention
     from .classic_weights import patches_at_use, rounds_inputs
-    from .memory import no_eviction
+    from .dynamic_weights import after_error
+    from .memory import capturing
 
-    facts: dict[str, Any] = {"patches_at_use": patches_at_use, "rounds_inputs": rounds_inputs, "capturing": no_eviction}
-    return Host(
-        PACKAGES, _is_busy, attention=attention_under, exact_options={ATTENTION_OPTION: plain_attention}, **facts
-    )
+    facts: dict[str, Any] = {"patches_at_use": patches_at_use, "rounds_inputs": rounds_inputs, "capturing": capturing}
+    facts |= {"attention": attention_under, "exact_options": {ATTENTION_OPTION: plain_attention}}
+    return Host(PACKAGES, _is_busy, after_error=after_error, **facts)
 
 
 def show(node_id: str | None, text: str) -> None:
