@@ -102,7 +102,7 @@ class PinnedMemory:
     """As `HostBuffer`. What has not been written is NaNs."""
 
     def __init__(self, size, step, limit):
-        self.size, self.memory = 0, torch.empty(8 * limit, dtype=torch.uint8)
+        self.size, self.memory = 0, torch.empty(limit, dtype=torch.uint8)
 
     def extend(self, size, register):
         self.memory[self.size : self.size + size].numpy()[:] = 255

@@ -105,7 +105,7 @@ def wan_vae():
     from comfy.ldm.wan.vae import WanVAE
     from comfy.sd import VAE
 
-    network = WanVAE(dim=8, z_dim=16, attn_scales=[], temperal_downsample=[False, True, True])
+    network = WanVAE(dim=96, z_dim=16, attn_scales=[], temperal_downsample=[False, True, True])
     return VAE(sd=seed_weights(network, CPU).state_dict())
 
 
