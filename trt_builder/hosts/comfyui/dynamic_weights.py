@@ -114,11 +114,12 @@ class _Span:
     fills: list[Any] = field(default_factory=list)
     """The signature of each layer's last fill. The host drops it when a LoRA changes."""
 
-    def is_as_filled(self, signature: Any) -> bool:
+    def is_as_filled(self, signature: Any, unchanged: bool) -> bool:
         from comfy_aimdo.model_vbar import vbar_signature_compare
 
         fills = map(operator.attrgetter("_v_signature"), self.layers)
-        return vbar_signature_compare(signature, self.signature) and all(map(operator.is_, fills, self.fills))
+        same_pages = vbar_signature_compare(signature, self.signature)
+        return same_pages and (unchanged or all(map(operator.is_, fills, self.fills)))
 
 
 class DynamicLease(Lease):
@@ -159,12 +160,13 @@ class DynamicLease(Lease):
 
     @contextmanager
     def held(self, unchanged: Hashable = None) -> Iterator[None]:
+        same = unchanged is not None and unchanged == self._unchanged
         with ExitStack() as stack:
             stack.callback(self._borrowed.clear)
-            absent = [*self._patched, *(layer for span in self._spans for layer in self._pin(span, stack))]
+            absent = [*self._patched, *(layer for span in self._spans for layer in self._pin(span, stack, same))]
             if absent:
                 self._stream(absent, stack)
-            if unchanged is None or unchanged != self._unchanged:
+            if not same:
                 copy_each(self._copies, [each for place in self._copied for each in _tensors_at(*place).values()])
             self._unchanged, self.streamed, large = unchanged, bool(absent), self._borrow_large()
             if self._paged_at is None:
@@ -194,14 +196,14 @@ class DynamicLease(Lease):
                 addresses.append(ours.data_ptr())
         return tuple(addresses) if steady else None
 
-    def _pin(self, span: _Span, stack: ExitStack) -> list[Any]:
+    def _pin(self, span: _Span, stack: ExitStack, unchanged: bool) -> list[Any]:
         """Have the host fill what is stale. Gives the layers for which the card has no room."""
         from comfy_aimdo.model_vbar import vbar_fault, vbar_unpin
 
         if (signature := vbar_fault(span.pages)) is None:
             return span.layers
         stack.callback(vbar_unpin, span.pages)
-        if span.is_as_filled(signature):
+        if span.is_as_filled(signature, unchanged):
             return []
         span.signature = self._paged_at = None
         absent = [layer for layer in span.layers if not self._fill(layer)]
