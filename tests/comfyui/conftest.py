@@ -45,6 +45,16 @@ def model(checkpoint_file):
 
 
 @pytest.fixture
+def classic_vram(monkeypatch):
+    """Models that are loaded meanwhile are not under dynamic VRAM, where a deep copy frees the host's buffers twice."""
+    import comfy.model_patcher
+
+    if hasattr(comfy.model_patcher, "CoreModelPatcher"):
+        monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
+        monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
+
+
+@pytest.fixture
 def dynamic_vram():
     """Models that are loaded meanwhile are under dynamic VRAM. Without a GPU, gives the card that stands in."""
     import comfy.model_management

@@ -156,6 +156,16 @@ def turn_on(patch):
     return card
 
 
+class AsOnACard(torch.overrides.TorchFunctionMode):
+    """Arithmetic on a paged weight's original fails, as it does when that lies in RAM and the rest on a card."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        tensors = ["_model_dtype" in vars(each) for each in args if isinstance(each, torch.Tensor)]  # The host's mark.
+        if any(tensors) and not all(tensors) and function is not torch.Tensor.copy_:
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return function(*args, **kwargs or {})
+
+
 def pages_of(patcher):
     (pages,) = patcher.model.dynamic_vbars.values()
     return pages

@@ -160,7 +160,7 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
 
 
 @pytest.mark.parametrize(("lora", "graphs"), [(False, True), (False, False), (True, True)])
-def test_a_model_larger_than_the_card(flux, monkeypatch, lora, graphs):
+def test_a_model_larger_than_the_card(classic_vram, flux, monkeypatch, lora, graphs):
     import comfy.model_management
 
     monkeypatch.setattr(block_segments, "MAX_GRAPH_MS", block_segments.MAX_GRAPH_MS * graphs)

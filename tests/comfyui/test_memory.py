@@ -15,7 +15,7 @@ from trt_builder.weights.layout import Layout
 
 
 @pytest.mark.parametrize("share", [0.97, 0.7])
-def test_partial_loading_with_a_lora(model, monkeypatch, share):
+def test_partial_loading_with_a_lora(classic_vram, model, monkeypatch, share):
     from comfy.model_management import LoadedModel, unload_all_models
 
     expected, load = sample(with_lora(model)), LoadedModel.model_load
@@ -121,7 +121,9 @@ def test_running_out_of_memory_frees_the_graphs_and_finishes_the_image_in_pytorc
 @pytest.mark.parametrize(
     ("error", "said"), [(torch.OutOfMemoryError(), "ran out of memory"), (RuntimeError("no such layout"), "no such")]
 )
-def test_weights_that_cannot_be_laid_out_cost_the_engine_and_not_the_image(model, monkeypatch, error, said):
+def test_weights_that_cannot_be_laid_out_cost_the_engine_and_not_the_image(
+    classic_vram, model, monkeypatch, error, said
+):
     def fail(layout, layers):
         raise error
 

@@ -154,7 +154,7 @@ def with_another_network(model):
 
 
 @pytest.mark.parametrize("obstacle", [compiled, with_autocast, with_another_network])
-def test_stop_with_an_error_stops_whatever_the_cause(model, obstacle):
+def test_stop_with_an_error_stops_whatever_the_cause(classic_vram, model, obstacle):
     strict, lenient, plain = loader(model), loader(model, "use PyTorch"), model.clone()
     for each in (strict, lenient, plain):
         obstacle(each)

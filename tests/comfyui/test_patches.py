@@ -6,6 +6,7 @@ import importlib
 import pytest
 import torch
 from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans
+from paging import AsOnACard
 from workflow import assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
 from trt_builder.hosts.comfyui import running
@@ -145,6 +146,15 @@ def test_a_patch_before_or_after_the_loader(model, plain, patch, cost, said):
         assert_honoured(fast, actual, expected, plain[0])
         assert report(fast).plan_runs == report(fast).engines.total() * (plain[1] - cost)
         assert said in running.statuses["7"]
+
+
+@pytest.mark.parametrize("patch", [ip_adapter, on_every_cross_attention, attention_couple])
+def test_a_patch_under_dynamic_vram_reads_no_weight_that_is_in_ram(dynamic_vram, model, plain, monkeypatch, patch):
+    monkeypatch.setattr(ldm_patches, "_agrees", {})
+    expected, fast = sample(patch(model)), patch(loader(model))
+    with AsOnACard():
+        assert_honoured(fast, sample(fast), expected, plain[0])
+    assert report(fast).plan_runs == 3 * plain[1]
 
 
 def test_gligen(model, plain):
@@ -309,7 +319,7 @@ def test_wrappers_of_other_packs_run_at_every_step_around_the_engine(model):
     assert relative_error(actual, sample(model)) > VISIBLE
 
 
-def test_a_node_that_copies_the_network(model, plain):
+def test_a_node_that_copies_the_network(classic_vram, model, plain):
     fast = loader(model, "use PyTorch")
     sample(fast)
     duplicate = fast.clone()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,6 +126,10 @@ class Run:
     def piece(self, function: Piece, block: nn.Module, *inputs: Tensor, layers: tuple[str, ...] = ("",)) -> Tensors:
         """`function(run, block, *inputs)`, which reads only those and `layers`, and so could be a CUDA graph."""
         return function(self, block, *inputs)
+
+    def weights_of(self, block: nn.Module) -> AbstractContextManager[Any]:
+        """Meanwhile, code outside any piece may read the block's weights."""
+        return nullcontext()
 
     def can_join(self, block: nn.Module) -> bool:
         """Whether to run a block and those nested in it as one piece, in place of calling each."""

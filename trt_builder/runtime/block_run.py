@@ -3,7 +3,8 @@
 That Python may depend on the step and keep state, so nothing here ever runs it a second time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,6 +56,12 @@ class BlockRun(Run):
             return self._network.executor.run(segment, self._outcome)
 
         return outside_autocast(run, self._network.host.autocast, inputs)
+
+    @contextmanager
+    def weights_of(self, block: nn.Module) -> Iterator[None]:
+        lease = self._bindings[block].lease()
+        with torch.inference_mode(), lease.held(), lease.installer()():
+            yield
 
     def can_join(self, block: nn.Module) -> bool:
         try:

@@ -5,11 +5,13 @@ Patches run in Python, between pieces that stay on plans. Under any that is not 
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...core.errors import NotCovered
 from ...weights.seeded import seeded_tensor
 from .. import accuracy
 from ..parts import ATTENTION_OPTION, Run, Tensors, own_forward, stand_in
@@ -82,8 +84,9 @@ def touch(run: Run, options: Options, index: int) -> bool:
 
 def patched_block(run: Run, block: Any, x: Tensor, prompt: Tensor, options: Options) -> Tensor:
     if type(block) not in _agrees:
-        _agrees[type(block)] = _agrees_with_host(block, x, prompt)
-    if not _agrees[type(block)]:
+        with suppress(NotCovered), run.weights_of(block):
+            _agrees[type(block)] = _agrees_with_host(block, x, prompt)
+    if not _agrees.get(type(block)):
         return own_forward(block, x, prompt, options)
     return _Patched(run, block, options).forward(x, prompt)
 
