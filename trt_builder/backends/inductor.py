@@ -1,5 +1,6 @@
 """Parts compiled by PyTorch's Inductor. Like a TensorRT plan, the result holds no weights and is kept on disk."""
 
+import functools
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from ..models.family import Family
 from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
 from .tactic import Kernel, Tactic
 
+_MAX_LOADED = 64
 _SETTINGS = {
     "size_asserts": False,
     # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
@@ -42,7 +44,10 @@ def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
         return path.read_bytes()
 
 
+@functools.lru_cache(maxsize=_MAX_LOADED)
 class LoadedPlan:
+    """Kept when its engine is unloaded: Inductor never unloads its code, so loading it again would only add to it."""
+
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inductor.bin")
