@@ -174,17 +174,29 @@ def test_the_host_alone_gives_the_same_after_us(unet):
     assert torch.equal(sample(unet), expected)
 
 
-def test_a_second_image_of_the_same_workflow_is_not_loaded_again(unet, monkeypatch):
-    fast, lists, real = with_lora(loader(unet)), [], type(unet)._load_list
-    expected = sample(with_lora(unet))
-    monkeypatch.setattr(type(unet), "_load_list", lambda *a, **k: lists.append(None) or real(*a, **k))
+def test_a_second_image_of_the_same_workflow_is_not_loaded_again(case, monkeypatch):
+    model, render, lora = case
+    fast, lists, real = lora(loader(model)), [], type(model)._load_list
+    expected = render(lora(model))
+    monkeypatch.setattr(type(model), "_load_list", lambda *a, **k: lists.append(None) or real(*a, **k))
     for _ in range(3):
-        assert relative_error(sample(fast), expected) < LATENT_TOLERANCE
+        assert relative_error(render(fast), expected) < LATENT_TOLERANCE
         assert_ran_on_plans(report(fast))
     assert len(lists) == 1
-    other = with_lora(unet, 1.0, lora_file(unet, 6))
-    assert relative_error(sample(other), expected) > 0.002
-    assert relative_error(sample(fast), expected) < LATENT_TOLERANCE
+    assert relative_error(render(lora(model, -1.0)), expected) > 0.002
+    assert relative_error(render(fast), expected) < LATENT_TOLERANCE
+    assert len(lists) == 3
+
+
+def test_what_changes_between_two_images_of_a_loader_is_loaded(case):
+    model, render, _ = case
+    path = next(k for k, x in model.model.named_modules() if "blocks." in k and hasattr(x, "in_features"))
+    fast, plain = loader(model), model.clone()
+    without = [render(fast) for _ in range(2)][-1]
+    fast, plain = fast.clone(), plain.clone()
+    for each in (fast, plain):
+        each.add_weight_wrapper(f"{path}.weight", lambda weight: -4 * weight)
+    assert_honoured(fast, render(fast), render(plain), without)
 
 
 def test_a_change_in_place_before_the_loader(dynamic_vram, files):

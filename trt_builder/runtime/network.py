@@ -103,10 +103,12 @@ class BoundNetwork:
     def holds_whole_graph(self) -> bool:
         return _WHOLE in self.executor.bindings and bool(self.executor.bindings[_WHOLE].graphs)
 
-    def is_as_bound(self) -> bool:
-        """Whether the whole network is known to be as it was at its last call."""
+    def is_as_bound(self, alone: Hashable) -> bool:
+        """Whether the whole network is known to be as it was at its last call. If so, the next look may be short."""
         binding = self.executor.bindings.get(_WHOLE)
-        return binding is not None and not binding.watch.changed()
+        unchanged = binding is not None and not binding.watch.changed()
+        self._alone = alone if unchanged else None
+        return unchanged
 
     def bind_block(self, block: nn.Module, precision: str, nested: bool = False) -> Binding | str:
         """Ask as the block is entered, because a wrapper may patch it for one call alone."""

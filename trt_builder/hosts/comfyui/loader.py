@@ -37,7 +37,7 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
         accelerator = Accelerator(bound_network(patcher, patcher.model.diffusion_model, chooser), chooser)
         clone, ours = releasing_clone(patcher), ForwardInterceptor(accelerator, node_id)
         wrappers: dict[str, Any] = {WrappersMP.OUTER_SAMPLE: ours.sample}
-        wrappers[WrappersMP.PREPARE_SAMPLING] = functools.partial(load_with_room, accelerator)
+        wrappers[WrappersMP.PREPARE_SAMPLING] = ours.load
         if ours.by_block:
             wrappers[WrappersMP.APPLY_MODEL] = ours.apply
         else:
@@ -99,6 +99,10 @@ class ForwardInterceptor:
             return self._status.render(accelerator, image)
         finally:
             self._patcher, self._steady_image, self._alone = outer
+
+    def load(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the loading of an image's models."""
+        return load_with_room(self.accelerator, self._alone, lambda: executor(patcher, *args, **kwargs), patcher)
 
     def apply(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Wraps one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""

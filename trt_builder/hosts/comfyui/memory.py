@@ -1,11 +1,10 @@
 """Our share of VRAM in ComfyUI's memory management: asking for it, and giving it back."""
 
-import logging
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,15 +20,16 @@ from ...weights.lease import Lender, stored
 from .classic_weights import ClassicWeights
 from .dynamic_weights import DynamicWeights, is_dynamic
 from .obstacles import KEY
+from .reloading import shortened_load
 from .wrappers import replaced
 
 # Loaded plans, and what is kept between steps. The CUDA graph's own memory takes the place of the host's activations.
 ENGINE_BYTES = 640 << 20
 
 _networks: "weakref.WeakValueDictionary[tuple[int, int, str, str], BoundNetwork]" = weakref.WeakValueDictionary()
-# By model: those whose loader has gone, and what the model's last load left.
+# By model: those whose loader has gone, and the working memory that its graphs hold.
 _lingering: "weakref.WeakKeyDictionary[Any, list[BoundNetwork]]" = weakref.WeakKeyDictionary()
-_loads: "weakref.WeakKeyDictionary[Any, tuple[Hashable, list[Any], float]]" = weakref.WeakKeyDictionary()
+_held: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
 
 
 def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Lender:
@@ -86,8 +86,8 @@ def _linger(model: Any, networks: list[BoundNetwork]) -> None:
     timer.start()
 
 
-def load_with_room(accelerator: Accelerator, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the loading of an image's models. What we hold already, ComfyUI sees as used."""
+def load_with_room(accelerator: Accelerator, alone: Hashable, load: Callable[[], Any], patcher: Any) -> Any:
+    """Load an image's models. What we hold already, ComfyUI sees as used."""
     from comfy import model_management
 
     network, engines, model = accelerator.network, accelerator.chooser.engines(), patcher.model
@@ -100,17 +100,13 @@ def load_with_room(accelerator: Accelerator, executor: Any, patcher: Any, *args:
         asked.append(theirs(*args, **kwargs))
         return asked[-1] + extra
 
-    before, backups, held = _loads.pop(model, (None, [], 0.0))
-    with ExitStack() as stack:
-        stack.enter_context(replaced(model, memory_required=memory_required))
-        if before == _load_of(patcher) and backups and network.is_as_bound():
-            stack.enter_context(replaced(patcher, load=lambda *a, **k: _load_again(patcher, *a, **k)))
-        loaded = executor(patcher, *args, **kwargs)
+    with replaced(model, memory_required=memory_required), shortened_load(patcher, network, alone):
+        loaded = load()
     if isinstance(network.lender, DynamicWeights):
-        held, working = held * network.holds_whole_graph, ours + max(asked)
+        held, working = _held.get(model, 0.0) * network.holds_whole_graph, ours + max(asked)
         spare = patcher.get_free_memory(patcher.load_device) - model_management.extra_reserved_memory()
         network.lender.room = spare - max(0, working - held) - sum(other.model_size() for other in loaded[2])
-        _loads[model] = _load_of(patcher), list(patcher.backup.values()), max(held, working)
+        _held[model] = max(held, working)
     return loaded
 
 
@@ -134,29 +130,6 @@ def capturing() -> Iterator[None]:
     finally:
         for vbar in ranges:
             vbar.set_watermark_limit(0)
-
-
-def _load_of(patcher: Any) -> Hashable:
-    """Equal for as long as a model stays as its last load left it. Any load or unload makes new backups."""
-    if any(key.startswith("diffusion_model") for key in (*patcher.object_patches, *patcher.object_patches_backup)):
-        return object()
-    return patcher.patches_uuid, tuple(map(id, patcher.backup.values()))
-
-
-def _load_again(patcher: Any, *args: Any, **kwargs: Any) -> None:
-    """The host's own load, without its walk over the layers. That takes several steps' time to end as before."""
-    loaded, root = patcher.model.model_loaded_weight_memory, logging.getLogger()
-
-    def is_true(record: logging.LogRecord) -> bool:
-        return "patches attached" not in str(record.msg)  # It would count none.
-
-    root.addFilter(is_true)
-    try:
-        with replaced(patcher, backup={}, _load_list=lambda *args, **kwargs: []):
-            type(patcher).load(patcher, *args, **kwargs)
-    finally:
-        root.removeFilter(is_true)
-        patcher.model.model_loaded_weight_memory = loaded
 
 
 def _size(block: nn.Module) -> int:
