@@ -44,6 +44,12 @@ def model(checkpoint_file):
     return model
 
 
+@pytest.fixture(params=["classic_vram", "dynamic_vram"])
+def either_vram(request):
+    request.getfixturevalue(request.param)
+    return request.param
+
+
 @pytest.fixture
 def classic_vram(monkeypatch):
     """Models that are loaded meanwhile are not under dynamic VRAM, where a deep copy frees the host's buffers twice."""

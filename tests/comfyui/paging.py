@@ -105,6 +105,8 @@ class PinnedMemory:
         self.size, self.memory = 0, torch.empty(limit, dtype=torch.uint8)
 
     def extend(self, size, register):
+        if self.size + size > len(self.memory):
+            raise RuntimeError("The buffer is full.")
         self.memory[self.size : self.size + size].numpy()[:] = 255
         self.size += size
 

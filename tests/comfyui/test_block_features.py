@@ -69,7 +69,7 @@ def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, limit):
     assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
 
 
-def test_a_controlnet_runs_on_the_same_engine(flux):
+def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):
     import comfy.controlnet
     from comfy.ldm.flux.controlnet import ControlNetFlux
 
@@ -190,7 +190,7 @@ def fp8_files(tmp_path_factory):
 
 @NEWER_FLUX
 @pytest.mark.parametrize("form", ["plain", "scaled"])
-def test_fp8_weights_are_bound_as_they_are_stored(fp8_files, monkeypatch, form):
+def test_fp8_weights_are_bound_as_they_are_stored(classic_vram, fp8_files, monkeypatch, form):
     import comfy.sd
 
     options = {"dtype": torch.float8_e4m3fn} if form == "plain" else {}

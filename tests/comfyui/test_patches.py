@@ -280,7 +280,7 @@ def test_a_faulty_piece_is_set_aside_without_repeating_a_patch(model, plain, mon
     assert "1 blocks ran in PyTorch: they were set aside" in running.statuses["7"]
 
 
-def test_weights_that_a_patch_replaces_in_mid_call(model, plain, with_middle):
+def test_weights_that_a_patch_replaces_in_mid_call(either_vram, model, plain, with_middle):
     def swapping(patcher):
         layer, clone = patcher.model.diffusion_model.output_blocks[0][0].out_layers[3], patcher.clone()
 

@@ -210,16 +210,16 @@ def test_the_two_halves_of_cfg_share_what_comes_before_the_prompt(model, monkeyp
     assert {name for name, batch in batches.items() if batch == 1} == shared
 
 
-def test_under_ksampler_the_whole_network_is_looked_over_once_an_image(model, monkeypatch):
+def test_under_ksampler_the_whole_network_is_looked_over_once_an_image(either_vram, model, monkeypatch):
     import nodes
 
     fast, looks, changed = loader(model), [], Watch.changed
     sample(fast, steps=1)
-    monkeypatch.setattr(Watch, "changed", lambda watch, thorough: looks.append(thorough) or changed(watch, thorough))
+    monkeypatch.setattr(Watch, "changed", lambda watch, full=True: looks.append(full) or changed(watch, full))
     nodes.KSampler().sample(
         fast, 1, 3, 4.0, "euler", "normal", prompt(1), prompt(2), {"samples": torch.zeros(1, 4, 8, 8)}
     )
-    assert report(fast).replays == 3 and looks == [True, False, False]
+    assert report(fast).replays == 3 and looks == [True, False, False] + [False] * (either_vram == "dynamic_vram")
 
 
 def from_latent(model, latent, **request):

@@ -216,7 +216,10 @@ class DynamicLease(Lease):
         with _cast(self._lender, [layer]) as resolve:
             if layer._prefetch["signature"] is None:
                 return False
-            resolve(layer)
+            given = _named(*resolve(layer))
+        paged = _named(layer._v_weight, layer._v_bias)
+        if any(paged[name].dtype != given.get(name, paged[name]).dtype for name in paged):
+            return False  # A weight that was replaced since the load is paged as it is, and cast at each use.
         if layer._v_weight.ndim == 4 and not is_bindable(weight := layer._v_weight):
             turned = weight.clone(memory_format=torch.channels_last)
             layer._v_weight = weight.as_strided(turned.shape, turned.stride()).copy_(turned)
