@@ -29,13 +29,22 @@ def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> 
     return available and choice.exact and choice.part != ATTENTION and choice.tactic != IN_PARTS
 
 
+def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
+    """Hosts catch overflows of float16 with this. In a fused kernel, an overflow is still a finite float32."""
+    if x.dtype != torch.float16:
+        return NotImplemented
+    limit = torch.finfo(x.dtype).max
+    bounded = torch.where(x > limit, limit if high is None else high, x)
+    return torch.where(x.isnan(), nan or 0.0, torch.where(x < -limit, -limit if low is None else low, bounded))
+
+
 def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
     """Compile for exactly the shapes of `operands`. Nothing is run."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     examples: list[Any] = list(operands)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        graph = make_fx(function, tracing_mode="fake")(*examples)
+        graph = make_fx(function, {torch.ops.aten.nan_to_num.default: _nan_to_num}, tracing_mode="fake")(*examples)
         artifact = inductor().standalone_compile(
             graph, examples, dynamic_shapes="from_example_inputs", options={"config_patches": _SETTINGS}
         )

@@ -17,8 +17,8 @@ from . import tasks
 from .context import BuildContext
 from .workers import Workers
 
-GRAPH_VERSION = 1
-"""Raise this when the same block would be exported or compiled differently."""
+GRAPH_VERSION, COMPILE_VERSION = 1, 2
+"""Raise these when the same block would be exported, or compiled from its Python, differently."""
 
 Result = PlanRecord | BaseException | None
 """A plan, or why there is none. None for a tactic without plans: Triton keeps our own kernels in its cache."""
@@ -86,7 +86,8 @@ class Plans:
 
     def _from_python(self, choice: Choice, tactic: Tactic) -> Future:
         context = self._context
-        key = digest(self._graph_id(choice), choice.usual, context.spec.environment.device, torch.__version__)
+        versions = torch.__version__, COMPILE_VERSION
+        key = digest(self._graph_id(choice), choice.usual, context.spec.environment.device, *versions)
         return self._stored(key) or self._compilers.submit(
             tasks.compile_part, context.staging, key, choice, tactic.name
         )
