@@ -147,6 +147,20 @@ def test_what_changes_the_attention_runs_in_pytorch(flux, monkeypatch, patch, sa
     assert relative_error(actual, sample(plain)) < LATENT_TOLERANCE and relative_error(actual, without) > 0.002
 
 
+def test_each_kind_of_block_is_checked_once_for_new_weights(either_vram, flux, monkeypatch):
+    import comfy.model_management
+
+    checked, reference = [], block_segments.HostBlock.reference
+    monkeypatch.setattr(block_segments.HostBlock, "reference", lambda it: checked.append(it) or reference(it))
+    fast = loader(flux)
+    for request in ({}, {"tokens": 7}, {"width": 96}):
+        assert_same(sample, fast, flux, **request)
+        comfy.model_management.unload_all_models()
+    assert len(checked) == 2
+    assert_same(sample, with_block_lora(fast), with_block_lora(flux))
+    assert len(checked) == 4
+
+
 def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
     compute = dispatch.Dispatch._compute
 

@@ -224,6 +224,7 @@ def test_a_scaled_fp8_file(dynamic_vram, files):
     fast = with_block_lora(loader(model))
     error = relative_error(FLUX.sample(fast), FLUX.sample(with_block_lora(model)))
     assert_ran_on_plans(report(fast))
+    assert not report(fast).streamed
     assert error < PRECISIONS["fp8"].block_limit and error < relative_error(FLUX.sample(fast), FLUX.sample(model)) / 3
 
 

@@ -72,6 +72,10 @@ class BlockOnPlans(HostBlock):
     def __init__(self, binding: Binding, args: Any, kwargs: Any, using: EngineInUse, options: Hashable) -> None:
         super().__init__(binding, args, kwargs, (using.id, options), using.weights)
         self._using, self.limit = using, using.precision.block_limit
+        if not binding.refusals:  # One block then stands for its kind, at every shape that broadcasts alike.
+            ones = tuple(tuple(length == 1 for length in tensor.shape) for tensor in self.inputs)
+            self.checks = using.network.lasting_checks
+            self.check_key = binding.kinds[binding.root], using.id, options, str(self._tree), ones, using.weights
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         block, replica, engine = self.binding.root, self.binding.replica, self._using.engine

@@ -45,7 +45,7 @@ class BoundNetwork:
         self.refusals: dict[Hashable, str] = {}
         """Why an engine, known by when it was written, is not to be used with some weights."""
         self.lasting_checks: dict[Hashable, Any] = {}
-        """Those that were passed with weights that are known by their values."""
+        """Those that outlive a reload: of each kind of block, and of weights that are known by their values."""
         self.unequal_halves: set[Hashable] = set()
         """The keys of calls that looked like CFG batches, and whose halves differed."""
         self.images, self.open_images = 0, 0
