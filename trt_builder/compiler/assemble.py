@@ -1,5 +1,6 @@
 """The first build of an engine: a checked plan for every part, and no time spent on alternatives."""
 
+import sys
 from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
@@ -76,8 +77,10 @@ def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tacti
 
 def _require_some(context: BuildContext, choices: list[Choice]) -> None:
     if all(context.spec.environment.backend in choice.rejected for choice in choices if choice.exact):
-        causes = [cause for choice in choices for cause in choice.rejected.values()] or ["None takes plain tensors."]
-        raise UnsupportedModel(f"No block of {context.spec.architecture} can run on plans. {causes[0]}")
+        causes = [cause for choice in choices for cause in choice.rejected.values()]
+        print(*causes, sep="\n", file=sys.stderr)  # For the job's log.
+        why = "None of them could be compiled" if causes else "They take other arguments than tensors and numbers"
+        raise UnsupportedModel(f"No block of {context.spec.architecture} can run on plans. {why}.")
 
 
 def _gets_a_plan(spec: Spec, choice: Choice) -> bool:

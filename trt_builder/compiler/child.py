@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from ..backends import TORCH
 from ..backends.tensorrt_library import install_command
-from ..core.errors import is_out_of_memory, summary
+from ..core.errors import UnsupportedModel, is_out_of_memory, summary
 from ..core.records import from_plain
 from ..store import Store
 from ..store.staging import StagingDir
@@ -32,7 +32,7 @@ def main(order_file: Path) -> None:
     except Exception as error:
         with suppress(OSError):  # Its output goes to the disk that may be full.
             traceback.print_exc()
-        link.say(error=summary(error) + _remedy(error))
+        link.say(error=summary(error) + _remedy(error), unsupported=isinstance(error, UnsupportedModel))
     else:
         link.say(done=True)
     os._exit(0)

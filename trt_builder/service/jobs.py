@@ -1,16 +1,17 @@
 """The host's queue of builds. Tuning has a queue of its own, because it waits for the host and a build must not."""
 
+import json
 import logging
 import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.request import BUILD, TUNE, Request, is_tunable
-from ..core.errors import BuildFailed, summary
+from ..core.errors import BuildFailed, UnsupportedModel, summary
 from ..core.host import Host
 from ..store import Manifest, Store
 from ..store.manifest import vram_cost
@@ -109,6 +110,7 @@ class Jobs:
         self.on_end: list[Callable[[Job], None]] = []
         self._lock = threading.RLock()
         self._jobs: dict[tuple[str, str, str], Job] = {}
+        self._unsupported: dict[Hashable, str] = {}
         self._queues: dict[str, queue.SimpleQueue[Job]] = {}
 
     def build(self, request: Request, host: Host) -> Job:
@@ -184,6 +186,10 @@ class Jobs:
             if job.task == TUNE and job.is_pending:
                 job.wait()
 
+    def unsupported(self, request: Request) -> str | None:
+        """Why no build for this model can succeed, at any size or prompt length, if one has shown that."""
+        return self._unsupported.get(_model_of(request))
+
     def failure(self, request: Request) -> str | None:
         job = self._jobs.get(_key(BUILD, request))
         return str(job) if job and job.state == FAILED else None
@@ -213,6 +219,8 @@ class Jobs:
                 state = CANCELLED
             except Exception as error:
                 state, job.error = FAILED, summary(error)
+                if job.request.automatic and isinstance(error, UnsupportedModel):  # A real call has no wrong size.
+                    self._unsupported[_model_of(job.request)] = job.error
             self.failures += job.task == BUILD and state != DONE
             job.update(state)
             log.log(logging.ERROR if state == FAILED else logging.INFO, "TRT Builder: %s", job)
@@ -245,6 +253,12 @@ class Jobs:
             raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
         if job.task == BUILD and is_tunable(job.request.spec):
             self.tune(replace(job.request, again=False), job.host).listeners.update(job.listeners)
+
+
+def _model_of(request: Request) -> Hashable:
+    """With the names of the call's further inputs, since one of those may be the cause."""
+    spec = request.spec
+    return request.home, spec.architecture.id, spec.environment, spec.precision, *json.loads(spec.call.extras or "{}")
 
 
 def _key(task: str, request: Request) -> tuple[str, str, str]:

@@ -81,6 +81,8 @@ class Target:
             request = self.request(profile, backend, precision, call=call)
             if not request.spec.block_by_block:
                 request = self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS))
+            if cause := JOBS.unsupported(request):
+                return f"None can be built. {cause}"
             if failure := JOBS.failure(request):
                 return f"{failure} Use {self.host.builder} to try again."
             if len(JOBS.pending(self.store)) >= MAX_PENDING_BUILDS:

@@ -18,7 +18,7 @@ import psutil
 from ..backends.tensorrt_library import crash_remedy
 from ..compiler.request import Request
 from ..compiler.watchdog import patience
-from ..core.errors import BuildFailed, StoreUnwritable
+from ..core.errors import BuildFailed, StoreUnwritable, TRTBuilderError, UnsupportedModel
 from ..core.records import to_json
 from ..store import Store
 
@@ -166,9 +166,11 @@ def _end(child: Any) -> None:
         child.stdin.close()
 
 
-def _failure(last_word: dict[str, Any], code: int, output: str) -> BuildFailed:
+def _failure(last_word: dict[str, Any], code: int, output: str) -> TRTBuilderError:
     log.info("TRT Builder: the build process wrote:\n%s", output)
     lines = [line.strip() for line in output.splitlines() if line.strip()]
+    if last_word.get("unsupported"):
+        return UnsupportedModel(last_word["error"])
     if "error" in last_word:
         native = [line for line in lines if line.startswith(("[E]", "[TRT] [E]"))]
         return BuildFailed(" ".join([last_word["error"], *native[:1]]))
