@@ -102,6 +102,21 @@ CHROMA = Small(
     {k: v for k, v in (FLUX.config | _CHROMA).items() if k != "guidance_embed"}
     | {"in_dim": 64, "out_dim": 64, "hidden_dim": 64, "n_layers": 2},
 )
+_SHARED_MODULATION = {"global_modulation": True, "mlp_silu_act": True, "mlp_ratio": 3.0, "ops_bias": False}
+_FLUX2 = {"image_model": "flux2", "in_channels": 128, "out_channels": 128, "patch_size": 1, "axes_dim": [8] * 4}
+_FLUX2 |= {"vec_in_dim": None, "txt_ids_dims": [3], "qkv_bias": False, "guidance_embed": False}
+FLUX2 = Small("Flux2", FLUX.config | _SHARED_MODULATION | _FLUX2, channels=128, cfg=1.0)
+# Its experts' routing reads values in Python, so no engine can be built.
+_HIDREAM = {
+    "image_model": "hidream",
+    "num_layers": 2,
+    "num_single_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": 2,
+}
+_HIDREAM |= {"attention_head_dim": 32, "in_channels": 16, "out_channels": 16, "axes_dims_rope": [16, 8, 8]}
+_HIDREAM |= {"text_emb_dim": WIDTH, "caption_channels": [WIDTH, WIDTH], "llama_layers": [0, 1, 2, 3]}
+HIDREAM = Small("HiDream", _HIDREAM, extras={"conditioning_llama3": noise(1, 4, 12, WIDTH)})
 
 
 def in_scaled_fp8(weights, **settings):

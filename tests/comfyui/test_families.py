@@ -9,6 +9,8 @@ from small_models import (
     AURAFLOW,
     CHROMA,
     FLUX,
+    FLUX2,
+    HIDREAM,
     NEWER_FLUX,
     PIXART,
     QWEN,
@@ -24,6 +26,7 @@ from workflow import loader, report
 from trt_builder.core.errors import BadProfile
 from trt_builder.hosts.comfyui import running
 from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
 
 
 @pytest.mark.parametrize("small", [FLUX, SD3, AURAFLOW, WAN], ids=lambda small: small.name)
@@ -77,13 +80,41 @@ def test_a_model_that_no_family_describes(small, width):
 
 
 @NEWER_FLUX
+@pytest.mark.parametrize(("small", "width"), [(CHROMA, 64), (FLUX2, 128)], ids=["Chroma", "Flux.2"])
+def test_blocks_that_take_dataclasses(small, width):
+    model = small.load()
+    small.build(model, width=width, height=width)
+    fast = loader(model)
+    assert_same(small.sample, fast, model, width=64, height=64)
+    assert report(fast).plan_runs >= 3 * 4
+
+
+@NEWER_FLUX
 def test_blocks_that_plans_cannot_take_are_named_and_the_others_run():
     model = CHROMA.load()
     CHROMA.build(model)
     fast = loader(model)
+
+    def with_an_object(arguments, hosts):
+        return hosts["original_block"](arguments | {"vec": SimpleNamespace(**vars(arguments["vec"]))})
+
+    fast.set_model_patch_replace(with_an_object, "dit", "single_block", 0)
     assert relative_error(CHROMA.sample(fast), CHROMA.sample(model)) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
-    assert "4 blocks ran in PyTorch: a value of the class ChromaModulationOut" in str(report(fast))
+    assert "1 blocks ran in PyTorch: a value of the class SimpleNamespace" in str(report(fast))
+
+
+@NEWER_FLUX
+def test_an_architecture_that_cannot_be_built_is_not_tried_again_for_each_prompt(own_store):
+    small, model = HIDREAM, HIDREAM.load()
+    fast = loader(model, "build in background")
+    small.sample(fast)
+    (job,) = JOBS.of(own_store)
+    job.ended.wait()
+    for tokens in (7, 9):
+        assert relative_error(small.sample(fast, tokens=tokens), small.sample(model, tokens=tokens)) < LATENT_TOLERANCE
+        assert "None can be built. The model's code" in running.statuses["7"] and "again" not in running.statuses["7"]
+    assert JOBS.of(own_store) == [job]
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.tactic import shapes_of
-from ..core.errors import NotCovered, UnsupportedModel, summary
+from ..core.errors import NotCovered, UnsupportedModel
 from ..core.profiles import CallShape
-from ..cuda.torch_api import tree_leaves, tree_map
+from ..core.tree_spec import tensors_in
+from ..cuda.torch_api import tree_map
 from ..models.family import Family
 from ..models.parts import Part, Run, Tensors, own_forward
 from ..runtime.interception import attached
@@ -105,7 +106,7 @@ class Survey(Run):
         calls: dict[tuple[str, Shapes], BlockCall] = {}
 
         def record(block: nn.Module, *arguments: Any) -> None:
-            key = self.kinds[block], shapes_of([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
+            key = self.kinds[block], shapes_of(tensors_in(arguments))
             calls.setdefault(
                 key, BlockCall(key[0], self._paths[block], tree_map(lambda leaf: leaf, arguments))
             ).count += 1
@@ -152,8 +153,9 @@ class Survey(Run):
             except Exception as error:
                 if not self._family.block_by_block:
                     raise
-                cause = f"The model does not run {call} without its weights ({summary(error)})."
-                raise UnsupportedModel(f"{cause} Try another size, or use it without an engine.") from error
+                raise UnsupportedModel(
+                    f"The model's code cannot be followed without its weights, or does not take {call}."
+                ) from error
         return self._uses
 
     def _uses_like(self, call: CallShape, spec: Spec) -> list[Use]:

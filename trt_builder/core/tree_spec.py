@@ -1,5 +1,7 @@
 """The arguments of a call as JSON, so that another process can make the like of them."""
 
+import dataclasses
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +39,9 @@ def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
         return {"dict": {name: tree_spec(value[name], of_tensor) for name in sorted(value)}}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
+    if is_record(value):
+        kind = f"{type(value).__module__}:{type(value).__qualname__}"
+        return {"dataclass": [kind, tree_spec(vars(value), of_tensor)]}
     raise NotCovered(f"a value of the class {type(value).__name__} cannot be handed to a plan")
 
 
@@ -53,7 +58,21 @@ def from_tree_spec(tree: Any, make_tensor: Callable[[Any], Tensor], lengths: dic
         return tuple(from_tree_spec(content, make_tensor, lengths))
     if kind == "dict":
         return {name: from_tree_spec(content[name], make_tensor, lengths) for name in sorted(content)}
+    if kind == "dataclass":
+        return record(pkgutil.resolve_name(content[0]), from_tree_spec(content[1], make_tensor, lengths))
     return (lengths or {})[content] if kind == "length" else getattr(torch, content)
+
+
+def is_record(value: Any) -> bool:
+    """An instance of a dataclass. Those that are also dicts, as diffusers' outputs, count as dicts."""
+    return dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__") and not isinstance(value, dict)
+
+
+def record(kind: type, attributes: dict[str, Any]) -> Any:
+    """Without its `__init__`, which has run on these values before."""
+    made: Any = object.__new__(kind)
+    vars(made).update(attributes)
+    return made
 
 
 def flatten(value: Any) -> tuple[Any, list[Tensor]]:
@@ -73,6 +92,8 @@ def unflatten(tree: Any, tensors: Any) -> Any:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
     if isinstance(tree, dict | list | tuple):
         return [tensor for item in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(item)]
-    return [tree] if isinstance(tree, Tensor) else []
+    return tensors_in(vars(tree)) if is_record(tree) else []

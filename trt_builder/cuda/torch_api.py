@@ -11,11 +11,24 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from ..core.tree_spec import is_record, record
+
 VERSION = tuple(int(number) for number in torch.__version__.split(".")[:2])
 CALL_OVERRIDE = "_compiled_call_impl"
 """A module calls this attribute, if it is set, in place of its hooks and its forward."""
 
-tree_map, tree_map_only, scaled_mm = _pytree.tree_map, _pytree.tree_map_only, torch._scaled_mm
+scaled_mm = torch._scaled_mm
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Also inside dataclasses, without registering them for the whole process."""
+    return _pytree.tree_map(
+        lambda leaf: record(type(leaf), tree_map(function, vars(leaf))) if is_record(leaf) else function(leaf), tree
+    )
+
+
+def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
 def tree_leaves(tree: Any) -> list[Any]:
