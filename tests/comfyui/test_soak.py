@@ -10,6 +10,7 @@ from machine import BACKEND, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, rewr
 from paging import is_pinned, pages_of
 from workflow import build, load_checkpoint, loader, lora_file, node, report, sample, with_lora, write_small
 
+from trt_builder.backends.tensorrt import LoadedPlan
 from trt_builder.hosts.comfyui import running
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
@@ -27,7 +28,7 @@ def held():
 
     comfy.model_management.unload_all_models()
     gc.collect()
-    ours = sum(issubclass(type(thing), (Engine, Dispatch)) for thing in gc.get_objects())
+    ours = sum(issubclass(type(thing), (Engine, Dispatch, LoadedPlan)) for thing in gc.get_objects())
     return ours, psutil.Process().memory_info().rss >> 20, torch.cuda.memory_reserved() >> 20 if ON_GPU else 0
 
 
@@ -87,4 +88,4 @@ def test_memory_does_not_grow_and_every_result_is_within_the_limit(dynamic_vram,
         JOBS.cancel_all(store)
     assert not [job for job in JOBS.of(store) if job.error and "x264-" in job.name]
     (objects, ram, vram), last = marks[1], marks[-1]
-    assert last[0] <= objects and last[1] <= ram + SLACK_MIB and last[2] <= vram, marks
+    assert last[0] <= objects and last[1] <= ram + SLACK_MIB and last[2] <= vram, str(marks)
