@@ -31,13 +31,9 @@ def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any])
     hold_the_tuner()
     work = Workload(options, folder, nodes)
     with torch.inference_mode():
-        return (
-            _first_start(work)
-            if phase == FIRST_START
-            else _stock(work)
-            if phase == names.STOCK
-            else _restart(work, phase)
-        )
+        if phase == FIRST_START:
+            return _first_start(work)
+        return _stock(work) if phase == names.STOCK else _restart(work, phase)
 
 
 def _first_start(work: Workload) -> Result:

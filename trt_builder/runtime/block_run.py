@@ -3,8 +3,8 @@
 That Python may depend on the step and keep state, so nothing here ever runs it a second time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -57,11 +57,8 @@ class BlockRun(Run):
 
         return outside_autocast(run, self._network.host.autocast, inputs)
 
-    @contextmanager
-    def weights_of(self, block: nn.Module) -> Iterator[None]:
-        lease = self._bindings[block].lease()
-        with torch.inference_mode(), lease.held(), lease.installer()():
-            yield
+    def weights_of(self, block: nn.Module) -> AbstractContextManager[None]:
+        return self._bindings[block].lease().in_layers()
 
     def can_join(self, block: nn.Module) -> bool:
         try:

@@ -37,7 +37,8 @@ class HostBlock(Segment):
         self._tree, inputs = flatten(with_options(args, kwargs, {}))
         if not inputs:
             raise NotCovered("they are called without a tensor")
-        form = variant, str(self._tree), *(tensor.shape for tensor in inputs)
+        self._signature = variant, str(self._tree)
+        form = self._signature, *(tensor.shape for tensor in inputs)
         super().__init__(binding, binding.lease(), inputs, form, weights)
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
@@ -75,7 +76,7 @@ class BlockOnPlans(HostBlock):
         if not binding.refusals:  # One block then stands for its kind, at every shape that broadcasts alike.
             ones = tuple(tuple(length == 1 for length in tensor.shape) for tensor in self.inputs)
             self.checks = using.network.lasting_checks
-            self.check_key = binding.kinds[binding.root], using.id, options, str(self._tree), ones, using.weights
+            self.check_key = binding.kinds[binding.root], self._signature, ones, using.weights
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         block, replica, engine = self.binding.root, self.binding.replica, self._using.engine
@@ -148,7 +149,7 @@ class BlockPiece(Segment):
         return self.result(self.reference(), None)
 
     def _plainly(self, run: Run, *inputs: Tensor) -> Tensors:
-        with torch.inference_mode(), self.lease.held(), self.lease.installer()():
+        with self.lease.in_layers():
             return self._piece(run, self.binding.root, *inputs)
 
 

@@ -41,6 +41,12 @@ class Lease(ABC):
         """Makes contexts in which the host's own layers compute with these weights."""
         return functools.partial(installed, self.weights(), self.plain_settings)
 
+    @contextmanager
+    def in_layers(self) -> Iterator[None]:
+        """Held and installed, for work that is run once and not captured."""
+        with torch.inference_mode(), self.held(), self.installer()():
+            yield
+
 
 class Lender(ABC):
     """Gives the leases for one network. Only it knows how the host keeps that network's weights."""

@@ -17,9 +17,9 @@ _NETWORK = "diffusion_model"
 class _Load:
     """What the host's own load has left."""
 
-    def __init__(self, patcher: Any, network: BoundNetwork) -> None:
+    def __init__(self, patcher: Any, network: BoundNetwork, state: Hashable) -> None:
         layers = dict(network.module.named_modules(prefix=_NETWORK))
-        self.state, self.watch = _state_of(patcher), Watch(list(layers.values()), network.lender)
+        self.state, self.watch = state, Watch(list(layers.values()), network.lender)
         self._backups = list(patcher.backup.values())  # So that no others get their ids.
         self._with_buffers = [(path, layer) for path, layer in layers.items() if layer._buffers]
 
@@ -51,8 +51,8 @@ def shortened_load(patcher: Any, network: BoundNetwork, alone: Hashable) -> Iter
         _loads[network] = last
         return
     yield
-    if is_dynamic(patcher) and patcher.backup:
-        _loads[network] = _Load(patcher, network)
+    if is_dynamic(patcher) and patcher.backup and (state := _state_of(patcher)):
+        _loads[network] = _Load(patcher, network, state)
 
 
 def _state_of(patcher: Any) -> Hashable:
@@ -61,7 +61,7 @@ def _state_of(patcher: Any) -> Hashable:
 
     patched = any(key.startswith(_NETWORK) for key in (*patcher.object_patches, *patcher.object_patches_backup))
     if patched or any(patcher.injections.values()) or patcher.get_all_callbacks(CallbacksMP.ON_LOAD):
-        return object()  # Other packs' code takes part in the load.
+        return None  # Other packs' code takes part in the load, so none is like the last.
     return patcher.patches_uuid, tuple(map(id, patcher.backup.values()))
 
 

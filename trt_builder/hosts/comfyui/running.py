@@ -39,9 +39,16 @@ def host() -> Host:
     from .dynamic_weights import after_error
     from .memory import capturing
 
-    facts: dict[str, Any] = {"patches_at_use": patches_at_use, "rounds_inputs": rounds_inputs, "capturing": capturing}
-    facts |= {"attention": attention_under, "exact_options": {ATTENTION_OPTION: plain_attention}}
-    return Host(PACKAGES, _is_busy, after_error=after_error, **facts)
+    return Host(
+        PACKAGES,
+        _is_busy,
+        patches_at_use=patches_at_use,
+        rounds_inputs=rounds_inputs,
+        attention=attention_under,
+        exact_options={ATTENTION_OPTION: plain_attention},
+        capturing=capturing,
+        after_error=after_error,
+    )
 
 
 def show(node_id: str | None, text: str) -> None:
