@@ -53,7 +53,16 @@ class Host:
     """Under these options, the host's attention is the plain one."""
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's layers use only PyTorch's own operations."""
+    cutting: Callable[[Callable[..., Any]], AbstractContextManager[Any]] = lambda attend: nullcontext()
+    """Meanwhile, the host's blocks use only PyTorch's own operators, and in place of their attention they call
+    `attend("module:name", the function of that name, *its arguments)`."""
+    is_attention: Callable[[Any], bool] = lambda function: False
+    """Whether a function is one that the host itself has put under such a name."""
     capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's code neither waits for the card nor asks it anything, which would ruin a capture."""
     after_error: Callable[[BaseException], None] = lambda error: None
     """Drops whatever the error may have left half done in the host."""
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return (self.package,) if isinstance(self.package, str) else self.package

@@ -134,6 +134,8 @@ class Choice:
     """Milliseconds at the usual shapes, for each tactic that passed the accuracy check."""
     rejected: dict[str, str] = field(default_factory=dict)
     """Why other tactics were not timed."""
+    heads: int = optional(0)
+    """Of a traced attention. Other families tell them."""
 
     @property
     def exact(self) -> bool:
@@ -155,6 +157,39 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Returned:
+    """What one call-out gave."""
+
+    target: str
+    signature: str
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Example:
+    """One call of a block, without any tensor's values."""
+
+    kind: str
+    layers: tuple[str, ...]
+    """The paths of those that other code has hooked or replaced. Its kind leaves them out."""
+    arguments: str
+    """Their signature, as JSON."""
+    sizes: tuple[int, ...]
+    results: tuple[Returned, ...] = ()
+
+
+@dataclass(frozen=True)
+class Trace:
+    example: Example
+    source: str
+    """A checksum of the host's code that was traced."""
+    program: str = ""
+    """As JSON."""
+    cause: str = ""
+    """Why there is no program, as the end of a sentence."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     spec: Spec
     choices: tuple[Choice, ...]
@@ -171,6 +206,8 @@ class Manifest:
     """It has choices for half of the exact call's batch, up to the first cross-attention."""
     copy_bytes: int = stored_as("fp8_bytes", 0)
     """The VRAM that copies of weights at the engine's precision take."""
+    traces: tuple[Trace, ...] = optional(())
+    """For a model that runs block by block. An engine gains one for each new way in which a block is called."""
 
     @property
     def name(self) -> str:

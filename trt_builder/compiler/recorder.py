@@ -1,0 +1,297 @@
+"""Running a block's own forward on tensors without values, and noting each operator and each call-out."""
+
+import functools
+import inspect
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..core.errors import NotCovered
+from ..core.host import Host
+from ..core.records import dtype_name
+from ..cuda.symbolic import SymbolicSizes, current, example_of, writable, writes_in_place
+from ..models.parts import own_forward, with_weights
+from ..models.transformer.arguments import OPTIONS, Leaves, Opaque, Options, Signature, filled, from_json, join
+from ..models.transformer.graph import LINEAR
+from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut
+from ..models.transformer.replica import StoredLinear
+from ..models.transformer.taps import tapped
+from ..store.manifest import Example
+from ..weights.formats import PLAIN, format_of
+
+SDPA = f"{FUNCTION} torch.nn.functional:scaled_dot_product_attention"
+_MARK = "traced options"
+_SILENT = ("prim.", "aten.sym_", "aten.is_")
+_PLACEMENT = ("layout", "pin_memory", "non_blocking")
+# With any other, the tuner's attentions might not compute the same.
+_PLAIN_ATTENTION = {"q", "k", "v", "heads", "skip_reshape", "skip_output_reshape", OPTIONS}
+
+
+class Untraceable(NotCovered):
+    """`layer` is the innermost that was running, if any."""
+
+    def __init__(self, cause: str, layer: str | None) -> None:
+        super().__init__(cause)
+        self.layer = layer
+
+
+@dataclass
+class Operation:
+    """Sizes among its arguments are still PyTorch's symbols, which later code may tie to others."""
+
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[int]
+    is_view: bool = False
+    call: CallOut | None = None
+
+
+class Recorder:
+    def __init__(self, block: nn.Module, example: Example, layers: Sequence[str], host: Host) -> None:
+        """`layers` are call-outs, beside those of the example."""
+        self._block, self._example, self._host = block, example, host
+        self._layers, self.symbols = [*example.layers, *layers], SymbolicSizes()
+        self.operations: list[Operation] = []
+        self.values: list[Tensor] = []
+        self.sizes: list[Any] = []
+        self._known: dict[int, dict[str, Any]] = {}
+        self._objects: list[Any] = []
+        self._tables: list[Options] = []
+        self._given: Options = {}
+        self._paused = False
+        self._results: dict[str, deque[Any]] = defaultdict(deque)
+        for result in example.results:
+            self._results[result.target].append(result)
+
+    def record(self) -> None:
+        """Sets `result`, `leaves`, `results`, `written` and `returned`, as in `Program`."""
+        block, signature = self._block, from_json(self._example.arguments)
+        weights = {name: self.symbols.empty(own.shape, own.dtype) for name, own in block.named_parameters()}
+        self._known |= {id(weight): {"weight": name} for name, weight in weights.items()}
+        linear = [f"{LAYER} {path}" for path, layer in block.named_modules() if isinstance(layer, StoredLinear)]
+        targets = dict.fromkeys([*linear, *(f"{LAYER} {path}" for path in self._layers)])
+        states = {path: (vars(layer), dict(vars(layer))) for path, layer in block.named_modules()}
+        try:
+            with (
+                with_weights(block, weights),
+                tapped(block, targets, self._layer),
+                self._host.cutting(self._attention),
+                self.symbols.watching(self._operator),
+                _DirectAttention(self._scaled_dot_product),
+            ):
+                inputs, numbers = self._new(signature, map(self.symbols.size, self._example.sizes))
+                args, kwargs = join(signature, inputs, numbers, self._object, self._own_options)
+                self._finish(own_forward(block, *args, **kwargs), inputs)
+        except Exception as error:
+            cause = str(error) if isinstance(error, NotCovered) else "their code cannot be followed without values"
+            raise Untraceable(cause, self._innermost(error)) from error
+        finally:
+            changed = [path for path, (now, before) in states.items() if _differ(now, before)]
+            for now, before in states.values():
+                now.clear()
+                now.update(before)
+        if changed:
+            raise Untraceable("they keep state from call to call", changed[0] or None)
+
+    def _finish(self, result: Any, inputs: list[Tensor]) -> None:
+        if self._tables and _differ(self._tables[0], self._given):
+            raise NotCovered("they change their options")
+        self.leaves = self._leaves()
+        self.result, tensors = self.leaves.split(result), self.leaves.tensors
+        self.results = tuple(map(self._number, tensors))
+        self.written = tuple((at, now) for at, now in enumerate(map(self._number, inputs)) if now != at)
+        self.returned = tuple((at, i) for at, x in enumerate(tensors) for i, given in enumerate(inputs) if x is given)
+
+    def _operator(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name = str(operator)
+        if self._paused or name.startswith(_SILENT):
+            return
+        if name.startswith("aten.lift_fresh") and (constant := getattr(result, "constant", None)) is not None:
+            if constant.numel() > 1:
+                raise NotCovered("they make a tensor from a list")
+            name, args = "aten.full.default", (list(constant.shape), result.item())
+            kwargs = {"dtype": constant.dtype, "device": constant.device}
+        if name == "aten._local_scalar_dense.default":  # Of such a constant. Any other has raised.
+            return
+        random = torch.Tag.nondeterministic_seeded in operator.tags
+        if not name.startswith("aten.") or "strided" in name or random or writes_in_place(operator):
+            raise NotCovered(f"they use an operator that plans do not have ({name})")
+        settings = {key: self._encode(each) for key, each in kwargs.items() if key not in _PLACEMENT}
+        given, outputs = self._encode(args), [result] if isinstance(result, Tensor) else result
+        is_view = (operator.is_view and "full" not in name) or "_unsafe_view" in name
+        self.operations.append(Operation(name[5:], given, settings, list(map(self._add, outputs)), is_view))
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if (known := self._known.get(id(value))) is None:
+                raise NotCovered("they read a tensor that is neither an argument nor a weight")
+            if "weight" in known and format_of(dtype_name(value.dtype)) is not PLAIN:
+                raise NotCovered("they read a quantised weight by themselves")
+            return known
+        if isinstance(value, list | tuple):
+            return list(map(self._encode, value))
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return {"size": value}
+        if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
+            return {"torch": dtype_name(value)}
+        if isinstance(value, torch.device):
+            return {"device": None}
+        if isinstance(value, int | float | str | None):
+            return value
+        raise NotCovered(f"they give an operator a {type(value).__name__}")
+
+    def _add(self, tensor: Tensor) -> int:
+        self._known[id(tensor)] = {"value": len(self.values)}
+        self.values.append(tensor)
+        return len(self.values) - 1
+
+    def _number(self, tensor: Tensor) -> int:
+        known = self._encode(current(tensor))
+        return known["value"] if "value" in known else self._number(tensor.clone())
+
+    def _empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+        with self._pausing():
+            tensor = current(self.symbols.empty(shape, dtype))
+        self._add(tensor)
+        return writable(tensor)
+
+    def _new(self, signature: Signature, sizes: Any) -> tuple[list[Tensor], list[Any]]:
+        """Tensors and numbers that come from outside the trace."""
+        self.sizes += (sizes := list(sizes))
+        return filled(signature, sizes, self._empty)
+
+    def _layer(self, target: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        path = target.partition(" ")[2]
+        if path in self._layers:
+            return self._foreign(target, *args, **kwargs)
+        (x,), layer = args, self._block.get_submodule(path)
+        if x.shape[-1] != layer.in_features:
+            raise NotCovered("a layer is given another width than it takes")
+        given = [path, self._encode(current(x))]
+        result = self._empty([*x.shape[:-1], layer.out_features], x.dtype)
+        self.operations.append(Operation(LINEAR, given, {}, [len(self.values) - 1]))
+        return result
+
+    def _foreign(self, target: str, *args: Any, **kwargs: Any) -> Any:
+        """Its result is like the one in the example. Without one, it is taken to be like the first argument."""
+        given = self._leaves()
+        given.split((args, kwargs))
+        if not self._results[target]:
+            like = given.tensors[0]
+            return self._call_out(target, args, kwargs, ("tensor", like.ndim, dtype_name(like.dtype)), like.shape)
+        result = self._results[target].popleft()
+        signature = from_json(result.signature)
+        shapes, numbers = filled(signature, result.sizes, lambda shape, dtype: shape)  # type: ignore[arg-type, return-value]
+        sizes = [size for at, shape in enumerate(shapes) for size in self._tied(shape, given.tensors, at)]
+        return self._call_out(target, args, kwargs, signature, [*sizes, *map(self.symbols.size, numbers)])
+
+    def _tied(self, shape: Any, given: list[Tensor], place: int) -> list[Any]:
+        """An axis that is as long as in an argument is taken to follow it. Each call shows whether it does."""
+        alike = [each.shape for each in given if each.ndim == len(shape)]
+        alike = alike[place : place + 1] + alike
+        found = [next((own[at] for own in alike if example_of(own[at]) == size), None) for at, size in enumerate(shape)]
+        return [self.symbols.size(size) if own is None else own for own, size in zip(found, shape, strict=True)]
+
+    def _attention(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Queries, keys and values leave their part with the heads after the tokens, as fast kernels want them."""
+        bound = inspect.signature(function).bind(*args, **kwargs).arguments
+        bound |= bound.pop("kwargs", {})
+        split, split_result, heads = bound.get("skip_reshape"), bound.get("skip_output_reshape"), int(bound["heads"])
+        leaves = self._leaves()
+        signature = leaves.split(tuple(bound[key] for key in "qkv"))
+        laid_out = [_dense(each.transpose(1, 2)).transpose(1, 2) if split else _dense(each) for each in leaves.tensors]
+        q, k, v = inputs = join(signature, laid_out, leaves.numbers, self._object)
+        q, k, v = (getattr(each, "tensor", each) for each in inputs)
+        batch, tokens = q.shape[0], q.shape[2 if split else 1]
+        width = v.shape[-1] if split else v.shape[-1] * q.shape[-1] // k.shape[-1] // heads
+        shape = [batch, heads, tokens, width] if split_result else [batch, tokens, heads * width]
+        others = {key for key, value in bound.items() if value is not None and value is not False} - _PLAIN_ATTENTION
+        widths = {(example_of(x.shape[0]), example_of(x.shape[-1]), example_of(x.shape[1]) if split else 0, x.dtype) for x in (q, k, v)}
+        plain = not others and len(widths) == 1 and len(laid_out) == 3 and bound.get(OPTIONS) is not None
+        rest = {key: value for key, value in kwargs.items() if key not in "qkv"}
+        result = "tensor", len(shape), dtype_name(q.dtype)
+        hints = {"heads": heads * plain, "split_result": bool(split_result)}
+        return self._call_out(f"{FUNCTION} {name}", (*inputs, *args[3:]), rest, result, shape, **hints)
+
+    def _scaled_dot_product(self, *args: Any, **kwargs: Any) -> Any:
+        q, v = (args[at] if at < len(args) else kwargs[name] for at, name in ((0, "query"), (2, "value")))
+        return self._call_out(SDPA, args, kwargs, ("tensor", q.ndim, dtype_name(q.dtype)), [*q.shape[:-1], v.shape[-1]])
+
+    def _call_out(self, target: str, args: Any, kwargs: Any, result: Signature, sizes: Any, **hints: Any) -> Any:
+        leaves = self._leaves()
+        signature = leaves.split((args, kwargs))
+        given = [{"value": self._number(tensor)} for tensor in leaves.tensors]
+        tensors, numbers = self._new(result, sizes)
+        call = CallOut(target, signature, tuple(leaves.numbers), result, **hints)
+        self.operations.append(Operation(target, given, {}, list(map(self._number, tensors)), call=call))
+        return join(result, tensors, numbers, self._object)
+
+    def _leaves(self) -> Leaves:
+        return Leaves(self._host.packages, _Closed(self._objects), self._changed_options)
+
+    def _object(self, number: int) -> Opaque:
+        while len(self._objects) <= number:
+            self._objects.append(Opaque(functools.partial(self._foreign, f"{OBJECT} {len(self._objects)}")))
+        return self._objects[number]
+
+    def _own_options(self, copy: int, entries: Options) -> Options:
+        """A mark shows which of the tables that the block hands on are copies of this one."""
+        self._given = entries | {_MARK: None}
+        self._tables[:1] = [dict(self._given)]
+        return self._tables[0]
+
+    def _changed_options(self, table: Options) -> tuple[int, Options] | None:
+        if _MARK not in table:
+            return None
+        if not any(table is each for each in self._tables):
+            self._tables.append(table)
+        copy = next(at for at, each in enumerate(self._tables) if each is table)
+        return copy, {key: each for key, each in table.items() if self._given.get(key, self) is not each}
+
+    def _innermost(self, error: Exception) -> str | None:
+        paths = {id(layer): path for path, layer in self._block.named_modules()}
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_call_impl")
+        return next(filter(None, reversed([paths.get(id(frame.f_locals.get("self"))) for frame in frames])), None)
+
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+
+class _Closed(list[Any]):
+    """The objects of a trace. One that the block has made itself would not be there when the trace runs."""
+
+    def append(self, value: Any) -> None:
+        raise NotCovered(f"they hand on a {type(value).__name__}")
+
+
+class _DirectAttention(TorchFunctionMode):
+    """Traced through, it would name the kernel of the device that the trace was made on."""
+
+    def __init__(self, call_out: Callable[..., Any]) -> None:
+        super().__init__()
+        self._call_out = call_out
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._call_out if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _differ(now: dict[str, Any], before: dict[str, Any]) -> bool:
+    return now.keys() != before.keys() or any(now[key] is not before[key] for key in now)

@@ -1,0 +1,108 @@
+"""Open sizes as JSON: a number, the name of a symbol, or a list of an operator and its operands."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import NotCovered
+
+Expression = Any
+Symbols = dict[str, Any]
+"""The value of each. While a part is exported or compiled, those are PyTorch's symbolic integers."""
+
+LONGEST = 2**31 - 1
+"""Kernels index with 32 bits."""
+
+
+def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *operands: functools.reduce(function, operands)
+
+
+# By sympy's names. The maximum and minimum do without a comparison, which would fix a symbolic size's side of it.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": _folded(operator.add),
+    "Mul": _folded(operator.mul),
+    "Max": _folded(lambda a, b: (a + b + abs(a - b)) // 2),
+    "Min": _folded(lambda a, b: (a + b - abs(a - b)) // 2),
+    "And": lambda *operands: all(operands),
+    "Or": lambda *operands: any(operands),
+    "Not": operator.not_,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+    "Abs": abs,
+    "ToFloat": lambda number: number * 1.0,
+    "TruncToInt": math.trunc,
+    **dict.fromkeys(("FloorToInt", "floor"), math.floor),
+    **dict.fromkeys(("CeilToInt", "ceiling"), math.ceil),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
+}
+
+
+def from_sympy(expression: Any) -> Expression:
+    kind = type(expression).__name__
+    if kind in ("BooleanTrue", "BooleanFalse"):
+        return bool(expression)
+    if expression.is_Symbol:
+        return expression.name
+    if expression.is_Number:
+        return int(expression) if expression.is_Integer else float(expression)
+    if kind not in _OPERATORS:
+        raise NotCovered(f"they compute a size in a way that plans cannot ({kind})")
+    return [kind, *map(from_sympy, expression.args)]
+
+
+def evaluate(expression: Expression, symbols: Symbols) -> Any:
+    if isinstance(expression, list):
+        return _OPERATORS[expression[0]](*(evaluate(each, symbols) for each in expression[1:]))
+    return symbols[expression] if isinstance(expression, str) else expression
+
+
+def shape_under(shape: Sequence[Expression], symbols: Symbols) -> tuple[int, ...]:
+    return tuple(evaluate(size, symbols) for size in shape)
+
+
+def symbols_in(expression: Expression) -> Iterator[str]:
+    if isinstance(expression, str):
+        yield expression
+    for operand in expression[1:] if isinstance(expression, list) else ():
+        yield from symbols_in(operand)
+
+
+def renamed(expression: Expression, names: Mapping[str, str]) -> Expression:
+    if isinstance(expression, list):
+        return [expression[0], *(renamed(each, names) for each in expression[1:])]
+    return names[expression] if isinstance(expression, str) else expression
+
+
+def bind(expressions: Sequence[Expression], sizes: Sequence[Any]) -> Symbols:
+    """Each symbol gets the first size for which it stands alone."""
+    pairs = reversed(list(zip(expressions, sizes, strict=False)))
+    return {expression: size for expression, size in pairs if isinstance(expression, str)}
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The sizes for which a trace or a plan is valid."""
+
+    sizes: list[Expression]
+    guards: list[Expression]
+
+    def solve(self, sizes: Sequence[int]) -> Symbols | None:
+        """None if `sizes` break one. They may be the first few: what needs the others is then left undecided."""
+        symbols = bind(self.sizes, sizes)
+        equations = (["Equality", *pair] for pair in zip(self.sizes, sizes, strict=False))
+        decided = (each for each in (*equations, *self.guards) if symbols.keys() >= set(symbols_in(each)))
+        try:
+            return symbols if all(symbols.values()) and all(evaluate(each, symbols) for each in decided) else None
+        except ZeroDivisionError:
+            return None

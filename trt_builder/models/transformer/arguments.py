@@ -1,0 +1,203 @@
+"""The arguments or the result of a call, split into a signature and the tensors, sizes and objects that fill it."""
+
+import json
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.records import dtype_name
+
+OPTIONS = "transformer_options"
+Signature = tuple[Any, ...]
+"""A tag and its content. Whole numbers from 2 on count as sizes, and are left out like the lengths of axes."""
+Options = dict[str, Any]
+
+_CONSTANTS = {bool: "bool", int: "int", float: "float", str: "str", type(None): "none"}
+_SEQUENCES = {list: "list", tuple: "tuple", torch.Size: "tuple"}
+
+
+class Opaque:
+    """In a trace, an object that cannot be described. It can be called, which is a call-out, and handed on."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        raise TypeError(f"{name} of another pack's object is read")
+
+
+@dataclass
+class Leaves:
+    """What a signature leaves out, in the order in which it is met."""
+
+    package: tuple[str, ...] = ()
+    """Objects of the classes in these packages are looked into."""
+    objects: list[Any] = field(default_factory=list)
+    """All others. One list serves a whole call of a block."""
+    options: Callable[[Options], tuple[int, Options] | None] = lambda table: None
+    """For a table of options: 0 for the call's own or else the number of a copy, and the entries that count."""
+    tensors: list[Tensor] = field(default_factory=list)
+    numbers: list[Any] = field(default_factory=list)
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        return (*(size for tensor in self.tensors for size in tensor.shape), *self.numbers)
+
+    def split(self, value: Any) -> Signature:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            if (at := _index(self.tensors, value)) is not None:
+                return "again", at
+            self.tensors.append(value)
+            return "tensor", value.ndim, dtype_name(value.dtype)
+        if kind is torch.SymInt or (kind is int and value > 1):
+            self.numbers.append(value)
+            return ("size",)
+        if kind in _CONSTANTS:
+            return _CONSTANTS[kind], value
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind], *map(self.split, value)
+        if kind is torch.dtype:
+            return "dtype", dtype_name(value)
+        if kind is dict and (options := self.options(value)) is not None:
+            return "options", options[0], self._entries(options[1].items())
+        if kind is dict and all(type(key) in _CONSTANTS for key in value):
+            return "dict", self._entries(value.items())
+        if self._is_plain(value):
+            name = f"{kind.__module__}:{kind.__qualname__}"
+            if isinstance(value, tuple):
+                return "named tuple", name, *map(self.split, value)
+            return "object", name, self._entries(_attributes(value))
+        if (at := _index(self.objects, value)) is None:
+            at = len(self.objects)
+            self.objects.append(value)
+        return "opaque", at
+
+    def _entries(self, entries: Iterable[tuple[Any, Any]]) -> tuple[Any, ...]:
+        return tuple((key, self.split(value)) for key, value in entries)
+
+    def _is_plain(self, value: Any) -> bool:
+        kind = type(value)
+        hosts = kind.__module__.partition(".")[0] in self.package and "<" not in kind.__qualname__
+        simple = kind.__new__ is object.__new__ or hasattr(kind, "_fields")
+        return (hosts and simple and not callable(value)) or kind is types.SimpleNamespace
+
+
+def join(
+    signature: Signature,
+    tensors: Sequence[Any],
+    numbers: Iterable[Any],
+    objects: Callable[[int], Any],
+    options: Callable[[int, Options], Options] = lambda copy, entries: entries,
+) -> Any:
+    """Undoes `Leaves.split`."""
+    fresh, sizes = iter(tensors), iter(numbers)
+
+    def entries(pairs: Any) -> dict[Any, Any]:
+        return {key: made(each) for key, each in pairs}
+
+    def made(node: Signature) -> Any:
+        match node:
+            case ("tensor", *_):
+                return next(fresh)
+            case ("again", at):
+                return tensors[at]
+            case ("size",):
+                return next(sizes)
+            case ("list", *items):
+                return list(map(made, items))
+            case ("tuple", *items):
+                return tuple(map(made, items))
+            case ("dict", pairs):
+                return entries(pairs)
+            case ("options", copy, pairs):
+                return options(copy, entries(pairs))
+            case ("dtype", name):
+                return getattr(torch, name)
+            case ("named tuple", name, *items):
+                return named(name)(*map(made, items))
+            case ("object", name, pairs):
+                return _instance(named(name), entries(pairs))
+            case ("opaque", at):
+                return objects(at)
+        return node[1]
+
+    return made(signature)
+
+
+def tensor_types(signature: Any) -> Iterator[tuple[int, torch.dtype]]:
+    """The rank and dtype of each tensor."""
+    if signature[:1] == ("tensor",) and len(signature) == 3:
+        yield signature[1], getattr(torch, signature[2])
+    else:
+        for item in signature:
+            yield from tensor_types(item) if isinstance(item, tuple) else ()
+
+
+def filled(signature: Signature, sizes: Iterable[Any], make: Callable[..., Tensor]) -> tuple[list[Tensor], list[Any]]:
+    """From `Leaves.sizes` to the numbers, and to tensors that come from `make(shape, dtype)`."""
+    rest = iter(sizes)
+    return [make(tuple(next(rest) for _ in range(rank)), dtype) for rank, dtype in tensor_types(signature)], list(rest)
+
+
+def from_json(text: str) -> Signature:
+    return as_tuples(json.loads(text))
+
+
+def as_tuples(value: Any) -> Any:
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def options_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Options | None:
+    return next((each for each in (kwargs.get(OPTIONS), *reversed(args)) if type(each) is dict), None)
+
+
+def named_in(options: Options, words: Collection[str]) -> Options:
+    """The entries that code with these strings can look at. A table of patches counts by its own entries."""
+    found = {key: options[key] for key in sorted(options.keys() & words)}
+    for key, value in list(found.items()):
+        if isinstance(value, dict):
+            found[key] = {each: value[each] for each in sorted(value.keys() & words) if not _is_empty(value[each])}
+    return {key: value for key, value in found.items() if not (isinstance(value, dict) and not value)}
+
+
+def named(name: str) -> Any:
+    """What "module:name" stands for now. Nothing is imported."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules[module]
+    for each in path.split("."):
+        found = getattr(found, each)
+    return found
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, dict | list) and not value
+
+
+def _index(items: list[Any], wanted: Any) -> int | None:
+    for at, item in enumerate(items):
+        if item is wanted:
+            return at
+    return None
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+    own = [(name, getattr(value, name)) for name in slots if hasattr(value, name) and not name.startswith("__")]
+    return [*own, *getattr(value, "__dict__", {}).items()]
+
+
+def _instance(kind: Any, attributes: dict[str, Any]) -> Any:
+    """Without its `__init__`, which has run on these values before."""
+    made = kind.__new__(kind)
+    for name, value in attributes.items():
+        object.__setattr__(made, name, value)
+    return made

@@ -1,0 +1,155 @@
+"""A block as it was traced: its parts, and the views and call-outs between them."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import NotCoveredNow
+from ...core.lru import keep_recent
+from ...core.records import from_plain
+from ...core.open_sizes import Constraints, Symbols, evaluate
+from .arguments import Leaves, Signature, as_tuples
+from .graph import Frame, TracedPart, last_uses, part_named, values_in
+
+LAYER, OBJECT, FUNCTION = "layer", "object", "function"
+RULER = torch.int32
+_MAX_SOLVED = 256
+
+
+class OtherResult(NotCoveredNow):
+    def __init__(self) -> None:
+        super().__init__("a patch gives something else than when they were traced")
+
+
+@dataclass(frozen=True)
+class CallOut:
+    target: str
+    """A kind and a name: a layer's path, an object's number, or an attention function as "module:name"."""
+    arguments: Any
+    numbers: tuple[Any, ...]
+    result: Any
+    heads: int = 0
+    """Of an attention that any tactic can compute from the first three tensors."""
+    split_result: bool = False
+    """It gives each head an axis of its own."""
+
+    def __post_init__(self) -> None:
+        for name in ("arguments", "result"):
+            object.__setattr__(self, name, as_tuples(getattr(self, name)))
+
+
+@dataclass(frozen=True)
+class Step:
+    """A part, a view that costs nothing in PyTorch, or a call-out."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    part: str | None = None
+    rulers: tuple[Any, ...] = ()
+    """Sizes that the part needs and that no input has. Each is handed over as the length of a further input."""
+    view: Any = None
+    call: CallOut | None = None
+    shapes: tuple[Any, ...] = ()
+    """Of all that it is given."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Values are numbered, and the first are the tensors among the block's arguments."""
+
+    sizes: tuple[Any, ...]
+    """Those of the arguments, then those of each call-out's result."""
+    guards: tuple[Any, ...]
+    example: dict[str, int]
+    """The symbols in the call that was traced."""
+    steps: tuple[Step, ...]
+    result: Any
+    results: tuple[int, ...]
+    """The values of the tensors in `result`."""
+    numbers: tuple[Any, ...]
+    written: tuple[tuple[int, ...], ...]
+    """Each input that the block writes into, with the value that it leaves there."""
+    returned: tuple[tuple[int, ...], ...]
+    """Each result that is one of the inputs, with that input."""
+
+    @functools.cached_property
+    def constraints(self) -> Constraints:
+        return Constraints(list(self.sizes), list(self.guards))
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return as_tuples(self.result)
+
+    @functools.cached_property
+    def outputs(self) -> list[int]:
+        return list(dict.fromkeys([*self.results, *(value for _, value in self.written)]))
+
+    @functools.cached_property
+    def inputs(self) -> list[int]:
+        """Those that it reads."""
+        read = {number for step in self.steps for number in step.inputs} | set(self.outputs)
+        return sorted(read - {number for step in self.steps for number in step.outputs})
+
+    @functools.cached_property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(step.call.target for step in self.steps if step.call))
+
+    def solve(self, sizes: tuple[int, ...]) -> Symbols | None:
+        if sizes not in self._solved:
+            keep_recent(self._solved, sizes, self.constraints.solve(sizes), _MAX_SOLVED)
+        return self._solved[sizes]
+
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        sizes: tuple[int, ...],
+        part: Callable[[TracedPart, list[Tensor]], Sequence[Tensor]],
+        call_out: Callable[[CallOut, list[Tensor], list[int]], tuple[Signature, Leaves]],
+    ) -> tuple[list[Tensor], Symbols]:
+        """From `self.inputs` to `self.outputs`. `call_out` gets a call's tensors and numbers, and splits its result."""
+        frame = Frame(None, inputs[0].device, self._require(sizes), dict(zip(self.inputs, inputs, strict=True)))
+        for step, done in zip(self.steps, self._unused, strict=True):
+            given = [frame.values[number] for number in step.inputs]
+            if step.part:
+                lengths = (evaluate(each, frame.symbols) for each in step.rulers)
+                given += [torch.empty(length, dtype=RULER, device=frame.device) for length in lengths]
+                frame.values.update(zip(step.outputs, part(part_named(step.part), given), strict=True))
+            elif step.call:
+                signature, leaves = call_out(step.call, given, [evaluate(n, frame.symbols) for n in step.call.numbers])
+                if signature != step.call.result:
+                    raise OtherResult
+                frame.symbols = self._require(sizes := sizes + leaves.sizes)
+                frame.values.update(zip(step.outputs, leaves.tensors, strict=True))
+                del leaves
+            else:
+                frame.run(step.view)
+            for number in done:
+                del frame.values[number]
+        return [frame.values[number] for number in self.outputs], frame.symbols
+
+    def _require(self, sizes: tuple[int, ...]) -> Symbols:
+        if (symbols := self.solve(sizes)) is None:
+            raise OtherResult
+        return symbols
+
+    @functools.cached_property
+    def _solved(self) -> dict[tuple[int, ...], Symbols | None]:
+        return {}
+
+    @functools.cached_property
+    def _unused(self) -> list[list[int]]:
+        return last_uses([step.inputs for step in self.steps], self.outputs)
+
+
+def view_step(node: Any) -> Step:
+    return Step(tuple(values_in(node[1:3])), tuple(node[3]), view=node)
+
+
+@functools.lru_cache(256)
+def program_from(text: str) -> Program:
+    return from_plain(Program, json.loads(text))
