@@ -26,7 +26,9 @@ _SETTINGS = {
 
 def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
-    return available and choice.exact and choice.part != ATTENTION and choice.tactic != IN_PARTS
+    return (
+        available and (choice.exact or family.block_by_block) and choice.part != ATTENTION and choice.tactic != IN_PARTS
+    )
 
 
 def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
@@ -39,15 +41,17 @@ def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, 
 
 
 def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
-    """Compile for exactly the shapes of `operands`. Nothing is run."""
+    """Compile for the shapes of `operands`, whose symbols stay open. Nothing is run."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
     examples: list[Any] = list(operands)
+    is_open = any(isinstance(size, torch.SymInt) for operand in operands for size in operand.shape)
+    shapes = "from_tracing_context" if is_open else "from_example_inputs"
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        graph = make_fx(function, {torch.ops.aten.nan_to_num.default: _nan_to_num}, tracing_mode="fake")(*examples)
-        artifact = inductor().standalone_compile(
-            graph, examples, dynamic_shapes="from_example_inputs", options={"config_patches": _SETTINGS}
-        )
+        decompositions = {torch.ops.aten.nan_to_num.default: _nan_to_num}
+        graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
+        options = {"config_patches": _SETTINGS}
+        artifact = inductor().standalone_compile(graph, examples, dynamic_shapes=shapes, options=options)
         path = Path(folder, "inductor.bin")
         artifact.save(path=str(path), format="binary")
         return path.read_bytes()

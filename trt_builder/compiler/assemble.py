@@ -13,6 +13,7 @@ from ..core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summa
 from ..core.precisions import DEFAULT_PRECISION
 from ..models.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
+from ..runtime.engine import is_stale
 from ..store import Manifest, Spec
 from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .blocks import check_blocks
@@ -26,9 +27,11 @@ from .trial import Trial
 _SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
 
 
-def assemble(context: BuildContext, plans: Plans, link: Link) -> Manifest:
-    spec = context.spec
-    choices = context.survey.choices(spec)
+def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest | None = None) -> Manifest:
+    """An engine that gains traces keeps the choices that it had `before`."""
+    spec, kept = context.spec, _kept(context, before)
+    known = {(choice.kind, choice.part, choice.low, choice.high) for choice in kept}
+    choices = [c for c in context.survey.choices(spec) if (c.kind, c.part, c.low, c.high) not in known]
     if spec.whole_blocks:
         whole = {choice.kind for choice in choices if choice.tactic == IN_PARTS}
         choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
@@ -46,10 +49,17 @@ def assemble(context: BuildContext, plans: Plans, link: Link) -> Manifest:
             with _or_left_out(context, choices, index, choice.tactic):
                 choices[index] = _checked(context, choice)
             context.free_memory()
+        choices = [*kept, *choices]
         _require_some(context, choices)
         link.progress("comparing with the host's blocks", 0.9)
         error = check_blocks(context, choices)
-    return context.manifest(choices, plans.graphs, error)
+    return context.manifest(choices, [*(before.graphs if before and kept else ()), *plans.graphs], error)
+
+
+def _kept(context: BuildContext, before: Manifest | None) -> list[Choice]:
+    parts = {(choice.kind, choice.part) for choice in context.survey.choices(context.spec)} if before else ()
+    wanted = (c for c in (before.choices if before else ()) if (c.kind, c.part) in parts and not is_stale(c))
+    return [c for c in wanted if not c.plan or context.store.lend_plan(c.plan.key, context.staging)]
 
 
 def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
@@ -76,11 +86,14 @@ def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tacti
 
 
 def _require_some(context: BuildContext, choices: list[Choice]) -> None:
-    if all(context.spec.environment.backend in choice.rejected for choice in choices if choice.exact):
-        causes = [cause for choice in choices for cause in choice.rejected.values()]
-        print(*causes, sep="\n", file=sys.stderr)  # For the job's log.
-        why = "None of them could be compiled" if causes else "They take other arguments than tensors and numbers"
-        raise UnsupportedModel(f"No block of {context.spec.architecture} can run on plans. {why}.")
+    parts = [choice for choice in choices if choice.part != ATTENTION]
+    if all(context.spec.environment.backend in choice.rejected for choice in parts):
+        print(
+            *(cause for choice in parts for cause in choice.rejected.values()), sep="\n", file=sys.stderr
+        )  # For the log.
+        causes = [trace.cause for trace in context.traces if trace.cause and not parts]
+        why = causes[0] if causes else "none of them could be compiled"
+        raise UnsupportedModel(f"No block of {context.spec.architecture} can run on plans: {why}.")
 
 
 def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
@@ -90,7 +103,7 @@ def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
         return spec.whole_blocks
     # A static profile needs ranged plans only for smaller batches. They would double the wait for the first image,
     # so the tuner builds them; until then those calls run PyTorch's kernels in the CUDA graph.
-    if spec.profile.is_static and is_tunable(spec):
+    if spec.profile.is_static and is_tunable(spec) and not spec.block_by_block:
         return choice.exact and choice.part not in _SINGLE_LAYERS
     return True
 
@@ -110,7 +123,8 @@ def _checked(context: BuildContext, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
     timed = context.spec.environment.backend == backends.TENSORRT or starts_on_inductor(context.spec)
     compiled = choice.tactic not in (PYTORCH, IN_PARTS)
-    if choice.rejected or not (compiled or (timed and choice.exact and choice.tactic == PYTORCH)):
+    usual = choice.exact or context.spec.block_by_block
+    if choice.rejected or not (compiled or (timed and usual and choice.tactic == PYTORCH)):
         return choice
     trial, tactic = Trial(context, choice), TACTICS[choice.tactic]
     runner = trial.runner(tactic, choice.plan)

@@ -12,27 +12,26 @@ from torch import Tensor, nn
 from ..core.errors import BuildFailed
 from ..core.precisions import PRECISIONS
 from ..core.tree_spec import tensors_in
-from ..cuda.timing import copies_for
+from ..cuda.timing import best_ms, copies_for
 from ..cuda.torch_api import tree_map, tree_map_only
 from ..models import accuracy
-from ..models.transformer.blockwise import WHOLE
 from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Engine
 from ..runtime.interception import attached
 from ..store.manifest import Choice
 from ..weights.seeded import seeded_tensor
 from .context import BuildContext
-from .survey import BlockCall
+from .survey import BlockCall, Survey
 
 
 def check_blocks(context: BuildContext, choices: Sequence[Choice]) -> float:
     """Compare every kind of block with the host's, on its exact plans and on its ranged ones. Returns the worst."""
+    if not isinstance(context.survey, Survey):  # The host compares a traced block, on its real arguments.
+        return max(choice.error for choice in choices)
     engine, shapes = Engine(choices, context.plan), [context.spec.call]
     if any(choice.plan and not choice.exact for choice in choices):
         shapes.append(replace(context.spec.corners[0], tokens=context.spec.call.tokens))
-    # A block that is one part is the host's own, and was compared as that part.
-    cut = [shape for shape in shapes if context.family.parts]
-    calls = [call for shape in cut for call in context.survey.block_calls(shape) if not _is_one_part(context, call)]
+    calls = [call for shape in shapes for call in context.survey.block_calls(shape)]
     return max([_check(context, engine, call) for call in calls] or [choice.error for choice in choices])
 
 
@@ -41,11 +40,7 @@ def host_ms(context: BuildContext, call: BlockCall) -> float:
     block, arguments = context.seeded_block(call.block, torch.contiguous_format), _arguments(context, call)
     count = copies_for(sum(weight.nbytes for weight in block.parameters()))
     blocks = [block, *(copy.deepcopy(block) for _ in range(count - 1))]
-    return context.best_ms([functools.partial(_call, block, arguments) for block in blocks])
-
-
-def _is_one_part(context: BuildContext, call: BlockCall) -> bool:
-    return context.family.rule(context.network.get_submodule(call.block)) is WHOLE
+    return best_ms([functools.partial(_call, block, arguments) for block in blocks], context.device)
 
 
 def _check(context: BuildContext, engine: Engine, call: BlockCall) -> float:

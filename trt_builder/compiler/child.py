@@ -43,7 +43,8 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
     # Another host may be at the same engine. Whoever comes second finds the work done.
     with _turn(store.lock(f"{task}-{spec.name}"), link):
         engine = None if request.again else store.find_intact(spec.name)
-        if (task == BUILD) == (engine is not None):
+        grows = engine is not None and (bool(request.examples) or engine.is_outdated)
+        if (engine is None) if task != BUILD else (engine is not None and not grows):
             return
         exporters, compilers = make_workers(request)
         if spec.environment.backend != TORCH or task != BUILD or starts_on_inductor(spec):
@@ -54,15 +55,23 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         from .assemble import assemble
         from .context import BuildContext
         from .plans import Plans
+        from .traced_survey import TracedSurvey
         from .tune import tune
 
         link.progress("surveying the model", 0.05)
         context = BuildContext(request, store, staging)
+        if isinstance(context.survey, TracedSurvey):
+            context.survey.trace(request, engine, lambda: link.progress("tracing the blocks", 0.07))
         plans = Plans(context, exporters, compilers, reuse=not request.again)
-        result = tune(context, plans, engine, link) if engine else assemble(context, plans, link)
+        if engine and task != BUILD:
+            result = tune(context, plans, engine, link)
+        elif engine and engine.traces == context.traces:
+            return
+        else:
+            result = assemble(context, plans, link, engine)
         link.progress("storing", 0.98)
-        # An engine that the user deleted while it was being tuned stays deleted.
-        store.publish(result, staging, request.automatic, only_replace=task != BUILD)
+        # An engine that the user deleted meanwhile stays deleted.
+        store.publish(result, staging, request.automatic, only_replace=engine is not None)
 
 
 def _turn(lock: FileLock, link: Link) -> AbstractContextManager[object]:

@@ -4,9 +4,8 @@ import copy
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,16 +15,16 @@ from ..backends.tactic import Plan, Tactic
 from ..core.errors import UnsupportedModel
 from ..core.precisions import DEFAULT_PRECISION
 from ..cuda.graphs import give_back_memory, own_stream
-from ..cuda.timing import best_ms
 from ..models import FAMILIES
 from ..runtime.engine import Engine, load_plan
 from ..store import Manifest, Store
-from ..store.manifest import Choice, PlanRecord
+from ..store.manifest import Choice, PlanRecord, Trace
 from ..store.staging import StagingDir
 from ..weights.seeded import seed_weights
 from .blueprint import blueprint
 from .request import Request
 from .survey import Survey
+from .traced_survey import TracedSurvey
 
 _SLACK_BYTES = 96 << 20
 
@@ -39,11 +38,19 @@ class BuildContext:
         source = blueprint(architecture.host, request.host_settings)
         self.host, self.network = source.host(), self.family.prepare(source.network(architecture), request.spec)
         forward = functools.partial(source.call, self.network, architecture)
-        self.survey = Survey(self.network, self.family, forward, source.can_share_halves(self.network))
+        self.survey: Survey | TracedSurvey = (
+            TracedSurvey(self.network, self.family, self.host, forward)
+            if self.family.block_by_block
+            else Survey(self.network, self.family, forward, source.can_share_halves(self.network))
+        )
         if not self.survey.kinds:
             raise UnsupportedModel(f"{architecture} has no block that an engine can run.")
         self._free_bytes = math.inf
         self._plans: dict[str, Plan] = {}
+
+    @property
+    def traces(self) -> tuple[Trace, ...]:
+        return tuple(self.survey.traces) if isinstance(self.survey, TracedSurvey) else ()
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
@@ -72,14 +79,11 @@ class BuildContext:
             if choice and choice.tactic in TACTICS and TACTICS[choice.tactic].precision != DEFAULT_PRECISION:
                 copy_bytes += self.family.part(use.part).copy_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
-        return Manifest(*facts, shares_halves=self.survey.shares_halves(self.spec), copy_bytes=copy_bytes)
+        shares = self.survey.shares_halves(self.spec)
+        return Manifest(*facts, shares_halves=shares, copy_bytes=copy_bytes, traces=self.traces)
 
     def tactics_for(self, choice: Choice) -> list[Tactic]:
         return [tactic for tactic in TACTICS.values() if tactic.suits(self.spec, self.family, choice, self.device)]
-
-    def best_ms(self, turns: Sequence[Callable[[], Any]]) -> float:
-        """A graph keeps Python out of the figure, but blocks that nobody has described may not survive a capture."""
-        return best_ms(turns, self.device, in_a_graph=bool(self.family.parts))
 
     def free_memory(self) -> None:
         """This is slow, so it waits until the card has filled by some amount."""

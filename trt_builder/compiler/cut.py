@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import NotCovered
+from ..core.open_sizes import LONGEST, Expression, allowing_ones, bind, renamed, symbols_in
 from ..core.records import dtype_name
-from ..core.open_sizes import LONGEST, Expression, bind, renamed, symbols_in
 from ..cuda.symbolic import example_of, expression_of
 from ..models.transformer.graph import LINEAR, Node, found_in, name_of, values_in
 from ..models.transformer.program import RULER, Program, Step, view_step
@@ -20,10 +20,14 @@ def cut(block: nn.Module, recorded: Recorder) -> Program:
     outputs = [*recorded.results, *(value for _, value in recorded.written)]
     cutter, sizes = _Cutter(block, recorded), tuple(map(expression_of, recorded.sizes))
     counts = (expression_of(math.prod(tensor.shape)) for tensor in recorded.values)
-    guards = [*recorded.symbols.guards(), *(["LessThan", count, LONGEST] for count in counts if not _is_fixed(count))]
+    axes = (expression_of(size) for tensor in recorded.values for size in tensor.shape if example_of(size))
+    found = recorded.symbols.guards()
+    guards = [*map(allowing_ones, found), *(["GreaterThan", size, 1] for size in axes if isinstance(size, list))]
     return Program(
         sizes,
-        tuple({str(guard): guard for guard in guards}.values()),
+        _distinct(guard for guard in guards if guard is not True),
+        _distinct(guard for guard in found if allowing_ones(guard) != guard),
+        _distinct(["LessThan", count, LONGEST] for count in counts if not _is_fixed(count) or count > LONGEST),
         bind(sizes, list(map(example_of, recorded.sizes))),
         cutter.steps(outputs),
         recorded.result,
@@ -101,7 +105,9 @@ class _Cutter:
             return _with_sizes(argument, lambda size: renamed(size, names), local)
 
         own = [(name, local(args), local(kwargs), [numbers[n] for n in given]) for name, args, kwargs, given in nodes]
-        described = [([renamed(n, names) for n in shape], dtype_name(x)) for shape, x in zip(shapes, dtypes, strict=True)]
+        described = [
+            ([renamed(n, names) for n in shape], dtype_name(x)) for shape, x in zip(shapes, dtypes, strict=True)
+        ]
         name = name_of(f"part{count}", described, self._weights(nodes), own, [numbers[number] for number in results])
         return Step(tuple(inputs), tuple(results), name, tuple(rulers), shapes=tuple(shapes))
 
@@ -129,6 +135,10 @@ def _with_sizes(argument: Any, change: Any, inner: Any) -> Any:
     if argument.keys() == {"size"}:
         return size if _is_fixed(size := change(argument["size"])) else {"size": size}
     return {key: inner(each) for key, each in argument.items()}
+
+
+def _distinct(guards: Iterable[Expression]) -> tuple[Expression, ...]:
+    return tuple({str(guard): guard for guard in guards}.values())
 
 
 def _is_fixed(size: Expression) -> bool:

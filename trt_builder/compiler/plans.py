@@ -1,7 +1,5 @@
 """Getting plans into the staging folder: from the store where it has them, and else from the workers."""
 
-import functools
-import hashlib
 import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,6 +9,7 @@ import torch
 
 from ..backends.tactic import InputRanges, Tactic
 from ..core.records import digest
+from ..runtime.guards.sources import checksum
 from ..store.files import write_atomically
 from ..store.manifest import Choice, PlanRecord
 from . import tasks
@@ -97,12 +96,14 @@ class Plans:
         return _done(record) if record else None
 
     def _graph_id(self, choice: Choice) -> str:
-        layers = self._context.family.layers(self._context.network.get_submodule(choice.block))
-        sources = sorted({_source_checksum(inspect.getfile(type(layer))) for _, layer in layers})
         context = self._context
-        any_shape = context.family.part(choice.part).any_shape
-        traced = list(map(len, choice.usual)) if any_shape else context.survey.to_trace(choice, context.spec)
-        return digest(GRAPH_VERSION, choice.kind, choice.part, sources, traced)
+        block, part = context.network.get_submodule(choice.block), context.family.part(choice.part)
+        if not part.any_shape:  # Its name has all of its arithmetic.
+            weights = [(name, weight.shape, str(weight.dtype)) for name, weight in part.weights(block).items()]
+            products = [vars(layer).get("fp8_inputs") for layer in block.modules()]
+            return digest(GRAPH_VERSION, choice.part, weights, products, context.survey.to_trace(choice, context.spec))
+        sources = sorted({checksum(inspect.getfile(type(layer))) for _, layer in context.family.layers(block)})
+        return digest(GRAPH_VERSION, choice.kind, choice.part, sources, list(map(len, choice.usual)))
 
     def _graph_path(self, name: str) -> Path:
         return self._context.staging.folder / f"{name}.onnx"
@@ -112,9 +113,3 @@ def _done(result: object) -> Future:
     future: Future = Future()
     future.set_result(result)
     return future
-
-
-@functools.cache
-def _source_checksum(file: str) -> str:
-    """A host that is updated may compute something else with the same classes."""
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()

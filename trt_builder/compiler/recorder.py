@@ -4,7 +4,7 @@ import functools
 import inspect
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from ..core.errors import NotCovered
 from ..core.host import Host
 from ..core.records import dtype_name
 from ..cuda.symbolic import SymbolicSizes, current, example_of, writable, writes_in_place
+from ..models.family import lies_under
 from ..models.parts import own_forward, with_weights
 from ..models.transformer.arguments import OPTIONS, Leaves, Opaque, Options, Signature, filled, from_json, join
 from ..models.transformer.graph import LINEAR
@@ -72,12 +73,18 @@ class Recorder:
         for result in example.results:
             self._results[result.target].append(result)
 
-    def record(self) -> None:
-        """Sets `result`, `leaves`, `results`, `written` and `returned`, as in `Program`."""
+    def record(self, fixed: Collection[int]) -> None:
+        """`fixed` has the places of the sizes that stay as they are.
+
+        Sets `result`, `leaves`, `results`, `written` and `returned`, as in `Program`.
+        """
         block, signature = self._block, from_json(self._example.arguments)
         weights = {name: self.symbols.empty(own.shape, own.dtype) for name, own in block.named_parameters()}
-        self._known |= {id(weight): {"weight": name} for name, weight in weights.items()}
-        linear = [f"{LAYER} {path}" for path, layer in block.named_modules() if isinstance(layer, StoredLinear)]
+        # What other code has replaced may have other weights, or none.
+        known = {name: weight for name, weight in weights.items() if not lies_under(name, self._example.layers)}
+        self._known |= {id(weight): {"weight": name} for name, weight in known.items()}
+        layers = (each for each in block.named_modules() if not lies_under(each[0], self._example.layers))
+        linear = [f"{LAYER} {path}" for path, layer in layers if isinstance(layer, StoredLinear)]
         targets = dict.fromkeys([*linear, *(f"{LAYER} {path}" for path in self._layers)])
         states = {path: (vars(layer), dict(vars(layer))) for path, layer in block.named_modules()}
         try:
@@ -88,9 +95,13 @@ class Recorder:
                 self.symbols.watching(self._operator),
                 _DirectAttention(self._scaled_dot_product),
             ):
-                inputs, numbers = self._new(signature, map(self.symbols.size, self._example.sizes))
-                args, kwargs = join(signature, inputs, numbers, self._object, self._own_options)
+                sizes = (x if at in fixed else self.symbols.size(x) for at, x in enumerate(self._example.sizes))
+                inputs, numbers = self._new(signature, sizes)
+                args, kwargs = given = join(signature, inputs, numbers, self._object, self._own_options)
+                before = self._state_of(given)
                 self._finish(own_forward(block, *args, **kwargs), inputs)
+                if self._state_of(given) != before:
+                    raise NotCovered("they keep state in their arguments")
         except Exception as error:
             cause = str(error) if isinstance(error, NotCovered) else "their code cannot be followed without values"
             raise Untraceable(cause, self._innermost(error)) from error
@@ -102,9 +113,11 @@ class Recorder:
         if changed:
             raise Untraceable("they keep state from call to call", changed[0] or None)
 
+    def _state_of(self, arguments: Any) -> Any:
+        leaves = Leaves(self._host.packages, list(self._objects))
+        return leaves.split(arguments), list(map(id, leaves.tensors))
+
     def _finish(self, result: Any, inputs: list[Tensor]) -> None:
-        if self._tables and _differ(self._tables[0], self._given):
-            raise NotCovered("they change their options")
         self.leaves = self._leaves()
         self.result, tensors = self.leaves.split(result), self.leaves.tensors
         self.results = tuple(map(self._number, tensors))
@@ -215,7 +228,7 @@ class Recorder:
         width = v.shape[-1] if split else v.shape[-1] * q.shape[-1] // k.shape[-1] // heads
         shape = [batch, heads, tokens, width] if split_result else [batch, tokens, heads * width]
         others = {key for key, value in bound.items() if value is not None and value is not False} - _PLAIN_ATTENTION
-        widths = {(example_of(x.shape[0]), example_of(x.shape[-1]), example_of(x.shape[1]) if split else 0, x.dtype) for x in (q, k, v)}
+        widths = {(*map(example_of, (x.shape[0], x.shape[-1], x.shape[1] if split else 0)), x.dtype) for x in (q, k, v)}
         plain = not others and len(widths) == 1 and len(laid_out) == 3 and bound.get(OPTIONS) is not None
         rest = {key: value for key, value in kwargs.items() if key not in "qkv"}
         result = "tensor", len(shape), dtype_name(q.dtype)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ..backends import ONNXRUNTIME, TORCH
 from ..core.host import Host
 from ..store import Spec, Store
+from ..store.manifest import Example
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +26,8 @@ class Request:
     """Build it though the store has it, and reuse none of the store's plans or graphs."""
     automatic: bool = False
     """A loader ordered it, not the user, so the store may evict it."""
+    examples: tuple[Example, ...] = ()
+    """Calls of blocks to trace. An engine that is stored gains them."""
 
     @classmethod
     def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":

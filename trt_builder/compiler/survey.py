@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ..backends.tactic import shapes_of
-from ..core.errors import NotCovered, UnsupportedModel
 from ..core.profiles import CallShape
 from ..core.tree_spec import tensors_in
 from ..cuda.torch_api import tree_map
 from ..models.family import Family
-from ..models.parts import Part, Run, Tensors, own_forward
+from ..models.parts import Part, Run, Tensors
 from ..runtime.interception import attached
 from ..store import Spec
 from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, Shapes
 
 # Tracing fixes any axis of length 1. These sizes avoid that at every level, and differ from each other.
 EXPORT_CALL = CallShape(batch=2, width=8 * 64 * 3, height=8 * 64 * 5, tokens=77)
-_SOME_FRAMES = 9
 
 
 @dataclass(frozen=True)
@@ -69,20 +66,14 @@ class Survey(Run):
 
     def to_trace(self, choice: Choice, spec: Spec) -> tuple[Shapes, list[list[int]] | None]:
         """The shapes to trace a part at, and the axes to leave open if those are not all but the last."""
-        if not self._family.part(choice.part).any_shape:
-            sides = zip(choice.low, choice.high, strict=True)
-            return choice.high, [[at for at in range(len(low)) if low[at] != high[at]] for low, high in sides]
-        call, own = EXPORT_CALL, spec.call
-        if spec.block_by_block:  # These have tables of positions, which end at some size.
-            call = replace(own, batch=2, width=max(own.width, 64), height=max(own.height, 64), tokens=call.tokens)
-            call = replace(call, frames=max(own.frames, _SOME_FRAMES))
-        return next(use.shapes for use in self.uses(call) if (use.kind, use.part) == (choice.kind, choice.part)), None
+        key = choice.kind, choice.part
+        return next(use.shapes for use in self.uses(EXPORT_CALL) if (use.kind, use.part) == key), None
 
     def choices(self, spec: Spec) -> list[Choice]:
         """One for each part at its exact shapes, and one for its range. None has a plan yet."""
         smallest, largest = spec.corners
         largest = replace(largest, batch=1) if self._family.one_image_at_a_time else largest
-        corners = self._uses_like(smallest, spec), self.uses(spec.call), self._uses_like(largest, spec)
+        corners = map(self.uses, (smallest, spec.call, largest))
         first: dict[tuple[Any, ...], Use] = {}
         counts: Counter[tuple[Any, ...]] = Counter()
         for low, use, high in zip(*corners, strict=True):
@@ -117,13 +108,6 @@ class Survey(Run):
             hook.remove()
         return [each for (kind, _), each in calls.items() if kind in used]
 
-    def enter(self, forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not self._family.block_by_block:
-            return forward(self, block, *args, **kwargs)
-        with suppress(NotCovered):  # The host meets the same, and reports it.
-            forward(self, block, *args, **kwargs)
-        return own_forward(block, *args, **kwargs)
-
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
         use = self._record(block, part.name, inputs)
         key = use.kind, use.part, use.shapes
@@ -148,25 +132,8 @@ class Survey(Run):
     def _run(self, call: CallShape, halves_equal: bool) -> list[Use]:
         self._uses, self.halves_equal = [], halves_equal
         with attached(self, self._family, self._paths):
-            try:
-                self._forward(call)
-            except Exception as error:
-                if not self._family.block_by_block:
-                    raise
-                raise UnsupportedModel(
-                    f"The model's code cannot be followed without its weights, or does not take {call}."
-                ) from error
+            self._forward(call)
         return self._uses
-
-    def _uses_like(self, call: CallShape, spec: Spec) -> list[Use]:
-        """Where a corner of the profile makes the network fail or run other parts, a more usual call stands in."""
-        own, usual = spec.call, self.uses(spec.call)
-        found: dict[int, Use] = {}
-        for tried in (call, replace(call, tokens=own.tokens), replace(own, batch=call.batch, tokens=call.tokens)):
-            with suppress(UnsupportedModel):
-                if len(found) < len(usual) and [use.block for use in self.uses(tried)] == [use.block for use in usual]:
-                    found = {at: use for at, use in enumerate(self.uses(tried)) if use.part == usual[at].part} | found
-        return [found.get(at, use) for at, use in enumerate(usual)]
 
     def _record(self, block: nn.Module, part: str, inputs: Tensors, optional: bool = False) -> Use:
         self._uses.append(Use(self.kinds[block], self._paths[block], part, shapes_of(inputs), optional))

@@ -1,6 +1,7 @@
 """What the workers do."""
 
 import importlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..core.errors import BuildFailed, summary
 from ..cuda.cuda_driver import shrink_context
 from ..models import FAMILIES
 from ..models.parts import WeightFree
+from ..models.transformer.graph import TracedPart
 from ..store.files import write_atomically
 from ..store.manifest import ATTENTION, Choice, PlanRecord, Shapes
 from ..store.staging import StagingDir
@@ -67,17 +69,25 @@ def compile_part(request: Request, staging: StagingDir, key: str, choice: Choice
     architecture, make = request.spec.architecture, TACTICS[tactic].compile
     assert make is not None
     part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
-    shapes, dtypes = part.operand_shapes(block, choice.usual), [weight.dtype for weight in part.weights(block).values()]
-    dtypes[:0] = part.dtypes_of(len(choice.usual), getattr(torch, architecture.dtype))
-    operands = [torch.empty(shape, dtype=own, device=request.device) for shape, own in zip(shapes, dtypes, strict=True)]
+    dtypes = part.dtypes_of(len(choice.usual), getattr(torch, architecture.dtype))
+    dtypes += [weight.dtype for weight in part.weights(block).values()]
+    shapes, symbols, empty = choice.usual, None, torch.empty
+    if isinstance(part, TracedPart) and not choice.exact:
+        from ..cuda.symbolic import SymbolicSizes
+
+        symbols = SymbolicSizes()
+        shapes, empty = part.with_symbols(choice.low, choice.usual, choice.high, symbols.size), symbols.empty  # type: ignore[assignment]
+    shapes = part.operand_shapes(block, shapes)
+    operands = [empty(shape, dtype=own, device=request.device) for shape, own in zip(shapes, dtypes, strict=True)]
     try:
-        with _tracing(request):
+        with _tracing(request), symbols.compiling() if symbols else nullcontext():
             plan = make(WeightFree(part, block), operands)
+        constraints = symbols.constraints(shapes[: len(choice.usual)]) if symbols else ""
     except Exception as error:  # Inductor's own errors hold frames, and so cannot leave a worker.
         raise BuildFailed(f"{tactic.capitalize()} could not compile it ({summary(error)}).") from error
     del operands
     torch.cuda.empty_cache()
-    return PlanRecord(key, staging.add(plan, ".plan"), version=str(torch.__version__))
+    return PlanRecord(key, staging.add(plan, ".plan"), version=str(torch.__version__), constraints=constraints)
 
 
 def compile_kernels(request: Request, choice: Choice, tactic: str) -> None:

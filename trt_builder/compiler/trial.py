@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..backends import triton
 from ..backends.tactic import Tactic, shapes_of
 from ..core.precisions import PRECISIONS
-from ..cuda.timing import copies_for
+from ..cuda.timing import best_ms, copies_for
 from ..models import accuracy
 from ..models.parts import attend
 from ..runtime.invariants import StepInvariantCache
@@ -26,6 +26,7 @@ class Trial:
     def __init__(self, context: BuildContext, choice: Choice) -> None:
         self._context, self._part = context, None if choice.part == ATTENTION else context.family.part(choice.part)
         self._block = context.seeded_block(choice.block)
+        self._heads = 0 if self._part else choice.heads or context.family.heads(self._block)
         count = len(choice.usual)
         dtypes = self._part.dtypes_of(count, context.dtype) if self._part else [context.dtype] * count
         self._inputs = [seeded_tensor(choice.usual[at], dtypes[at], context.device, at + 1) for at in range(count)]
@@ -45,7 +46,7 @@ class Trial:
     def runner(self, tactic: Tactic, record: PlanRecord | None) -> Runner:
         part, inputs = self._part, self._inputs
         if part is None:
-            return lambda block: [tactic.attend(*inputs, self._context.family.heads(block))]  # type: ignore[misc, call-arg, arg-type]
+            return lambda block: [tactic.attend(*inputs, self._heads)]  # type: ignore[misc, call-arg, arg-type]
         if record:
             kernel = self._context.plan(tactic.name, record).kernel(shapes_of(part.operands(self._block, inputs)))
             return lambda block: kernel(part.operands(block, inputs))
@@ -66,10 +67,10 @@ class Trial:
         weights = self._part.weights(self._block).values() if self._part else ()
         count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
         blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
-        return self._context.best_ms([functools.partial(runner, block) for block in blocks])
+        return best_ms([functools.partial(runner, block) for block in blocks], self._context.device)
 
     def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
         if self._part:
             return self._part.function(block, *inputs)
         q, k, v = inputs
-        return [attend(q, k, v, self._context.family.heads(block))]
+        return [attend(q, k, v, self._heads)]

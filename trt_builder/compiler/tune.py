@@ -13,7 +13,8 @@ from .context import BuildContext
 from .link import Link
 from .plans import Plans
 from .request import WAITING_FOR_IDLE
-from .survey import Use
+from .survey import Survey, Use
+from .traced_timing import speedup_of, without_idle_plans
 from .trial import Trial
 
 
@@ -39,17 +40,22 @@ def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link) -> M
             link.progress("timing each tactic", 0.7 + 0.2 * index / len(pending))
             tuner.settle(candidates)
             context.free_memory()
-        timed = {choice.kind for choice in tuner.choices if choice.timings}
-        calls = [call for call in context.survey.block_calls(context.spec.call) if call.kind in timed]
-        theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, context, call)) for call in calls)
+        if isinstance(survey := context.survey, Survey):
+            choices, timed = tuner.choices, {choice.kind for choice in tuner.choices if choice.timings}
+            calls = [call for call in survey.block_calls(context.spec.call) if call.kind in timed]
+            theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, context, call)) for call in calls)
+            speedup = theirs / tuner.network_ms()
+        else:
+            choices = without_idle_plans(tuner.choices)
+            speedup = speedup_of(context, survey, choices, link)
         link.progress("comparing with the host's blocks", 0.95)
-        error = check_blocks(context, tuner.choices)
-    tuned = context.manifest(tuner.choices, [*engine.graphs, *plans.graphs], error)
-    return replace(tuned, speedup=theirs / tuner.network_ms(), tuner=TUNER)
+        error = check_blocks(context, choices)
+    return replace(context.manifest(choices, [*engine.graphs, *plans.graphs], error), speedup=speedup, tuner=TUNER)
 
 
 def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidates]:
-    pending = [_Candidates(choice) for choice in context.survey.choices(context.spec)]
+    survey, spec = context.survey, context.spec
+    pending = list(map(_Candidates, survey.choices(spec) if isinstance(survey, Survey) else survey.choices(spec, True)))
     entries = [(each, tactic) for each in pending for tactic in context.tactics_for(each.choice)]
     entries.sort(key=lambda entry: entry[1].compile is None)  # Those take longest.
     wanted = [(candidates.choice, tactic) for candidates, tactic in entries]

@@ -56,8 +56,10 @@ class Host:
     cutting: Callable[[Callable[..., Any]], AbstractContextManager[Any]] = lambda attend: nullcontext()
     """Meanwhile, the host's blocks use only PyTorch's own operators, and in place of their attention they call
     `attend("module:name", the function of that name, *its arguments)`."""
+    attention_names: tuple[str, ...] = ()
+    """How those names begin."""
     is_attention: Callable[[Any], bool] = lambda function: False
-    """Whether a function is one that the host itself has put under such a name."""
+    """Whether a function is the one that `attention` tells of."""
     capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's code neither waits for the card nor asks it anything, which would ruin a capture."""
     after_error: Callable[[BaseException], None] = lambda error: None

@@ -67,6 +67,31 @@ def evaluate(expression: Expression, symbols: Symbols) -> Any:
     return symbols[expression] if isinstance(expression, str) else expression
 
 
+def holds(guard: Expression, symbols: Symbols) -> bool:
+    """One that needs other symbols is not broken yet."""
+    try:
+        return bool(evaluate(guard, symbols))
+    except KeyError:
+        return True
+    except ZeroDivisionError:
+        return False
+
+
+def allowing_ones(guard: Expression) -> Expression:
+    """A guard without what it says only to rule out broadcasting, which does no harm to an axis of length 1."""
+    match guard:
+        case ["Unequality", _, 1 | -1] | ["Unequality", 1 | -1, _]:
+            return True
+        case (
+            ["GreaterThan", size, 2]
+            | ["StrictGreaterThan", size, 1]
+            | ["LessThan", 2, size]
+            | ["StrictLessThan", 1, size]
+        ):
+            return ["GreaterThan", size, 1]
+    return guard
+
+
 def shape_under(shape: Sequence[Expression], symbols: Symbols) -> tuple[int, ...]:
     return tuple(evaluate(size, symbols) for size in shape)
 
@@ -101,8 +126,5 @@ class Constraints:
         """None if `sizes` break one. They may be the first few: what needs the others is then left undecided."""
         symbols = bind(self.sizes, sizes)
         equations = (["Equality", *pair] for pair in zip(self.sizes, sizes, strict=False))
-        decided = (each for each in (*equations, *self.guards) if symbols.keys() >= set(symbols_in(each)))
-        try:
-            return symbols if all(symbols.values()) and all(evaluate(each, symbols) for each in decided) else None
-        except ZeroDivisionError:
-            return None
+        valid = all(symbols.values()) and all(holds(each, symbols) for each in (*equations, *self.guards))
+        return symbols if valid else None

@@ -1,5 +1,6 @@
 """Tensors without values whose sizes are symbols, and watching the operators that code runs on them."""
 
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..core.open_sizes import Expression, from_sympy
+from ..core.open_sizes import Expression, allowing_ones, from_sympy
 
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  # It logs what it then raises.
 
@@ -42,6 +43,11 @@ class SymbolicSizes:
     def guards(self) -> list[Expression]:
         found = dict.fromkeys(self._shapes.replace(guard.expr) for guard in self._shapes.guards)
         return [each for each in map(from_sympy, found) if each is not True]
+
+    def constraints(self, shapes: Sequence[Sequence[Any]]) -> str:
+        """All that has been assumed of tensors with these shapes, as the JSON of `Constraints`."""
+        guards = [guard for guard in map(allowing_ones, self.guards()) if guard is not True]
+        return json.dumps([[expression_of(size) for shape in shapes for size in shape], guards])
 
     def compiling(self) -> Any:
         """Meanwhile, Inductor keeps these symbols open."""
@@ -81,7 +87,7 @@ def expression_of(size: Any) -> Expression:
     return from_sympy(size.node.expr) if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
 
 
-def example_of(size: Any) -> int:
+def example_of(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 

@@ -1,6 +1,6 @@
 """How a family of models is described."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,9 +79,15 @@ class Family:
             if not self.block(child):
                 yield from self.layers(child, f"{path}.{name}")
 
-    def kind(self, block: nn.Module, dtype_of: DtypeOf = lambda layer, name, weight: weight.dtype) -> str:
+    def kind(
+        self,
+        block: nn.Module,
+        dtype_of: DtypeOf = lambda layer, name, weight: weight.dtype,
+        without: Sequence[str] = (),
+    ) -> str:
         """An id shared by all blocks that compute the same function of their inputs and weights."""
-        return digest(self.name, [(path, self._describe(layer, dtype_of)) for path, layer in self.layers(block)])
+        layers = (each for each in self.layers(block) if not lies_under(each[0][1:], without))
+        return digest(self.name, [(path, self._describe(layer, dtype_of)) for path, layer in layers])
 
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:
         names, state = (*getattr(layer, "__constants__", ()), *self.settings), vars(layer)
@@ -98,6 +104,10 @@ class Family:
                 if weight is not None
             },
         ]
+
+
+def lies_under(path: str, layers: Sequence[str]) -> bool:
+    return any(path == layer or path.startswith(f"{layer}.") for layer in layers)
 
 
 def _plain(value: Any) -> Any:

@@ -26,6 +26,7 @@ from .guards.finite import FiniteCheck
 from .network import BoundNetwork, EngineInUse
 from .network_segment import NetworkSegment
 from .report import Report, as_sentence
+from .traced_run import TracedRun
 
 _BY_ITSELF = "a node calls them by itself"
 log = logging.getLogger(__name__)
@@ -118,8 +119,7 @@ class Accelerator:
         """Run another pack's `work`, which may call the network or its blocks. `like` gives a call of its shape."""
 
         def choose() -> EngineInUse | str:
-            using = call if isinstance(call := like(), str) else self._choose(call)
-            return using if isinstance(using, str) else self._refusal(using) or using
+            return call if isinstance(call := like(), str) else self._usable(self._choose(call))
 
         with LOCK:
             return self._by_block(work, choose, Outcome(), _BY_ITSELF)
@@ -141,11 +141,15 @@ class Accelerator:
         network, outcome = self.network, Outcome(call.alone)
         with network.intercepted(None):
             using = self._choose(call)
+            if network.family.block_by_block:
+                if isinstance(reason := self._usable(using), str) and not self.chooser.order_for(None):
+                    return self.in_pytorch(call.as_given, reason)
+                return self._by_block(call.as_given, lambda: self._usable(self._choose(call)), outcome, None)
             if isinstance(using, str):
                 return self.in_pytorch(call.as_given, using)
             whole = (call.patch or network.bind_whole(call.alone)) if call.forward else None
-            if reason := self._obstacle_for(using, call, whole):
-                return self.in_pytorch(call.as_given, reason)
+            if obstacle := self._obstacle_for(using, call, whole):
+                return self.in_pytorch(call.as_given, obstacle)
             if isinstance(whole, Binding) and whole.lease().fits():
                 if unknown := using.unknown_blocks(whole):
                     self.report.note(f"{unknown} blocks ran in PyTorch: {OTHER_SETTINGS}.")
@@ -159,12 +163,15 @@ class Accelerator:
     def _by_block(
         self, work: Callable[[], Any], choose: Callable[[], EngineInUse | str], outcome: Outcome, because: str | None
     ) -> Any:
-        network, run = self.network, BlockRun(self.network, choose, outcome)
+        network, traced = self.network, self.network.family.block_by_block
+        run = TracedRun(network, self.chooser, choose, outcome) if traced else BlockRun(network, choose, outcome)
         try:
             with network.intercepted(run.enter_block) as replaced:
                 output = work()
         finally:
             network.lender.end_call(self.holds_memory)
+        if isinstance(run, TracedRun):
+            run.finish()
         if run.using is None and (because == _BY_ITSELF or not replaced):  # A step cache may skip every block.
             return output
         outcome.left_out += {"a node has replaced their forward": replaced}
@@ -193,6 +200,9 @@ class Accelerator:
         except OSError as error:
             return f"The store could not be read. {summary(error)}"
         return chosen if isinstance(chosen, str) else EngineInUse(self.network, chosen, self.chooser.target.store, call)
+
+    def _usable(self, using: EngineInUse | str) -> EngineInUse | str:
+        return using if isinstance(using, str) else self._refusal(using) or using
 
     def _refusal(self, using: EngineInUse) -> str | None:
         refusal = self.network.refusals.get((using.manifest.written, using.weights))

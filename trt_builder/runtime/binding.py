@@ -1,16 +1,14 @@
 """Some layers of a live network as they are now, and all that holds only for as long as they stay so."""
 
-import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..core.errors import NotCovered
 from ..core.lru import keep_recent
 from ..models.parts import layer_at
-from ..weights.lease import Lease, Lender, Weights
+from ..weights.lease import Lease, Lender
 from .guards.watch import Watch
 
 
@@ -57,7 +55,6 @@ class Binding:
         self.checks: dict[Hashable, Any] = {}
         """What the first run of each form has shown."""
         self.refusals: dict[Hashable, str] = {}
-        self.replica: nn.Module | None = None
         self._leases: dict[tuple[str, ...], Lease] = {}
         try:
             if not patch:
@@ -73,29 +70,3 @@ class Binding:
             wanted = None if "" in paths else {x for root in roots if root is not None for x in root.modules()}
             self._leases[paths] = self._lender.lease([x for x in self._layers if wanted is None or x in wanted])
         return self._leases[paths]
-
-    def replica_installer(self) -> Callable[[], AbstractContextManager[None]]:
-        """As `Lease.installer`, for the replica."""
-        return functools.partial(_loaded, self._slots, self.lease().weights())
-
-    @functools.cached_property
-    def _slots(self) -> list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]:
-        assert self.replica is not None
-        tables = {path: layer._parameters for path, layer in self.replica.named_modules()}
-        pairs = ((layer, tables[path]) for path, layer in self.root.named_modules())
-        return [(x, table, {k: w for k, w in table.items() if w is not None}) for x, table in pairs if table]
-
-
-@contextmanager
-def _loaded(slots: list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]], weights: Weights) -> Iterator[None]:
-    try:
-        for layer, table, empties in slots:
-            for name, empty in empties.items():
-                weight = weights[layer][name]
-                if weight.dtype != empty.dtype or weight.numel() != empty.numel():
-                    raise NotCovered(f"a {name} has another type or size than the plans read")
-                table[name] = weight if weight.shape == empty.shape else weight.view(empty.shape)
-        yield
-    finally:
-        for _, table, empties in slots:
-            table.update(empties)

@@ -1,4 +1,4 @@
-"""A call in which the host's Python runs as ever, and each block runs on plans or, alone, in PyTorch.
+"""A UNet's call in which the host's Python runs as ever, and each block runs on plans or, alone, in PyTorch.
 
 That Python may depend on the step and keep state, so nothing here ever runs it a second time.
 """
@@ -10,18 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.tactic import shapes_of
 from ..core.errors import NotCovered
-from ..core.tree_spec import flatten
-from ..models.parts import ATTENTION_OPTION, Piece, Run, Tensors, own_forward
-from ..models.transformer.blockwise import WHOLE
-from ..models.transformer.whole_block import name_for, options_in, with_options
+from ..models.parts import Piece, Run, Tensors, own_forward
 from .binding import Binding
-from .block_segments import BlockOnPlans, BlockPiece
+from .block_segments import BlockPiece
 from .dispatch import outside_autocast
 from .engine import OTHER_SETTINGS
 from .executor import OUT_OF_MEMORY, Outcome
-from .guards.bytecode import entries, scanner_for
 from .network import BoundNetwork, EngineInUse
 
 
@@ -37,14 +32,11 @@ class BlockRun(Run):
         network = self._network
         try:
             binding = self._bind(block)
-            segment = self._whole_block(binding, args, kwargs) if binding.replica else None
         except NotCovered as error:
             # Some engines have no choices for a UNet's first and last layers.
             if str(error) != OTHER_SETTINGS or network.family.rule(block).path is None:
                 self._outcome.left_out[str(error)] += 1
         else:
-            if segment:
-                return network.executor.run(segment, self._outcome)
             self._bindings[block] = binding
             return network.family.rule(block).forward(self, block, *args, **kwargs)
         return own_forward(block, *args, **kwargs)
@@ -82,30 +74,8 @@ class BlockRun(Run):
             raise NotCovered(using.rstrip(".") if isinstance(using, str) else OUT_OF_MEMORY)
         if torch.is_grad_enabled() or (torch.is_autocast_enabled() and not network.host.autocast):
             raise NotCovered("a node has turned gradients or autocast on")
-        if isinstance(binding := network.bind_block(block, using.precision.name, nested), str):
+        if isinstance(binding := network.bind_block(block, nested), str):
             raise NotCovered(binding)
-        if not binding.replica and not using.engine.kinds.issuperset(binding.kinds.values()):
+        if not using.engine.kinds.issuperset(binding.kinds.values()):
             raise NotCovered(OTHER_SETTINGS)
         return binding
-
-    def _whole_block(self, binding: Binding, args: Any, kwargs: Any) -> BlockOnPlans:
-        using, family, options = self.using, self._network.family, options_in(args, kwargs)
-        assert isinstance(using, EngineInUse)
-        scanner, kind = scanner_for(binding.classes, self._network.host.package), binding.kinds[binding.root]
-        if option := scanner.option_read(options, (*family.idle_options, ATTENTION_OPTION)):
-            raise NotCovered(f"they read a patch or an option ({option})")
-        if scanner.foreign:
-            raise NotCovered(scanner.foreign)
-        one_plan = family.rule(binding.root) is WHOLE
-        if ATTENTION_OPTION in scanner.words and (not self.attends_as(options) or (one_plan and using.attention)):
-            foreign = self._network.host.attention(options)
-            raise NotCovered(foreign if isinstance(foreign, str) else "their plan has another attention than is set")
-        if one_plan:
-            tree, inputs = flatten(with_options(args, kwargs, {}))
-            choice = using.engine.choice(kind, name_for(tree), shapes_of(inputs))
-            if choice is None or choice.plan is None:
-                raise NotCovered(using.engine.why_no_plan(kind))
-        elif kind not in using.engine.kinds:
-            raise NotCovered(OTHER_SETTINGS)
-        named = frozenset((name, *entries(value)) for name, value in options.items())
-        return BlockOnPlans(binding, args, kwargs, using, named)

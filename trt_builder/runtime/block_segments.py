@@ -1,4 +1,4 @@
-"""The segments of a call in which the host's Python runs as ever: whole blocks, and pieces of a UNet's."""
+"""The segments of a call in which the host's Python runs as ever: the host's own blocks, and pieces of a UNet's."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -13,33 +13,23 @@ from ..cuda.graphed import BufferPool
 from ..cuda.torch_api import tree_map_only
 from ..models import accuracy
 from ..models.parts import Piece, Run, Tensors, nchw, nhwc, own_forward
-from ..models.transformer.whole_block import with_options
 from .aliasing import OutputAliasing, aliasing_of, apply_aliasing
 from .binding import Binding
 from .dispatch import Tally
 from .executor import Function, Outputs, Segment
 from .network import EngineInUse
 
-# The Python of a block takes up to 3 ms. A longer block hides that, and its graph would only hold memory.
-MAX_GRAPH_MS = 3
-MAX_GRAPH_BYTES = 128 << 20
-
 
 class HostBlock(Segment):
     """A block on the host's own kernels, for which a graph is the whole gain."""
 
-    limit = accuracy.LIMIT
-
-    def __init__(
-        self, binding: Binding, args: Any, kwargs: Any, variant: Hashable = None, weights: Hashable = None
-    ) -> None:
+    def __init__(self, binding: Binding, args: Any, kwargs: Any, variant: Hashable) -> None:
         self._given = args, kwargs
-        self._tree, inputs = flatten(with_options(args, kwargs, {}))
+        self._tree, inputs = flatten([args, kwargs])
         if not inputs:
             raise NotCovered("they are called without a tensor")
-        self._signature = variant, str(self._tree)
-        form = self._signature, *(tensor.shape for tensor in inputs)
-        super().__init__(binding, binding.lease(), inputs, form, weights)
+        form = variant, str(self._tree), *(tensor.shape for tensor in inputs)
+        super().__init__(binding, binding.lease(), inputs, form, None)
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         return _bound(functools.partial(own_forward, self.binding.root), self._tree, self.lease.installer())
@@ -47,14 +37,11 @@ class HostBlock(Segment):
     def reference(self) -> tuple[Any, list[Tensor]]:
         """Blocks write into their inputs, so the host's gets copies. Those then show what it writes."""
         copies = {id(tensor): tensor.clone() for tensor in self.inputs}
-        args, kwargs = self._given
-        swap = functools.partial(tree_map_only, Tensor, lambda tensor: copies.get(id(tensor), tensor))
-        args = [arg if isinstance(arg, dict) else swap(arg) for arg in args]
-        kwargs = {name: value if isinstance(value, dict) else swap(value) for name, value in kwargs.items()}
+        args, kwargs = tree_map_only(Tensor, lambda tensor: copies[id(tensor)], self._given)
         return own_forward(self.binding.root, *args, **kwargs), [copies[id(tensor)] for tensor in self.inputs]
 
     def check(self, outputs: Outputs, reference: tuple[Any, list[Tensor]]) -> OutputAliasing:
-        accuracy.require_of_each(outputs, flatten(reference[0])[1], self._truth, self.limit)
+        accuracy.require_of_each(outputs, flatten(reference[0])[1], self._truth, accuracy.LIMIT)
         return aliasing_of(*reference, list(self.inputs))
 
     def result(self, outputs: Outputs, checked: OutputAliasing) -> Any:
@@ -65,45 +52,6 @@ class HostBlock(Segment):
 
     def _truth(self) -> list[Tensor]:
         return tensors_in(accuracy.in_float32(lambda a, k: own_forward(self.binding.root, *a, **k), *self._given))
-
-
-class BlockOnPlans(HostBlock):
-    """A transformer's block. Its parts run on its replica, which takes weights as they are stored."""
-
-    def __init__(self, binding: Binding, args: Any, kwargs: Any, using: EngineInUse, options: Hashable) -> None:
-        super().__init__(binding, args, kwargs, (using.id, options), using.weights)
-        self._using, self.limit = using, using.precision.block_limit
-        if not binding.refusals:  # One block then stands for its kind, at every shape that broadcasts alike.
-            ones = tuple(tuple(length == 1 for length in tensor.shape) for tensor in self.inputs)
-            self.checks = using.network.lasting_checks
-            self.check_key = binding.kinds[binding.root], self._signature, ones, using.weights
-
-    def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
-        block, replica, engine = self.binding.root, self.binding.replica, self._using.engine
-        assert replica is not None
-        kind, forward = self.binding.kinds[block], self._using.network.family.rule(block).forward
-        self.dispatch = dispatch = self._using.dispatch({replica: kind})
-
-        def on_plans(*args: Any, **kwargs: Any) -> Tensors:
-            outputs = forward(dispatch, replica, *args, **kwargs)
-            if not dispatch.tally.plan_runs:  # The host's own block is then the faster.
-                raise NotCovered(engine.why_no_plan(kind))
-            return outputs
-
-        return _bound(on_plans, self._tree, self.binding.replica_installer())
-
-    def wants_a_graph(self, tally: Tally | None = None) -> bool:
-        if tally is not None:
-            return sum(tally.ms.values()) < MAX_GRAPH_MS
-        return self._using.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES
-
-    def _truth(self) -> list[Tensor]:
-        assert self.binding.replica is not None
-        forward = functools.partial(own_forward, self.binding.replica)
-        args, kwargs = unflatten(self._tree, [tensor.clone() for tensor in self.inputs])
-        given = with_options(args, kwargs, self._using.network.host.exact_options)
-        with torch.inference_mode(), self.lease.held(), self.binding.replica_installer()():
-            return tensors_in(accuracy.in_float32(lambda a, k: forward(*a, **k), *given))
 
 
 class BlockPiece(Segment):

@@ -1,6 +1,8 @@
 """Picking the engine for a call, and ordering the engines that are missing."""
 
+import functools
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -13,7 +15,9 @@ from ..core.host import Architecture, Host
 from ..core.policy import BUILD, STOP
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import CallShape
+from ..models import FAMILIES
 from ..store import Manifest, Spec, Store, Summary, automatic
+from ..store.manifest import Example
 
 IMAGES_BEFORE_STATIC = 3
 
@@ -27,6 +31,15 @@ class Preferences:
     backend: str = backends.AUTO
     when_no_engine_fits: str = BUILD
     precision: str = DEFAULT_PRECISION
+
+
+@dataclass(frozen=True)
+class Order:
+    """How an engine comes by traces for the calls that it has none for."""
+
+    place: Callable[[Sequence[Example]], str]
+    """It says what came of it."""
+    waits: bool = False
 
 
 class BuildTarget(Protocol):
@@ -44,8 +57,11 @@ class BuildTarget(Protocol):
     def being_built(self) -> list[Spec]:
         """For this store."""
 
-    def order(self, call: CallShape, backend: str, precision: str) -> str:
-        """Queue a static engine for `call`, and say what came of it."""
+    def order(self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = ()) -> str:
+        """Queue an engine for `call`, and say what came of it."""
+
+    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> str:
+        """The same for more traces in an engine that is stored, or being built."""
 
     def tune_if_needed(self, engine: Manifest) -> object:
         """In the background."""
@@ -62,6 +78,11 @@ class Chooser:
         self._opened: dict[str, Manifest | str] = {}
         self._chosen: dict[CallShape, Manifest | str] = {}
         self._verified: set[tuple[str, float]] = set()
+        self.asked_for: dict[str, Order] = {}
+        """The engines that the user has ordered for the calls of this image, by name."""
+        self._unserved: CallShape | None = None
+        self._placed: set[Example] = set()
+        self._said = ""
 
     def engines(self) -> list[Summary]:
         """For this model and precision, as the store had them when the image began."""
@@ -74,9 +95,35 @@ class Chooser:
         return next((spec.name for spec in self.target.being_built() if self._serves(spec, call)), None)
 
     def next_image(self) -> None:
-        self._engines = None
-        self._opened.clear()
-        self._chosen.clear()
+        self._look_again()
+        self._placed.clear()
+
+    def order_for(self, engine: Manifest | None, is_outdated: bool = False) -> Order | None:
+        """For a model whose blocks are traced, and the engine that was chosen. None if nothing is to be built."""
+        policy, call = self.preferences.when_no_engine_fits, self._unserved
+        if engine and engine.name in self.asked_for:
+            return self.asked_for[engine.name]
+        if engine:
+            waits = (is_outdated and policy == STOP) or any(order.waits for order in self.asked_for.values())
+            wanted = policy == BUILD or is_outdated or self.asked_for
+            return Order(functools.partial(self.target.extend, engine.spec, wait=waits), waits) if wanted else None
+        if call and (orders := list(self.asked_for.values())):
+            waits = any(order.waits for order in orders)
+            return Order(lambda examples: " ".join(order.place(examples) for order in orders), waits)
+        if call is None or policy != BUILD:
+            return None
+        if coming := next((spec for spec in self.target.being_built() if self._serves(spec, call)), None):
+            return Order(functools.partial(self.target.extend, coming))
+        return Order(functools.partial(self.target.order, call, self.preferences.backend, self.preferences.precision))
+
+    def place(self, order: Order, examples: Sequence[Example]) -> tuple[str, bool]:
+        """Each example is ordered once in an image. Gives what came of it, and whether to choose again."""
+        if new := [each for each in examples if each not in self._placed]:
+            self._placed.update(new)
+            self._said = order.place(new)
+            if order.waits:
+                self._look_again()
+        return self._said, bool(new) and order.waits
 
     def choose(self, call: CallShape) -> Manifest | str:
         """The engine for `call`, or why it runs in PyTorch."""
@@ -104,6 +151,11 @@ class Chooser:
             raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} Set engine to 'auto', or pick another.")
         self._store.keep(name)
 
+    def _look_again(self) -> None:
+        self._engines = self._unserved = None
+        self._opened.clear()
+        self._chosen.clear()
+
     def _choose(self, call: CallShape) -> Manifest | str:
         name, backend = self.preferences.engine, self.preferences.backend
         allowed = [
@@ -113,6 +165,9 @@ class Chooser:
             # What is built because the named engine does not fit must be used once it is there.
             and (name in (None, engine.name) or self.preferences.when_no_engine_fits == BUILD)
         ]
+        known = [spec.name for spec in (*(each.spec for each in self.engines()), *self.target.being_built())]
+        if any(each not in known for each in self.asked_for):  # Its blocks are learnt from this call.
+            allowed = []
         problems: list[str] = []
         slower: list[Manifest] = []
         for each in sorted((e for e in allowed if e.spec.takes(call)), key=lambda e: self._rank(e, call)):
@@ -123,7 +178,7 @@ class Chooser:
             self.target.tune_if_needed(engine)
             if not slower:
                 self._order_exact(engine, call)
-            if engine.speedup is None or engine.speedup >= 1:
+            if engine.speedup is None or engine.speedup >= 1 or engine.is_outdated:
                 return engine
             slower.append(engine)
         if slower:
@@ -131,14 +186,15 @@ class Chooser:
         problems = problems or self._unreadable(call)
         if allowed and not problems:
             nearest = min(allowed, key=lambda e: abs(e.spec.call.width * e.spec.call.height - call.width * call.height))
-            other = ", with other references or inputs" * (nearest.spec.call.extras != call.extras)
-            problems.append(f"The nearest, {nearest.name}, covers {nearest.spec.profile}{other}.")
+            problems.append(f"The nearest, {nearest.name}, covers {nearest.spec.profile}.")
         return self._without_engine(call, " ".join([f"No engine fits {call}.", *problems[:1]]))
 
     def _rank(self, engine: Summary, call: CallShape) -> tuple[int | str, ...]:
         spec = engine.spec
         return (
             engine.name != self.preferences.engine,
+            engine.name not in self.asked_for,
+            engine.is_outdated,
             backends.has_hopper_fault(spec.environment),
             backends.NAMES.index(spec.environment.backend),
             max(0, call.batch - spec.profile.largest_call.batch),
@@ -169,6 +225,10 @@ class Chooser:
 
     def _without_engine(self, call: CallShape, reason: str) -> str:
         preferences, coming = self.preferences, self.being_built(call)
+        if FAMILIES[self._architecture.family].block_by_block:  # It is ordered once its blocks have been called.
+            self._unserved = call
+            if self.order_for(None):
+                return reason
         if coming:
             return f"{reason} {coming} is being built in the background."
         if preferences.when_no_engine_fits == BUILD:
@@ -184,8 +244,9 @@ class Chooser:
     def _order_exact(self, engine: Manifest, call: CallShape) -> None:
         """Give a size that keeps coming its own plans."""
         preferences = self.preferences
-        if not engine.spec.is_exact(call) and preferences.when_no_engine_fits == BUILD and not preferences.engine:
-            key = self._architecture.id, call if engine.spec.block_by_block else replace(call, tokens=0)
+        may_build = preferences.when_no_engine_fits == BUILD and not preferences.engine
+        if may_build and not (engine.spec.block_by_block or engine.spec.is_exact(call)):
+            key = self._architecture.id, replace(call, tokens=0)
             _images_on_ranged_plans[key] += 1
             if _images_on_ranged_plans[key] >= IMAGES_BEFORE_STATIC:
                 self.target.order(call, engine.spec.environment.backend, preferences.precision)

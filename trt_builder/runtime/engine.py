@@ -1,5 +1,6 @@
 """An engine in memory."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -10,8 +11,11 @@ from ..backends import triton_library
 from ..backends.registry import TACTICS, tactic_named
 from ..backends.tactic import Kernel, Plan
 from ..core.lru import keep_recent
+from ..core.open_sizes import Constraints
+from ..models.transformer.arguments import Signature, from_json
 from ..store import Manifest, Store
-from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile
+from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
+from .guards.sources import is_current
 
 OTHER_SETTINGS = "their settings differ from those of the engine"
 _MAX_LOOKUPS = 4096
@@ -23,7 +27,10 @@ class Engine:
     """Finds the choice for each part, and loads plans as they are first needed. Dropping it frees them all."""
 
     def __init__(
-        self, choices: Sequence[Choice], load: Callable[[str, PlanRecord], Plan], can_be_captured: bool = True
+        self,
+        choices: Sequence[Choice],
+        load: Callable[[str, PlanRecord], Plan],
+        can_be_captured: bool = True,
     ) -> None:
         self._load, self._max_kernels = load, KERNELS_PER_CHOICE * len(choices)
         self._plans: dict[str, Plan] = {}
@@ -31,21 +38,29 @@ class Engine:
         self._choices: dict[tuple[str, str], list[Choice]] = {}
         self._found: dict[tuple[str, str, Shapes], Choice | None] = {}
         for choice in sorted(choices, key=lambda choice: not choice.exact):
-            usable = replace(choice, tactic=PYTORCH, plan=None) if _is_stale(choice) else choice
+            usable = replace(choice, tactic=PYTORCH, plan=None) if is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.kinds = frozenset(kind for kind, _ in self._choices)
-        self.can_be_captured = can_be_captured
+        self.can_be_captured, self.is_outdated = can_be_captured, False
+        self.traces: dict[tuple[str, tuple[str, ...], Signature], list[Trace]] = {}
+        """By the kind of block, its patched layers, and the signature of its arguments."""
 
     @classmethod
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
         # ONNX Runtime allocates and waits on the card, which no CUDA graph can hold.
         can_be_captured = device.type != "cuda" or manifest.spec.environment.backend != backends.ONNXRUNTIME
-        return cls(manifest.choices, lambda name, record: load_plan(name, record, store.read, device), can_be_captured)
+        engine = cls(manifest.choices, lambda name, plan: load_plan(name, plan, store.read, device), can_be_captured)
+        current = [trace for trace in manifest.traces if is_current(trace.source)]
+        for trace in current:
+            kind, layers, arguments = trace.example.form
+            engine.traces.setdefault((kind, layers, from_json(arguments)), []).append(trace)
+        engine.is_outdated = manifest.is_outdated or len(current) < len(manifest.traces)
+        return engine
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
         key = kind, part, shapes
         if key not in self._found:
-            found = next((c for c in self._choices.get((kind, part), ()) if c.covers(shapes)), None)
+            found = next((c for c in self._choices.get((kind, part), ()) if _takes(c, shapes)), None)
             keep_recent(self._found, key, found, _MAX_LOOKUPS)
         return self._found[key]
 
@@ -75,10 +90,17 @@ def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], byte
 
 
 def needs_tuning(engine: Manifest) -> bool:
-    return engine.speedup is None or engine.tuner < TUNER or any(map(_is_stale, engine.choices))
+    untuned = engine.speedup is None or engine.tuner < TUNER or any(map(is_stale, engine.choices))
+    return untuned and not engine.is_outdated
 
 
-def _is_stale(choice: Choice) -> bool:
+def _takes(choice: Choice, shapes: Shapes) -> bool:
+    if not (choice.covers(shapes) and choice.plan and choice.plan.constraints):
+        return choice.covers(shapes)
+    return Constraints(*json.loads(choice.plan.constraints)).solve([x for shape in shapes for x in shape]) is not None
+
+
+def is_stale(choice: Choice) -> bool:
     """Whether it needs a Triton that is gone, a tactic that is, or another release of PyTorch."""
     if choice.plan is not None:
         return choice.plan.version not in (None, torch.__version__)

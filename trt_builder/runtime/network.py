@@ -14,7 +14,6 @@ from ..core.precisions import PRECISIONS
 from ..cuda.graphs import LOCK, give_back_memory
 from ..models import FAMILIES
 from ..models.parts import own_forward
-from ..models.transformer.replica import Storage, replica_of
 from ..store import Manifest, Store
 from ..weights.formats import is_packed
 from ..weights.lease import Lender
@@ -27,6 +26,7 @@ from .guards.patches import find_patch, patch_of_class
 from .guards.streams import keeps_to_the_stream
 from .interception import OurForward, with_forwards
 from .loaded import LoadedEngines
+from .traced_binding import TracedBinding
 
 MAX_NETWORK_GRAPHS = 6
 MAX_BLOCK_GRAPHS = 16
@@ -46,6 +46,8 @@ class BoundNetwork:
         """Why an engine, known by when it was written, is not to be used with some weights."""
         self.lasting_checks: dict[Hashable, Any] = {}
         """Those that outlive a reload: of each kind of block, and of weights that are known by their values."""
+        self.unsuited: dict[Hashable, tuple[Any, ...]] = {}
+        """For a block's call, the traces that expect other results of its patches than those gave last."""
         self.unequal_halves: set[Hashable] = set()
         """The keys of calls that looked like CFG batches, and whose halves differed."""
         self.images, self.open_images = 0, 0
@@ -61,6 +63,9 @@ class BoundNetwork:
         self.executor.next_image()
         self.can_read = option_reader(self.module, self.host.package)
         vars(self).pop("blocks", None)
+        for key, binding in list(self.executor.bindings.items()):
+            if isinstance(binding, TracedBinding) and binding.patched:  # Nothing watches whether they still are.
+                del self.executor.bindings[key]
 
     @functools.cached_property
     def blocks(self) -> dict[nn.Module, OurForward]:
@@ -110,9 +115,13 @@ class BoundNetwork:
         self._alone = alone if unchanged else None
         return unchanged
 
-    def bind_block(self, block: nn.Module, precision: str, nested: bool = False) -> Binding | str:
+    def bind_block(self, block: nn.Module, nested: bool = False) -> Binding | str:
         """Ask as the block is entered, because a wrapper may patch it for one call alone."""
-        return self.executor.bind((block, nested), functools.partial(self._block_binding, block, precision, nested))
+        return self.executor.bind((block, nested), functools.partial(self._block_binding, block, nested))
+
+    def bind_traced(self, block: nn.Module, precision: str) -> TracedBinding | str:
+        facts = self.family, self.host, self.lender, self.dtype, precision, MAX_BLOCK_GRAPHS
+        return self.executor.bind((block, precision), functools.partial(TracedBinding, block, *facts))  # type: ignore[return-value]
 
     def release(self, plans_too: bool = True) -> None:
         """Free the CUDA graphs, and leave the network as it was found. The next call sets all up again."""
@@ -141,22 +150,15 @@ class BoundNetwork:
             binding.kinds[block] = self.family.kind(block, self.lender.dtype_of)
         return binding
 
-    def _block_binding(self, block: nn.Module, precision: str, nested: bool) -> Binding:
+    def _block_binding(self, block: nn.Module, nested: bool) -> Binding:
         family, host = self.family, self.host
         layers = dict(block.named_modules()) if nested else {path[1:]: x for path, x in family.layers(block)}
-        patch = find_patch(layers, host.package) or (None if family.block_by_block else _packed(layers))
+        patch = find_patch(layers, host.package) or _packed(layers)
         binding = Binding(block, layers, self.lender, patch, MAX_BLOCK_GRAPHS)
         if binding.obstacle:
             return binding
-        if family.block_by_block:
-            storage = Storage.of(block, self.dtype, host.rounds_inputs, self.lender.dtype_of)
-            binding.replica = replica_of(
-                block, storage, self.dtype, precision, self.lender.bookkeeping | self.lender.patch_lists
-            )
-            binding.kinds[block] = family.kind(binding.replica)
-        else:
-            for each in (layer for layer in layers.values() if layer is block or family.block(layer)):
-                binding.kinds[each] = family.kind(each, self.lender.dtype_of) if family.rule(each).accepts(each) else ""
+        for each in (layer for layer in layers.values() if layer is block or family.block(layer)):
+            binding.kinds[each] = family.kind(each, self.lender.dtype_of) if family.rule(each).accepts(each) else ""
         return binding
 
 

@@ -1,12 +1,11 @@
 """The host's queue of builds. Tuning has a queue of its own, because it waits for the host and a build must not."""
 
-import json
 import logging
 import queue
 import threading
 import time
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from ..compiler.request import BUILD, TUNE, Request, is_tunable
 from ..core.errors import BuildFailed, UnsupportedModel, summary
 from ..core.host import Host
 from ..store import Manifest, Store
-from ..store.manifest import vram_cost
+from ..store.manifest import Example, vram_cost
 from .process import POLL_SECONDS, Cancelled, Idleness, run_child
 
 QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
@@ -22,6 +21,8 @@ QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed"
 MAX_PENDING = 32
 """Of builds, and of tunings."""
 MAX_ENDED = 100
+MAX_EXAMPLES = 256
+"""In one build."""
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class Job:
         self.state, self.stage, self.progress = QUEUED, "", 0.0
         self.error: str | None = None
         self.asked_for = not request.automatic
+        self.takes_examples = True
+        """Until its last process has ended."""
         self.engine: Manifest | None = None
         self.ended = threading.Event()
         self.cancelled = threading.Event()
@@ -94,7 +97,7 @@ class Job:
             speedup = self.engine.speedup
             tuned = f" Tuned: its blocks are {speedup:.2f}x as fast as PyTorch's." if speedup else ""
             return (
-                f"{self.name} is ready. It covers {self.request.spec.profile}.{tuned} {vram_cost(self.engine)}".strip()
+                f"{self.name} is ready. It covers {self.request.spec.coverage}.{tuned} {vram_cost(self.engine)}".strip()
             )
         if self.state == FAILED:
             return f"{action} failed. {self.error}"
@@ -120,11 +123,15 @@ class Jobs:
             store = Store(Path(request.home))
             if not request.automatic:
                 store.keep(request.spec.name)
-            if job and job.is_pending:
+            tried = job.request.examples if job and job.state != CANCELLED and job.name in store.names() else ()
+            if job and job.is_pending and (job.takes_examples or not request.examples):
                 job.asked_for |= not request.automatic
+                job.request = _with_examples(job.request, request.examples)
                 return job
-            job = Job(BUILD, request, host)
-            job.engine = None if request.again else store.find_intact(job.name)
+            known = not request.again and set(request.examples) <= set(tried)
+            job = Job(BUILD, _with_examples(request, tried if known else ()), host)
+            job.engine = store.find_intact(job.name) if known else None
+            job.engine = None if job.engine and job.engine.is_outdated else job.engine
             if not job.engine and not request.again:
                 store.require_no_newer(job.name)
             if not job.engine and self._is_full(BUILD):
@@ -237,14 +244,18 @@ class Jobs:
         if job.cancelled.is_set():
             raise Cancelled
         job.update(RUNNING, "starting", 0.0)
-        run_child(
-            job.task,
-            job.request,
-            lambda stage, done: job.update(RUNNING, stage, done),
-            job.cancelled,
-            idleness,
-            lambda text: setattr(job, "output", text),
-        )
+        while job.takes_examples:
+            request = job.request
+            run_child(
+                job.task,
+                request,
+                lambda stage, done: job.update(RUNNING, stage, done),
+                job.cancelled,
+                idleness,
+                lambda text: setattr(job, "output", text),
+            )
+            with self._lock:
+                job.takes_examples = job.request != request
         store = Store(Path(job.request.home))
         if job.task == BUILD and job.asked_for:  # A loader may have ordered it first, here or in another process.
             store.keep(job.name)
@@ -252,13 +263,23 @@ class Jobs:
         if job.engine is None:
             raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
         if job.task == BUILD and is_tunable(job.request.spec):
-            self.tune(replace(job.request, again=False), job.host).listeners.update(job.listeners)
+            self.tune(replace(job.request, again=False, examples=()), job.host).listeners.update(job.listeners)
+
+
+def _with_examples(request: Request, more: Sequence[Example]) -> Request:
+    return replace(request, examples=tuple(dict.fromkeys([*request.examples, *more]))[:MAX_EXAMPLES])
 
 
 def _model_of(request: Request) -> Hashable:
-    """With the names of the call's further inputs, since one of those may be the cause."""
+    """With the ways in which its blocks are called, since one of those may be the cause."""
     spec = request.spec
-    return request.home, spec.architecture.id, spec.environment, spec.precision, *json.loads(spec.call.extras or "{}")
+    return (
+        request.home,
+        spec.architecture.id,
+        spec.environment,
+        spec.precision,
+        frozenset(x.form for x in request.examples),
+    )
 
 
 def _key(task: str, request: Request) -> tuple[str, str, str]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..core.precisions import DEFAULT_PRECISION
 from ..store import Manifest, Store, Summary
+from ..store.manifest import NEEDS_REBUILD
 
 
 def listing(store: Store, with_choices: bool = True) -> dict[str, Any]:
@@ -29,6 +30,8 @@ def _row(engine: Summary) -> dict[str, Any]:
         "bytes": engine.size,
         "relative_error": engine.error,
         "speedup": engine.speedup,
+        "covers": spec.coverage,
+        "needs_rebuild": engine.is_outdated,
     }
 
 
@@ -54,10 +57,12 @@ def as_text(found: dict[str, Any], with_choices: bool) -> str:
         lines += [
             "",
             row["name"],
-            f"  {row['architecture']}: {row['profile']}",
+            f"  {row['architecture']}: {row['covers']}",
             f"  {row['built_with']}",
             f"  {row['plans']} plans, {row['bytes'] / 1e6:.1f} MB, error {row['relative_error']:.1e}, {speed}",
         ]
+        if row["needs_rebuild"]:
+            lines.append(f"  {NEEDS_REBUILD}")
         if row["precision"] != DEFAULT_PRECISION:
             lines.append(f"  {row['precision'].upper()}, which takes {row['fp8_bytes'] / 2**20:,.0f} MiB more VRAM")
         for choice in row["choices"] if with_choices else ():

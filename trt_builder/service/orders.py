@@ -1,6 +1,6 @@
 """From a model and a profile to the job that builds their engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from ..core.host import Architecture, Host
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import USUAL_TOKENS, CallShape, Profile
 from ..store import Manifest, Spec, Store
+from ..store.manifest import Example
 from .jobs import JOBS, Job
 
 if TYPE_CHECKING:
@@ -72,27 +73,49 @@ class Target:
     def being_built(self) -> list[Spec]:
         return [job.request.spec for job in JOBS.pending(self.store)]
 
-    def order(self, call: CallShape, backend: str, precision: str) -> str:
-        """Queue an automatic, static engine for `call`, and say what came of it."""
+    def order(self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = ()) -> str:
+        """Queue an automatic engine for `call`, and say what came of it. Without `examples` it is a static one."""
         try:
+            if examples:
+                return self.extend(self.request(_to_name(call), backend, precision, call=call).spec, examples)
             profile = Profile.around(call)
             if not profile.covers(call):
                 return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."
-            request = self.request(profile, backend, precision, call=call)
-            if not request.spec.block_by_block:
-                request = self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS))
-            if cause := JOBS.unsupported(request):
-                return f"None can be built. {cause}"
-            if failure := JOBS.failure(request):
-                return f"{failure} Use {self.host.builder} to try again."
-            if len(JOBS.pending(self.store)) >= MAX_PENDING_BUILDS:
-                return "One will be built once the other builds have ended."
-            return f"{JOBS.build(replace(request, automatic=True), self.host).name} is being built in the background."
+            return self.extend(
+                self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS)).spec, ()
+            )
         except TRTBuilderError as error:
             return f"None can be built: {error}"
 
+    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> str:
+        """Queue an automatic build, and say what came of it. An engine that is stored gains `examples`."""
+        request = replace(
+            Request.of(spec, self.store, self.host, self.device), automatic=True, examples=tuple(examples)
+        )
+        if cause := JOBS.unsupported(request):
+            return f"None can be built. {cause}"
+        if failure := JOBS.failure(request):
+            return f"{failure} Use {self.host.builder} to try again."
+        if len([each for each in self.being_built() if each != spec]) >= MAX_PENDING_BUILDS:
+            return "One will be built once the other builds have ended."
+        try:
+            job = JOBS.build(request, self.host)
+            if wait:
+                job.wait()
+        except TRTBuilderError as error:
+            return f"None can be built: {error}"
+        return f"{job.name} is being built in the background." if job.is_pending else ""
+
     def tune_if_needed(self, engine: Manifest) -> Job | None:
         return JOBS.tune_if_needed(engine, Request.of(engine.spec, self.store, self.host, self.device), self.host)
+
+
+def _to_name(call: CallShape) -> Profile:
+    """For an engine that takes any size, also one that no profile can have."""
+    try:
+        return Profile.around(call)
+    except BadProfile:
+        return Profile.of(1024, 1024)
 
 
 def spec_to_rebuild(store: Store, name: str) -> Spec:
@@ -114,4 +137,5 @@ def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.
     except BackendUnavailable:
         environment = backends.environment(backends.AUTO, device, spec.architecture.dtype)
     request = Request.of(replace(spec, environment=environment), store, host, device)
-    return JOBS.build(replace(request, again=True), host)
+    examples = tuple(trace.example for trace in engine.traces) if (engine := store.find(name)) else ()
+    return JOBS.build(replace(request, again=True, examples=examples), host)

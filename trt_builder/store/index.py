@@ -12,7 +12,7 @@ from ..core.records import from_plain, stored_as, to_json
 from . import files
 from .manifest import Manifest, Spec
 
-INDEX = "index-1.cache"
+INDEX = "index-2.cache"
 """Give it the next number when `Summary` or `Spec` changes. Releases that share a store then keep one each."""
 
 _STAND_IN = Architecture("", "", "", "", {})
@@ -34,11 +34,13 @@ class Summary:
     stamp: files.Stamp
     """Of the manifest's file. The summary counts for as long as that is unchanged."""
     copy_bytes: int = stored_as("fp8_bytes")
+    is_outdated: bool = False
 
     @classmethod
     def of(cls, engine: Manifest, stamp: files.Stamp) -> "Summary":
         facts = engine.name, engine.spec, engine.error, engine.written, engine.speedup, engine.size
-        return cls(*facts, " ".join(plan.key for plan in engine.plans), bool(engine.graphs), stamp, engine.copy_bytes)
+        keys = " ".join(plan.key for plan in engine.plans)
+        return cls(*facts, keys, bool(engine.graphs), stamp, engine.copy_bytes, engine.is_outdated)
 
 
 def read_index(home: Path) -> dict[str, Summary]:

@@ -21,6 +21,10 @@ ATTENTION = "attention"
 TUNER = 1
 """Raise this when the tuner has new tactics to try. Engines that an earlier one tuned are tuned again."""
 
+NEEDS_REBUILD = "It needs a rebuild, which starts by itself when a loader next wants it."
+MAX_TRACES = 16
+"""Of one kind of block in one engine."""
+
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -57,7 +61,7 @@ class Spec:
     """Run every block whole on the backend, attention included, and do not tune."""
     precision: str = DEFAULT_PRECISION
     block_by_block: bool = optional(False)
-    """As its family says. The prompt's tokens then pass through the plans, so their number is part of a shape."""
+    """As its family says. Its blocks are then traced, and it takes calls of any size."""
 
     @functools.cached_property
     def name(self) -> str:
@@ -78,7 +82,11 @@ class Spec:
 
     def takes(self, call: CallShape) -> bool:
         """A batch that is too large runs in slices."""
-        return self.profile.covers(replace(call, batch=1)) and call.extras == self.call.extras
+        return self.block_by_block or self.profile.covers(replace(call, batch=1))
+
+    @property
+    def coverage(self) -> str:
+        return "any size and prompt" if self.block_by_block else str(self.profile)
 
     def is_exact(self, call: CallShape) -> bool:
         return (self.call if self.block_by_block else replace(self.call, tokens=call.tokens)) == call
@@ -108,6 +116,8 @@ class PlanRecord:
     """Kernels that the backend compiled on the first load."""
     version: str | None = None
     """The release of PyTorch that compiled it, for plans that no other release can load."""
+    constraints: str = optional("")
+    """On its inputs' sizes, as JSON, where the compiler has assumed more of them than their ranges."""
 
     @property
     def files(self) -> list[StoredFile]:
@@ -143,7 +153,7 @@ class Choice:
 
     @property
     def title(self) -> str:
-        """The part's name, without the tree spec of arguments that may follow it."""
+        """The part's name, without the operators that may follow it."""
         return self.part.partition(" ")[0]
 
     def __str__(self) -> str:
@@ -177,12 +187,19 @@ class Example:
     sizes: tuple[int, ...]
     results: tuple[Returned, ...] = ()
 
+    @property
+    def form(self) -> tuple[str, tuple[str, ...], str]:
+        return self.kind, self.layers, self.arguments
+
 
 @dataclass(frozen=True)
 class Trace:
     example: Example
-    source: str
-    """A checksum of the host's code that was traced."""
+    source: dict[str, str]
+    """Checksums of the host's code that was traced, by module."""
+    kind: str = ""
+    """Of the block with all of its layers. The choices for its parts have this one."""
+    block: str = ""
     program: str = ""
     """As JSON."""
     cause: str = ""
@@ -212,6 +229,11 @@ class Manifest:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def is_outdated(self) -> bool:
+        """Its plans are for blocks that were not traced."""
+        return self.spec.block_by_block and not self.traces
 
     @property
     def plans(self) -> list[PlanRecord]:

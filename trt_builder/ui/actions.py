@@ -86,7 +86,7 @@ class Actions:
 
     def _row(self, engine: Summary) -> tuple[str, ...]:
         spec, speedup = engine.spec, f"{engine.speedup:.2f}x" if engine.speedup else "not tuned"
-        facts = str(spec.architecture), str(spec.profile), f"{engine.size / 1e6:.1f} MB", speedup, f"{engine.error:.1e}"
+        facts = str(spec.architecture), spec.coverage, f"{engine.size / 1e6:.1f} MB", speedup, f"{engine.error:.1e}"
         return engine.name, *facts, backends.mismatch(spec, self.device) or "usable"
 
 

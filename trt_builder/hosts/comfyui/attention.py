@@ -10,6 +10,7 @@ from torch import Tensor
 from ...models.parts import ATTENTION_OPTION
 from ...runtime.guards.patches import foreign_origin
 
+ATTENTION_NAMES = ("optimized_attention",)
 # Nobody asks for xformers: ComfyUI takes it if it is there. Both compute what the tuner's kernels do.
 _PLAIN = ("attention_pytorch", "attention_xformers")
 
@@ -40,6 +41,12 @@ def attention_under(options: dict[str, Any]) -> HostAttention | str | None:
         if foreign := _foreign(chosen) or (None if ours else "a node"):
             return f"{foreign} has set another attention ({ATTENTION_OPTION})"
     return None if chosen.__name__ in _PLAIN and by_flag.__name__ in _PLAIN else HostAttention(chosen)
+
+
+def is_attention(function: Any) -> bool:
+    from comfy.ldm.modules import attention
+
+    return function is attention.optimized_attention
 
 
 def own_attention(options: dict[str, Any]) -> HostAttention | None:

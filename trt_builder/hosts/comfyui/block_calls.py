@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.errors import BadProfile, NotCovered, UnsupportedModel
+from ...core.errors import BadProfile, UnsupportedModel
 from ...core.host import Architecture
 from ...core.profiles import USUAL_TOKENS, CallShape, Profile
-from ...core.records import dtype_name, to_json
-from ...core.tree_spec import from_tree_spec, length, tensor, tree_spec
+from ...core.records import to_json
+from ...core.tree_spec import from_tree_spec, tensor, tensors_in
 from .describe_blocks import arguments_of, family_of
 
 _PLAIN_TIMESTEP = {"timestep": tensor("batch", dtype="float32")}
-_NOT_FOR_THE_BLOCKS = ("control", "transformer_options")
 
 
 def usual_call(architecture: Architecture, profile: Profile, reference_images: int = 0) -> CallShape:
@@ -41,27 +40,21 @@ def usual_call(architecture: Architecture, profile: Profile, reference_images: i
 
 
 def shape_of(architecture: Architecture, given: dict[str, Any]) -> CallShape:
-    """`given` has the arguments by name, the first two as "latent" and "timestep"."""
+    """For names and reports. `given` has the arguments by name, the first as "latent". Video comes before its audio."""
     family, (side, span) = family_of(architecture), architecture.config["scale"]
-    latent, prompt = given["latent"], given.get("context")
+    latent, prompt = tensors_in(given["latent"])[0], given.get("context")
     assert family is not None
-    if not isinstance(latent, Tensor) or latent.ndim not in (4, 5):
-        raise NotCovered("its latent is neither an image nor a video")
-    lengths = {"batch": len(latent), "height": latent.shape[-2], "width": latent.shape[-1]}
-    lengths["tokens"] = prompt.shape[1] if isinstance(prompt, Tensor) and prompt.ndim > 2 else 1
-    lengths["frames"] = latent.shape[2] if latent.ndim == 5 else 1
-    batch, frames = len(latent), (lengths["frames"] - 1) * span + 1
+    height, width = latent.shape[-2:] if latent.ndim > 3 else (1, latent.shape[-1])
+    batch, frames = len(latent), (latent.shape[2] - 1) * span + 1 if latent.ndim == 5 else 1
     if family.frames_in_batch:
         frames = given.get(family.frames_in_batch) or 1
         batch = max(1, batch // frames)
-    names = family.shaping if family.example else given.keys() - _NOT_FOR_THE_BLOCKS
-    tree = {name: _with_named_axes(name, given[name], lengths, latent) for name in names if given.get(name) is not None}
-    extras = {name: each for name, each in tree.items() if each != _PLAIN_TIMESTEP.get(name)}
-    return CallShape(batch, lengths["width"] * side, lengths["height"] * side, lengths["tokens"], frames, _text(extras))
+    tokens = prompt.shape[1] if isinstance(prompt, Tensor) and prompt.ndim > 2 else 1
+    return CallShape(batch, width * side, height * side, tokens, frames)
 
 
 def meta_arguments(architecture: Architecture, shape: CallShape) -> dict[str, Any]:
-    """Undoes `shape_of`, with tensors on the meta device."""
+    """Of a call that is described, with tensors on the meta device."""
     family, (side, span) = family_of(architecture), architecture.config["scale"]
     assert family is not None
     lengths = {"batch": shape.batch * (shape.frames if family.frames_in_batch else 1), "tokens": shape.tokens}
@@ -74,24 +67,6 @@ def meta_arguments(architecture: Architecture, shape: CallShape) -> dict[str, An
     example = family.example(arguments_of(architecture)) if family.example else {}
     tree = _PLAIN_TIMESTEP | example | json.loads(shape.extras or "{}")
     return {name: from_tree_spec(each, empty, lengths) for name, each in tree.items()}
-
-
-def _with_named_axes(name: str, value: Any, lengths: dict[str, int], latent: Tensor) -> Any:
-    """A tree spec in which the axes that follow the latent or the prompt have names."""
-    if type(value) is int and "token" in name and value == lengths["tokens"]:
-        return length("tokens")
-
-    def axes(found: Tensor) -> Any:
-        names: dict[int, str] = {0: "batch"}
-        if found.ndim == latent.ndim and found.shape[2:] == latent.shape[2:]:
-            names |= dict(zip(range(found.ndim - 1, 1, -1), ("width", "height", "frames"), strict=False))
-        elif name in ("context", "timestep") or "mask" in name:
-            names[1] = "frames" if name == "timestep" else "tokens"
-        size = [names[at] if lengths.get(names.get(at, "")) == each else each for at, each in enumerate(found.shape)]
-        follows = found.dtype == latent.dtype and name != "timestep"
-        return [size, None if follows else dtype_name(found.dtype)]
-
-    return tree_spec(value, axes)
 
 
 def _text(extras: dict[str, Any]) -> str:

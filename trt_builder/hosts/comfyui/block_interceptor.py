@@ -5,13 +5,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...core.errors import NotCovered
+from ...core.tree_spec import tensors_in
 from ...cuda.torch_api import CALL_OVERRIDE
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
 from .attention import own_attention
 from .block_calls import shape_of
-from .building import start_put_off
 from .wrappers import replaced
 
 
@@ -36,12 +35,8 @@ def block_call(
     accelerator: Accelerator, given: dict[str, Any], original: Callable[[], Any], weights: Hashable
 ) -> Call | str:
     """From the network's arguments by name to the library's call, or why there is none."""
-    architecture = accelerator.chooser.target.architecture
-    try:
-        shape = shape_of(architecture, given)
-    except NotCovered as error:
-        return f"Engines do not take this call: {error}."
-    if start_put_off(architecture, shape):
-        accelerator.chooser.next_image()
-    inputs, attention = {"latent": given["latent"]}, own_attention(given.get("transformer_options", {}))
+    latents, attention = tensors_in(given["latent"]), own_attention(given.get("transformer_options", {}))
+    if not latents:
+        return "Engines do not take this call: its latent is no tensor."
+    inputs, shape = {"latent": latents[0]}, shape_of(accelerator.chooser.target.architecture, given)
     return Call(None, inputs, weights, original=original, size=shape, attention=attention)

@@ -13,8 +13,11 @@ from ...core.profiles import CallShape
 from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
 from ..ldm_layout import meta_inputs
+from .attention import ATTENTION_NAMES
 from .block_calls import meta_arguments
+from .cutting import cutting
 from .describe_blocks import arguments_of, family_of
+from .running import PACKAGES
 
 
 class Blueprint:
@@ -25,7 +28,7 @@ class Blueprint:
         args.cpu = args.use_pytorch_cross_attention = True
 
     def host(self) -> Host:
-        return Host("comfy", tracing=_as_in_training)
+        return Host(PACKAGES, tracing=_as_in_training, cutting=cutting, attention_names=ATTENTION_NAMES)
 
     @staticmethod
     def network(architecture: Architecture) -> nn.Module:

@@ -1,17 +1,20 @@
 """Building an engine for a MODEL."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from ... import backends
 from ...core.errors import BadProfile
-from ...core.host import Architecture
 from ...core.precisions import DEFAULT_PRECISION
-from ...core.profiles import CallShape, Profile
-from ...service.jobs import Job
+from ...core.profiles import Profile
+from ...runtime.choice import Chooser, Order
+from ...service.jobs import JOBS, Job
 from ...service.orders import Target
+from ...store import Spec
+from ...store.manifest import Example
 from . import running
 from .block_calls import usual_call
 from .describe import describe
@@ -22,7 +25,7 @@ NO_ENGINE = "No engine is built."
 _BAR_STEPS = 100
 
 # By architecture and node.
-_put_off: dict[str, dict[str | None, Callable[[CallShape], Job]]] = {}
+_asked_for: dict[str, dict[str | None, tuple[Spec, Order]]] = {}
 
 
 def target(patcher: Any) -> Target:
@@ -47,38 +50,52 @@ def build_engine(
     """
     wanted = target(patcher)
     without_tensorrt = backend == backends.AUTO and patcher.load_device.type == "cuda" and backends.tensorrt_problem()
+    require_stored_at(precision, wanted.architecture)
+    family = family_of(wanted.architecture)
+    if family is None and reference_images:
+        raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
+    call = usual_call(wanted.architecture, profile, reference_images) if family and family.example else None
+    request = wanted.request(profile, backend, precision, whole_blocks, call or profile.usual_call)
 
-    def build(call: CallShape | None) -> Job:
-        job = wanted.build(profile, backend, precision, whole_blocks, call)
+    def build(examples: Sequence[Example]) -> Job:
+        job = JOBS.build(replace(request, examples=tuple(examples)), wanted.host)
         job.listen(node_id, lambda job: running.show(node_id, f"{job} {without_tensorrt or ''}".strip()))
         if wait:
             wait_for(job)
         return job
 
-    def build_like(real: CallShape) -> Job:
-        usual = profile.usual_call
-        batch = real.batch if usual.batch == 2 * real.batch else usual.batch
-        return build(replace(usual, batch=batch, tokens=real.tokens, extras=real.extras))
+    def place(examples: Sequence[Example]) -> str:
+        with passing_through(node_id, NO_ENGINE):
+            job = build(examples)
+            return f"{job.name} is being built in the background." if job.is_pending else ""
+        return NO_ENGINE
 
-    require_stored_at(precision, wanted.architecture)
-    family = family_of(wanted.architecture)
-    if family is None and reference_images:
-        raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
-    if family is None or family.example:
-        return build(usual_call(wanted.architecture, profile, reference_images) if family else None)
-    wanted.request(profile, backend, precision, whole_blocks, profile.usual_call)  # Mistakes show now.
-    _put_off.setdefault(wanted.architecture.id, {})[node_id] = build_like
+    if family:
+        _asked_for.setdefault(wanted.architecture.id, {})[node_id] = request.spec, Order(place, wait)
+    stored = wanted.store.find_intact(request.spec.name) if family and not family.example else None
+    if family is None or family.example or (stored and not stored.is_outdated):
+        return build(())
     running.show(node_id, f"The blocks of {wanted.architecture.label} are found from its next image. Connect a loader.")
     return None
 
 
-def start_put_off(architecture: Architecture, real: CallShape) -> bool:
-    """Whether any build was waiting for a real call."""
-    waiting = _put_off.pop(architecture.id, {})
-    for node_id, build in waiting.items():
-        with passing_through(node_id, NO_ENGINE):
-            build(real)
-    return bool(waiting)
+@contextmanager
+def learning(chooser: Chooser) -> Iterator[None]:
+    """Around an image. What a Build node has asked for learns the calls of the next one that is finished."""
+    waiting, outer = _asked_for.get(chooser.target.architecture.id, {}), chooser.asked_for
+    wanted, backend = chooser.preferences.precision, chooser.preferences.backend
+    own = {
+        node: (spec, order)
+        for node, (spec, order) in waiting.items()
+        if spec.precision == wanted and backend in (backends.AUTO, spec.environment.backend)
+    }
+    chooser.asked_for = {spec.name: order for spec, order in own.values()}
+    try:
+        yield
+    finally:
+        chooser.asked_for = outer
+    for node in own:
+        waiting.pop(node, None)
 
 
 def wait_for(job: Job) -> None:

@@ -61,7 +61,9 @@ class ControlNets:
 
         if family := family_of(self._chooser.target.architecture):
             own = type(control).__module__ == ControlNet.__module__ and hasattr(control, "control_model_wrapped")
-            return own and bool(family.blocks and family.find_blocks(control.control_model))
+            return own and bool(
+                (family.blocks or getattr(family, "classes", ())) and family.find_blocks(control.control_model)
+            )
         return type(control) is ControlNet and type(control.control_model) is Model
 
 

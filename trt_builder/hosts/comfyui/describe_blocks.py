@@ -9,8 +9,8 @@ from ...core.precisions import DEFAULT_PRECISION
 from ...core.records import dtype_name, to_json
 from ...core.tree_spec import from_tree_spec, tree_spec
 from ...models import FAMILIES
-from ...models.transformer import unknown
 from ...models.transformer.blockwise import BlockwiseFamily
+from ...models.transformer.described import UNKNOWN
 from ...models.transformer.replica import Storage
 from ...weights.formats import FORMATS, format_of
 from . import running
@@ -30,7 +30,7 @@ def describe(patcher: Any) -> Architecture:
         raise UnsupportedModel(f"This {name} model is not one of ComfyUI's own.")
     arguments = {key: value for key, value in model.model_config.unet_config.items() if key != "dtype"}
     known = (each for each in FAMILIES.values() if isinstance(each, BlockwiseFamily) and each.network == path)
-    family = next((each for each in known if each.suits(arguments)), unknown.FAMILY)
+    family = next((each for each in known if each.suits(arguments)), UNKNOWN)
     dtype = dtype_name(patcher.get_model_object("manual_cast_dtype") or model.get_dtype())
     try:
         storage, tree = _storage(patcher, family, dtype), tree_spec(arguments, _no_tensor)

@@ -15,7 +15,7 @@ from ...runtime.choice import Chooser, Preferences
 from . import obstacles
 from .attention import attention_under, own_attention
 from .block_interceptor import block_call, caught
-from .building import target
+from .building import learning, target
 from .control import ControlNets
 from .describe_blocks import require_stored_at
 from .memory import bound_network, load_with_room, releasing_clone
@@ -96,7 +96,8 @@ class ForwardInterceptor:
         plain = len(args) > 5 and obstacles.sampler_is_the_hosts(guider, sampler=args[2], callback=args[5])
         self._alone = self._steady_image if plain else None
         try:
-            return self._status.render(accelerator, image)
+            with learning(accelerator.chooser):
+                return self._status.render(accelerator, image)
         finally:
             self._patcher, self._steady_image, self._alone = outer
 

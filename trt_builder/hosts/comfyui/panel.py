@@ -8,7 +8,7 @@ from ...core.errors import NoSuchJob
 from ...service import orders
 from ...service.jobs import CANCELLED, JOBS, QUEUED, Job
 from ...store import Spec, Summary
-from ...store.manifest import vram_cost
+from ...store.manifest import NEEDS_REBUILD, vram_cost
 from . import running
 
 JOB_EVENT = "trt_builder.job_ended"
@@ -68,11 +68,11 @@ def _engine_row(engine: Summary) -> dict[str, Any]:
     return {
         "id": engine.name,
         "architecture": str(spec.architecture),
-        "ranges": str(spec.profile) if unet else f"{spec.profile.width} x {spec.profile.height} px",
+        "ranges": spec.coverage if unet else f"{spec.profile.width} x {spec.profile.height} px",
         "bytes": engine.size,
         "speedup": engine.speedup,
         "error": engine.error,
-        "note": vram_cost(engine),
+        "note": NEEDS_REBUILD if engine.is_outdated else vram_cost(engine),
         "problem": backends.mismatch(spec, _device(spec)) if ours else f"It is for {spec.architecture.host}.",
         "can_rebuild": ours,
         "in_loader": running.is_for_a_unet(engine),

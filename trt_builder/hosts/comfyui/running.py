@@ -34,7 +34,7 @@ def is_for_a_unet(engine: Manifest | Summary) -> bool:
 
 def host() -> Host:
     from ...models.parts import ATTENTION_OPTION
-    from .attention import attention_under, plain_attention
+    from .attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention
     from .classic_weights import patches_at_use, rounds_inputs
     from .dynamic_weights import after_error
     from .memory import capturing
@@ -45,6 +45,8 @@ def host() -> Host:
         patches_at_use=patches_at_use,
         rounds_inputs=rounds_inputs,
         attention=attention_under,
+        attention_names=ATTENTION_NAMES,
+        is_attention=is_attention,
         exact_options={ATTENTION_OPTION: plain_attention},
         capturing=capturing,
         after_error=after_error,

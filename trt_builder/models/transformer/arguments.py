@@ -1,5 +1,6 @@
 """The arguments or the result of a call, split into a signature and the tensors, sizes and objects that fill it."""
 
+import functools
 import json
 import sys
 import types
@@ -18,7 +19,8 @@ Signature = tuple[Any, ...]
 Options = dict[str, Any]
 
 _CONSTANTS = {bool: "bool", int: "int", float: "float", str: "str", type(None): "none"}
-_SEQUENCES = {list: "list", tuple: "tuple", torch.Size: "tuple"}
+_MAX_DEPTH = 8
+_SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "tuple"}
 
 
 class Opaque:
@@ -51,8 +53,8 @@ class Leaves:
     def sizes(self) -> tuple[Any, ...]:
         return (*(size for tensor in self.tensors for size in tensor.shape), *self.numbers)
 
-    def split(self, value: Any) -> Signature:
-        kind = type(value)
+    def split(self, value: Any, depth: int = 0) -> Signature:
+        kind, inner = type(value), functools.partial(self.split, depth=depth + 1)
         if isinstance(value, Tensor):
             if (at := _index(self.tensors, value)) is not None:
                 return "again", at
@@ -63,26 +65,24 @@ class Leaves:
             return ("size",)
         if kind in _CONSTANTS:
             return _CONSTANTS[kind], value
-        if kind in _SEQUENCES:
-            return _SEQUENCES[kind], *map(self.split, value)
         if kind is torch.dtype:
             return "dtype", dtype_name(value)
-        if kind is dict and (options := self.options(value)) is not None:
-            return "options", options[0], self._entries(options[1].items())
-        if kind is dict and all(type(key) in _CONSTANTS for key in value):
-            return "dict", self._entries(value.items())
-        if self._is_plain(value):
-            name = f"{kind.__module__}:{kind.__qualname__}"
-            if isinstance(value, tuple):
-                return "named tuple", name, *map(self.split, value)
-            return "object", name, self._entries(_attributes(value))
+        if depth < _MAX_DEPTH:
+            if kind in _SEQUENCES:
+                return _SEQUENCES[kind], *map(inner, value)
+            if kind is dict and (options := self.options(value)) is not None:
+                return "options", options[0], _entries(options[1].items(), inner)
+            if kind is dict and all(type(key) in _CONSTANTS for key in value):
+                return "dict", _entries(value.items(), inner)
+            if self._is_plain(value):
+                name = f"{kind.__module__}:{kind.__qualname__}"
+                if isinstance(value, tuple):
+                    return "named tuple", name, *map(inner, value)
+                return "object", name, _entries(_attributes(value), inner)
         if (at := _index(self.objects, value)) is None:
             at = len(self.objects)
             self.objects.append(value)
         return "opaque", at
-
-    def _entries(self, entries: Iterable[tuple[Any, Any]]) -> tuple[Any, ...]:
-        return tuple((key, self.split(value)) for key, value in entries)
 
     def _is_plain(self, value: Any) -> bool:
         kind = type(value)
@@ -176,6 +176,10 @@ def named(name: str) -> Any:
     for each in path.split("."):
         found = getattr(found, each)
     return found
+
+
+def _entries(entries: Iterable[tuple[Any, Any]], split: Callable[[Any], Signature]) -> tuple[Any, ...]:
+    return tuple((key, split(value)) for key, value in entries)
 
 
 def _is_empty(value: Any) -> bool:

@@ -3,10 +3,11 @@
 No CUDA graph spans a call, so weights are bound anew at each block.
 """
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -16,33 +17,34 @@ from ...core.records import from_plain
 from ...store import Spec
 from ..family import Block, DtypeOf, Family
 from ..parts import Part
-from . import whole_block
+from .graph import part_named
 from .replica import Storage, replica_of
 
-WHOLE = Block(whole_block.forward)
-
 _LISTS = nn.ModuleList, nn.Sequential
-# What the host notes on layers, and a block's place in its list. The first call of each block shows if one mattered.
-_NO_SETTING = re.compile(r"^_|comfy|_function$|^(training|seed_key|dtype|device|(layer|block)_?(id|idx|index))$")
+# What the host notes on layers.
+_NO_SETTING = re.compile(r"^_|comfy|_function$|^(training|seed_key|dtype|device)$")
+_PLACE = re.compile(r"(layer|block)_?(id|idx|index)")
 
 
 @dataclass(frozen=True)
 class BlockwiseFamily(Family):
-    """The `forward` of each of its blocks returns the tensors of the host's result, in order, or raises NotCovered."""
+    """Its blocks are traced from the host's own code."""
 
+    blocks: dict[str, Block] = field(default_factory=dict)
+    parts: tuple[Part, ...] = ()
     settings: tuple[str, ...] = ()
     block_by_block: bool = True
     label: str = ""
     network: str = ""
     """The host's class, with its module."""
+    classes: tuple[str, ...] = ()
+    """The names of those of its blocks. Without any, the blocks are the layers that repeat in lists."""
     suits: Callable[[dict[str, Any]], bool] = lambda config: True
-    """By the arguments of that class."""
+    """By the arguments of the network's class."""
     example: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """From those to the tree specs of a call's arguments, by name. Without it, they are taken from a real call."""
-    shaping: tuple[str, ...] = ()
-    """Further arguments that change the shapes in the blocks. An engine is for calls in which they are alike."""
     references: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
-    """Their tree specs for some number of reference images."""
+    """The tree specs of further arguments, for some number of reference images."""
     scale: Callable[[dict[str, Any]], tuple[int, int]] = lambda config: (8, 1)
     """Pixels to a latent's side, and frames to one of its own. For releases of the host that do not tell."""
     usual_tokens: int = USUAL_TOKENS
@@ -52,20 +54,15 @@ class BlockwiseFamily(Family):
     """If each frame is an item of the batch, the argument that counts them."""
 
     def part(self, name: str) -> Part:
-        return whole_block.part(name) if name.startswith(whole_block.PREFIX) else super().part(name)
+        return part_named(name)
 
     def block(self, module: nn.Module) -> Block | None:
         """No block lies inside another."""
         return None
 
-    def rule(self, block: nn.Module) -> Block:
-        own = self.blocks.get(type(block).__name__)
-        return own if own and own.accepts(block) else WHOLE
-
     def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
-        """The outermost of the classes that it names. If it names none, those that repeat in lists."""
-        if self.blocks:
-            return dict(_outermost(network, lambda parent, child: type(child).__name__ in self.blocks))
+        if self.classes:
+            return dict(_outermost(network, lambda parent, child: type(child).__name__ in self.classes))
         listed = dict(_outermost(network, _is_listed))
         counts = Counter(map(type, listed.values()))
         return {path: block for path, block in listed.items() if counts[type(block)] > 1}
@@ -88,7 +85,16 @@ class BlockwiseFamily(Family):
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:
         if hasattr(layer, "__constants__"):
             return super().settings_of(layer)
-        return {name: value for name, value in vars(layer).items() if _is_plain(value) and not _NO_SETTING.search(name)}
+        plain = {
+            name: value for name, value in vars(layer).items() if _is_plain(value) and not _NO_SETTING.search(name)
+        }
+        return {name: x for name, x in plain.items() if not _PLACE.fullmatch(name) or _reads(type(layer), name)}
+
+
+def _reads(kind: type, attribute: str) -> bool:
+    """Many blocks are told their place in the list, and few look at it."""
+    methods = (method for base in kind.__mro__ for name, method in vars(base).items() if name != "__init__")
+    return any(attribute in inspect.unwrap(x).__code__.co_names for x in methods if inspect.isfunction(x))
 
 
 def _is_plain(value: Any) -> bool:

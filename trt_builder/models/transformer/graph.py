@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,12 +78,11 @@ class TracedPart(Part):
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
         return {name: _weight(block, name) for name in self.layers}
 
-    def to_trace(self, low: Shapes, usual: Shapes, high: Shapes) -> tuple[Shapes, list[list[int]]]:
-        """For a plan of this range: shapes in which no open axis has length 1, and the open axes."""
-        symbols, least, most = (_symbols(self.shapes, each) for each in (usual, low, high))
-        symbols = {name: size if least[name] == most[name] else max(size, 2) for name, size in symbols.items()}
-        axes = [[at for at in range(len(a)) if a[at] != b[at]] for a, b in zip(low, high, strict=True)]
-        return tuple(shape_under(shape, symbols) for shape in self.shapes), axes
+    def with_symbols(self, low: Shapes, usual: Shapes, high: Shapes, symbol: Callable[[int], Any] = int) -> Shapes:
+        """For a plan of this range: shapes whose open sizes come from `symbol(an example other than 1)`."""
+        sizes, least, most = (_symbols(self.shapes, each) for each in (usual, low, high))
+        symbols = {name: size if least[name] == most[name] else symbol(max(size, 2)) for name, size in sizes.items()}
+        return tuple(shape_under(shape, symbols) for shape in self.shapes)
 
 
 def name_of(title: str, inputs: Sequence[Any], weights: Sequence[str], nodes: Sequence[Node], results: Any) -> str:
@@ -105,7 +104,7 @@ def part_named(name: str) -> TracedPart:
             frame.run(node)
             for number in done:
                 del frame.values[number]
-        return tuple(frame.values[number] for number in results)
+        return tuple(frame.values[number].contiguous() for number in results)
 
     return TracedPart(name, function, tuple(weights), batched=0, dtypes=dtypes, any_shape=False, shapes=shapes)
 

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from ...core.errors import NotCoveredNow
 from ...core.lru import keep_recent
-from ...core.records import from_plain
 from ...core.open_sizes import Constraints, Symbols, evaluate
+from ...core.records import digest, from_plain
 from .arguments import Leaves, Signature, as_tuples
 from .graph import Frame, TracedPart, last_uses, part_named, values_in
 
 LAYER, OBJECT, FUNCTION = "layer", "object", "function"
 RULER = torch.int32
+TOO_LARGE = "their tensors are too large for plans"
 _MAX_SOLVED = 256
 
 
@@ -65,6 +66,10 @@ class Program:
     sizes: tuple[Any, ...]
     """Those of the arguments, then those of each call-out's result."""
     guards: tuple[Any, ...]
+    assumptions: tuple[Any, ...]
+    """That some lengths are not 1. A call that breaks one may still run, after a check of its own."""
+    limits: tuple[Any, ...]
+    """Guards that come from the plans, not from the block's code."""
     example: dict[str, int]
     """The symbols in the call that was traced."""
     steps: tuple[Step, ...]
@@ -76,10 +81,17 @@ class Program:
     """Each input that the block writes into, with the value that it leaves there."""
     returned: tuple[tuple[int, ...], ...]
     """Each result that is one of the inputs, with that input."""
+    low: dict[str, int] = field(default_factory=dict)
+    high: dict[str, int] = field(default_factory=dict)
+    """The range of each symbol, where a backend needs one."""
+
+    @functools.cached_property
+    def id(self) -> str:
+        return digest(self)
 
     @functools.cached_property
     def constraints(self) -> Constraints:
-        return Constraints(list(self.sizes), list(self.guards))
+        return Constraints(list(self.sizes), [*self.guards, *self.limits])
 
     @functools.cached_property
     def signature(self) -> Signature:

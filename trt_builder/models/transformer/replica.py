@@ -1,7 +1,7 @@
 """How a block's weights are stored, and a replica of the block that computes with them as they are."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...core.records import dtype_name, stored_as
 from ...weights.formats import FORMATS, PLAIN, Format, format_of
 from ...weights.lease import stored
+from ..family import lies_under
 
 _SCALES = {name: form for form in FORMATS for name in form.scales}
 
@@ -26,12 +27,17 @@ class Storage:
 
     @classmethod
     def of(
-        cls, block: nn.Module, dtype: str, rounds_inputs: Callable[[Any], bool | None], dtype_of: Callable[..., Any]
+        cls,
+        block: nn.Module,
+        dtype: str,
+        rounds_inputs: Callable[[Any], bool | None],
+        dtype_of: Callable[..., Any],
+        without: Sequence[str] = (),
     ) -> "Storage":
         """Raises NotCovered if a weight is in no known format. `dtype_of` is the lender's."""
         dtypes, settled = {}, {}
         for path, layer in block.named_modules():
-            for name, weight in stored(layer).items():
+            for name, weight in () if lies_under(path, without) else stored(layer).items():
                 own = dtype_name(dtype_of(layer, name, weight))
                 if own != dtype or name in _SCALES:
                     dtypes[f"{path}.{name}".lstrip(".")] = own
@@ -46,7 +52,6 @@ class StoredLinear(nn.Module):
     def __init__(self, in_features: int, out_features: int, form: Format, round_inputs: bool) -> None:
         super().__init__()
         self.in_features, self.out_features, self._format = in_features, out_features, form
-        # Stored engines know their kinds of block by the name of this setting.
         self.fp8_inputs = round_inputs and form.can_round_inputs(in_features, out_features)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -54,13 +59,28 @@ class StoredLinear(nn.Module):
         return self._format.linear(x, self._parameters, None if bias is None else bias.to(x.dtype), self.fp8_inputs)
 
 
-def replica_of(block: nn.Module, storage: Storage, dtype: str, precision: str, drop: Collection[str] = ()) -> nn.Module:
-    """A copy with its weights on the meta device, and without the attributes in `drop`.
+class CalledOut(nn.Module):
+    """In a replica, the place of a layer that only the host can run."""
+
+    weight = bias = None
+
+
+def replica_of(
+    block: nn.Module,
+    storage: Storage,
+    dtype: str,
+    precision: str,
+    drop: Collection[str] = (),
+    without: Sequence[str] = (),
+) -> nn.Module:
+    """A copy with its weights on the meta device. It lacks the attributes in `drop`, and the layers in `without`.
 
     It is the same in the host and in the build process.
     """
 
     def copied(layer: Any, prefix: str) -> nn.Module:
+        if prefix[:-1] in without:
+            return CalledOut()
         shapes = {name: w.shape for name, w in (*layer._parameters.items(), *layer._buffers.items()) if w is not None}
         if type(layer).__name__ in ("Linear", StoredLinear.__name__):
             scales = [name for name in _SCALES if prefix + name in storage.dtypes]

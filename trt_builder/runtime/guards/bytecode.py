@@ -4,7 +4,7 @@ import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -19,8 +19,10 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 class BytecodeScanner:
     """The methods of some layers, and the functions of the host's models that they can reach by name."""
 
-    def __init__(self, classes: Iterable[type], package: Packages) -> None:
-        self._package = package
+    def __init__(self, classes: Iterable[type], package: Packages, skipped: tuple[str, ...] = ()) -> None:
+        """Names that begin with one of `skipped` are not followed."""
+        self._package, self._skipped = package, skipped
+        self.modules: set[str] = set()
         self.words: set[str] = set()
         self.foreign: str | None = None
         self._seen: set[Any] = set()
@@ -34,18 +36,9 @@ class BytecodeScanner:
     def changed(self) -> bool:
         return any(names.get(name) is not value for names, name, value in self._names)
 
-    def option_read(self, options: dict[Any, Any], idle: Collection[str]) -> str | None:
-        """An option that the code names. A table of patches counts by those of its entries that it names."""
-        for key, value in options.items():
-            if key in self.words and key not in idle:
-                named = [f"{key}: {each}" for each in entries(value) if each in self.words]
-                if named or not isinstance(value, dict):
-                    return named[0] if named else key
-        return None
-
     def _follow(self, names: Any, name: str) -> None:
         value = names[name]
-        if callable(value) and not isinstance(value, type):
+        if callable(value) and not isinstance(value, type) and not name.startswith(self._skipped):
             self._names.append((names, name, value))
             self._read(value, name)
 
@@ -63,6 +56,7 @@ class BytecodeScanner:
             if isinstance(inner := _contents(cell), types.FunctionType):
                 self._read(inner, name)
         if function.__globals__["__name__"].startswith(self._models):
+            self.modules.add(function.__globals__["__name__"])
             codes = list(_nested(function.__code__))
             self.words |= {word for code in codes for word in _words(code.co_consts)}
             self._follow_all(function.__globals__, {name for code in codes for name in code.co_names}, set())
@@ -75,14 +69,6 @@ class BytecodeScanner:
                 self._follow(names, name)
             elif value.__name__ not in modules and any(_are_kin(value.__name__, each) for each in self._models):
                 self._follow_all(vars(value), used, modules | {value.__name__})
-
-
-def entries(option: Any) -> list[Any]:
-    return [key for key, value in option.items() if not _is_empty(value)] if isinstance(option, dict) else []
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, dict | list) and not value
 
 
 def _are_kin(module: str, other: str) -> bool:
@@ -114,11 +100,11 @@ def _words(constants: Iterable[Any]) -> Iterator[str]:
 _scanners: dict[Hashable, BytecodeScanner] = {}
 
 
-def scanner_for(classes: frozenset[type], package: Packages) -> BytecodeScanner:
+def scanner_for(classes: frozenset[type], package: Packages, skipped: tuple[str, ...] = ()) -> BytecodeScanner:
     """Scans again only when one of the functions has been replaced."""
-    scanner = _scanners.get((classes, package))
+    scanner = _scanners.get(key := (classes, package, skipped))
     if scanner is None or scanner.changed():
-        scanner = keep_recent(_scanners, (classes, package), BytecodeScanner(classes, package), _MAX_SCANNERS)
+        scanner = keep_recent(_scanners, key, BytecodeScanner(*key), _MAX_SCANNERS)
     return scanner
 
 

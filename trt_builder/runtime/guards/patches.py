@@ -12,6 +12,7 @@ from ..interception import OurForward
 from .watch import METHODS
 
 Packages = str | tuple[str, ...]
+GLOBAL_HOOK = "a global forward hook is set"
 
 
 def find_patch(layers: Mapping[str, nn.Module], package: Packages, idle_hooks: str | None = None) -> str | None:
@@ -20,7 +21,7 @@ def find_patch(layers: Mapping[str, nn.Module], package: Packages, idle_hooks: s
     `idle_hooks` names a module whose forward hooks are known to do nothing in this call.
     """
     if has_global_hooks():
-        return "a global forward hook is set"
+        return GLOBAL_HOOK
     by_class = (patch_of_class(kind, package) for kind in dict.fromkeys(map(type, layers.values())))
     own = ((path or type(layer).__name__, patch_on(layer, package, idle_hooks)) for path, layer in layers.items())
     return next(filter(None, by_class), None) or next((f"{path} {patch}" for path, patch in own if patch), None)
@@ -50,6 +51,10 @@ def patch_on(layer: nn.Module, package: Packages, idle_hooks: str | None = None)
         return "has a forward hook"
     if isinstance(layer, nn.Dropout) and layer.training and layer.p > 0:
         return "is in training mode"
+    return replaced_on(layer, package)
+
+
+def replaced_on(layer: nn.Module, package: Packages) -> str | None:
     for name, value in vars(layer).items():
         if not callable(value) or isinstance(value, OurForward):
             continue

@@ -1,0 +1,85 @@
+"""What the tuner's choices gain on traced blocks."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda.timing import best_ms
+from ..models.parts import own_forward
+from ..models.transformer.arguments import filled, from_json, join, named
+from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut, Program
+from ..models.transformer.taps import tapped
+from ..runtime.dispatch import Dispatch
+from ..runtime.engine import Engine
+from ..runtime.traced_block import attention
+from ..runtime.traced_call import TracedCall, code_of
+from ..store.manifest import Choice, Trace
+from ..weights.seeded import seeded_tensor
+from .context import BuildContext
+from .link import Link
+from .traced_survey import TracedSurvey
+
+_WORTH_A_PLAN = 0.98
+
+
+def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
+    """A choice for exact shapes stays only if it is faster than the one for all sizes, timed on those shapes."""
+    opened = {(c.kind, c.part, c.usual): _ms(c) for c in choices if not c.exact and c.timings}
+    return [c for c in choices if not c.exact or _ms(c) < _WORTH_A_PLAN * opened.get((c.kind, c.part, c.usual), 1e9)]
+
+
+def speedup_of(context: BuildContext, survey: TracedSurvey, choices: Sequence[Choice], link: Link) -> float:
+    """Over the host's own blocks, by the first trace of each kind. Both are timed with their Python."""
+    engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
+    for trace, program in {trace.kind: (trace, each) for trace, each in reversed(list(survey.programs()))}.values():
+        turns = _turns(context, engine, trace, program)
+        host, own = (link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns)
+        theirs, ours = theirs + survey.counts[trace.kind] * host, ours + survey.counts[trace.kind] * own
+        del turns
+        context.free_memory()
+    return theirs / ours
+
+
+def _ms(choice: Choice) -> float:
+    return choice.timings.get(choice.tactic, 0.0)
+
+
+def _turns(context: BuildContext, engine: Engine, trace: Trace, program: Program) -> list[Callable[[], Any]]:
+    """The host's block, and its program. In both, a patch takes no time, and gives tensors like those it gave."""
+    block, example = context.seeded_block(trace.block), trace.example
+
+    def seeded(signature: str, sizes: Sequence[int]) -> Any:
+        tensors, numbers = filled(from_json(signature), sizes, lambda *like: seeded_tensor(*like, context.device))  # type: ignore[call-arg]
+        return join(from_json(signature), tensors, numbers, lambda at: functools.partial(given, f"{OBJECT} {at}", None))
+
+    def given(target: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return next(results[target])
+
+    returned = [(each.target, seeded(each.signature, each.sizes)) for each in example.results]
+    results = {target: itertools.cycle([x for own, x in returned if own == target]) for target, _ in returned}
+    args, kwargs = seeded(example.arguments, example.sizes)
+    words = code_of(frozenset(map(type, block.modules())), context.host).words
+    call = TracedCall(block, args, kwargs, words, context.host.packages)
+    dispatch = Dispatch(engine, {block: trace.kind}, context.dtype)
+
+    def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
+        kind, _, name = out.target.partition(" ")
+        if out.target in results or out.heads:
+            return call.split(attention(dispatch, block, out, tensors) if out.heads else given(out.target, None))
+        args, kwargs = call.join(out.arguments, tensors, numbers)
+        return call.split((named(name) if kind == FUNCTION else call.function_of(out.target))(*args, **kwargs))
+
+    def hosts() -> Any:
+        with torch.inference_mode(), tapped(block, [each for each in results if each.startswith(LAYER)], given):
+            return own_forward(block, *args, **kwargs)
+
+    def ours() -> Any:
+        inputs = [call.leaves.tensors[at] for at in program.inputs]
+        with torch.inference_mode():
+            return program.run(inputs, example.sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
+
+    return [hosts, ours]

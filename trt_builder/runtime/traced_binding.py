@@ -1,0 +1,88 @@
+"""The binding of a traced block. Its parts run on a replica, and its patched layers are call-outs."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..core.errors import NotCovered
+from ..core.host import Host
+from ..cuda.torch_api import has_global_hooks
+from ..models.family import Family, lies_under
+from ..models.transformer.program import LAYER
+from ..models.transformer.replica import Storage, replica_of
+from ..weights.lease import Lease, Lender, Weights
+from .binding import Binding
+from .guards.patches import GLOBAL_HOOK, patch_of_class, patch_on, replaced_on
+
+Slots = list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]
+"""Each of the host's layers, with the table of its replica and the weights on the meta device that it holds."""
+
+
+class TracedBinding(Binding):
+    def __init__(
+        self, block: nn.Module, family: Family, host: Host, lender: Lender, dtype: str, precision: str, max_graphs: int
+    ) -> None:
+        self.patched = _patched_layers(block, host)
+        layers = {path: layer for path, layer in block.named_modules() if not lies_under(path, self.patched)}
+        # Hooks on the block itself run around its forward, as ever.
+        own = replaced_on(block, host.package)
+        patch = patch_of_class(type(block), host.package) or (own and f"{type(block).__name__} {own}")
+        super().__init__(block, layers, lender, GLOBAL_HOOK if has_global_hooks() else patch, max_graphs)
+        if self.obstacle:
+            return
+        storage = Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, self.patched)
+        drop = lender.bookkeeping | lender.patch_lists
+        self.replica = replica_of(block, storage, dtype, precision, drop, self.patched)
+        self.kind = family.kind(self.replica, without=self.patched)
+        self.targets = [f"{LAYER} {path}" for path in self.patched]
+        tables: dict[str, dict[str, Any]] = {path: self.replica.get_submodule(path)._parameters for path in layers}
+        self._slots = {
+            path: (layers[path], table, {name: weight for name, weight in table.items() if weight is not None})
+            for path, table in tables.items()
+        }
+        self._for_parts: dict[tuple[str, ...], tuple[Lease, Slots]] = {}
+
+    def installer(self) -> Callable[[], AbstractContextManager[None]]:
+        """As `Lease.installer`, for the replica."""
+        return functools.partial(_loaded, [slot for slot in self._slots.values() if slot[2]], self.lease().weights())
+
+    @contextmanager
+    def holding(self, weights: tuple[str, ...]) -> Iterator[bool]:
+        """Meanwhile, the replica has the layers of these weights. Gives whether some were streamed."""
+        if not weights:
+            yield False
+            return
+        if weights not in self._for_parts:
+            slots = [self._slots[path] for path in dict.fromkeys(name.rpartition(".")[0] for name in weights)]
+            self._for_parts[weights] = self._lender.lease([layer for layer, _, _ in slots]), slots
+        lease, slots = self._for_parts[weights]
+        with lease.held(), _loaded(slots, lease.weights()):
+            yield lease.streamed
+
+
+def _patched_layers(block: nn.Module, host: Host) -> tuple[str, ...]:
+    """The outermost that run other code than the host's."""
+    found: list[str] = []
+    by_class: Any = functools.cache(lambda kind: patch_of_class(kind, host.package))
+    for path, layer in block.named_modules():
+        if path and not lies_under(path, found) and (by_class(type(layer)) or patch_on(layer, host.package)):
+            found.append(path)
+    return tuple(found)
+
+
+@contextmanager
+def _loaded(slots: Slots, weights: Weights) -> Iterator[None]:
+    try:
+        for layer, table, empties in slots:
+            for name, empty in empties.items():
+                weight = weights[layer][name]
+                if weight.dtype != empty.dtype or weight.numel() != empty.numel():
+                    raise NotCovered(f"a {name} has another type or size than the plans read")
+                table[name] = weight if weight.shape == empty.shape else weight.view(empty.shape)
+        yield
+    finally:
+        for _, table, empties in slots:
+            table.update(empties)
