@@ -62,6 +62,8 @@ class Host:
     """Whether a function is the one that `attention` tells of."""
     capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's code neither waits for the card nor asks it anything, which would ruin a capture."""
+    raise_if_cancelled: Callable[[], None] = lambda: None
+    """Called while an image waits for a build."""
     after_error: Callable[[BaseException], None] = lambda error: None
     """Drops whatever the error may have left half done in the host."""
 

@@ -98,15 +98,13 @@ class Chooser:
         self._look_again()
         self._placed.clear()
 
-    def order_for(self, engine: Manifest | None, is_outdated: bool = False) -> Order | None:
+    def order_for(self, engine: Manifest | None) -> Order | None:
         """For a model whose blocks are traced, and the engine that was chosen. None if nothing is to be built."""
         policy, call = self.preferences.when_no_engine_fits, self._unserved
-        if engine and engine.name in self.asked_for:
-            return self.asked_for[engine.name]
-        if engine:
-            waits = (is_outdated and policy == STOP) or any(order.waits for order in self.asked_for.values())
-            wanted = policy == BUILD or is_outdated or self.asked_for
-            return Order(functools.partial(self.target.extend, engine.spec, wait=waits), waits) if wanted else None
+        if engine:  # It fits every call, so the policy only says whether PyTorch may run meanwhile.
+            asked = self.asked_for.get(engine.name)
+            waits = policy == STOP or bool(asked and asked.waits)
+            return Order(functools.partial(self.target.extend, engine.spec, wait=waits), waits)
         if call and (orders := list(self.asked_for.values())):
             waits = any(order.waits for order in orders)
             return Order(lambda examples: " ".join(order.place(examples) for order in orders), waits)

@@ -9,7 +9,6 @@ from torch import nn
 
 from ..core.errors import NotCovered
 from ..core.lru import keep_recent
-from ..core.policy import BUILD
 from ..models.parts import own_forward
 from ..models.transformer.program import TOO_LARGE, program_from
 from ..store.manifest import MAX_TRACES, Example, Trace
@@ -51,8 +50,8 @@ class TracedRun:
         """Order what was missing."""
         if self._missing:
             reason, order = self._why_missing(), self._order()
-            advice = self._place(list(self._missing), order) if order else f"Set when_no_engine_fits to {BUILD!r}"
-            self._outcome.left_out[f"{reason}. {advice}".rstrip(". ")] += self._missing.total()
+            said = self._place(list(self._missing), order) if order else ""
+            self._outcome.left_out[f"{reason}. {said}".rstrip(". ")] += self._missing.total()
 
     def _describe(self, block: nn.Module, args: Any, kwargs: Any) -> tuple[TracedBinding, TracedCall]:
         network, using = self._network, self.using or self._choose()
@@ -109,9 +108,7 @@ class TracedRun:
         return result
 
     def _order(self) -> Order | None:
-        if isinstance(self.using, EngineInUse):
-            return self._chooser.order_for(self.using.manifest, self.using.engine.is_outdated)
-        return self._chooser.order_for(None)
+        return self._chooser.order_for(self.using.manifest if isinstance(self.using, EngineInUse) else None)
 
     def _place(self, examples: list[Example], order: Order) -> str:
         said, built = self._chooser.place(order, examples)

@@ -101,7 +101,7 @@ class Target:
         try:
             job = JOBS.build(request, self.host)
             if wait:
-                job.wait()
+                job.wait(lambda job: self.host.raise_if_cancelled())
         except TRTBuilderError as error:
             return f"None can be built: {error}"
         return f"{job.name} is being built in the background." if job.is_pending else ""

@@ -100,13 +100,12 @@ def learning(chooser: Chooser) -> Iterator[None]:
 
 def wait_for(job: Job) -> None:
     """With a progress bar. ComfyUI's Cancel ends the job."""
-    import comfy.model_management
     import comfy.utils
 
     bar = comfy.utils.ProgressBar(_BAR_STEPS)
 
     def poll(job: Job) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
+        job.host.raise_if_cancelled()
         if (done := int(job.progress * _BAR_STEPS)) != bar.current:
             bar.update_absolute(done)
 

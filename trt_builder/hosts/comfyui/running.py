@@ -33,6 +33,8 @@ def is_for_a_unet(engine: Manifest | Summary) -> bool:
 
 
 def host() -> Host:
+    from comfy.model_management import throw_exception_if_processing_interrupted
+
     from ...models.parts import ATTENTION_OPTION
     from .attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention
     from .classic_weights import patches_at_use, rounds_inputs
@@ -49,6 +51,7 @@ def host() -> Host:
         is_attention=is_attention,
         exact_options={ATTENTION_OPTION: plain_attention},
         capturing=capturing,
+        raise_if_cancelled=throw_exception_if_processing_interrupted,
         after_error=after_error,
     )
 
