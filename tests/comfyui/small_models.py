@@ -106,7 +106,7 @@ _SHARED_MODULATION = {"global_modulation": True, "mlp_silu_act": True, "mlp_rati
 _FLUX2 = {"image_model": "flux2", "in_channels": 128, "out_channels": 128, "patch_size": 1, "axes_dim": [8] * 4}
 _FLUX2 |= {"vec_in_dim": None, "txt_ids_dims": [3], "qkv_bias": False, "guidance_embed": False}
 FLUX2 = Small("Flux2", FLUX.config | _SHARED_MODULATION | _FLUX2, channels=128, cfg=1.0)
-# Its experts' routing reads values in Python, so no engine can be built.
+# Its experts' routing reads values in Python.
 _HIDREAM = {
     "image_model": "hidream",
     "num_layers": 2,
@@ -131,13 +131,17 @@ def in_scaled_fp8(weights, **settings):
     return scaled
 
 
-def with_block_lora(model, strength=1.0):
-    import comfy.sd
-
+def block_lora(model):
     tensors = {}
     for name, weight in model.model.named_parameters():
         if "blocks." in name and weight.ndim == 2:
             key = name.removesuffix(".weight")
             tensors[f"{key}.lora_down.weight"] = noise(4, weight.shape[1]) * weight.shape[1] ** -0.5
             tensors[f"{key}.lora_up.weight"] = noise(len(weight), 4, seed=4) * 0.2
-    return comfy.sd.load_lora_for_models(model, None, tensors, strength, 0)[0]
+    return tensors
+
+
+def with_block_lora(model, strength=1.0):
+    import comfy.sd
+
+    return comfy.sd.load_lora_for_models(model, None, block_lora(model), strength, 0)[0]

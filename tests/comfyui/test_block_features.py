@@ -17,12 +17,11 @@ from small_models import (
 )
 from workflow import assert_honoured, loader, report
 
-from trt_builder.core.errors import NoEngineFits
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.transformer.replica import StoredLinear
-from trt_builder.runtime import block_segments, dispatch
+from trt_builder.runtime import dispatch, traced_block
 from trt_builder.weights.formats import format_of
 from trt_builder.weights.seeded import seed_weights
 
@@ -36,10 +35,10 @@ def flux():
     return model
 
 
-def assert_honours(change, model, note=None, **request):
+def assert_honours(change, model, **request):
     fast = change(loader(model))
     assert_honoured(fast, sample(fast, **request), sample(change(model), **request), sample(model))
-    assert note in " ".join(report(fast).notes) if note else not report(fast).notes
+    assert not report(fast).notes
 
 
 def test_a_lora_before_or_after_the_loader_and_gone_again(flux):
@@ -63,7 +62,7 @@ def test_short_blocks_are_replayed_and_the_first_image_repeats(flux):
 
 @pytest.mark.parametrize("limit", ["MAX_GRAPH_MS", "MAX_GRAPH_BYTES"])
 def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, limit):
-    monkeypatch.setattr(block_segments, limit, 0)
+    monkeypatch.setattr(traced_block, limit, 0)
     fast = loader(flux)
     assert_same(sample, fast, flux)
     assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
@@ -105,53 +104,21 @@ def test_a_step_cache_that_replaces_blocks(flux):
     assert not report(fast).notes
 
 
-def test_a_hook_that_a_wrapper_sets_for_one_call(flux):
-    def hooked(model):
-        def wrapper(executor, *args, **kwargs):
-            with executor.class_obj.single_blocks[0].linear2.register_forward_hook(lambda layer, x, y: -y):
-                return executor(*args, **kwargs)
-
-        clone = model.clone()
-        clone.add_wrapper("diffusion_model", wrapper)
-        return clone
-
-    assert_honours(hooked, flux, "1 blocks ran in PyTorch: linear2 has a forward hook")
-
-
-def patched(model, monkeypatch):
-    model.set_model_attn1_output_patch(lambda attended, options: -attended)
-
-
-def overridden(model, monkeypatch):
-    model.model_options["transformer_options"]["optimized_attention_override"] = lambda f, *a, **k: -f(*a, **k)
-
-
-def replaced(model, monkeypatch):
-    monkeypatch.setattr("comfy.ldm.flux.math.apply_rope", lambda q, k, rotations: (q, -k))
-
-
-@pytest.mark.parametrize(
-    ("patch", "said"),
-    [
-        pytest.param(patched, "attn1_output_patch", marks=NEWER_FLUX),
-        (overridden, "optimized_attention_override"),
-        pytest.param(replaced, "host's apply_rope", marks=NEWER_FLUX),
-    ],
-)
-def test_what_changes_the_attention_runs_in_pytorch(flux, monkeypatch, patch, said):
-    fast, plain = loader(flux, "use PyTorch"), flux.clone()
+@NEWER_FLUX
+def test_blocks_whose_functions_another_pack_has_replaced_run_in_pytorch(flux, monkeypatch):
+    fast = loader(flux, "use PyTorch")
     without = sample(fast)
-    patch(fast, monkeypatch), patch(plain, monkeypatch)
+    monkeypatch.setattr("comfy.ldm.flux.math.apply_rope", lambda q, k, rotations: (q, -k))
     actual = sample(fast)
-    assert said in str(report(fast)) and not report(fast).plan_runs
-    assert relative_error(actual, sample(plain)) < LATENT_TOLERANCE and relative_error(actual, without) > 0.002
+    assert "host's apply_rope" in str(report(fast)) and not report(fast).plan_runs
+    assert relative_error(actual, sample(flux)) < LATENT_TOLERANCE and relative_error(actual, without) > 0.002
 
 
 def test_each_kind_of_block_is_checked_once_for_new_weights(either_vram, flux, monkeypatch):
     import comfy.model_management
 
-    checked, reference = [], block_segments.HostBlock.reference
-    monkeypatch.setattr(block_segments.HostBlock, "reference", lambda it: checked.append(it) or reference(it))
+    checked, reference = [], traced_block.TracedBlock.reference
+    monkeypatch.setattr(traced_block.TracedBlock, "reference", lambda it: checked.append(it) or reference(it))
     fast = loader(flux)
     for request in ({}, {"tokens": 7}, {"width": 96}):
         assert_same(sample, fast, flux, **request)
@@ -165,7 +132,7 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
     compute = dispatch.Dispatch._compute
 
     def wrong(self, choice, part, block, inputs):
-        return tuple(-x if part.name == "after_single" else x for x in compute(self, choice, part, block, inputs))
+        return tuple(-x if "linear2.weight" in part.layers else x for x in compute(self, choice, part, block, inputs))
 
     monkeypatch.setattr(dispatch.Dispatch, "_compute", wrong)
     fast = loader(flux)
@@ -177,7 +144,7 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
 def test_a_model_larger_than_the_card(classic_vram, flux, monkeypatch, lora, graphs):
     import comfy.model_management
 
-    monkeypatch.setattr(block_segments, "MAX_GRAPH_MS", block_segments.MAX_GRAPH_MS * graphs)
+    monkeypatch.setattr(traced_block, "MAX_GRAPH_MS", traced_block.MAX_GRAPH_MS * graphs)
     model = with_block_lora(flux) if lora else flux
     expected, load = sample(model), comfy.model_management.LoadedModel.model_load
     comfy.model_management.unload_all_models()
@@ -248,9 +215,8 @@ def test_products_in_fp8_are_near_the_truth():
     assert 0.01 < relative_error(layer(x.bfloat16()), layer(x)) < PRECISIONS["fp8"].call_limit / 3
 
 
-def test_an_engine_without_references_does_not_take_them(flux):
-    with pytest.raises(NoEngineFits, match="other references"):
-        sample(loader(flux), reference_latents=[noise(1, 16, 4, 6)])
+def test_an_engine_takes_references_that_it_was_not_built_for(flux):
+    assert_same(sample, loader(flux), flux, reference_latents=[noise(1, 16, 4, 6)])
 
 
 @pytest.mark.parametrize("where", ["a plan", "the host's own code"])

@@ -9,8 +9,6 @@ from small_models import (
     AURAFLOW,
     CHROMA,
     FLUX,
-    FLUX2,
-    HIDREAM,
     NEWER_FLUX,
     PIXART,
     QWEN,
@@ -30,12 +28,13 @@ from trt_builder.service.jobs import JOBS
 
 
 @pytest.mark.parametrize("small", [FLUX, SD3, AURAFLOW, WAN], ids=lambda small: small.name)
-def test_one_engine_serves_other_sizes_prompts_and_batches(small):
+def test_one_engine_serves_other_sizes_prompts_and_batches(small, own_store):
     model = small.load()
-    small.build(model, max_width=96, max_frames=9 if small.frames > 1 else 0)
+    small.build(model)
     fast = loader(model)
     for request in ({}, {"width": 88, "tokens": 5}, {"images": 3, "cfg": 2.0}, {"frames": 9}):
         assert_same(small.sample, fast, model, **request)
+    assert not any(job.request.examples for job in JOBS.of(own_store)), "the first build had all that was needed"
 
 
 def test_svd():
@@ -67,53 +66,45 @@ def test_kontext():
     assert relative_error(actual, FLUX.sample(model)) > 0.01
 
 
-@pytest.mark.parametrize(("small", "width"), [(PIXART, 512), (QWEN, 64)], ids=["PixArt", "Qwen-Image"])
-def test_a_model_that_no_family_describes(small, width):
-    model = small.load()
-    assert (
-        small.build(model, width=width, max_width=width + 32, node_id="6") == "auto"
-        and "from its next image" in running.statuses["6"]
-    )
+def test_a_model_that_no_family_describes_is_built_from_its_next_image(own_store):
+    model = PIXART.load()
+    assert PIXART.build(model, node_id="6") == "auto" and "from its next image" in running.statuses["6"]
     fast = loader(model)
     for request in ({}, {"tokens": 7}):
-        assert_same(small.sample, fast, model, width=width, **request)
+        assert_same(PIXART.sample, fast, model, width=512, **request)
+    assert [PIXART.build(model)] == list(own_store.names())
 
 
 @NEWER_FLUX
-@pytest.mark.parametrize(("small", "width"), [(CHROMA, 64), (FLUX2, 128)], ids=["Chroma", "Flux.2"])
-def test_blocks_that_take_dataclasses(small, width):
-    model = small.load()
-    small.build(model, width=width, height=width)
-    fast = loader(model)
-    assert_same(small.sample, fast, model, width=64, height=64)
-    assert report(fast).plan_runs >= 3 * 4
-
-
-@NEWER_FLUX
-def test_blocks_that_plans_cannot_take_are_named_and_the_others_run():
-    model = CHROMA.load()
-    CHROMA.build(model)
-    fast = loader(model)
+def test_blocks_that_cannot_be_traced_are_named_and_the_others_run():
+    class Unknown:
+        def __init__(self, vec):
+            vars(self).update(vars(vec))
 
     def with_an_object(arguments, hosts):
-        return hosts["original_block"](arguments | {"vec": SimpleNamespace(**vars(arguments["vec"]))})
+        return hosts["original_block"](arguments | {"vec": Unknown(arguments["vec"])})
 
+    model = CHROMA.load()
+    fast = loader(model, "build in background")
     fast.set_model_patch_replace(with_an_object, "dit", "single_block", 0)
+    CHROMA.sample(fast)
+    finish_builds()
     assert relative_error(CHROMA.sample(fast), CHROMA.sample(model)) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
-    assert "1 blocks ran in PyTorch: a value of the class SimpleNamespace" in str(report(fast))
+    assert "1 blocks ran in PyTorch: their code cannot be followed" in str(report(fast))
 
 
-@NEWER_FLUX
 def test_an_architecture_that_cannot_be_built_is_not_tried_again_for_each_prompt(own_store):
-    small, model = HIDREAM, HIDREAM.load()
+    model = QWEN.load()
+    for block in model.model.diffusion_model.transformer_blocks:
+        block.set_by_a_node = 1
     fast = loader(model, "build in background")
-    small.sample(fast)
+    QWEN.sample(fast)
     (job,) = JOBS.of(own_store)
     job.ended.wait()
     for tokens in (7, 9):
-        assert relative_error(small.sample(fast, tokens=tokens), small.sample(model, tokens=tokens)) < LATENT_TOLERANCE
-        assert "None can be built. The model's code" in running.statuses["7"] and "again" not in running.statuses["7"]
+        assert relative_error(QWEN.sample(fast, tokens=tokens), QWEN.sample(model, tokens=tokens)) < LATENT_TOLERANCE
+        assert "None can be built. No block" in running.statuses["7"] and "again" not in running.statuses["7"]
     assert JOBS.of(own_store) == [job]
 
 

@@ -24,11 +24,13 @@ def test_blocks_run_on_inductor_before_tuning_and_after(small, own_store):
     built = build.wait()
     assert built.speedup is None and not any(choice.rejected for choice in built.choices)
     assert {choice.tactic for choice in built.choices if choice.plan} == {"inductor"}
-    assert_same(small.sample, fast, model)
+    for request in ({}, {"width": 88, "tokens": 5, "cfg": 1.0}):
+        assert_same(small.sample, fast, model, **request)
 
     tuned = JOBS.tune(build.request, build.host).wait()
-    assert sum("inductor" in choice.timings for choice in tuned.choices) == len(built.plans)
-    assert set(tuned.plans) <= set(built.plans)
+    opened = [choice for choice in tuned.choices if not choice.exact]
+    assert sum("inductor" in choice.timings for choice in opened) == len(built.plans) and tuned.speedup
+    assert {choice.plan for choice in opened if choice.plan} <= set(built.plans)
     # On a noisy machine, the measured figure may be below 1, and PyTorch may win every part.
     rewrite(own_store, tuned, speedup=1.5)
     assert relative_error(small.sample(fast), small.sample(model)) < LATENT_TOLERANCE

@@ -1,0 +1,63 @@
+"""Every architecture equals ComfyUI alone, on plans, from the loader alone. `make test-zoo` takes all of them."""
+
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds
+from torch.overrides import TorchFunctionMode
+from workflow import loader, report
+from zoo import ZOO
+
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
+
+# Between them: sound, masks, grouped heads, dataclasses, sizes as integers, references, and experts.
+A_THIRD = ["ACE-Step 1.5", "Cosmos Predict2", "Flux.2 editing", "HiDream", "Krea 2", "MiniMax H3", "Wan VACE", "Z-Image"]
+BACKEND = os.environ.get("TRT_BUILDER_TEST_ZOO")
+
+
+class Products(TorchFunctionMode):
+    """Counts the multiplications that PyTorch does with the weights of some layers."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.addresses, self.count = {weight.data_ptr() for layer in layers for weight in layer.parameters(False)}, 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.linear and args[1].data_ptr() in self.addresses:
+            self.count += args[0].numel() * len(args[1])
+        return func(*args, **(kwargs or {}))
+
+
+def counted(architecture, model, blocks, request):
+    layers = (layer for block in blocks for path, layer in block.named_modules() if not path.startswith("ff_i"))
+    with Products(layers) as products:
+        return architecture.sample(model, **request), products.count
+
+
+@pytest.mark.parametrize("name", ZOO if BACKEND else A_THIRD)
+def test_it_runs_on_plans_and_at_once_at_another_size_and_prompt(name, own_store, record_property):
+    from comfy import supported_models
+
+    architecture = ZOO[name]
+    if not hasattr(supported_models, "Flux2") or not hasattr(supported_models, architecture.name):
+        pytest.skip(f"This ComfyUI is too old for {name}.")
+    model = architecture.load()
+    fast = loader(model, "build in background", backend=BACKEND or "auto")
+    architecture.sample(fast)
+    finish_builds()
+    builds, blocks = JOBS.of(own_store), fast.get_attachment("trt_builder").network.first_blocks
+    for request in ({}, {"tokens": (21, 5), "width": 192}):
+        first = architecture.sample(fast, **request)  # In it, the host also runs one block of each kind.
+        assert_ran_on_plans(report(fast))
+        assert not report(fast).notes
+        actual, ours = counted(architecture, fast, blocks, request)
+        expected, theirs = counted(architecture, model, blocks, request)
+        record_property("error", error := relative_error(actual, expected))
+        assert error < LATENT_TOLERANCE and torch.allclose(first, actual, atol=1e-3)
+        if not ON_GPU:  # There, the host computes with copies. HiDream's experts are left out of the count.
+            record_property("on plans", 1 - ours / theirs)
+            assert ours <= 0.1 * theirs
+    assert JOBS.of(own_store) == builds
