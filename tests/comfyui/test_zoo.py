@@ -14,7 +14,16 @@ from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
 # Between them: sound, masks, grouped heads, dataclasses, sizes as integers, references, and experts.
-A_THIRD = ["ACE-Step 1.5", "Cosmos Predict2", "Flux.2 editing", "HiDream", "Krea 2", "MiniMax H3", "Wan VACE", "Z-Image"]
+A_THIRD = [
+    "ACE-Step 1.5",
+    "Cosmos Predict2",
+    "Flux.2 editing",
+    "HiDream",
+    "Krea 2",
+    "MiniMax H3",
+    "Wan VACE",
+    "Z-Image",
+]
 BACKEND = os.environ.get("TRT_BUILDER_TEST_ZOO")
 
 

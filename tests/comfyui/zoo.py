@@ -109,7 +109,9 @@ ZOO = {
     "Qwen-Image-Edit": Architecture("QwenImage", QWEN.config, frames=1, cfg=3.0, extras=_REFERENCE),
     "Qwen-Image-Edit 2511": Architecture("QwenImage", _QWEN_2511, frames=1, cfg=3.0, extras=_REFERENCE),
     "Wan from text": Architecture("WAN21_T2V", WAN.config, frames=2, cfg=3.0),
-    "Wan from an image": Architecture("WAN21_T2V", WAN.config | {"in_dim": 36}, frames=2, cfg=3.0, extras=_FROM_AN_IMAGE),
+    "Wan from an image": Architecture(
+        "WAN21_T2V", WAN.config | {"in_dim": 36}, frames=2, cfg=3.0, extras=_FROM_AN_IMAGE
+    ),
     "Wan 2.2 5B": Architecture("WAN22_T2V", _WAN_5B, 48, 16, frames=2, cfg=3.0),
     "Wan VACE": Architecture("WAN21_Vace", _VACE, frames=2, cfg=3.0),
     "Z-Image": Architecture("ZImage", _ZIMAGE, extras=_MASK),
