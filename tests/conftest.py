@@ -32,7 +32,7 @@ SHARE_NO_ENGINES = "test_browser", "test_cli", "test_export", "test_page", "test
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """`make test` hands groups to two processes. Tests that share engines stay together."""
-    for item in items:
+    for item in (item for item in items if item.path.stem != "test_zoo"):
         folder = item.path.parent.name
         group = folder if folder in ("comfyui", "faults", "webui") else "diffusers"
         item.add_marker(pytest.mark.xdist_group(item.path.stem if item.path.stem in SHARE_NO_ENGINES else group))

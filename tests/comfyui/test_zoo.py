@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds
 from torch.overrides import TorchFunctionMode
-from workflow import loader, report
+from workflow import report
 from zoo import ZOO
 
+from trt_builder.hosts.comfyui.loader import with_engines
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime.choice import Preferences
 from trt_builder.service.jobs import JOBS
 
 # Between them: sound, masks, grouped heads, dataclasses, sizes as integers, references, and experts.
@@ -47,14 +49,14 @@ def counted(architecture, model, blocks, request):
 
 
 @pytest.mark.parametrize("name", ZOO if BACKEND else A_THIRD)
-def test_it_runs_on_plans_and_at_once_at_another_size_and_prompt(name, own_store, record_property):
+def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
     from comfy import supported_models
 
     architecture = ZOO[name]
     if not hasattr(supported_models, "Flux2") or not hasattr(supported_models, architecture.name):
         pytest.skip(f"This ComfyUI is too old for {name}.")
     model = architecture.load()
-    fast = loader(model, "build in background", backend=BACKEND or "auto")
+    fast = with_engines(model, Preferences(backend=BACKEND or "auto"))
     architecture.sample(fast)
     finish_builds()
     builds, blocks = JOBS.of(own_store), fast.get_attachment("trt_builder").network.first_blocks
