@@ -43,9 +43,17 @@ class Products(TorchFunctionMode):
 
 
 def counted(architecture, model, blocks, request):
-    layers = (layer for block in blocks for path, layer in block.named_modules() if not path.startswith("ff_i"))
-    with Products(layers) as products:
-        return architecture.sample(model, **request), products.count
+    """In the steps. Some models refine the prompt before them, once."""
+    products = Products(layer for block in blocks for path, layer in block.named_modules() if "ff_i" not in path)
+
+    def counting(executor, *args, **kwargs):
+        with products:
+            return executor(*args, **kwargs)
+
+    model.add_wrapper_with_key("sampler_sample", "count", counting)
+    result = architecture.sample(model, **request)
+    model.remove_wrappers_with_key("sampler_sample", "count")
+    return result, products.count
 
 
 @pytest.mark.parametrize("name", ZOO if BACKEND else A_THIRD)

@@ -135,6 +135,13 @@ class Recorder:
             kwargs = {"dtype": constant.dtype, "device": constant.device}
         if name == "aten._local_scalar_dense.default":  # Of such a constant. Any other has raised.
             return
+        if name.startswith("aten.split"):
+            axis, start = args[2] if len(args) > 2 else 0, 0
+            if isinstance(args[0].shape[axis], torch.SymInt):  # ONNX would make a sequence, which TensorRT has not.
+                for piece in result:
+                    bounds = start, (start := start + piece.shape[axis])
+                    self._operator(torch.ops.aten.slice.Tensor, (args[0], axis, *bounds), {}, piece)
+                return
         random = torch.Tag.nondeterministic_seeded in operator.tags
         if not name.startswith("aten.") or "strided" in name or random or writes_in_place(operator):
             raise NotCovered(f"they use an operator that plans do not have ({name})")

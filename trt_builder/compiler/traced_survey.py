@@ -49,7 +49,8 @@ class TracedSurvey:
             if self._is_new(example):
                 progress()
                 trace = self._traced(example, bounded)
-                if not any(trace.program and replace(old, example=example) == trace for old in self.traces):
+                alike = (old for old in self.traces if old.example.form == example.form)
+                if not any(trace.program and replace(old, example=example) == trace for old in alike):
                     self.traces.append(trace)
 
     def programs(self) -> Iterator[tuple[Trace, Program]]:

@@ -40,7 +40,10 @@ class Blueprint:
         if family_of(architecture):
             module, _, name = architecture.config["network"].removeprefix("comfy.").rpartition(".")
             make = getattr(importlib.import_module(f"comfy.{module}"), name)
-            network = make(**arguments_of(architecture), dtype=dtype, device="meta", operations=manual_cast).to("meta")
+            # Some constructors compute with their small tables, so only the weights are kept off the CPU.
+            with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+                network = make(**arguments_of(architecture), dtype=dtype, device="cpu", operations=manual_cast)
+            network.to("meta")
         elif architecture.family == LDM_VAE.name:
             config = dict(architecture.config)
             with torch.device("meta"):
@@ -64,6 +67,10 @@ class Blueprint:
         if architecture.family != LDM_VAE.name:
             return network(*meta_inputs(architecture, shape), None, {})
         return network(meta_image(network, architecture.config["half"], shape))
+
+
+def _on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
 @contextmanager

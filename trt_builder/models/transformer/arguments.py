@@ -15,7 +15,7 @@ from ...core.records import dtype_name
 
 OPTIONS = "transformer_options"
 Signature = tuple[Any, ...]
-"""A tag and its content. Whole numbers from 2 on count as sizes, and are left out like the lengths of axes."""
+"""A tag and its content. Positive whole numbers count as sizes, and are left out like the lengths of axes."""
 Options = dict[str, Any]
 
 _CONSTANTS = {bool: "bool", int: "int", float: "float", str: "str", type(None): "none"}
@@ -60,7 +60,7 @@ class Leaves:
                 return "again", at
             self.tensors.append(value)
             return "tensor", value.ndim, dtype_name(value.dtype)
-        if kind is torch.SymInt or (kind is int and value > 1):
+        if kind is torch.SymInt or (kind is int and value > 0):
             self.numbers.append(value)
             return ("size",)
         if kind in _CONSTANTS:
