@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .. import backends
 from ..core.errors import EngineError
 from ..store import Manifest, Store
-from ..store.manifest import StoredFile
+from ..store.manifest import NEEDS_REBUILD, StoredFile
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +20,7 @@ def verify(store: Store, device: "torch.device") -> dict[str, Any]:
     def problems_of(engine: Manifest) -> list[str]:
         found = [backends.mismatch(engine.spec, device), *sorted(filter(None, map(files.get, engine.files)))]
         found += [f"{name}.onnx, which later builds reuse, is damaged." for name in engine.graphs if name in bad_graphs]
-        return list(filter(None, found))
+        return list(filter(None, [*found, NEEDS_REBUILD * engine.is_outdated]))
 
     problems = {engine.name: problems_of(engine) for engine in engines}
     problems |= {name: [problem] for name, problem in unreadable.items()}

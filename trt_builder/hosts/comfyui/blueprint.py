@@ -69,7 +69,7 @@ class Blueprint:
         return network(meta_image(network, architecture.config["half"], shape))
 
 
-def _on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+def _on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> Any:
     return nn.Parameter(weight.to("meta"), requires_grad=False)
 
 

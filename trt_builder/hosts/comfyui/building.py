@@ -56,6 +56,10 @@ def build_engine(
         raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
     call = usual_call(wanted.architecture, profile, reference_images) if family and family.example else None
     request = wanted.request(profile, backend, precision, whole_blocks, call or profile.usual_call)
+    if family and not family.example:  # Its usual call is a guess, so a stored engine's may be another.
+        specs = (engine.spec for engine in wanted.store.summaries()[0])
+        same = (spec for spec in specs if replace(spec, call=request.spec.call).name == request.spec.name)
+        request = replace(request, spec=next(same, request.spec))
 
     def build(examples: Sequence[Example]) -> Job:
         job = JOBS.build(replace(request, examples=tuple(examples)), wanted.host)

@@ -1,0 +1,68 @@
+"""Transformers' engines as 9fa9e4e stored them, with plans for blocks that were not traced."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from machine import LATENT_TOLERANCE, ON_GPU, finish_builds
+from small_models import FLUX, NEWER_FLUX, QWEN, assert_same
+from workflow import CPU, loader, report
+
+from trt_builder.hosts.comfyui import running
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.listing import listing
+from trt_builder.service.orders import rebuild
+from trt_builder.service.verify import as_text, verify
+
+pytestmark = [
+    NEWER_FLUX,
+    pytest.mark.skipif(ON_GPU or sys.platform != "linux", reason="They are for the CPU, on Linux."),
+]
+MODELS = {"1-flux": FLUX, "1-qwen-image": QWEN}
+
+
+@pytest.fixture(params=MODELS)
+def stored(request, own_store):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / request.param, own_store.home, dirs_exist_ok=True)
+    (name,) = own_store.names()
+    assert needs_rebuild(own_store) == {name: True}
+    return MODELS[request.param], own_store.open(name)
+
+
+def needs_rebuild(store):
+    return {row["name"]: row["needs_rebuild"] for row in listing(store)["engines"]}
+
+
+def assert_rebuilt(store, old):
+    assert needs_rebuild(store) == {old.name: False}
+    assert store.open(old.name).spec.profile == old.spec.profile
+    assert not any((store.home / "plans" / file.name).exists() for file in old.files)
+
+
+def test_a_workflow_that_names_one_keeps_running_while_it_is_rebuilt(stored, own_store):
+    small, old = stored
+    assert "needs a rebuild" in as_text(verify(own_store, CPU))
+    model = small.load()
+    fast = loader(model, "use PyTorch", engine=old.name)
+    assert relative_error(small.sample(fast), small.sample(model)) < LATENT_TOLERANCE
+    assert "needs a rebuild" in str(report(fast))
+    finish_builds()
+    assert_same(small.sample, fast, model)
+    assert_rebuilt(own_store, old)
+
+
+def test_a_workflow_that_stops_without_an_engine_waits_for_the_rebuild(stored, own_store):
+    small, old = stored
+    model = small.load()
+    assert_same(small.sample, loader(model, engine=small.build(model)), model)
+    assert_rebuilt(own_store, old)
+
+
+def test_the_panels_rebuild(stored, own_store):
+    small, old = stored
+    rebuild(own_store, old.name, "comfyui", running.host(), CPU)
+    finish_builds()
+    model = small.load()
+    assert_same(small.sample, loader(model), model)
+    assert_rebuilt(own_store, old)
