@@ -3,7 +3,7 @@
 import pytest
 import torch
 from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN
-from workflow import CPU, loader
+from workflow import CPU
 from zoo import ZOO
 
 from trt_builder.backends import tensorrt, tensorrt_library
@@ -13,6 +13,8 @@ from trt_builder.compiler.export import export_part
 from trt_builder.compiler.request import Request
 from trt_builder.compiler.traced_survey import TracedSurvey
 from trt_builder.hosts.comfyui.describe_blocks import family_of
+from trt_builder.hosts.comfyui.loader import with_engines
+from trt_builder.runtime.choice import Preferences
 from trt_builder.service.orders import Target
 from trt_builder.store import Spec
 from trt_builder.store.manifest import ATTENTION, Environment
@@ -31,7 +33,7 @@ def test_each_part_builds_for_a_wide_range_in_bfloat16_and_flux_with_fp8_weights
         pytest.skip(f"This ComfyUI is too old for {name}.")
     model = small.load(torch.bfloat16, *[torch.float8_e4m3fn] * (small is FLUX))
     monkeypatch.setattr(Target, "extend", lambda target, spec, examples: orders.append((spec, examples)) or "")
-    small.sample(loader(model, "build in background"))
+    small.sample(with_engines(model, Preferences(backend="torch")))
     (ordered, examples), architecture = orders[0], orders[0][0].architecture
     spec = Spec(architecture, ordered.profile, ordered.call, Environment("tensorrt", "", "", ""), block_by_block=True)
 

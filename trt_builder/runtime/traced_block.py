@@ -114,7 +114,9 @@ class TracedBlock(Segment):
         ours = self._compared([values[number] for number in program.results], written, self._ours or {})
         if len(ours) != len(reference):
             raise NotCovered("they call their patches in another way than when they were traced")
-        accuracy.require_of_each(ours, reference, self._truth, self._using.precision.block_limit)
+        # Without those writes, the float32 result would pass the host's for imprecise, and so allow any error.
+        truth = (lambda: reference) if self._call.call_outs_write else self._truth
+        accuracy.require_of_each(ours, reference, truth, self._using.precision.block_limit)
 
     def result(self, outputs: Outputs, checked: None) -> Any:
         """A step cache that keeps a block's input sees in it what it would see without us."""

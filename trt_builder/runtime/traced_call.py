@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core.host import Host
@@ -43,6 +44,8 @@ class TracedCall:
         self._callables = [at for at, each in enumerate(self.leaves.objects) if callable(each)]
         self._results: dict[Place, tuple[Signature, Leaves]] = {}
         self._copies: dict[int, Options] = {}
+        self.call_outs_write = False
+        """Into what they are given, as seen where samples were taken. Later passes do not repeat that."""
 
     @property
     def has_callables(self) -> bool:
@@ -85,6 +88,8 @@ class TracedCall:
                 result = function(*args, **kwargs)
             finally:
                 running.clear()
+            if samples is not None:
+                self.call_outs_write |= not all(map(torch.equal, samples[place], self._sample(args, kwargs)))
             _, leaves = self._results[place] = self.split(result)
             leaves.tensors[:] = map(copy, leaves.tensors)
             return result
