@@ -228,7 +228,9 @@ class Recorder:
         split, split_result, heads = bound.get("skip_reshape"), bound.get("skip_output_reshape"), int(bound["heads"])
         leaves = self._leaves()
         signature = leaves.split(tuple(bound[key] for key in "qkv"))
-        laid_out = [_dense(each.transpose(1, 2)).transpose(1, 2) if split else _dense(each) for each in leaves.tensors]
+        laid_out = [
+            _dense(x.transpose(1, 2)).transpose(1, 2) if split else _dense(x.flatten(2)) for x in leaves.tensors
+        ]
         q, k, v = inputs = join(signature, laid_out, leaves.numbers, self._object)
         q, k, v = (getattr(each, "tensor", each) for each in inputs)
         batch, tokens = q.shape[0], q.shape[2 if split else 1]
