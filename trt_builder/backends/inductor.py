@@ -17,7 +17,6 @@ from .tactic import Kernel, Tactic
 
 _MAX_LOADED = 64
 _SETTINGS = {
-    "size_asserts": False,
     # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
     "shape_padding": False,
     "triton.autotune_pointwise": False,
@@ -50,7 +49,8 @@ def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         decompositions = {torch.ops.aten.nan_to_num.default: _nan_to_num}
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
-        options = {"config_patches": _SETTINGS}
+        # Without its asserts, PyTorch 2.14's code does not read all open sizes from its inputs.
+        options = {"config_patches": _SETTINGS | {"size_asserts": is_open}}
         artifact = inductor().standalone_compile(graph, examples, dynamic_shapes=shapes, options=options)
         path = Path(folder, "inductor.bin")
         artifact.save(path=str(path), format="binary")
