@@ -1,8 +1,11 @@
+import json
+
 import pytest
 import torch
 from machine import DEVICE
 
 from trt_builder.backends import inductor
+from trt_builder.core.open_sizes import Constraints, allowing_ones, holds
 from trt_builder.cuda.symbolic import SymbolicSizes
 
 
@@ -30,3 +33,22 @@ def test_a_plan_with_open_sizes_runs_at_other_ones():
         plan = inductor.compile_part(part, [symbols.empty(shape, torch.float32, DEVICE) for shape in shapes])
     operands = [torch.randn(shape, device=DEVICE) for shape in ([3, 16], [3, 5, 8], [3, 7, 8])]
     torch.testing.assert_close(tuple(inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)), part(*operands))
+
+
+def test_a_plan_that_is_compiled_again_assumes_the_same_of_its_sizes():
+    def constraints():
+        symbols = SymbolicSizes()
+        shape = [symbols.size(8192), symbols.size(24)]
+        with symbols.compiling():
+            inductor.compile_part(lambda x: (x.sum(0),), [symbols.empty(shape, torch.float32, DEVICE)])
+        return Constraints(*json.loads(symbols.constraints([shape])))
+
+    first = constraints()
+    assert first.guards and constraints() == first
+
+
+def test_a_guard_on_the_order_of_strides_allows_a_batch_of_one():
+    half = ["FloorDiv", "both", 2]
+    longer = ["StrictGreaterThan", ["Mul", "tokens", half], "tokens"]
+    assert holds(allowing_ones(longer), {"both": 2, "tokens": 9})
+    assert not holds(allowing_ones(["StrictGreaterThan", ["Mul", "both", 2], "tokens"]), {"both": 2, "tokens": 9})

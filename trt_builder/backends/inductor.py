@@ -51,7 +51,9 @@ def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
         # Without its asserts, PyTorch 2.14's code does not read all open sizes from its inputs.
         options = {"config_patches": _SETTINGS | {"size_asserts": is_open}}
-        artifact = inductor().standalone_compile(graph, examples, dynamic_shapes=shapes, options=options)
+        # A graph from Inductor's cache would come without what was assumed of its sizes. Kernels are still reused.
+        with torch.compiler.config.patch({"cache_key_tag": folder} if is_open else {}):  # type: ignore[attr-defined]
+            artifact = inductor().standalone_compile(graph, examples, dynamic_shapes=shapes, options=options)
         path = Path(folder, "inductor.bin")
         artifact.save(path=str(path), format="binary")
         return path.read_bytes()

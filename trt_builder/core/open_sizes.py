@@ -77,9 +77,16 @@ def holds(guard: Expression, symbols: Symbols) -> bool:
         return False
 
 
+_BETWEEN_STRIDES = ("Unequality", "StrictLessThan", "StrictGreaterThan")
+
+
 def allowing_ones(guard: Expression) -> Expression:
     """A guard without what it says only to rule out broadcasting, which does no harm to an axis of length 1."""
     match guard:
+        case [relation, left, right] if relation in _BETWEEN_STRIDES and (factor := _quotient(left, right)):
+            return allowing_ones([relation, factor, 1])
+        case [relation, left, right] if relation in _BETWEEN_STRIDES and (factor := _quotient(right, left)):
+            return allowing_ones([relation, 1, factor])
         case ["Unequality", _, 1 | -1] | ["Unequality", 1 | -1, _]:
             return True
         case (
@@ -90,6 +97,16 @@ def allowing_ones(guard: Expression) -> Expression:
         ):
             return ["GreaterThan", size, 1]
     return guard
+
+
+def _quotient(product: Expression, divisor: Expression) -> Expression | None:
+    """The one size by which a stride is longer than the next."""
+    rest, factors = (each[1:] if isinstance(each, list) and each[0] == "Mul" else [each] for each in (product, divisor))
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return rest[0] if len(rest) == 1 and not isinstance(rest[0], int) else None
 
 
 def shape_under(shape: Sequence[Expression], symbols: Symbols) -> tuple[int, ...]:
