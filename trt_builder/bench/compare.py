@@ -38,6 +38,14 @@ def compare(work: Workload, models: dict[str, Any]) -> Result:
     return {"ways": ways} | {key: x for key, x in ways[names.OURS].items() if key.startswith(("speedup", "latent"))}
 
 
+def new_prompt(work: Workload, model: Any) -> Result:
+    """How much longer the first image with another prompt length takes than the second."""
+    longer = work.with_prompts(work.seeded_prompts(more_tokens=51))
+    work.sample(model, 2)
+    first, second = (work.timed(lambda: longer.sample(model))[0] for _ in range(2))
+    return {"new_prompt_overhead": round(first / second - 1, 3)}
+
+
 def card_times(work: Workload, models: dict[str, Any], ways: dict[str, Result]) -> None:
     for way, model in models.items() if work.device.type == "cuda" else ():
         work.sample(model, 2)

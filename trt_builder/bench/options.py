@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from .. import backends
 from ..core.errors import TRTBuilderError
 from ..core.profiles import Profile
+from .transformers import REQUESTS
 
 HOSTS = ("comfyui", "webui", "forge", "diffusers")
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
-BY_BLOCK = {"flux": (1024, 1024, 1), "sd35": (1024, 1024, 1), "wan": (832, 480, 33)}
-"""Width, height and frames."""
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
 OURS, OURS_WHOLE, OURS_TORCH, OURS_FP8 = "ours", "ours_whole_blocks", "ours_torch", "ours_fp8"
@@ -36,16 +35,20 @@ class Options:
     host: str = "comfyui"
     frames: int = 1
     vram: float = 0.0
+    cfg: float | None = None
+    blocks: int | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--arch", choices=[*SIDES, *BY_BLOCK], help="'small' is a cut-down SD 1.5, for the CPU")
+    what.add_argument("--arch", choices=[*SIDES, *REQUESTS], help="'small' is a cut-down SD 1.5, for the CPU")
     what.add_argument("--engines", type=int, metavar="N", help="time the pack's import, and a store of N engines")
     parser.add_argument("--host", choices=HOSTS, default=HOSTS[0])
     parser.add_argument("--width", type=int, help="in pixels (default: the model's own)")
     parser.add_argument("--height", type=int, help="in pixels (default: the model's own)")
-    parser.add_argument("--frames", type=int, help="for Wan (default: 33)")
+    parser.add_argument("--frames", type=int, help="for video (default: the model's own)")
+    parser.add_argument("--cfg", type=float, help="in ComfyUI (default: the model's own)")
+    parser.add_argument("--blocks", type=int, metavar="N", help="cut a transformer to N blocks of each kind")
     parser.add_argument("--vram", type=float, default=0.0, metavar="GIB", help="also time a smaller card")
     parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
     parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")
@@ -66,12 +69,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def from_arguments(given: argparse.Namespace) -> Options:
-    usual = BY_BLOCK.get(given.arch) or (SIDES[given.arch], SIDES[given.arch], 1)
+    usual = REQUESTS[given.arch].size if given.arch in REQUESTS else (SIDES[given.arch], SIDES[given.arch], 1)
     asked = given.width, given.height, given.frames
     width, height, frames = (own if size is None else size for size, own in zip(asked, usual, strict=True))
     Profile.of(width, height, given.batch_size, frames=frames)
     if given.steps < 2 or given.rounds < 1:
         raise TRTBuilderError("There is nothing to time. Give --steps of 2 or more, and --rounds of 1 or more.")
+    if given.blocks is not None and given.blocks < 2:
+        raise TRTBuilderError("Blocks are found by their repeating. Give --blocks of 2 or more.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
     return Options(
         arch=given.arch,
@@ -88,4 +93,6 @@ def from_arguments(given: argparse.Namespace) -> Options:
         host=given.host,
         frames=frames,
         vram=given.vram,
+        cfg=given.cfg,
+        blocks=given.blocks,
     )

@@ -13,7 +13,7 @@ from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
 from ..service.jobs import JOBS
 from . import options as names
-from .compare import card_times, compare, on_a_smaller_card, step_figures
+from .compare import card_times, compare, new_prompt, on_a_smaller_card, step_figures
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import FIRST_START, Options
 from .workflows import workflows
@@ -52,10 +52,10 @@ def _first_start(work: Workload) -> Result:
     for way in sorted(ways, key=lambda way: way in _BUILD_INPUTS):
         models |= _prepare(work, way, source)
     with measuring("all ways in turn"):
-        result |= compare(work, models) | (step_figures(work, models[names.OURS]) if work.is_unet else {})
+        result |= compare(work, models) | (step_figures if work.is_unet else new_prompt)(work, models[names.OURS])
     if work.is_unet:
         result["step_overhead"] = round(result["ways"][names.OURS]["step_ms"] / result["network_call_ms"] - 1, 3)
-        result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
+    result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
     with measuring("the card's own time"):  # The profiler slows all later launches.
         card_times(work, models, result["ways"])
     engine = running.store().open(result["engine"])

@@ -6,6 +6,7 @@ _FIGURES = {
     "latent_error": "Final latent error",
     "first_step_s": "Empty store to first accelerated step (s)",
     "further_size_s": "A further size (s)",
+    "new_prompt_overhead": "First image with a new prompt length, over the second",
     "engine_ready_s": "After a restart, engine ready (s)",
     "loader_node_s": "The loader node (s)",
     "ram_above_stock_gib": "RAM above stock (GiB)",

@@ -27,10 +27,16 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
     say("preparing the workflows")
     engines, stock = work.engines(), models[STOCK]
     both = {way: model for way, model in models.items() if way in (STOCK, OURS, OURS_TORCH)}
+    if not work.is_unet:
+        with measuring("the workflows"):
+            return _with_an_attention_node(work, both)
     ours, loras = {way: model for way, model in both.items() if way != STOCK}, features.two_loras(stock)
     controlled = work.with_prompts(features.with_controlnet(work.prompts, work.config, work.device))
     vae = seeded_vae()
-    fast_vae, latent = work.accelerate_vae(vae), seeded_tensor(work.latent_shape, torch.float32, torch.device("cpu"))
+    fast_vae, latent = (
+        work.accelerate_vae(vae),
+        seeded_tensor(work.latent_shapes[0], torch.float32, torch.device("cpu")),
+    )
     fast_vae.decode(latent)
     for decoder in running.store().engines():
         if not running.is_for_a_unet(decoder):
@@ -45,8 +51,7 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
         rows |= {name: _row(work, changed(patch, pair)) for name, patch in _PATCHES.items()}
         graph = models.get(COMPILE_GRAPH, models[EAGER_GRAPH])
         rows["easy_cache"] = _beside_plain(work, both | {"graph": graph}, features.with_easy_cache)
-        if features.with_int8_attention(stock):
-            rows["int8_attention"] = _beside_plain(work, both, features.with_int8_attention)
+        rows |= _with_an_attention_node(work, both)
         source = work.load()
         with_loras = {STOCK: loras(stock, 1.0), OURS: loras(work.accelerate(source, engines[OURS]), 1.0)}
         rows["two_loras"] = row = _row(work, with_loras | {"plain": models[OURS]})
@@ -60,6 +65,12 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
             raise EngineError(f"The engine did not decode. {report}")
         rows["vae_decode"] = _with_speedup(ways)
     return rows
+
+
+def _with_an_attention_node(work: Workload, models: dict[str, Any]) -> Result:
+    if not features.with_int8_attention(models[STOCK]):
+        return {}
+    return {"int8_attention": _beside_plain(work, models, features.with_int8_attention)}
 
 
 def _row(work: Workload, models: dict[str, Any]) -> Result:

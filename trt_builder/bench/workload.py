@@ -1,6 +1,7 @@
 """The image that every way samples, and the nodes that it goes through."""
 
 import copy
+import functools
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -18,18 +19,18 @@ from ..core.profiles import PIXELS_PER_LATENT
 from ..cuda.timing import now
 from ..hosts.comfyui import checkpoints, features, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
-from ..hosts.comfyui.seeded_models import MODELS, seeded_model
+from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
+from ..runtime.choice import STOP
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .meters import measuring, peak_of, say, timed, vram_in_use
 from .options import Options
+from .transformers import REQUESTS
 
 Result = dict[str, Any]
 T = TypeVar("T")
 
 _HOLD = object()
-# Of the prompt, and the CFG scale.
-_SAMPLING = {"flux": (256, 1.0), "sd35": (154, 4.5), "wan": (512, 6.0)}
 
 
 def hold_the_tuner() -> None:
@@ -48,13 +49,15 @@ class Workload:
     def __init__(self, options: Options, folder: Path, nodes: dict[str, Any]) -> None:
         self.options, self._nodes, self.is_unet = options, nodes, options.arch not in MODELS
         self.checkpoint, self._engines = folder / "model.safetensors", folder / "engines.json"
-        self.config = checkpoints.CONFIGS.get(options.arch, {"context_dim": 4096})
-        (tokens, self.cfg), self.device = _SAMPLING.get(options.arch, (77, 7.0)), sampling.device()
-        pooled = 1280 if self.is_unet else 2048
-        self.prompts = [
-            checkpoints.seeded_conditioning(self.config["context_dim"], seed, tokens, pooled) for seed in (1, 2)
-        ]
+        self.config, self._request = checkpoints.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
+        self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), sampling.device()
+        self.prompts = self.seeded_prompts()
         self._first: Any = None
+
+    def seeded_prompts(self, more_tokens: int = 0) -> list[Any]:
+        tokens, width = self._request.prompt if self._request else (77, self.config["context_dim"])
+        pooled = 1280 if self.is_unet else 2048
+        return [checkpoints.seeded_conditioning(width, seed, tokens + more_tokens, pooled) for seed in (1, 2)]
 
     def with_options(self, options: Options) -> "Workload":
         other = copy.copy(self)
@@ -67,20 +70,19 @@ class Workload:
         return other
 
     @property
-    def latent_shape(self) -> tuple[int, ...]:
+    def latent_shapes(self) -> list[tuple[int, ...]]:
         options = self.options
-        frames = [(options.frames - 1) // 4 + 1] * (options.arch == "wan")
-        size = options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
-        return options.batch_size, 4 if self.is_unet else 16, *frames, *size
+        if self._request:
+            return self._request.latent_shapes(options.batch_size, options.width, options.height, options.frames)
+        return [(options.batch_size, 4, options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT)]
 
     def write(self) -> None:
         if self.is_unet:
             checkpoints.write_checkpoint(self.checkpoint, self.config, self.device)
         else:
-            save_file(
-                seeded_model(*MODELS[self.options.arch], torch.bfloat16).model.diffusion_model.state_dict(),
-                self.checkpoint,
-            )
+            name, config = MODELS[self.options.arch]
+            config = cut_to(config, self.options.blocks) if self.options.blocks else config
+            save_file(seeded_model(name, config, torch.bfloat16).model.diffusion_model.state_dict(), self.checkpoint)
 
     def load(self, narrow: bool = False) -> Any:
         if self.is_unet:
@@ -102,7 +104,12 @@ class Workload:
             "backend": options.backend,
         }
         inputs |= {"batch_size": options.batch_size, "wait": True, "node_id": "bench", **changes}
-        if running.store().find(engine := self._nodes["BuildTRTEngine"]().build(model, **inputs)[1]) is None:
+        build = functools.partial(self._nodes["BuildTRTEngine"]().build, model, **inputs)
+        if (engine := build()[1]) == "auto" and not self.is_unet:  # It may be waiting for a call.
+            chosen = {key: inputs[key] for key in inputs.keys() & {"precision"}}
+            self.sample(self._nodes["TensorRTUNetLoader"]().load(model, when_no_engine_fits=STOP, **chosen)[0], 1)
+            engine = build()[1]
+        if running.store().find(engine) is None:
             raise EngineError(running.statuses["bench"])
         return engine
 
@@ -140,13 +147,13 @@ class Workload:
         return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
 
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
-        (positive, negative), empty = self.prompts, torch.zeros(self.latent_shape)
+        (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
         latent = sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, on_step)
         if accelerator := model.get_attachment(KEY):
             report = accelerator.report
             if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
                 raise EngineError(f"The engine did not run every step. {report}")
-        return latent
+        return torch.cat([stream.flatten() for stream in latent.unbind()]) if latent.is_nested else latent
 
     def first_image(self, model: Any, before: int) -> Result:
         """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""

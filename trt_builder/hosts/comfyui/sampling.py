@@ -35,6 +35,15 @@ def sample(
     return comfy.sample.sample(*arguments, callback=callback, disable_pbar=True, seed=1)
 
 
+def empty_latent(shapes: list[tuple[int, ...]]) -> Any:
+    """With several shapes, it is that of a video with its sound."""
+    if len(shapes) == 1:
+        return torch.zeros(shapes[0])
+    from comfy.nested_tensor import NestedTensor
+
+    return NestedTensor([torch.zeros(shape) for shape in shapes])
+
+
 def with_compile_node(model: Any) -> Any:
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 

@@ -1,0 +1,38 @@
+"""What the benchmark asks of each transformer."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Request:
+    size: tuple[int, int, int]
+    """Width, height and frames."""
+    prompt: tuple[int, int]
+    """Tokens, and their width."""
+    cfg: float = 1.0
+    channels: int = 16
+    scale: int = 8
+    """Pixels to a latent's side."""
+    span: int = 0
+    """Frames to a latent's. With 0, the latent has no such axis."""
+    sound: tuple[int, ...] = ()
+    """A second latent, after the batch. Its open axis is given as minus its length for 24 frames."""
+
+    def latent_shapes(self, batch: int, width: int, height: int, frames: int) -> list[tuple[int, ...]]:
+        over_time = [(frames - 1) // self.span + 1] if self.span else []
+        image = batch, self.channels, *over_time, height // self.scale, width // self.scale
+        sound = batch, *(size if size > 0 else max(2, -size * frames // 24) for size in self.sound)
+        return [image, sound] if self.sound else [image]
+
+
+REQUESTS = {
+    "flux": Request((1024, 1024, 1), (256, 4096)),
+    "sd35": Request((1024, 1024, 1), (154, 4096), cfg=4.5),
+    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4),
+    "zimage": Request((1024, 1024, 1), (90, 2560)),
+    "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16),
+    "qwen": Request((1280, 1280, 1), (90, 3584), span=4),
+    "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4),
+    "h3": Request((832, 480, 73), (90, 5120), channels=24, scale=16, span=4, sound=(32, 2, -40)),
+    "ltx2": Request((768, 512, 97), (128, 2 * 3840), channels=128, scale=32, span=8, sound=(8, -25, 16)),
+}
