@@ -87,12 +87,20 @@ _WAN_5B = WAN.config | {"in_dim": 48, "out_dim": 48}
 _VACE = WAN.config | {"model_type": "vace", "vace_in_dim": 96, "vace_layers": 2}
 _ANIMA = _COSMOS | {"crossattn_emb_channels": 1024}
 _QWEN_2511 = QWEN.config | {"default_ref_method": "index_timestep_zero"}
+_AXES, _SIZES = (8, 12, 12), {"num_layers": 2, "num_attention_heads": 2, "hidden_size": 64}
+_COG = _TWO_LAYERS | {"time_embed_dim": 32, "text_embed_dim": WIDTH, "use_rotary_positional_embeddings": True}
+_ERNIE = _SIZES | {"ffn_hidden_size": 96, "text_in_dim": WIDTH, "rope_axes_dim": _AXES}
+_IDEOGRAM = _TWO_LAYERS | {"intermediate_size": 96, "adaln_dim": 32, "llm_features_dim": WIDTH}
+_KANDINSKY = {"in_text_dim": WIDTH, "in_text_dim2": WIDTH, "time_dim": 32, "model_dim": 64, "ff_dim": 96}
+_OMNIGEN = _SIZES | {"num_kv_heads": 1, "multiple_of": 32, "axes_dim_rope": _AXES, "text_feat_dim": WIDTH}
 
 ZOO = {
     "ACE-Step 1.5": Architecture("ACEStep15", _ACE, 64, 0, extras={"conditioning_lyrics": lambda *_: noise(1, 9, 64)}),
     "Anima": Architecture("Anima", _ANIMA, frames=1, cfg=3.0, prompt_width=1024, extras=_T5),
     "Chroma": Architecture("Chroma", CHROMA.config, cfg=3.0),
+    "CogVideoX": Architecture("CogVideoX_T2V", _COG, frames=2),
     "Cosmos Predict2": Architecture("CosmosT2IPredict2", _COSMOS, frames=1, cfg=3.0),
+    "ERNIE-Image": Architecture("ErnieImage", _ERNIE, 128, 16),
     "Flux.1": Architecture("Flux", FLUX.config),
     "Flux.1 Kontext": Architecture("Flux", FLUX.config, extras=_REFERENCE),
     "Flux.2": Architecture("Flux2", _KLEIN, 128, 16),
@@ -100,11 +108,19 @@ ZOO = {
     "HiDream": Architecture("HiDream", HIDREAM.config, extras={"conditioning_llama3": lambda n, _: noise(1, 4, n, 64)}),
     "HunyuanVideo": Architecture("HunyuanVideo", _HUNYUAN, frames=2, extras={"guidance": lambda *_: 6.0}),
     "HunyuanVideo 1.5": Architecture("HunyuanVideo15", _HUNYUAN15, 32, 16, frames=2, cfg=3.0),
+    "Ideogram 4": Architecture("Ideogram4", _IDEOGRAM | {"mrope_section": (6, 5, 5)}, 128, 16),
+    "JoyImage": Architecture("JoyImage", _SIZES | {"text_dim": WIDTH, "rope_dim_list": list(_AXES)}, frames=1),
+    "Kandinsky 5": Architecture("Kandinsky5", _KANDINSKY | {"num_visual_blocks": 2, "axes_dims": _AXES}, frames=2),
     "Krea 2": Architecture("Krea2", _KREA, frames=1),
+    "Lens": Architecture("Lens", _TWO_LAYERS | {"enc_hidden_dim": 16, "axes_dims_rope": _AXES}, 128, 16),
     "LTX-2": Architecture("LTXAV", _LTX2, 128, 32, frames=2, audio=(1, 8, 9, 16), cfg=3.0, prompt_width=2 * WIDTH),
     "LTX-Video": Architecture("LTXV", _LTX, 128, 32, frames=2, cfg=3.0, extras=_MASK),
     "Lumina 2": Architecture("Lumina2", _LUMINA, cfg=3.0),
+    "MageFlow": Architecture(
+        "MageFlow", _TWO_LAYERS | {"joint_attention_dim": WIDTH, "axes_dims_rope": _AXES}, 128, 16
+    ),
     "MiniMax H3": Architecture("MiniMaxH3", _H3, 24, 16, frames=2, audio=(1, 32, 2, 8)),
+    "OmniGen2": Architecture("Omnigen2", _OMNIGEN, extras=_MASK),
     "Qwen-Image": Architecture("QwenImage", QWEN.config, frames=1, cfg=3.0),
     "Qwen-Image-Edit": Architecture("QwenImage", QWEN.config, frames=1, cfg=3.0, extras=_REFERENCE),
     "Qwen-Image-Edit 2511": Architecture("QwenImage", _QWEN_2511, frames=1, cfg=3.0, extras=_REFERENCE),
