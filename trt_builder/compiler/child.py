@@ -13,7 +13,7 @@ from ..backends import TORCH
 from ..backends.tensorrt_library import install_command
 from ..core.errors import UnsupportedModel, is_out_of_memory, summary
 from ..core.records import from_plain
-from ..store import Store
+from ..store import Manifest, Store
 from ..store.staging import StagingDir
 from .link import Link
 from .request import BUILD, Request, starts_on_inductor
@@ -70,8 +70,13 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         else:
             result = assemble(context, plans, link, engine)
         link.progress("storing", 0.98)
-        # An engine that the user deleted meanwhile stays deleted.
-        store.publish(result, staging, request.automatic, only_replace=engine is not None)
+        store.publish(result, staging, request.automatic, lambda: engine is None or _may_replace(store, engine, task))
+
+
+def _may_replace(store: Store, engine: Manifest, task: str) -> bool:
+    """An engine that the user has deleted stays deleted. One that another host has added to is not tuned back."""
+    now = store.find(engine.name)
+    return now is not None and (task == BUILD or now.written == engine.written)
 
 
 def _turn(lock: FileLock, link: Link) -> AbstractContextManager[object]:

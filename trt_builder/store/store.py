@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -67,9 +67,16 @@ class Store(Catalog):
         return None
 
     def publish(
-        self, manifest: Manifest, staging: StagingDir, is_automatic: bool = False, only_replace: bool = False
+        self,
+        manifest: Manifest,
+        staging: StagingDir,
+        is_automatic: bool = False,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Move an engine in from its staging folder. It appears whole, or replaces its older self, in one step."""
+        """Move an engine in from its staging folder. It appears whole, or replaces its older self, in one step.
+
+        `is_wanted` is asked once no other process can change the store.
+        """
         staged, target = staging.folder / manifest.name, self.home / "engines" / manifest.name
         staged.mkdir()
         files.write_durably(staged / MANIFEST, manifest.as_json().encode())
@@ -80,7 +87,7 @@ class Store(Catalog):
         if is_automatic:
             (staged / automatic.MARK).touch()
         with self._changing():
-            if only_replace and not (target / MANIFEST).exists():
+            if not is_wanted():
                 return
             for file in manifest.files:
                 if not self._is_intact(file):
