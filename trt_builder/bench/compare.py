@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..cuda.torch_api import kernel_ms
 from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.obstacles import KEY
 from . import options as names
-from .meters import GIB, Stopwatch, matmul_tflops, say, take_turns
+from .meters import GIB, Stopwatch, card_time, matmul_tflops, say, take_turns
 from .workload import Result, Workload
 
 
@@ -19,7 +18,8 @@ def in_turns(work: Workload, ways: dict[str, Callable[[int | None], Tensor]], wa
     """Each way is given a number of steps, or None for all. The first is the one that the others are compared with."""
     whole = {way: functools.partial(run, None) for way, run in ways.items()}
     # On a small card, the last way has pushed the next one out.
-    return take_turns(whole, work.options.rounds, work.device, lambda way: [ways[way](2) for _ in range(warm_ups)])
+    steps = 2 if work.is_unet else 1
+    return take_turns(whole, work.options.rounds, work.device, lambda way: [ways[way](steps) for _ in range(warm_ups)])
 
 
 def time_models(work: Workload, models: dict[str, Any], warm_ups: int = 1) -> dict[str, Result]:
@@ -38,18 +38,23 @@ def compare(work: Workload, models: dict[str, Any]) -> Result:
     return {"ways": ways} | {key: x for key, x in ways[names.OURS].items() if key.startswith(("speedup", "latent"))}
 
 
-def new_prompt(work: Workload, model: Any) -> Result:
-    """How much longer the first image with another prompt length takes than the second."""
+def transformer_figures(work: Workload, model: Any) -> Result:
+    """One step in the sampler, and how much longer the first image with another prompt length takes than the second."""
     longer = work.with_prompts(work.seeded_prompts(more_tokens=51))
-    work.sample(model, 2)
-    first, second = (work.timed(lambda: longer.sample(model))[0] for _ in range(2))
-    return {"new_prompt_overhead": round(first / second - 1, 3)}
+    work.sample(model, 1)
+    step_ms = _sampler_step_ms(work, model)
+    times = [round(work.timed(lambda: longer.sample(model))[0], 1) for _ in range(3)]
+    overhead = round(times[0] / times[1] - 1, 3)
+    return {"sampler_step_ms": round(step_ms, 3), "new_prompt_ms": times, "new_prompt_overhead": overhead}
 
 
-def card_times(work: Workload, models: dict[str, Any], ways: dict[str, Result]) -> None:
+def card_times(work: Workload, models: dict[str, Any]) -> dict[str, Result]:
+    times = {}
     for way, model in models.items() if work.device.type == "cuda" else ():
-        work.sample(model, 2)
-        ways[way]["card_ms"] = round(kernel_ms(functools.partial(work.sample, model)), 1)
+        say(f"the kernels of {way}")
+        work.sample(model, 2 if work.is_unet else 1)
+        times[way] = card_time(functools.partial(work.sample, model))
+    return times
 
 
 def on_a_smaller_card(work: Workload, engines: dict[str, str]) -> dict[str, Result]:

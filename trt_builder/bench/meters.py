@@ -1,5 +1,6 @@
 """Time, peak memory, and the card's arithmetic rate."""
 
+import re
 import statistics
 import sys
 import threading
@@ -14,9 +15,19 @@ import torch
 from torch import Tensor
 
 from ..cuda.timing import elapsed_ms, now
+from ..cuda.torch_api import kernel_ms
 from ..models.accuracy import relative_error
 
 GIB = 1 << 30
+
+# The first that matches a kernel's name. Inductor names its own after the operators around them too.
+_KERNELS = (
+    ("rest", "^triton_"),
+    ("attention", "sdpa|fmha|flash|attn|attention|attend"),
+    ("products", "gemm|gemv|nvjet|cutlass|xmma|matmul|conv(?!ert)|product|splitk"),
+    ("rest", ""),
+)
+_LOGGED_KERNELS = 12
 
 T = TypeVar("T")
 
@@ -63,6 +74,20 @@ def take_turns(
         }
         for way in ways
     }
+
+
+def card_time(work: Callable[[], Any]) -> dict[str, Any]:
+    """In all, and for each sort of kernel. The longest are logged."""
+    kernels, sorts = kernel_ms(work), dict.fromkeys(("products", "attention", "rest"), 0.0)
+    for name, ms in kernels.items():
+        sorts[sort_of(name)] += ms
+    for name in sorted(kernels, key=kernels.__getitem__, reverse=True)[:_LOGGED_KERNELS]:
+        say(f"{kernels[name]:9.1f} ms  {sort_of(name):<10}{name[:100]}")
+    return {"card_ms": round(sum(sorts.values()), 1)} | {f"{sort}_ms": round(ms, 1) for sort, ms in sorts.items()}
+
+
+def sort_of(kernel: str) -> str:
+    return next(sort for sort, pattern in _KERNELS if re.search(pattern, kernel.lower()))
 
 
 class Stopwatch:

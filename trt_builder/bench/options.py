@@ -37,6 +37,7 @@ class Options:
     vram: float = 0.0
     cfg: float | None = None
     blocks: int | None = None
+    restart: bool = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dynamic-vram", action=argparse.BooleanOptionalAction, default=True, help="ComfyUI's default on a GPU"
     )
+    parser.add_argument(
+        "--restart", action=argparse.BooleanOptionalAction, default=True, help="also time each way in a new process"
+    )
     parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, nodes and the VAE")
 
 
@@ -77,6 +81,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("There is nothing to time. Give --steps of 2 or more, and --rounds of 1 or more.")
     if given.blocks is not None and given.blocks < 2:
         raise TRTBuilderError("Blocks are found by their repeating. Give --blocks of 2 or more.")
+    if given.vram and not given.restart:
+        raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
     return Options(
         arch=given.arch,
@@ -95,4 +101,5 @@ def from_arguments(given: argparse.Namespace) -> Options:
         vram=given.vram,
         cfg=given.cfg,
         blocks=given.blocks,
+        restart=given.restart,
     )

@@ -11,9 +11,10 @@ from ..core.errors import BackendUnavailable
 from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
+from ..hosts.comfyui.features import with_int8_attention
 from ..service.jobs import JOBS
 from . import options as names
-from .compare import card_times, compare, new_prompt, on_a_smaller_card, step_figures
+from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import FIRST_START, Options
 from .workflows import workflows
@@ -50,14 +51,19 @@ def _first_start(work: Workload) -> Result:
     work.tune(result["engine"], wait=False)  # It compiles while the baselines do.
     models = {names.STOCK: stock}
     for way in sorted(ways, key=lambda way: way in _BUILD_INPUTS):
-        models |= _prepare(work, way, source)
+        models |= _prepare(work, way, source, result["engine"] if way == names.OURS else None)
     with measuring("all ways in turn"):
-        result |= compare(work, models) | (step_figures if work.is_unet else new_prompt)(work, models[names.OURS])
+        result |= compare(work, models)
+        result |= (step_figures if work.is_unet else transformer_figures)(work, models[names.OURS])
     if work.is_unet:
         result["step_overhead"] = round(result["ways"][names.OURS]["step_ms"] / result["network_call_ms"] - 1, 3)
     result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
     with measuring("the card's own time"):  # The profiler slows all later launches.
-        card_times(work, models, result["ways"])
+        for way, times in card_times(work, models).items():
+            result["ways"][way] |= times
+        if row := result.get("workflows", {}).get("int8_attention"):
+            for way, times in card_times(work, {names.OURS: with_int8_attention(models[names.OURS])}).items():
+                row[way] |= times
     engine = running.store().open(result["engine"])
     environment = engine.spec.environment
     facts = {"device": environment.device, "backend": environment.backend, "library": environment.library}
@@ -109,7 +115,8 @@ def _first_build(work: Workload, model: Any) -> Result:
         work.tune(engine)
     work.sample(fast, 2, lambda step: steps.append(work.now()))
     untuned_ms = min(work.timed(lambda: work.sample(fast))[0] for _ in range(3 if work.is_unet else 1))
-    return {
+    after_image = {} if work.is_unet else {"after_first_image_s": round(steps[0] - work.first_image_ended, 1)}
+    return after_image | {
         "engine": engine,
         "build_s": round(built - started, 1),
         "first_step_s": round(steps[0] - started, 1),
@@ -141,7 +148,7 @@ def _impossible_ways(work: Workload, model: Any) -> dict[str, str]:
     return skipped
 
 
-def _prepare(work: Workload, way: str, source: Any) -> dict[str, Any]:
+def _prepare(work: Workload, way: str, source: Any, built: str | None) -> dict[str, Any]:
     say(f"preparing {way}")
     narrow = way == names.OURS_FP8 and not work.is_unet
     model = source if way == names.OURS else work.load(narrow) if narrow else work.load_for_another_way()
@@ -151,7 +158,7 @@ def _prepare(work: Workload, way: str, source: Any) -> dict[str, Any]:
     elif way in (names.EAGER_GRAPH, names.COMPILE_GRAPH):
         models[way] = sampling.in_cuda_graph(model, compiled=way == names.COMPILE_GRAPH)
     else:
-        work.tune(engine := work.build(model, **_BUILD_INPUTS[way]))
+        work.tune(engine := built or work.build(model, **_BUILD_INPUTS[way]))
         work.remember(way, engine)
         models[way] = work.accelerate(model, engine)
     work.sample(models[way], 2)

@@ -25,7 +25,8 @@ def run_bench(options: Options) -> dict[str, Any]:
         from . import other_hosts
 
         return other_hosts.run(options)
-    comfyui, phases = _comfyui(), [FIRST_START, *(way for way in options.ways if way in (STOCK, OURS, OURS_TORCH))]
+    restarts = [way for way in options.ways if way in (STOCK, OURS, OURS_TORCH) and options.restart]
+    comfyui, phases = _comfyui(), [FIRST_START, *restarts]
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")

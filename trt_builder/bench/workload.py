@@ -20,7 +20,6 @@ from ..cuda.timing import now
 from ..hosts.comfyui import checkpoints, features, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
 from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
-from ..runtime.choice import STOP
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .meters import measuring, peak_of, say, timed, vram_in_use
@@ -53,6 +52,7 @@ class Workload:
         self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), sampling.device()
         self.prompts = self.seeded_prompts()
         self._first: Any = None
+        self.first_image_ended = 0.0
 
     def seeded_prompts(self, more_tokens: int = 0) -> list[Any]:
         tokens, width = self._request.prompt if self._request else (77, self.config["context_dim"])
@@ -103,15 +103,22 @@ class Workload:
             "frames": options.frames,
             "backend": options.backend,
         }
-        inputs |= {"batch_size": options.batch_size, "wait": True, "node_id": "bench", **changes}
+        inputs |= {"batch_size": options.batch_size, "wait": self.is_unet, "node_id": "bench", **changes}
         build = functools.partial(self._nodes["BuildTRTEngine"]().build, model, **inputs)
-        if (engine := build()[1]) == "auto" and not self.is_unet:  # It may be waiting for a call.
-            chosen = {key: inputs[key] for key in inputs.keys() & {"precision"}}
-            self.sample(self._nodes["TensorRTUNetLoader"]().load(model, when_no_engine_fits=STOP, **chosen)[0], 1)
+        engine = build()[1]
+        if not self.is_unet:
+            self._learn(model, **{key: inputs[key] for key in inputs.keys() & {"precision"}})
             engine = build()[1]
         if running.store().find(engine) is None:
             raise EngineError(running.statuses["bench"])
         return engine
+
+    def _learn(self, model: Any, **inputs: Any) -> None:
+        """A transformer's first image runs in PyTorch, and shows the build how its blocks are called."""
+        self._sample(self._nodes["TensorRTUNetLoader"]().load(model, **inputs)[0])
+        self.first_image_ended = self.now()
+        for job in JOBS.pending(running.store()):
+            job.wait()
 
     def engines(self) -> dict[str, str]:
         """By way, for a later phase."""
@@ -147,13 +154,16 @@ class Workload:
         return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
 
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
-        (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
-        latent = sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, on_step)
+        latent = self._sample(model, steps, on_step)
         if accelerator := model.get_attachment(KEY):
             report = accelerator.report
             if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
                 raise EngineError(f"The engine did not run every step. {report}")
         return torch.cat([stream.flatten() for stream in latent.unbind()]) if latent.is_nested else latent
+
+    def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
+        (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
+        return sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, on_step)
 
     def first_image(self, model: Any, before: int) -> Result:
         """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""

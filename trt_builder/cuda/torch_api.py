@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
@@ -114,11 +115,13 @@ def without_torchscript_tracer() -> Iterator[None]:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
-def kernel_ms(work: Callable[[], Any]) -> float:
-    """The card's own time for `work`: that of its kernels, without waits and without copies from RAM."""
+def kernel_ms(work: Callable[[], Any]) -> dict[str, float]:
+    """The card's own time for `work`, by kernel: without waits, and without copies from RAM."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
         torch.cuda.synchronize()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
-    on_card = (event for event in events if event.device_type().name == "CUDA" and "HtoD" not in event.name())
-    return sum(event.duration_ns() for event in on_card) / 1e6
+    times: dict[str, float] = defaultdict(float)
+    for event in profile.profiler.kineto_results.events():  # type: ignore[union-attr]
+        if event.device_type().name == "CUDA" and "HtoD" not in event.name():
+            times[event.name()] += event.duration_ns() / 1e6
+    return times
