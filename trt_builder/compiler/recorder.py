@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.errors import NotCovered
 from ..core.host import Host
 from ..core.records import dtype_name
-from ..cuda.symbolic import SymbolicSizes, current, example_of, writable, writes_in_place
+from ..cuda.symbolic import SymbolicSizes, current, example_of, expression_of, writable, writes_in_place
 from ..models.family import lies_under
 from ..models.parts import own_forward, with_weights
 from ..models.transformer.arguments import OPTIONS, Leaves, Opaque, Options, Signature, filled, from_json, join
@@ -65,6 +65,7 @@ class Recorder:
         self.values: list[Tensor] = []
         self.sizes: list[Any] = []
         self._known: dict[int, dict[str, Any]] = {}
+        self._writes: dict[int, Any] = {}
         self._objects: list[Any] = []
         self._tables: list[Options] = []
         self._given: Options = {}
@@ -137,11 +138,17 @@ class Recorder:
             return
         if name.startswith("aten.split"):
             axis, start = args[2] if len(args) > 2 else 0, 0
-            if isinstance(args[0].shape[axis], torch.SymInt):  # ONNX would make a sequence, which TensorRT has not.
+            # Of an open axis, ONNX would make a sequence, which TensorRT has not.
+            if isinstance(args[0].shape[axis], torch.SymInt) or id(args[0]) in self._writes:
                 for piece in result:
                     bounds = start, (start := start + piece.shape[axis])
                     self._operator(torch.ops.aten.slice.Tensor, (args[0], axis, *bounds), {}, piece)
                 return
+        if name == "aten.slice.Tensor" and (origin := self._origin_of_slice(*args)):
+            self._operator(*origin, {}, result)
+            return
+        if name == "aten.slice_scatter.default" and len(args) == 5:
+            self._writes[id(result)] = args
         random = torch.Tag.nondeterministic_seeded in operator.tags
         if not name.startswith("aten.") or "strided" in name or random or writes_in_place(operator):
             raise NotCovered(f"they use an operator that plans do not have ({name})")
@@ -149,6 +156,19 @@ class Recorder:
         given, outputs = self._encode(args), [result] if isinstance(result, Tensor) else result
         is_view = (operator.is_view and "full" not in name) or "_unsafe_view" in name
         self.operations.append(Operation(name[5:], given, settings, list(map(self._add, outputs)), is_view))
+
+    def _origin_of_slice(self, source: Tensor, *place: Any) -> tuple[Any, Any] | None:
+        """A tensor whose slices are written in place, and then read apart, need never be put together."""
+        if id(source) not in self._writes or len(place) != 3:
+            return None
+        before, written, axis, *bounds = self._writes[id(source)]
+        (start, end), (first, last) = (map(expression_of, each) for each in (place[1:], bounds))
+        if place[0] % source.ndim != axis % source.ndim:
+            return None
+        if (start, end) == (first, last):
+            return torch.ops.aten.view.default, (written, list(written.shape))
+        known = all(type(each) is int and each >= 0 for each in (start, end, first, last))
+        return (torch.ops.aten.slice.Tensor, (before, *place)) if known and (end <= first or last <= start) else None
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, Tensor):

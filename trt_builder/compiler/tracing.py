@@ -17,33 +17,40 @@ from .ranges import rigid_symbols, with_ranges
 from .recorder import Recorder, Untraceable
 
 _MAX_UNTRACEABLE = 8
+_WIDE = 1024
 
 
 def program_for(block: nn.Module, example: Example, host: Host, bounded: bool) -> Program:
     """Raises NotCovered. With `bounded`, each size gets a range, for backends that need one."""
     layers: list[str] = []
+    # A batch of one would be fixed in the trace. What call-outs give for another batch is not known.
+    lifted = example if example.results else _with_a_batch(example)
     while True:
+        program = None
+        if lifted != example:
+            with suppress(NotCovered):
+                program = _taking(example, lifted, block, layers, host)
         try:
-            program = _traced(block, example, layers, host, _pairs(example))
+            program = program or _taking(example, example, block, layers, host)
             break
         except Untraceable as error:
             if error.layer in (None, *layers, *example.layers) or len(layers) == _MAX_UNTRACEABLE:
                 raise
             layers = [*(path for path in layers if not path.startswith(f"{error.layer}.")), str(error.layer)]
-    rigid = rigid_symbols(program)
-    fixed = {at for at, size in enumerate(program.sizes[: len(example.sizes)]) if _is_fixed(size, rigid)}
-    # A batch of one would be fixed in the trace. What call-outs give for another batch is not known.
-    lifted = example if example.results else _with_a_batch(example)
-    for tried in dict.fromkeys([lifted, example] if rigid else [lifted] * (lifted != example)):
-        with suppress(NotCovered):
-            other = _traced(block, tried, layers, host, {at for at in fixed if example.sizes[at] > 1})
-            other = replace(other, example=other.example | bind(other.sizes, example.sizes))
-            if other.solve(example.sizes) is not None:
-                program = other
-                break
-    if program.solve(example.sizes) is None:
+    if program is None:
         raise NotCovered(TOO_LARGE)
     return with_ranges(program) if bounded else program
+
+
+def _taking(example: Example, traced: Example, block: nn.Module, layers: list[str], host: Host) -> Program | None:
+    """The program from the call `traced`, if it takes `example` too."""
+    programs = [first := _traced(block, traced, layers, host, _pairs(traced) | _widths(traced, block))]
+    if rigid := rigid_symbols(first):
+        fixed = {at for at, size in enumerate(first.sizes[: len(traced.sizes)]) if _is_fixed(size, rigid)}
+        with suppress(NotCovered):
+            programs.insert(0, _traced(block, traced, layers, host, fixed))
+    moved = (replace(each, example=each.example | bind(each.sizes, example.sizes)) for each in programs)
+    return next((each for each in moved if each.solve(example.sizes) is not None), None)
 
 
 def _traced(block: nn.Module, example: Example, layers: list[str], host: Host, fixed: Collection[int]) -> Program:
@@ -62,8 +69,16 @@ def _axes(example: Example) -> list[tuple[int, int]]:
 
 
 def _pairs(example: Example) -> set[int]:
-    """The last axes of a table of rotations."""
-    return {at for at, (axis, rank) in enumerate(_axes(example)) if axis == rank - 1 > 2 and example.sizes[at] == 2}
+    """The last axes of a table of rotations. If a head is only rotated in part, no guard fixes their number."""
+    ends = (at for at, (axis, rank) in enumerate(_axes(example)) if axis == rank - 1 > 2 and example.sizes[at] == 2)
+    return {at - back for at in ends for back in range(3 if _axes(example)[at][1] > 4 else 1)}
+
+
+def _widths(example: Example, block: nn.Module) -> set[int]:
+    """Last axes that hold whole rows of a wide layer. Fixed at once, they spare a second trace."""
+    widths = {width for layer in block.modules() if (width := getattr(layer, "in_features", 0)) >= _WIDE}
+    ends = (at for at, (axis, rank) in enumerate(_axes(example)) if axis == rank - 1 in (1, 2))
+    return {at for at in ends if any(example.sizes[at] % width == 0 for width in widths)}
 
 
 def _with_a_batch(example: Example) -> Example:
