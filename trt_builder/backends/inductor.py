@@ -1,25 +1,30 @@
 """Parts compiled by PyTorch's Inductor. Like a TensorRT plan, the result holds no weights and is kept on disk."""
 
-import functools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..cuda.epilogues import fuse_activations
 from ..cuda.torch_api import inductor
 from ..models.family import Family
 from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
 from .tactic import Kernel, Tactic
 
-_MAX_LOADED = 64
 _SETTINGS = {
     # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
     "shape_padding": False,
     "triton.autotune_pointwise": False,
+}
+_FOR_OPEN_SIZES = {
+    "size_asserts": True,  # Without them, PyTorch 2.14's code does not read all open sizes from its inputs.
+    # These plans are built while the host samples, so their kernels must not run, and each needs a single variant.
+    "triton.autotune_at_compile_time": False,
+    "dynamic_scale_rblock": False,
 }
 
 
@@ -39,30 +44,34 @@ def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, 
     return torch.where(x.isnan(), nan or 0.0, torch.where(x < -limit, -limit if low is None else low, bounded))
 
 
-def compile_part(function: nn.Module, operands: Sequence[Tensor]) -> bytes:
-    """Compile for the shapes of `operands`, whose symbols stay open. Nothing is run."""
+def compile_part(function: Callable[..., Any], operands: Sequence[Tensor]) -> bytes:
+    """Compile for the shapes of `operands`, whose symbols stay open."""
     from torch.fx.experimental.proxy_tensor import make_fx
+
+    from ..cuda.inductor_tiles import own_tiles
 
     examples: list[Any] = list(operands)
     is_open = any(isinstance(size, torch.SymInt) for operand in operands for size in operand.shape)
     shapes = "from_tracing_context" if is_open else "from_example_inputs"
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+    with torch.no_grad(), own_tiles(), tempfile.TemporaryDirectory() as folder:
         decompositions = {torch.ops.aten.nan_to_num.default: _nan_to_num}
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
-        # Without its asserts, PyTorch 2.14's code does not read all open sizes from its inputs.
-        options = {"config_patches": _SETTINGS | {"size_asserts": is_open}}
-        # A graph from Inductor's cache would come without what was assumed of its sizes. Kernels are still reused.
-        with torch.compiler.config.patch({"cache_key_tag": folder} if is_open else {}):  # type: ignore[attr-defined]
+        fuse_activations(graph)
+        options = {"config_patches": _SETTINGS | (_FOR_OPEN_SIZES if is_open else {"size_asserts": False})}
+        # A graph from Inductor's cache would lack our tiles, and what was assumed of its sizes. Kernels are reused.
+        with torch.compiler.config.patch(cache_key_tag=folder):  # type: ignore[attr-defined]
             artifact = inductor().standalone_compile(graph, examples, dynamic_shapes=shapes, options=options)
         path = Path(folder, "inductor.bin")
         artifact.save(path=str(path), format="binary")
         return path.read_bytes()
 
 
-@functools.lru_cache(maxsize=_MAX_LOADED)
-class LoadedPlan:
-    """Kept when its engine is unloaded: Inductor never unloads its code, so loading it again would only add to it."""
+def warm_up(device: torch.device) -> None:
+    """A process's first compilation takes some ten seconds longer than the next."""
+    compile_part(lambda x: (x.softmax(-1),), [torch.empty(2, 64, device=device)])
 
+
+class LoadedPlan:
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inductor.bin")
@@ -76,4 +85,4 @@ class LoadedPlan:
         return None
 
 
-TACTICS = (Tactic("inductor", _suits, compile=compile_part, load=LoadedPlan),)
+TACTICS = (Tactic("inductor", _suits, compile=compile_part, load=LoadedPlan, leaks=True),)

@@ -31,6 +31,9 @@ def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> 
 
 
 TACTICS = (
-    *(Tactic(name, _is_attention, attend=functools.partial(_attend, [name])) for name in _KERNELS),
+    *(
+        Tactic(name, _is_attention, attend=functools.partial(_attend, [name]), prepares_each_shape=name == "cudnn")
+        for name in _KERNELS
+    ),
     Tactic(PYTORCH, _suits, attend=functools.partial(_attend, [*_KERNELS, "math"])),
 )

@@ -51,6 +51,10 @@ class Tactic:
     """For `Part.fused`: from a table for copies of weights, and a `Keep`."""
     attend: Attention | None = None
     precision: str = DEFAULT_PRECISION
+    leaks: bool = False
+    """Each load of a plan takes some RAM for good, so plans stay loaded when their engine goes."""
+    prepares_each_shape: bool = False
+    """Its first call at a shape takes some 50 ms."""
 
 
 def operand_name(index: int) -> str:

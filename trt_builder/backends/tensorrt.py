@@ -81,21 +81,17 @@ class LoadedPlan:
             if cache:
                 self._cache.deserialize(cache)  # If a new driver refuses it, the kernels are compiled again.
             _checked(self._settings.set_runtime_cache(self._cache), "use its runtime cache")
-        self._latest: tuple[Shapes, Any] | None = None
 
     def kernel(self, shapes: Shapes) -> Kernel:
         # One context for each shape: a captured graph may depend on state that a change of shape rewrites.
-        if self._latest is None or self._latest[0] != shapes:
-            context = _checked(self.engine.create_execution_context(self._settings), "prepare a plan")
-            self._latest = shapes, context
-        return _Kernel(self, self._latest[1], shapes)
+        context = _checked(self.engine.create_execution_context(self._settings), "prepare a plan")
+        return _Kernel(self, context, shapes)
 
     def cache(self) -> bytes | None:
         return None if self._cache is None else bytes(_checked(self._cache.serialize(), "save its runtime cache"))
 
     def __del__(self) -> None:
-        self._latest = None  # Contexts go before the cache, the engine and the runtime that they point to.
-        self._settings = self._cache = self.engine = None
+        self._settings = self._cache = self.engine = None  # Each before what it points to.
 
 
 class _Kernel:
@@ -127,7 +123,7 @@ class _Kernel:
         return outputs
 
     def __del__(self) -> None:
-        self._context = None
+        self._context = None  # Before its plan.
 
 
 @functools.cache
@@ -141,4 +137,4 @@ def _checked(result: Any, action: str) -> Any:
     return result
 
 
-TACTICS = (Tactic("tensorrt", of_backend("tensorrt"), build=build, load=LoadedPlan),)
+TACTICS = (Tactic("tensorrt", of_backend("tensorrt"), build=build, load=LoadedPlan, leaks=True),)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .. import backends
-from ..backends import tensorrt
+from ..backends import inductor, tensorrt
 from ..backends.registry import TACTICS
 from ..backends.tactic import InputRanges
 from ..core.errors import BuildFailed, summary
@@ -21,7 +21,7 @@ from ..store.files import write_atomically
 from ..store.manifest import ATTENTION, Choice, PlanRecord, Shapes
 from ..store.staging import StagingDir
 from .blueprint import blueprint
-from .request import Request
+from .request import Request, starts_on_inductor
 from .sharing import built_once
 
 _networks: dict[str, nn.Module] = {}
@@ -37,6 +37,9 @@ def warm_up(request: Request, on_device: bool) -> None:
         shrink_context()
         if request.spec.environment.backend == backends.TENSORRT:
             tensorrt.builder()
+        if starts_on_inductor(request.spec):  # The build process is still tracing.
+            _block(request, "")
+            inductor.warm_up(torch.device(request.device))
 
 
 def export(request: Request, target: Path, choice: Choice, shapes: Shapes, varying: Any = None) -> None:

@@ -61,7 +61,8 @@ class TracedSurvey:
         found: dict[tuple[Any, ...], Choice] = {}
         for trace, program in self.programs():
             for choice in self._choices_of(trace, program):
-                for each in [choice, *[replace(choice, low=choice.usual, high=choice.usual)] * exact_too]:
+                exact = replace(choice, low=choice.usual, high=choice.usual)
+                for each in [choice, exact] if exact_too and choice.part != ATTENTION else [choice]:
                     found.setdefault((each.kind, each.part, each.low, each.high), each)
         return list(found.values())
 

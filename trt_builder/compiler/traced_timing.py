@@ -24,6 +24,7 @@ from .link import Link
 from .traced_survey import TracedSurvey
 
 _WORTH_A_PLAN = 0.98
+_TURNS = 3
 
 
 def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
@@ -37,7 +38,9 @@ def speedup_of(context: BuildContext, survey: TracedSurvey, choices: Sequence[Ch
     engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
     for trace, program in {trace.kind: (trace, each) for trace, each in reversed(list(survey.programs()))}.values():
         turns = _turns(context, engine, trace, program)
-        host, own = (link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns)
+        # By turns, since a ratio under 1 sets the engine aside, and other programs come and go on the card.
+        times = [link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns * _TURNS]
+        host, own = min(times[0::2]), min(times[1::2])
         theirs, ours = theirs + survey.counts[trace.kind] * host, ours + survey.counts[trace.kind] * own
         del turns
         context.free_memory()

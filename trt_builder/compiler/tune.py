@@ -17,6 +17,8 @@ from .survey import Survey, Use
 from .traced_timing import speedup_of, without_idle_plans
 from .trial import Trial
 
+_WORTH_PREPARING_MS = 0.03
+
 
 @dataclass
 class _Candidates:
@@ -90,7 +92,7 @@ class _Tuner:
                     rejected[name] = f"It gave {verdict}."
             except Exception as error:  # A tactic that fails for any reason just loses.
                 rejected[name] = summary(error)
-        best = min(timings, key=timings.__getitem__, default=choice.tactic)
+        best = min(timings, key=lambda name: timings[name] + self._handicap(name), default=choice.tactic)
         choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=errors.get(best, 0.0))
         self.choices.append(replace(choice, timings=timings, rejected=rejected))
 
@@ -99,6 +101,11 @@ class _Tuner:
         whole = [use for use in self._uses if use.optional]
         covered = {use.block for use in whole}
         return self._ms(whole + [use for use in self._uses if use.block not in covered])
+
+    def _handicap(self, tactic: str) -> float:
+        """Traced blocks meet new shapes all the time."""
+        slow_start = tactic in TACTICS and TACTICS[tactic].prepares_each_shape
+        return _WORTH_PREPARING_MS * (slow_start and self._context.spec.block_by_block)
 
     def _parts_ms(self, whole: Choice) -> float:
         return self._ms([use for use in self._uses if use.block == whole.block and not use.optional])

@@ -1,5 +1,6 @@
 """How long some work takes on the device, as it would inside a call of the network."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ import torch
 from .graphs import capture
 
 RUNS_PER_SAMPLE = 8
+SAMPLE_MS = 5
 SAMPLES = 7
 ENOUGH_MS = 30
 # More than any card's L2 cache. In the network, each block meets its weights cold.
@@ -31,7 +33,9 @@ def best_ms(turns: Sequence[Callable[[], Any]], device: torch.device, in_a_graph
 
     for turn in turns:
         turn()
-    runs = RUNS_PER_SAMPLE if device.type == "cuda" else 1
+    runs = 1
+    if device.type == "cuda":
+        runs = min(RUNS_PER_SAMPLE, max(len(turns), math.ceil(SAMPLE_MS / elapsed_ms(turns[0], device))))
     replay = capture(work, device) if in_a_graph else work
     samples = [elapsed_ms(replay, device)]
     while len(samples) < SAMPLES and (len(samples) < 3 or sum(samples) < ENOUGH_MS):

@@ -13,7 +13,7 @@ from .guards.watch import Watch
 
 
 class GraphCache:
-    """The graphs that were used last. None stands for work that gains nothing from one, or cannot be captured."""
+    """The graphs that were used last. None stands for work that cannot be captured."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

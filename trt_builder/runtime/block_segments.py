@@ -15,7 +15,6 @@ from ..models import accuracy
 from ..models.parts import Piece, Run, Tensors, nchw, nhwc, own_forward
 from .aliasing import OutputAliasing, aliasing_of, apply_aliasing
 from .binding import Binding
-from .dispatch import Tally
 from .executor import Function, Outputs, Segment
 from .network import EngineInUse
 
@@ -74,7 +73,7 @@ class BlockPiece(Segment):
 
         return run
 
-    def wants_a_graph(self, tally: Tally | None = None) -> bool:
+    def wants_a_graph(self) -> bool:
         return self._using.can_be_captured
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:

@@ -1,7 +1,7 @@
 """An engine in memory."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,10 +21,13 @@ OTHER_SETTINGS = "their settings differ from those of the engine"
 _MAX_LOOKUPS = 4096
 # One call needs about one kernel for each choice.
 KERNELS_PER_CHOICE = 2
+_MAX_KEPT = 128
+
+_kept: dict[Hashable, Plan] = {}
 
 
 class Engine:
-    """Finds the choice for each part, and loads plans as they are first needed. Dropping it frees them all."""
+    """Finds the choice for each part, and loads plans as they are first needed. Dropping it frees its kernels."""
 
     def __init__(
         self,
@@ -84,9 +87,10 @@ class Engine:
 
 
 def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], bytes], device: torch.device) -> Plan:
-    load = tactic_named(tactic).load
-    assert load is not None
-    return load(read(record.plan), read(record.cache) if record.cache else None, device)
+    own, key = tactic_named(tactic), (record.plan, record.cache, device)
+    assert own.load is not None
+    plan = _kept.get(key) or own.load(read(record.plan), read(record.cache) if record.cache else None, device)
+    return keep_recent(_kept, key, plan, _MAX_KEPT) if own.leaks else plan
 
 
 def needs_tuning(engine: Manifest) -> bool:
@@ -95,8 +99,10 @@ def needs_tuning(engine: Manifest) -> bool:
 
 
 def _takes(choice: Choice, shapes: Shapes) -> bool:
-    if not (choice.covers(shapes) and choice.plan and choice.plan.constraints):
-        return choice.covers(shapes)
+    if not choice.covers(shapes):
+        return False
+    if not (choice.plan and choice.plan.constraints):
+        return True
     return Constraints(*json.loads(choice.plan.constraints)).solve([x for shape in shapes for x in shape]) is not None
 
 

@@ -80,8 +80,7 @@ class Segment(ABC):
     def in_pytorch(self) -> Any:
         """The result without us."""
 
-    def wants_a_graph(self, tally: Tally | None = None) -> bool:
-        """Asked before the rehearsal, and again with its tally."""
+    def wants_a_graph(self) -> bool:
         return True
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
@@ -186,8 +185,6 @@ class Executor:
         tally = _tally_of(segment)
         if dispatch:
             dispatch.rehearsed, dispatch.tally = None, Tally()
-        if not segment.wants_a_graph(tally):
-            return None
         try:
             with self._host.capturing():
                 return segment.capture(function, inputs, outputs, self._pool), tally, dispatch

@@ -15,7 +15,6 @@ from ..cuda.torch_api import tree_map_only
 from ..models import accuracy
 from .binding import Binding
 from .call import Call
-from .dispatch import Tally
 from .executor import Function, Outputs, Segment
 from .guards.fingerprint import Fingerprint
 from .interception import attached
@@ -59,7 +58,7 @@ class NetworkSegment(Segment):
 
         return run
 
-    def wants_a_graph(self, tally: Tally | None = None) -> bool:
+    def wants_a_graph(self) -> bool:
         return self._call.worth_a_graph and self._using.can_be_captured
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:

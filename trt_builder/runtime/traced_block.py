@@ -16,15 +16,14 @@ from ..models.transformer.arguments import named
 from ..models.transformer.graph import TracedPart
 from ..models.transformer.program import FUNCTION, CallOut, OtherResult, Program
 from ..weights.lease import Lease, Weights
-from .dispatch import Tally
 from .executor import Function, Outputs, Segment
 from .guards.patches import foreign_origin
 from .network import EngineInUse
 from .traced_binding import TracedBinding
 from .traced_call import Samples, TracedCall
 
-# The Python of a block takes up to 3 ms. A longer block hides that, and its graph would only hold memory.
-MAX_GRAPH_MS = 3
+# A part takes about this much Python. A block that outlasts its parts' gains nothing from a graph, which holds memory.
+MAX_GRAPH_MS = 0.75
 MAX_GRAPH_BYTES = 128 << 20
 
 
@@ -93,10 +92,12 @@ class TracedBlock(Segment):
 
         return run
 
-    def wants_a_graph(self, tally: Tally | None = None) -> bool:
-        if tally is not None:
-            return sum(tally.ms.values()) < MAX_GRAPH_MS
-        return self._using.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES
+    def wants_a_graph(self) -> bool:
+        using, program = self._using, self._program
+        if not (using.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES):
+            return False
+        timed = sum(using.engine.typical_ms(self._kind, name) for name in program.timed)
+        return timed * program.growth(self._call.sizes) < MAX_GRAPH_MS * sum(bool(step.part) for step in program.steps)
 
     def replay(self, graph: Any) -> Outputs | None:
         self._is_replayed = True

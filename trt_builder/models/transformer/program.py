@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from ...core.errors import NotCoveredNow
 from ...core.lru import keep_recent
-from ...core.open_sizes import Constraints, Symbols, evaluate
+from ...core.open_sizes import Constraints, Symbols, evaluate, shape_under
 from ...core.records import digest, from_plain
+from ...store.manifest import ATTENTION
 from .arguments import Leaves, Signature, as_tuples
 from .graph import Frame, TracedPart, last_uses, part_named, values_in
 
@@ -110,6 +112,18 @@ class Program:
     @functools.cached_property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(step.call.target for step in self.steps if step.call))
+
+    @functools.cached_property
+    def timed(self) -> list[str]:
+        """The names of its choices."""
+        return [step.part or ATTENTION for step in self.steps if step.part or (step.call and step.call.heads)]
+
+    def growth(self, sizes: tuple[int, ...]) -> float:
+        """How many times as large as in the example the largest input of its first step is."""
+        shapes = next(step.shapes for step in self.steps if step.shapes)
+        both = self._require(sizes), self.example
+        now, then = (max(math.prod(shape_under(shape, symbols)) for shape in shapes) for symbols in both)
+        return now / max(then, 1)
 
     def solve(self, sizes: tuple[int, ...]) -> Symbols | None:
         if sizes not in self._solved:
