@@ -38,14 +38,22 @@ def compare(work: Workload, models: dict[str, Any]) -> Result:
     return {"ways": ways} | {key: x for key, x in ways[names.OURS].items() if key.startswith(("speedup", "latent"))}
 
 
-def transformer_figures(work: Workload, model: Any) -> Result:
-    """One step in the sampler, and how much longer the first image with another prompt length takes than the second."""
-    longer = work.with_prompts(work.seeded_prompts(more_tokens=51))
+def transformer_figures(work: Workload, models: dict[str, Any]) -> Result:
+    ours, stock = _new_prompt_ms(work, models[names.OURS], 51), _new_prompt_ms(work, models[names.STOCK], 83)
+    work.sample(models[names.OURS], 1)
+    return {
+        "sampler_step_ms": round(_sampler_step_ms(work, models[names.OURS]), 3),
+        "new_prompt_ms": ours,
+        "new_prompt_overhead": round(ours[0] / ours[1] - 1, 3),
+        "stock_new_prompt_ms": stock,
+    }
+
+
+def _new_prompt_ms(work: Workload, model: Any, more_tokens: int) -> list[float]:
+    """The first and the second image with a prompt of a length that this process has not met."""
+    longer = work.with_prompts(work.seeded_prompts(more_tokens))
     work.sample(model, 1)
-    step_ms = _sampler_step_ms(work, model)
-    times = [round(work.timed(lambda: longer.sample(model))[0], 1) for _ in range(3)]
-    overhead = round(times[0] / times[1] - 1, 3)
-    return {"sampler_step_ms": round(step_ms, 3), "new_prompt_ms": times, "new_prompt_overhead": overhead}
+    return [round(work.timed(lambda: longer.sample(model))[0], 1) for _ in range(2)]
 
 
 def card_times(work: Workload, models: dict[str, Any]) -> dict[str, Result]:

@@ -23,7 +23,7 @@ GIB = 1 << 30
 # The first that matches a kernel's name. Inductor names its own after the operators around them too.
 _KERNELS = (
     ("rest", "^triton_"),
-    ("attention", "sdpa|fmha|flash|attn|attention|attend"),
+    ("attention", "sdpa|fmha|flash|attn|attention|attend|quant_qk|quant_v"),
     ("products", "gemm|gemv|nvjet|cutlass|xmma|matmul|conv(?!ert)|product|splitk"),
     ("rest", ""),
 )

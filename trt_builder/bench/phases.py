@@ -54,7 +54,7 @@ def _first_start(work: Workload) -> Result:
         models |= _prepare(work, way, source, result["engine"] if way == names.OURS else None)
     with measuring("all ways in turn"):
         result |= compare(work, models)
-        result |= (step_figures if work.is_unet else transformer_figures)(work, models[names.OURS])
+        result |= step_figures(work, models[names.OURS]) if work.is_unet else transformer_figures(work, models)
     if work.is_unet:
         result["step_overhead"] = round(result["ways"][names.OURS]["step_ms"] / result["network_call_ms"] - 1, 3)
     result |= {"workflows": workflows(work, models)} if work.options.workflows else {}

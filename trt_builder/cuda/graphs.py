@@ -24,7 +24,7 @@ Siblings = weakref.WeakSet[torch.cuda.CUDAGraph]
 
 class _Lane:
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+        self.stream, self.uploads = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self.caller = torch.cuda.current_stream(device)
         self.graphs: Siblings = weakref.WeakSet()
 
@@ -55,6 +55,16 @@ def own_stream(device: torch.device) -> Iterator[None]:
             yield
     finally:
         caller.wait_stream(stream)
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """On the current stream, a copy from RAM would make Python wait until the card has done all that is queued."""
+    if device.type != "cuda" or tensor.device.type != "cpu":
+        return tensor
+    with torch.cuda.stream(_lane(device).uploads):
+        copy = tensor.to(device)
+    copy.record_stream(torch.cuda.current_stream(device))
+    return copy
 
 
 def capture(work: Callable[[], Any], device: torch.device, siblings: Siblings | None = None) -> Callable[[], Any]:

@@ -1,4 +1,7 @@
-"""Tile sizes for Inductor's kernels. Without timing any, its own take up to four times as long for a norm."""
+"""Tile sizes for Inductor's kernels. Without timing any, its own take up to four times as long for a norm.
+
+They come from a sweep over the parts of six transformers on an H200.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,53 +9,56 @@ from typing import Any
 from unittest import mock
 
 from torch._inductor.choices import InductorChoices
-from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel
+from torch._inductor.codegen import triton as codegen
+from torch._inductor.codegen.triton_utils import signature_to_meta
 from torch._inductor.virtualized import V
 
-_ROWS = range(32, 16385)
-_WARP, _MAX_WARPS = 32, 16
-# The elements of a tile, and those of each thread. Loads that skip about, as in a rotation, want more threads.
-ROW_TILE, GATHERING_ROW_TILE = (1024, 16), (1024, 8)
-GATHERING_TILE = 512, 4
+_TILE, _LEAST_ROW = 512, 32
 
 
 class _Tiles(InductorChoices):
     def triton_kernel_kwargs(self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: Any) -> Any:
-        axes = list(groups[0])
-        if kernel_cls is not TritonKernel or features.contains_op("scan") or features.contains_op("sort"):
+        plain = kernel_cls is codegen.TritonKernel and not any(map(features.contains_op, ("scan", "sort")))
+        if not (plain and list(groups[0]) in (["x"], ["x", "r0_"]) and (tile := _tile_for(features))):
             return kernel_kwargs
-        gathers = any(_gathers(read) for node in features.scheduler_nodes() for read in node.read_writes.reads)
-        if axes == ["x", "r0_"] and features.is_reduction() and _reduces_rows(features):
-            (tile, each), row = GATHERING_ROW_TILE if gathers else ROW_TILE, _rounded_up(features.reduction_numel)
-            whole_rows = {"override_persistent_reduction": True, "override_cooperative_reduction": False}
-            return kernel_kwargs | whole_rows | _fixed(max(1, tile // row), max(tile, row) // each)
-        if axes[0] == "x" and not features.is_reduction() and gathers:
-            return kernel_kwargs | _fixed(GATHERING_TILE[0], GATHERING_TILE[0] // GATHERING_TILE[1])
-        return kernel_kwargs
+        how = {"override_persistent_reduction": "R0_BLOCK" not in tile, "override_cooperative_reduction": False}
+        return (
+            kernel_kwargs | (how if features.is_reduction() else {}) | {"fixed_config": codegen.FixedTritonConfig(tile)}
+        )
 
 
 @contextmanager
 def own_tiles() -> Iterator[None]:
-    # With one row to a tile Inductor would drop the rows' axis, and then fail on code that reads a row's number.
-    with V.set_choices_handler(_Tiles()), mock.patch.object(TritonKernel, "want_no_x_dim", lambda kernel: False):
+    with V.set_choices_handler(_Tiles()), mock.patch.object(codegen, "signature_to_meta", _with_narrow_sizes):
         yield
 
 
-def _fixed(rows: int, threads: int) -> dict[str, Any]:
-    return {"fixed_config": FixedTritonConfig({"XBLOCK": rows, "num_warps": min(_MAX_WARPS, threads // _WARP)})}
+def _with_narrow_sizes(*args: Any, size_dtype: Any, **kwargs: Any) -> dict[str, str]:
+    """Inductor hands over open sizes in 64 bits even where it indexes in 32, and each element divides by them."""
+    types = signature_to_meta(*args, size_dtype=size_dtype, **kwargs)
+    sizes = (name for name, own in types.items() if name.startswith("ks") and own == "i64")
+    return types | dict.fromkeys(sizes, "i32") if size_dtype == "tl.int32" else types
 
 
-def _rounded_up(length: Any) -> int:
-    return 1 << (int(length) - 1).bit_length()
+def _tile_for(features: Any) -> dict[str, int] | None:
+    """Loads that skip about, as in a rotation, want fewer elements for each thread."""
+    gathers = any(_gathers(read) for node in features.scheduler_nodes() for read in node.read_writes.reads)
+    if not features.is_reduction():
+        return {"XBLOCK": _TILE // 2, "num_warps": 2} if gathers else None
+    if not _reduces_rows(features):
+        return None
+    if (rows := _TILE >> (int(features.reduction_numel) - 1).bit_length()) > 1:
+        return {"XBLOCK": rows if gathers else 2 * rows, "num_warps": 2}
+    return {"XBLOCK": 1, "R0_BLOCK": _TILE, "num_warps": 4 if gathers else 2}
 
 
 def _reduces_rows(features: Any) -> bool:
-    """Of a fixed length that fits in registers, and each in one piece in memory."""
+    """Of a fixed length, as a layer's width is, and each in one piece in memory."""
     length = features.reduction_numel
-    if not (length.is_Integer and int(length) in _ROWS):
+    if not (length.is_Integer and _LEAST_ROW <= length <= _LEAST_ROW * _TILE):
         return False
-    reads = (read for node in features.reduction_nodes() for read in node.read_writes.reads)
-    return any(_run_of(read) % length == 0 != _run_of(read) for read in reads)
+    runs = (_run_of(read) for node in features.reduction_nodes() for read in node.read_writes.reads)
+    return any(run != 0 and run % length == 0 for run in runs)
 
 
 def _run_of(read: Any) -> Any:
@@ -62,6 +68,6 @@ def _run_of(read: Any) -> Any:
 
 
 def _gathers(read: Any) -> bool:
-    """Whether its innermost loop is too short for a vector load, or takes every second element."""
+    """Whether its innermost loop is too short for a vector load, or skips elements."""
     names = getattr(read, "var_names", ())
     return bool(names) and (read.size[-1] == 2 or read.index.coeff(names[-1]) in (2, 4))

@@ -80,10 +80,15 @@ class Engine:
 
     def kernel(self, tactic: str, record: PlanRecord, shapes: Shapes) -> Kernel:
         """Each may own a context, so only those that were used last are kept."""
-        if record.key not in self._plans:
-            self._plans[record.key] = self._load(tactic, record)
+        for own, each in () if record.key in self._plans else [(tactic, record), *self._behind(record)]:
+            self._plans[each.key] = self._plans.get(each.key) or self._load(own, each)
         kernel = self._kernels.get((record.key, shapes)) or self._plans[record.key].kernel(shapes)
         return keep_recent(self._kernels, (record.key, shapes), kernel, self._max_kernels)
+
+    def _behind(self, record: PlanRecord) -> list[tuple[str, PlanRecord]]:
+        """A traced part's plans for open sizes are loaded with its exact one. The next prompt would wait for them."""
+        parts = (some for some in self._choices.values() if self.traces and any(c.plan == record for c in some))
+        return [(choice.tactic, choice.plan) for some in parts for choice in some if choice.plan and not choice.exact]
 
 
 def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], bytes], device: torch.device) -> Plan:

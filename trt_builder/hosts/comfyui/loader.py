@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.policy import STOP
+from ...cuda.graphs import uploaded
 from ...models.parts import ATTENTION_OPTION
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call, fresh
@@ -109,6 +110,8 @@ class ForwardInterceptor:
         """Wraps one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""
         if self._patcher is None or executor.class_obj.diffusion_model is not self.accelerator.network.module:
             return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), _NO_SAMPLER)
+        if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, which ComfyUI uploads at every step.
+            args = *args[:3], uploaded(args[3], args[0].device), *args[4:]
         with caught(self.accelerator, self._weights()):
             return executor(*args, **kwargs)
 
