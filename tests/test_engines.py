@@ -1,13 +1,18 @@
 """Which engine is chosen, and what a loaded one keeps."""
 
 import weakref
+from dataclasses import replace
+from types import SimpleNamespace
 
+import pytest
 from engines import probe, run_probe
-from machine import assert_ran_on_plans, rewrite
+from machine import DEVICE, assert_ran_on_plans, rewrite
 
 from trt_builder import Profile
-from trt_builder.runtime.engine import KERNELS_PER_CHOICE, Engine
-from trt_builder.store.manifest import Choice, PlanRecord
+from trt_builder.backends.registry import TACTICS
+from trt_builder.backends.tactic import Tactic
+from trt_builder.runtime.engine import KERNELS_PER_CHOICE, Engine, load_plan
+from trt_builder.store.manifest import Choice, PlanRecord, StoredFile
 
 
 def test_a_static_engine_that_is_slower_than_pytorch_hides_no_other(own_store):
@@ -36,3 +41,24 @@ def test_only_the_kernels_of_the_latest_shapes_are_kept():
         engine.kernel("tensorrt", record, ((batch, 8),))
         assert engine.kernel("tensorrt", record, shapes) is usual
     assert len(alive) == KERNELS_PER_CHOICE
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_a_plan_that_leaks_is_loaded_once(monkeypatch, leaks):
+    monkeypatch.setitem(TACTICS, "counted", Tactic("counted", None, load=lambda *_: object(), leaks=leaks))
+    record = PlanRecord("key", StoredFile(f"{leaks:064}", 1, ".plan"))
+    first, second = (load_plan("counted", record, lambda file: b"", DEVICE) for _ in range(2))
+    assert (first is second) == leaks
+
+
+def test_a_traced_parts_plan_for_open_sizes_is_loaded_with_its_exact_one():
+    shapes, loaded = ((1, 8),), []
+    exact = Choice("kind", "block", "part", shapes, shapes, shapes, 1, "tensorrt", PlanRecord("exact", None))
+    opened = replace(exact, high=((999, 8),), plan=PlanRecord("open", None))
+    other = replace(opened, part="other", plan=PlanRecord("other", None))
+    engine = Engine([opened, other, exact], lambda _, record: loaded.append(record.key) or SimpleNamespace(kernel=list))
+    engine.traces["kind"] = []
+    engine.kernel("tensorrt", exact.plan, shapes)
+    assert loaded == ["exact", "open"]
+    engine.kernel("tensorrt", opened.plan, ((5, 8),))
+    assert loaded == ["exact", "open"]

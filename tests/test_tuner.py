@@ -2,6 +2,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from engines import probe
 from machine import BACKEND, CALL_TOLERANCE, DEVICE, ON_GPU, rewrite, wait_until
 from unets import call, unet
 
@@ -82,3 +83,16 @@ def test_an_engine_that_is_slower_than_pytorch_is_not_used(tuned):
     rewrite(store, after, speedup=0.8)
     assert relative_error(call(fast), call(unet())) < CALL_TOLERANCE
     assert not report(fast).engines and "0.80x of PyTorch's speed" in str(report(fast))
+
+
+def test_the_tuner_leaves_an_engine_that_another_host_has_changed_meanwhile(own_store):
+    before = probe(own_store).build(Profile.of(32, 32), "torch").wait()
+    busy = [False]
+    host = Host("probe", busy=lambda: busy[0])
+    job = JOBS.tune(Request.of(before.spec, own_store, host, DEVICE), host)
+    wait_until(lambda: job.state != "queued")
+    busy[0] = True
+    wait_until(lambda: job.progress >= 0.7, 600)
+    rewrite(own_store, before, error=0.0125)
+    busy[0] = False
+    assert (job.wait().error, job.engine.speedup) == (0.0125, None)

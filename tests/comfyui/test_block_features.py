@@ -68,6 +68,15 @@ def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, limit):
     assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
 
 
+def test_whether_a_block_gets_a_graph_follows_its_size(flux, monkeypatch):
+    monkeypatch.setattr("trt_builder.runtime.engine.Engine.typical_ms", lambda *_: traced_block.MAX_GRAPH_MS / 30)
+    fast = loader(flux)
+    sample(fast)
+    assert report(fast).block_replays
+    assert_same(sample, fast, flux, width=64 * 40, steps=1)
+    assert not report(fast).block_replays
+
+
 def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):
     import comfy.controlnet
     from comfy.ldm.flux.controlnet import ControlNetFlux

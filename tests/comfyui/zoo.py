@@ -38,12 +38,8 @@ class Architecture:
             return [[noise(1, count, self.prompt_width, seed=seed), {"pooled_output": noise(1, WIDTH)} | extras]]
 
         prompts = list(map(prompt, (1, 2), tokens))
-        if not self.audio:
-            return sampling.sample(model, *prompts, latent, 2, self.cfg)
-        from comfy.nested_tensor import NestedTensor
-
-        both = sampling.sample(model, *prompts, NestedTensor([latent, torch.zeros(self.audio)]), 2, self.cfg)
-        return torch.cat([stream.flatten() for stream in both.unbind()])
+        empty = sampling.empty_latent([latent.shape, *filter(None, [self.audio])])
+        return sampling.streams_of(sampling.sample(model, *prompts, empty, 2, self.cfg))
 
 
 def _first_frame_given(tokens, latent):

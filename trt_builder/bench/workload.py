@@ -159,7 +159,7 @@ class Workload:
             report = accelerator.report
             if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
                 raise EngineError(f"The engine did not run every step. {report}")
-        return torch.cat([stream.flatten() for stream in latent.unbind()]) if latent.is_nested else latent
+        return sampling.streams_of(latent)
 
     def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
         (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)

@@ -54,9 +54,10 @@ def build_engine(
     family = family_of(wanted.architecture)
     if family is None and reference_images:
         raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
-    call = usual_call(wanted.architecture, profile, reference_images) if family and family.example else None
+    learns = family is not None and not family.example
+    call = usual_call(wanted.architecture, profile, reference_images) if family and not learns else None
     request = wanted.request(profile, backend, precision, whole_blocks, call or profile.usual_call)
-    if family and not family.example:  # Its usual call is a guess, so a stored engine's may be another.
+    if learns:  # Its usual call is a guess, so a stored engine's may be another.
         specs = (engine.spec for engine in wanted.store.summaries()[0])
         same = (spec for spec in specs if replace(spec, call=request.spec.call).name == request.spec.name)
         request = replace(request, spec=next(same, request.spec))
@@ -76,8 +77,7 @@ def build_engine(
 
     if family:
         _asked_for.setdefault(wanted.architecture.id, {})[node_id] = request.spec, Order(place, wait)
-    stored = wanted.store.find_intact(request.spec.name) if family and not family.example else None
-    if family is None or family.example or (stored and not stored.is_outdated):
+    if not learns or ((stored := wanted.store.find_intact(request.spec.name)) and not stored.is_outdated):
         return build(())
     running.show(node_id, f"The blocks of {wanted.architecture.label} are found from its next image. Connect a loader.")
     return None

@@ -44,6 +44,11 @@ def empty_latent(shapes: list[tuple[int, ...]]) -> Any:
     return NestedTensor([torch.zeros(shape) for shape in shapes])
 
 
+def streams_of(latent: Any) -> Tensor:
+    """A video's latent and its sound's as one tensor."""
+    return torch.cat([stream.flatten() for stream in latent.unbind()]) if latent.is_nested else latent
+
+
 def with_compile_node(model: Any) -> Any:
     from comfy_extras.nodes_torch_compile import TorchCompileModel
 
