@@ -66,6 +66,16 @@ def test_kontext():
     assert relative_error(actual, FLUX.sample(model)) > 0.01
 
 
+def test_a_loader_keeps_to_the_engine_that_was_last_built_for_it():
+    model = FLUX.load()
+    fast = loader(model)
+    for inputs in ({}, {"reference_images": 1}):
+        name = FLUX.build(model, **inputs)
+        for _ in range(2):
+            assert_same(FLUX.sample, fast, model, tokens=5)
+            assert list(report(fast).engines) == [name]
+
+
 def test_a_model_that_no_family_describes_is_built_from_its_next_image(own_store):
     model = PIXART.load()
     assert PIXART.build(model, node_id="6") == "auto" and "from its next image" in running.statuses["6"]

@@ -69,5 +69,5 @@ def _run_of(read: Any) -> Any:
 
 def _gathers(read: Any) -> bool:
     """Whether its innermost loop is too short for a vector load, or skips elements."""
-    names = getattr(read, "var_names", ())
+    names: Any = getattr(read, "var_names", ())
     return bool(names) and (read.size[-1] == 2 or read.index.coeff(names[-1]) in (2, 4))

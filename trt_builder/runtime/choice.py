@@ -82,7 +82,7 @@ class Chooser:
         """The engines that the user has ordered for the calls of this image, by name."""
         self._unserved: CallShape | None = None
         self._placed: set[Example] = set()
-        self._said = ""
+        self._said = self._last = ""
 
     def engines(self) -> list[Summary]:
         """For this model and precision, as the store had them when the image began."""
@@ -126,7 +126,8 @@ class Chooser:
     def choose(self, call: CallShape) -> Manifest | str:
         """The engine for `call`, or why it runs in PyTorch."""
         if call not in self._chosen:
-            self._chosen[call] = self._choose(call)
+            chosen = self._chosen[call] = self._choose(call)
+            self._last = self._last if isinstance(chosen, str) else chosen.name
         return self._chosen[call]
 
     def check_named_engine(self) -> None:
@@ -197,6 +198,7 @@ class Chooser:
             backends.NAMES.index(spec.environment.backend),
             max(0, call.batch - spec.profile.largest_call.batch),
             not spec.is_exact(call),
+            spec.block_by_block and engine.name != self._last,  # Another would have to learn the same patches again.
             engine.speedup is None,
             spec.profile.pixels,
             engine.name,
