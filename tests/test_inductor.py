@@ -94,7 +94,8 @@ def test_our_tiles_and_the_epilogue_give_pytorchs_result(width):
     symbols = SymbolicSizes()
     shapes = [symbols.size(2), symbols.size(9), width], [64, width], [64]
     with symbols.compiling():
-        plan = inductor.compile_part(feed_forward, [symbols.empty(shape, DTYPE, DEVICE) for shape in shapes])
+        examples = [symbols.empty(shape, DTYPE, DEVICE) for shape in shapes]
+        plan = inductor.compile_part(lambda *given: feed_forward(*given), examples)
     operands = [torch.randn(shape, dtype=DTYPE, device=DEVICE) for shape in ([3, 77, width], *shapes[1:])]
     (actual,) = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
     assert relative_error(actual, *feed_forward(*operands)) < 2e-3

@@ -129,7 +129,7 @@ def test_a_model_larger_than_the_card(case, monkeypatch, share):
         assert report(fast).streamed and not report(fast).notes and not is_pinned(model)
 
 
-@pytest.mark.parametrize("share", [1, 0.5])
+@pytest.mark.parametrize("share", [1, 0.5, 0])
 @pytest.mark.parametrize("where", ["transfer", "merge", "plan"])
 def test_no_page_stays_pinned_after_an_error_or_a_cancel(case, monkeypatch, share, where):
     from comfy import model_management, model_patcher
@@ -157,6 +157,7 @@ def test_no_page_stays_pinned_after_an_error_or_a_cancel(case, monkeypatch, shar
             patch.setattr(owner, name, failing)
             assert relative_error(render(fast), expected) < LATENT_TOLERANCE
         assert len(calls) >= 2 and not is_pinned(model)
+        assert not [layer for layer in model.model.modules() if hasattr(layer, "_prefetch")]
         assert relative_error(render(fast), expected) < LATENT_TOLERANCE
         assert error is ValueError or not report(fast).pytorch
 

@@ -40,13 +40,27 @@ def is_dynamic(patcher: Any) -> bool:
 
 
 def after_error(error: BaseException) -> None:
-    """A transfer also fills a copy in pinned RAM. If it fails, the host would take that copy for whole from then on."""
+    """Drop what a cast of the host's has left half done, which it would take for whole from then on.
+
+    A layer keeps pointing into a buffer that the next one reuses, and a transfer also fills a copy in pinned RAM.
+    """
     from comfy import model_management
 
-    if any(frame.f_code.co_name == "cast_modules_with_vbar" for frame, _ in traceback.walk_tb(error.__traceback__)):
-        model_management.synchronize()
-        for patcher in filter(is_dynamic, model_management.loaded_models()):
+    inside = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if inside.isdisjoint(("cast_modules_with_vbar", "resolve_cast_module_with_vbar")):
+        return
+    model_management.synchronize()
+    for patcher in filter(is_dynamic, model_management.loaded_models()):
+        _forget([layer for layer in patcher.model.modules() if hasattr(layer, "_prefetch")])
+        if "cast_modules_with_vbar" in inside:
             patcher.unpin_all_weights()
+
+
+def _forget(layers: list[Any]) -> None:
+    """The host then fills them anew."""
+    for layer in layers if _host_is_known() else ():
+        layer._v_signature = None
+        sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(None, [layer])
 
 
 class DynamicWeights(Lender):
@@ -91,11 +105,8 @@ class DynamicWeights(Lender):
         first = next(paged, None)
         if first is None or not _host_is_known() or not _is_pinned(first._v[0]):
             return
-        from comfy.model_prefetch import cleanup_prefetched_modules
-
-        for layer in (first, *paged):
-            layer._v_signature = None
-            cleanup_prefetched_modules(None, [layer])
+        _forget(layers := [first, *paged])
+        for layer in layers:
             layer._v[0].unpin(*layer._v[1:])
 
     def restore(self) -> None:
