@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..store.manifest import ATTENTION, Choice, PlanRecord
 from ..weights.seeded import seeded_tensor
 from .context import BuildContext
 
+_TILE = 256
 Runner = Callable[[Any], Sequence[Tensor]]
 """Runs the part on the trial's inputs, with the weights of the block that it is given."""
 
@@ -68,6 +70,15 @@ class Trial:
         count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
         blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
         return best_ms([functools.partial(runner, block) for block in blocks], self._context.device)
+
+    def meet_other_lengths(self, tactic: Tactic) -> None:
+        """cuDNN compiles other kernels for lengths that fill its tiles than for those that do not. CUDA keeps them."""
+        assert tactic.attend is not None
+        q, k, v = self._inputs
+        whole = (-(-each.shape[1] // _TILE) * _TILE for each in (q, k))
+        for queries, keys in itertools.product(*((length, length - 1) for length in whole)):
+            q, k, v = (x.new_zeros(len(x), n, x.shape[2]) for x, n in ((q, queries), (k, keys), (v, keys)))
+            tactic.attend(q, k, v, self._heads)
 
     def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
         if self._part:

@@ -1,6 +1,7 @@
 """The tuner: time every tactic for each part on this card, and keep the fastest that is accurate."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ..backends.registry import TACTICS
@@ -92,7 +93,11 @@ class _Tuner:
                     rejected[name] = f"It gave {verdict}."
             except Exception as error:  # A tactic that fails for any reason just loses.
                 rejected[name] = summary(error)
-        best = min(timings, key=lambda name: timings[name] + self._handicap(name), default=choice.tactic)
+        handicapped = {name: ms + _WORTH_PREPARING_MS * self._starts_slowly(name) for name, ms in timings.items()}
+        best = min(handicapped, key=handicapped.__getitem__, default=choice.tactic)
+        if self._starts_slowly(best):
+            with suppress(RuntimeError):  # It only spares the host a wait.
+                trial.meet_other_lengths(TACTICS[best])
         choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=errors.get(best, 0.0))
         self.choices.append(replace(choice, timings=timings, rejected=rejected))
 
@@ -102,10 +107,9 @@ class _Tuner:
         covered = {use.block for use in whole}
         return self._ms(whole + [use for use in self._uses if use.block not in covered])
 
-    def _handicap(self, tactic: str) -> float:
+    def _starts_slowly(self, tactic: str) -> bool:
         """Traced blocks meet new shapes all the time."""
-        slow_start = tactic in TACTICS and TACTICS[tactic].prepares_each_shape
-        return _WORTH_PREPARING_MS * (slow_start and self._context.spec.block_by_block)
+        return tactic in TACTICS and TACTICS[tactic].prepares_each_shape and self._context.spec.block_by_block
 
     def _parts_ms(self, whole: Choice) -> float:
         return self._ms([use for use in self._uses if use.block == whole.block and not use.optional])
