@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..backends.triton_library import check_precision
-from ..core.errors import BackendUnavailable
+from ..core.errors import BackendUnavailable, summary
 from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
@@ -51,7 +51,12 @@ def _first_start(work: Workload) -> Result:
     work.tune(result["engine"], wait=False)  # It compiles while the baselines do.
     models = {names.STOCK: stock}
     for way in sorted(ways, key=lambda way: way in _BUILD_INPUTS):
-        models |= _prepare(work, way, source, result["engine"] if way == names.OURS else None)
+        try:
+            models |= _prepare(work, way, source, result["engine"] if way == names.OURS else None)
+        except RuntimeError as error:
+            if way != names.COMPILE_NODE:
+                raise
+            skipped[way] = f"ComfyUI fails with it. {summary(error)}"
     with measuring("all ways in turn"):
         result |= compare(work, models)
         result |= step_figures(work, models[names.OURS]) if work.is_unet else transformer_figures(work, models)
