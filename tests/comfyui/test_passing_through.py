@@ -40,16 +40,17 @@ def flux_weights():
 
 
 @NEWER_FLUX
-def test_an_int8_file(tmp_path):
-    tensors, form = flux_weights(), json.dumps({"format": "int8_tensorwise"}).encode()
+def test_a_file_in_4_bits(tmp_path):
+    from comfy.quant_ops import QuantizedTensor
+
+    tensors, form = flux_weights(), json.dumps({"format": "nvfp4"}).encode()
     for name, weight in list(tensors.items()):
         if "blocks." in name and weight.ndim == 2:
-            scale = weight.abs().max().float() / 127
-            tensors |= {name: (weight / scale).round().to(torch.int8), f"{name}_scale": scale}
+            tensors |= QuantizedTensor.from_float(weight.bfloat16(), "TensorCoreNVFP4Layout").state_dict(name)
             tensors[name.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(form), dtype=torch.uint8)
-    save_file(tensors, tmp_path / "int8.safetensors")
-    model = load_diffusion_model(tmp_path / "int8.safetensors")
-    assert_passes_through(model, "quantised as int8_tensorwise")
+    save_file(tensors, tmp_path / "nvfp4.safetensors")
+    model = load_diffusion_model(tmp_path / "nvfp4.safetensors")
+    assert_passes_through(model, "quantised as nvfp4")
     assert FLUX.sample(model).isfinite().all()
 
 

@@ -1,5 +1,6 @@
 """Parts compiled by PyTorch's Inductor. Like a TensorRT plan, the result holds no weights and is kept on disk."""
 
+import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor
 
 from ..cuda.epilogues import fuse_activations
+from ..cuda.int8_operators import use_own_kernels
 from ..cuda.torch_api import inductor
 from ..models.family import Family
 from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
+from ..weights.formats import INT8, formats_in
 from .tactic import Kernel, Tactic
+from .triton_library import is_installed
 
 _SETTINGS = {
     # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
@@ -35,6 +39,12 @@ def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> 
     )
 
 
+def _suits_int8(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    """Triton multiplies INT8 from compute capability 8 on."""
+    able = device.type == "cuda" and is_installed() and torch.cuda.get_device_capability(device) >= (8, 0)
+    return able and INT8 in formats_in(spec.architecture) and not choice.exact and _suits(spec, family, choice, device)
+
+
 def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
     """Hosts catch overflows of float16 with this. In a fused kernel, an overflow is still a finite float32."""
     if x.dtype != torch.float16:
@@ -44,7 +54,7 @@ def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, 
     return torch.where(x.isnan(), nan or 0.0, torch.where(x < -limit, -limit if low is None else low, bounded))
 
 
-def compile_part(function: Callable[..., Any], operands: Sequence[Tensor]) -> bytes:
+def compile_part(function: Callable[..., Any], operands: Sequence[Tensor], own_int8: bool = False) -> bytes:
     """Compile for the shapes of `operands`, whose symbols stay open."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -57,6 +67,8 @@ def compile_part(function: Callable[..., Any], operands: Sequence[Tensor]) -> by
         decompositions = {torch.ops.aten.nan_to_num.default: _nan_to_num}
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
         fuse_activations(graph)
+        if own_int8:
+            use_own_kernels(graph)
         options = {"config_patches": _SETTINGS | (_FOR_OPEN_SIZES if is_open else {"size_asserts": False})}
         # A graph from Inductor's cache would lack our tiles, and what was assumed of its sizes. Kernels are reused.
         with torch.compiler.config.patch(cache_key_tag=folder):  # type: ignore[attr-defined]
@@ -85,4 +97,8 @@ class LoadedPlan:
         return None
 
 
-TACTICS = (Tactic("inductor", _suits, compile=compile_part, load=LoadedPlan, leaks=True),)
+_with_own_int8 = functools.partial(compile_part, own_int8=True)
+TACTICS = (
+    Tactic("inductor", _suits, compile=compile_part, load=LoadedPlan, leaks=True),
+    Tactic("inductor_int8", _suits_int8, compile=_with_own_int8, load=LoadedPlan, leaks=True),
+)

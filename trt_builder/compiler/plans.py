@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 
+from ..backends import INDUCTOR
 from ..backends.tactic import InputRanges, Tactic
 from ..core.records import digest
+from ..models.transformer.replica import StoredLinear
 from ..runtime.guards.sources import checksum
 from ..store.files import write_atomically
 from ..store.manifest import Choice, PlanRecord
@@ -85,7 +87,7 @@ class Plans:
 
     def _from_python(self, choice: Choice, tactic: Tactic) -> Future:
         context = self._context
-        versions = torch.__version__, COMPILE_VERSION
+        versions = torch.__version__, COMPILE_VERSION, *([] if tactic.name == INDUCTOR else [tactic.name])
         key = digest(self._graph_id(choice), choice.usual, context.spec.environment.device, *versions)
         return self._stored(key) or self._compilers.submit(
             tasks.compile_part, context.staging, key, choice, tactic.name
@@ -101,6 +103,7 @@ class Plans:
         if not part.any_shape:  # Its name has all of its arithmetic.
             weights = [(name, weight.shape, str(weight.dtype)) for name, weight in part.weights(block).items()]
             products = [vars(layer).get("fp8_inputs") for layer in block.modules()]
+            products += [x.settings for x in block.modules() if isinstance(x, StoredLinear) and "settings" in vars(x)]
             return digest(GRAPH_VERSION, choice.part, weights, products, context.survey.to_trace(choice, context.spec))
         sources = sorted({checksum(inspect.getfile(type(layer))) for _, layer in context.family.layers(block)})
         return digest(GRAPH_VERSION, choice.kind, choice.part, sources, list(map(len, choice.usual)))

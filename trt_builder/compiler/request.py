@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..backends import ONNXRUNTIME, TORCH
+from ..backends import ONNXRUNTIME, TENSORRT, TORCH
 from ..core.host import Host
 from ..store import Spec, Store
 from ..store.manifest import Example
@@ -41,4 +41,8 @@ def is_tunable(spec: Spec) -> bool:
 
 def starts_on_inductor(spec: Spec) -> bool:
     """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
+    from ..weights.formats import formats_in
+
+    if spec.environment.backend == TENSORRT:  # Its plans widen all weights.
+        return not all(form.gains_when_widened for form in formats_in(spec.architecture))
     return spec.environment.backend == TORCH and spec.block_by_block

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
+_INT8_STEPS = 32
+"""To a standard deviation."""
 
 
 def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:
@@ -14,7 +16,11 @@ def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:
     for layer in module.modules():
         for name, old in list(layer.named_parameters(recurse=False)):
             noise = torch.randn(old.shape, generator=generator, device=device)
-            if old.ndim > 1:
+            if old.dtype == torch.int8:
+                noise = (_INT8_STEPS * noise).clamp(-127, 127)
+            elif name == "weight_scale" and (weight := layer.get_parameter("weight")).dtype == torch.int8:
+                noise = (1 + 0.1 * noise) * weight.shape[1] ** -0.5 / _INT8_STEPS
+            elif old.ndim > 1:
                 noise *= old.shape[1:].numel() ** -0.5
             else:
                 noise = 1 + 0.1 * noise if name in ("weight", "weight_scale", "input_scale") else 0.05 * noise

@@ -26,7 +26,7 @@ def describe(patcher: Any) -> Architecture:
         make = getattr(operations, "__name__", type(operations).__name__)
         raise UnsupportedModel(
             f"This {name} model is quantised or has layers of another make ({'GGUF' if 'GG' in make else make}), "
-            "and engines cannot read its weights. They take 16 bits or, for a transformer, FP8."
+            "and engines cannot read its weights. They take 16 bits or, for a transformer, FP8 or INT8."
         )
     if label is None or type(getattr(model, "diffusion_model", None)) is not UNetModel:
         return describe_blocks.describe(patcher)

@@ -1,6 +1,7 @@
 """What kind of model ComfyUI has loaded, for those that run block by block."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from ...core.errors import NotCovered, UnsupportedModel
@@ -12,7 +13,7 @@ from ...models import FAMILIES
 from ...models.transformer.blockwise import BlockwiseFamily
 from ...models.transformer.described import UNKNOWN
 from ...models.transformer.replica import Storage
-from ...weights.formats import FORMATS, format_of
+from ...weights.formats import FORMATS, INT8, formats_in
 from . import running
 from .memory import lender_for
 
@@ -35,19 +36,21 @@ def describe(patcher: Any) -> Architecture:
     try:
         storage, tree = _storage(patcher, family, dtype), tree_spec(arguments, _no_tensor)
     except NotCovered as error:
-        raise UnsupportedModel(f"In this {name} model, {error}. Engines take 16 bits or FP8.") from error
+        raise UnsupportedModel(f"In this {name} model, {error}. Engines take 16 bits, FP8 or INT8.") from error
     if not storage:
         raise UnsupportedModel(f"This {name} model has no repeated blocks.")
     latent, (side, span) = model.latent_format, family.scale(arguments)
     scale = [getattr(latent, "spacial_downscale_ratio", side), getattr(latent, "temporal_downscale_ratio", span)]
     config = {"network": path, "arguments": tree, "scale": scale, "storage": storage}
-    label = " ".join([family.label or name, *sorted(map(str.upper, _precisions(config)))])
-    return Architecture("comfyui", family.name, label, dtype, json.loads(to_json(config)))
+    plain = Architecture("comfyui", family.name, family.label or name, dtype, json.loads(to_json(config)))
+    if dtype == "float32" and patcher.load_device.type == "cuda" and INT8 in formats_in(plain):
+        raise UnsupportedModel(f"This {name} model computes in float32, and engines multiply INT8 only with 16 bits.")
+    return replace(plain, label=" ".join([plain.label, *sorted(map(str.upper, _precisions(plain)))]))
 
 
 def require_stored_at(precision: str, architecture: Architecture) -> None:
     """A transformer computes at another precision only from weights that are stored in it."""
-    if precision != DEFAULT_PRECISION and family_of(architecture) and precision not in _precisions(architecture.config):
+    if precision != DEFAULT_PRECISION and family_of(architecture) and precision not in _precisions(architecture):
         raise UnsupportedModel(
             f"For {architecture.label}, precision {precision!r} needs weights that are stored so, and these are "
             "not. Load such a checkpoint, or set the weight_dtype of Load Diffusion Model."
@@ -66,7 +69,7 @@ def _storage(patcher: Any, family: BlockwiseFamily, dtype: str) -> list[dict[str
     lender = lender_for(patcher, host, patcher.load_device, dtype)
     for path, block in family.find_blocks(patcher.model.diffusion_model).items():
         for layer in block.modules():
-            if (form := getattr(layer, "quant_format", None)) and not any(form in each.dtypes for each in FORMATS):
+            if (form := getattr(layer, "quant_format", None)) and not any(form in each.names for each in FORMATS):
                 raise NotCovered(f"weights are quantised as {form}, which plans cannot read")
             if getattr(layer, "pre_quant_scale", None) is not None:
                 raise NotCovered("layers are smoothed as in AWQ, which plans do not do")
@@ -75,10 +78,8 @@ def _storage(patcher: Any, family: BlockwiseFamily, dtype: str) -> list[dict[str
     return list(entries.values())
 
 
-def _precisions(config: dict[str, Any]) -> set[str]:
-    """Those that its weights are stored at, other than the default."""
-    dtypes = {own for entry in config["storage"] for own in entry["dtypes"].values()}
-    return {format_of(dtype).precision for dtype in dtypes} - {DEFAULT_PRECISION}
+def _precisions(architecture: Architecture) -> set[str]:
+    return {form.precision for form in formats_in(architecture)}
 
 
 def _no_tensor(found: Any) -> Any:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.records import dtype_name, stored_as
+from ...core.records import dtype_name, optional, stored_as
 from ...weights.formats import FORMATS, PLAIN, Format, format_of
+from ...weights.formats.plain import Settings
 from ...weights.lease import stored
 from ..family import lies_under
 
-_SCALES = {name: form for form in FORMATS for name in form.scales}
+_SCALES = {name: form for form in reversed(FORMATS) for name in form.scales}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Storage:
     """Of the weights that have another, and of all scales."""
     rounds_inputs: dict[str, bool] = stored_as("fp8_inputs")  # noqa: RUF009
     """For the quantised layers of which `Host.rounds_inputs` tells."""
+    settings: dict[str, Settings] | None = optional(None)  # noqa: RUF009
+    """For the layers whose format has any."""
 
     @classmethod
     def of(
@@ -35,28 +38,37 @@ class Storage:
         without: Sequence[str] = (),
     ) -> "Storage":
         """Raises NotCovered if a weight is in no known format. `dtype_of` is the lender's."""
-        dtypes, settled = {}, {}
+        dtypes, settled, settings = {}, {}, {}
         for path, layer in block.named_modules():
             for name, weight in () if lies_under(path, without) else stored(layer).items():
                 own = dtype_name(dtype_of(layer, name, weight))
                 if own != dtype or name in _SCALES:
                     dtypes[f"{path}.{name}".lstrip(".")] = own
-                if format_of(own) is not PLAIN and name == "weight" and (said := rounds_inputs(layer)) is not None:
+                if (form := format_of(own)) is PLAIN or name != "weight":
+                    continue
+                if (said := rounds_inputs(layer)) is not None:
                     settled[path] = said
-        return cls(dtypes, settled)
+                if found := form.settings_of(layer.weight):
+                    settings[path] = found
+        return cls(dtypes, settled, settings or None)
 
 
 class StoredLinear(nn.Module):
     """A linear layer whose format says how its product runs."""
 
-    def __init__(self, in_features: int, out_features: int, form: Format, round_inputs: bool) -> None:
+    def __init__(
+        self, in_features: int, out_features: int, form: Format, round_inputs: bool, settings: Settings | None = None
+    ) -> None:
         super().__init__()
         self.in_features, self.out_features, self._format = in_features, out_features, form
         self.fp8_inputs = round_inputs and form.can_round_inputs(in_features, out_features)
+        self._settings = settings or {}
+        if settings:  # Such an attribute counts for the block's kind.
+            self.settings = sorted(settings.items())
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = self._parameters["bias"]
-        return self._format.linear(x, self._parameters, None if bias is None else bias.to(x.dtype), self.fp8_inputs)
+        bias = None if (own := self._parameters["bias"]) is None else own.to(x.dtype)
+        return self._format.linear(x, self._parameters, bias, self.fp8_inputs, self._settings)
 
 
 class CalledOut(nn.Module):
@@ -87,9 +99,10 @@ def replica_of(
             form = format_of(storage.dtypes.get(f"{prefix}weight", dtype))
             rounds = form is not PLAIN and storage.rounds_inputs.get(prefix[:-1], precision == form.precision)
             form = _SCALES[scales[0]] if scales and form is PLAIN else form
-            replica: Any = StoredLinear(layer.in_features, layer.out_features, form, rounds)
+            settings = (storage.settings or {}).get(prefix[:-1], {})
+            replica: Any = StoredLinear(layer.in_features, layer.out_features, form, rounds, settings)
             replica._parameters["bias"] = None
-            shapes |= dict.fromkeys(scales, (1,))
+            shapes |= dict.fromkeys(scales, (settings.get("scales", 1),))
         else:
             replica, hooks = copy.copy(layer), type(layer._forward_hooks)
             for name in ("forward", *drop):

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...core.errors import NotCovered
+from ...core.host import Architecture
 from ...core.records import dtype_name
 from .fp8 import Fp8
+from .int8 import Int8
 from .plain import Format
 
-FORMATS = (PLAIN := Format(), Fp8())
+FORMATS = (PLAIN := Format(), Fp8(), INT8 := Int8())
 _BY_DTYPE = {dtype: form for form in FORMATS for dtype in form.dtypes}
 
 
@@ -17,6 +19,12 @@ def format_of(dtype: Any) -> Format:
     if (form := _BY_DTYPE.get(dtype_name(dtype))) is None:
         raise NotCovered(f"weights are stored as {dtype_name(dtype)}, which plans cannot read")
     return form
+
+
+def formats_in(architecture: Architecture) -> set[Format]:
+    """Those of a transformer's blocks, other than the plain one."""
+    entries = architecture.config.get("storage", ())
+    return {format_of(dtype) for entry in entries for dtype in entry["dtypes"].values()} - {PLAIN}
 
 
 def is_packed(weight: Any) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...cuda.torch_api import scaled_mm
-from .plain import Format
+from .plain import Format, Settings
 
 _MAX = 448.0
 # cuBLAS multiplies in FP8 only matrices whose sides are multiples of this.
@@ -17,7 +17,7 @@ _SIDE = 16
 
 
 class Fp8(Format):
-    dtypes = ("float8_e4m3fn", "float8_e5m2")
+    dtypes = names = ("float8_e4m3fn", "float8_e5m2")
     # The last two are their names in ComfyUI 0.3.
     scales = ("weight_scale", "input_scale", "scale_weight", "scale_input")
     precision = "fp8"
@@ -29,7 +29,9 @@ class Fp8(Format):
     def can_round_inputs(self, in_features: int, out_features: int) -> bool:
         return not (in_features % _SIDE or out_features % _SIDE)
 
-    def linear(self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool) -> Tensor:
+    def linear(
+        self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool, settings: Settings
+    ) -> Tensor:
         weight, scale = own["weight"], own.get("weight_scale", own.get("scale_weight"))
         # Only products over many tokens gain. Inputs in float32 ask for the truth, and an export has decoded weights.
         if not (round_inputs and _is_fp8(weight) and x.ndim > 2 and x.dtype.itemsize == 2):

@@ -1,0 +1,60 @@
+"""Our INT8 kernels against plain arithmetic, and compiled for cards that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from machine import DEVICE, ON_GPU
+from unets import noise
+
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.formats.int8 import quantized, rotated
+
+kernels = pytest.importorskip("trt_builder.kernels.int8", reason="TRITON IS ABSENT, so our kernels were not tested.")
+# Triton's interpreter has no bfloat16.
+DTYPES = [torch.float16, torch.bfloat16][: 1 + ON_GPU]
+
+
+@pytest.mark.parametrize("group", [4, 16, 64, 256])
+def test_a_rotation_undoes_itself_and_spreads_an_outlier_evenly(group):
+    turned = rotated(torch.eye(256), group)
+    assert torch.equal(rotated(turned, group), torch.eye(256))
+    assert set(turned.abs().unique().tolist()) - {0} == {group**-0.5}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("width", "group"), [(40, 1), (20, 4), (48, 16), (320, 64), (768, 256), (8960, 256)])
+def test_rows_are_rotated_and_rounded(width, group, dtype):
+    x = noise(2, 3, width).to(dtype)
+    x[0, 0], x[0, 1, -1] = 0, 300
+    (rounded, scales), (expected, its_scales) = kernels.quantize(x, group), quantized(x, group)
+    assert (rounded.int() - expected).abs().max() <= 1 and relative_error(scales, its_scales[..., 0]) < 0.005
+    x[1, 0, 3], x[1, 1, -1] = torch.nan, torch.inf
+    assert kernels.quantize(x, group)[1].isnan().tolist() == [[False] * 3, [True, True, False]]
+
+
+@pytest.mark.parametrize("tile", [kernels.USUAL, kernels.LARGE])
+@pytest.mark.parametrize(
+    ("height", "width", "inner", "scales"), [(1, 96, 512, 96), (1100, 272, 144, 1), (33, 7, 128, 7)]
+)
+def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, scales, tile, monkeypatch):
+    monkeypatch.setattr(kernels, "_tile_for", lambda device: tile)
+    (x, rows), (weight, columns) = (quantized(noise(n, inner, seed=n), 1) for n in (height, width))
+    bias = noise(width).half() if scales > 1 else None
+    expected = x.double() @ weight.double().T * rows * columns[:scales].T + (0 if bias is None else bias)
+    actual = kernels.product(x[None], rows.T, weight, columns[:scales], bias, torch.float16)
+    assert actual.device == DEVICE and relative_error(actual[0], expected) < 5e-4
+
+
+def test_each_kernel_compiles_within_the_shared_memory_of_each_geforce_card():
+    """Triton has no INT8 product for the RTX 20 series, so the host's serves there."""
+    script = Path(__file__).with_name("compile_for_cards.py")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    found = json.loads(subprocess.check_output([sys.executable, script], env=environment))
+    assert found.keys() == {"86", "89", "120"}
+    for card, sizes in found.items():
+        assert len(sizes) >= 5 and max(sizes.values()) <= 99 << 10, (card, sizes)

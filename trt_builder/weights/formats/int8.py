@@ -1,0 +1,75 @@
+"""INT8 with a scale for the layer or for each of its rows, plain or rotated as in ConvRot.
+
+A rotation is a Hadamard matrix on each group of channels. It spreads outliers over the group, and is its own inverse.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...core.errors import NotCovered
+from ...cuda.int8_operators import hosts_linear
+from .plain import Format, Settings
+
+GROUPS = 256, 64, 16, 4
+_MAX = 127
+
+
+class Int8(Format):
+    dtypes = ("int8",)
+    names = ("int8_tensorwise",)
+    scales = ("weight_scale",)
+    precision = "int8"
+    gains_when_widened = False
+
+    def unpack(self, weight: Any, inner: list[Tensor]) -> dict[str, Tensor] | None:
+        if len(inner) != 2 or inner[0].dtype != torch.int8 or inner[0].shape != weight.shape:
+            return None
+        if inner[1].numel() not in (1, len(inner[0])):
+            raise NotCovered(f"a layer of {len(inner[0])} rows has {inner[1].numel()} scales, so the file is damaged")
+        return {"": inner[0], "_scale": inner[1]}
+
+    def settings_of(self, weight: Any) -> Settings:
+        if (own := getattr(weight, "params", None)) is None:
+            raise NotCovered("weights are stored as int8 without a scale")
+        group = own.convrot_groupsize if getattr(own, "convrot", False) else 1
+        if group not in (1, *GROUPS) or weight.shape[-1] % group:
+            raise NotCovered(f"a layer of width {weight.shape[-1]} is rotated in groups of {group}")
+        return {"group": group, "scales": own.scale.numel()}
+
+    def linear(
+        self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool, settings: Settings
+    ) -> Tensor:
+        weight, scale, group = own["weight"], own["weight_scale"], settings["group"]
+        # The host rounds inputs whatever the file says. Those in float32 ask for the truth, and exports decode weights.
+        if weight.dtype == torch.int8 and x.dtype.itemsize == 2:
+            return hosts_linear(x, weight, scale, bias, group)
+        return F.linear(rotated(x, group), (weight.float() * scale.float()[:, None]).to(x.dtype), bias)
+
+    def as_operand(self, weight: Tensor) -> Tensor:
+        """TensorRT takes INT8 only into layers that dequantise with constant scales."""
+        return weight.view(torch.uint8)
+
+    def decode(self, operand: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
+        byte = operand.float()
+        return byte - 256 * torch.floor(byte / 128)
+
+
+def rotated(x: Tensor, group: int) -> Tensor:
+    if group == 1:
+        return x
+    place = torch.arange(4, device=x.device)
+    matrix = four = 0.5 - (place[:, None] + place == 3).to(x.dtype)
+    while len(matrix) < group:
+        matrix = (matrix[:, None, :, None] * four[:, None]).reshape(4 * len(matrix), -1)
+    return (x.unflatten(-1, (x.shape[-1] // group, group)) @ matrix).flatten(-2)
+
+
+def quantized(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """The rows, rotated and rounded, and a column of their scales."""
+    turned = rotated(rows.float(), group)
+    scales = turned.abs().amax(-1, keepdim=True).clamp_min(1e-30) / _MAX
+    return (turned / scales).round().to(torch.int8), scales
