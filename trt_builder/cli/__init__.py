@@ -13,7 +13,7 @@ from ..core.errors import summary
 from ..core.records import to_json
 from ..service.listing import as_text, listing
 from . import arguments as shared
-from . import build, export, generate, rebuild, ui
+from . import build, export, generate, quantize, rebuild, ui
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -103,7 +103,8 @@ def _parser() -> argparse.ArgumentParser:
     doctor = add("doctor", _doctor, "check the card, TensorRT and the store, and try a build")
     for subparser in (show, remove, verify, doctor):
         shared.add_store(subparser)
-    for name, module in {"build": build, "rebuild": rebuild, "generate": generate, "export": export, "ui": ui}.items():
+    for module in (build, rebuild, generate, quantize, export, ui):
+        name = module.__name__.rpartition(".")[2]
         module.add_arguments(add(name, module.run, module.PURPOSE))
     bench_options.add_arguments(add("bench", _bench, "time a full-size model in a host, beside its baselines"))
     return parser

@@ -1,0 +1,42 @@
+"""`trt-builder quantize`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import TRTBuilderError
+from ..core.paths import as_typed, existing
+from ..hosts.comfyui.headless import find_comfyui
+
+PURPOSE = "write a checkpoint or a diffusion model as an INT8 file that ComfyUI loads"
+_SUFFIX = ".safetensors"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="a .safetensors or .ckpt file in 16 or 32 bits")
+    parser.add_argument("--output", "-o", type=as_typed, help=f"default: beside it, ending in _int8{_SUFFIX}")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
+    parser.add_argument("--comfyui", type=as_typed, metavar="FOLDER", help="default: the one that holds the pack")
+
+
+def run(options: argparse.Namespace) -> tuple[Any, str]:
+    source, comfyui = existing(options.checkpoint), options.comfyui or find_comfyui()
+    output = options.output or source.with_name(f"{source.stem}_int8{_SUFFIX}")
+    mistakes = {
+        f"{source} is a folder. Name one file.": source.is_dir(),
+        f"--output must end in {_SUFFIX}.": output.suffix.lower() != _SUFFIX,
+        "The output would replace the original. Name another --output.": output.exists() and output.samefile(source),
+        f"{output} exists. Name another --output, or add --overwrite.": output.exists() and not options.overwrite,
+        f"There is no folder {output.parent}. Make it, or name another --output.": not output.parent.is_dir(),
+        "This needs ComfyUI. Name its folder with --comfyui, and use its Python.": comfyui is None,
+    }
+    if mistake := next((text for text, made in mistakes.items() if made), None):
+        raise TRTBuilderError(mistake)
+    from ..hosts.targets import start_comfyui
+
+    start_comfyui(comfyui)  # type: ignore[arg-type]
+    from ..hosts.comfyui.quantizing import quantize_file
+
+    layers, before, after = quantize_file(source, output), source.stat().st_size, output.stat().st_size
+    result = {"output": str(output), "layers": layers, "bytes_before": before, "bytes": after}
+    return result, f"Wrote {output}, with {layers} layers in INT8: {after / 1e6:,.0f} MB, from {before / 1e6:,.0f}."

@@ -1,0 +1,82 @@
+"""Writing a checkpoint as an INT8 file that ComfyUI loads by itself."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ...core.errors import BadCheckpoint, TRTBuilderError, summary
+from ...models.transformer.described import UNKNOWN
+from ...store.files import move
+from ...weights.formats import INT8, is_packed
+from ...weights.formats.int8 import GROUPS, quantized
+from . import sampling
+
+# Cards multiply INT8 only in matrices whose sides are multiples of this.
+_SIDE = 16
+
+
+def quantize_file(source: Path, target: Path) -> int:
+    """Gives the number of layers that it has changed. All else in the file is kept as it is."""
+    import comfy.model_detection
+    import comfy.sd
+    import comfy.utils
+
+    try:
+        tensors, metadata = comfy.utils.load_torch_file(str(source), safe_load=True, return_metadata=True)
+        model = comfy.sd.load_diffusion_model_state_dict(dict(tensors), metadata=metadata)
+    except Exception as error:  # Its loader raises what it likes.
+        raise BadCheckpoint(f"ComfyUI cannot load {source.name} ({summary(error)}). Is the file whole?") from error
+    if model is None:
+        raise BadCheckpoint(f"ComfyUI finds no diffusion model in {source.name}. Name a checkpoint or such a model.")
+    prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
+    prefix *= any(name.startswith(prefix) for name in tensors)
+    layers = {prefix + path: layer for path, layer in linear_layers(model.model.diffusion_model).items()}
+    stored = [tensors[f"{path}.weight"] for path in layers if f"{path}.weight" in tensors]
+    if any(is_packed(layer.weight) for layer in layers.values()) or any(each.itemsize == 1 for each in stored):
+        raise BadCheckpoint(f"{source.name} is quantised already, and the errors would add up. Name the 16-bit file.")
+    if not stored:
+        raise BadCheckpoint(f"{source.name} has no blocks under ComfyUI's names. Save it with ModelSave there first.")
+    paths = [path for path in layers if f"{path}.weight" in tensors]
+    del model, layers, stored
+    for path in paths:
+        tensors |= in_int8(path, tensors[f"{path}.weight"])
+    _write(target, tensors, metadata)
+    return len(paths)
+
+
+def linear_layers(network: Any) -> dict[str, Any]:
+    """Those of its blocks that INT8 suits."""
+    layers = (each for path, block in UNKNOWN.find_blocks(network).items() for each in block.named_modules(prefix=path))
+    return {
+        path: layer
+        for path, layer in layers
+        if type(layer).__name__ == "Linear" and not (layer.in_features % _SIDE or layer.out_features % _SIDE)
+    }
+
+
+def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
+    """A layer's entries in the file."""
+    group = next(group for group in GROUPS if not weight.shape[1] % group)
+    rounded, scales = quantized(weight.to(sampling.device()), group)
+    if not scales.isfinite().all():
+        raise BadCheckpoint(f"The weights of {path} are not finite, so the file is damaged. Download it again.")
+    form = json.dumps({"format": INT8.names[0], "convrot": True, "convrot_groupsize": group}).encode()
+    entries = {"weight": rounded, "weight_scale": scales, "comfy_quant": torch.tensor(list(form), dtype=torch.uint8)}
+    return {f"{path}.{name}": tensor.cpu() for name, tensor in entries.items()}
+
+
+def _write(target: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:
+    partial = target.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
+        move(partial, target)
+    except (OSError, SafetensorError) as error:
+        raise TRTBuilderError(f"{target} could not be written ({summary(error)}). Name another place.") from error
+    finally:
+        partial.unlink(missing_ok=True)
