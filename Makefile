@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Python compiles the little that is imported of several GB of packages, and must keep it: tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-zoo test-install lint
+.PHONY: demo test test-zoo test-trained test-install lint
 
 demo: .venv/.demo
 	@$(BIN)/trt-builder demo $(ARGS)
@@ -17,6 +17,10 @@ test: .venv/.test
 # Every transformer, of which `test` takes a third. BACKEND may also be torch, or tensorrt.
 test-zoo: .venv/.test
 	TRT_BUILDER_TEST_ZOO=$(or $(BACKEND),auto) $(MAKE) test ARGS="tests/comfyui/test_zoo.py $(ARGS)"
+
+# It downloads two trained vision transformers, 430 MB in all.
+test-trained: .venv/.test
+	TEST_TRAINED=1 $(BIN)/pytest tests/test_trained_weights.py $(ARGS)
 
 # These download several hundred MB, and install the commit that is checked out.
 test-install: .venv/.test

@@ -1,0 +1,72 @@
+"""Our 8-bit arithmetic in trained transformers, which have outliers. `make test-trained` downloads them."""
+
+import functools
+import os
+from importlib.resources import files
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from trt_builder.core.precisions import PRECISIONS
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.formats.int8 import GROUPS, quantized
+
+pytestmark = pytest.mark.skipif(not os.environ.get("TEST_TRAINED"), reason="`make test-trained` runs these.")
+PHOTOGRAPHS = ["cheetah.jpg", "lion.jpg", "tower.jpg"]
+
+
+def in_int8(x, weight, group=None):
+    group = group or next(group for group in GROUPS if not x.shape[-1] % group)
+    (x, rows), (weight, columns) = quantized(x, group), quantized(weight, group)
+    return F.linear(x.float(), weight.float()) * rows * columns.T
+
+
+def in_fp8(x, weight, scales):
+    def rounded(tensor, scale):
+        return (tensor * scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() / scale
+
+    return F.linear(*map(rounded, (x, weight), scales(x, weight)))
+
+
+def ways():
+    from trt_builder.kernels.toolkit import _WEIGHT_SCALE
+
+    return {
+        "INT8, ConvRot": in_int8,
+        "INT8, not rotated": functools.partial(in_int8, group=1),
+        "FP8, fixed scales": functools.partial(in_fp8, scales=lambda *_: (1.0, _WEIGHT_SCALE)),
+        "FP8, measured scales": functools.partial(in_fp8, scales=lambda *both: [448 / x.abs().max() for x in both]),
+    }
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
+@torch.inference_mode()
+def test_errors_on_photographs(name, monkeypatch, capsys):
+    from PIL import Image
+    from transformers import AutoImageProcessor, AutoModel
+
+    images = [Image.open(files("gradio") / "media_assets" / "images" / each) for each in PHOTOGRAPHS]
+    model, given = (
+        AutoModel.from_pretrained(name),
+        AutoImageProcessor.from_pretrained(name)(images, return_tensors="pt"),
+    )
+    (blocks,) = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    layers, calls, peaks = [x for x in blocks.modules() if isinstance(x, torch.nn.Linear)], [], []
+    hooks = [x.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True) for x in blocks]
+    hooks += [x.register_forward_pre_hook(lambda _, args: peaks.append(args[0].abs().max())) for x in layers]
+    truth, errors = model(**given).last_hidden_state, {}
+    for hook in hooks:
+        hook.remove()
+    for way, product in ways().items():
+        for layer in layers:
+            monkeypatch.setattr(layer, "forward", lambda x, own=layer, f=product: f(x, own.weight) + own.bias)
+        worst = max(relative_error(block(*args, **kwargs), result) for block, args, kwargs, result in calls)
+        errors[way] = worst, relative_error(model(**given).last_hidden_state, truth)
+    with capsys.disabled():
+        print(f"\n{name}: inputs up to {max(peaks):.0f}, weights up to {max(x.weight.abs().max() for x in layers):.1f}")
+        print(
+            *(f"  {way}: worst block {block:.3f}, output {end:.3f}" for way, (block, end) in errors.items()), sep="\n"
+        )
+    assert errors["INT8, ConvRot"][1] < min(errors["INT8, not rotated"][1], errors["FP8, fixed scales"][1])
+    assert errors["FP8, fixed scales"][0] < min(1.25 * errors["FP8, measured scales"][0], PRECISIONS["fp8"].block_limit)
