@@ -2,14 +2,17 @@ import time
 from dataclasses import replace
 
 import pytest
+import torch
 from engines import probe
 from machine import BACKEND, CALL_TOLERANCE, DEVICE, ON_GPU, rewrite, wait_until
 from unets import call, unet
 
 import trt_builder
 from trt_builder import Profile, report
+from trt_builder.backends.tactic import Tactic
 from trt_builder.compiler.link import Link
 from trt_builder.compiler.request import Request
+from trt_builder.compiler.trial import Trial
 from trt_builder.core.host import Host
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -48,6 +51,13 @@ def test_a_measurement_is_repeated_if_the_host_woke_during_it():
     marks, results = iter([1, 2, 2]), iter(["disturbed", "clean"])
     link.wait_for_idle = lambda: next(marks)
     assert link.undisturbed(lambda: next(results)) == "clean"
+
+
+def test_an_attention_meets_lengths_that_fill_its_tiles_and_others():
+    trial, met = Trial.__new__(Trial), set()
+    trial._inputs, trial._heads = [torch.zeros(2, length, 8) for length in (300, 77, 77)], 2
+    trial.meet_other_lengths(Tactic("any", None, attend=lambda *qkv: met.add(tuple(x.shape[1] for x in qkv[:3]))))
+    assert met == {(queries, keys, keys) for queries in (511, 512) for keys in (255, 256)}
 
 
 def test_each_part_gets_its_fastest_tactic_and_the_user_sees_it(tuned):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN
+from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, with_int8_blocks
 from workflow import CPU
 from zoo import ZOO
 
@@ -25,13 +25,16 @@ MODELS |= {name: ZOO[name] for name in ("Z-Image", "MiniMax H3")}
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_part_builds_for_a_wide_range_in_bfloat16_and_flux_with_fp8_weights(name, tmp_path, monkeypatch):
+def test_each_part_builds_for_a_wide_range_in_bfloat16_with_flux_in_fp8_and_z_image_in_int8(
+    name, tmp_path, monkeypatch
+):
     from comfy import supported_models
 
     small, orders = MODELS[name], []
     if not hasattr(supported_models, small.name):
         pytest.skip(f"This ComfyUI is too old for {name}.")
     model = small.load(torch.bfloat16, *[torch.float8_e4m3fn] * (small is FLUX))
+    model = with_int8_blocks(model) if name == "Z-Image" else model
     monkeypatch.setattr(Target, "extend", lambda target, spec, examples: orders.append((spec, examples)) or "")
     small.sample(with_engines(model, Preferences(backend="torch")))
     (ordered, examples), architecture = orders[0], orders[0][0].architecture
