@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ..backends import INDUCTOR
 from ..backends.tactic import InputRanges, Tactic
 from ..core.records import digest
 from ..models.transformer.replica import StoredLinear
@@ -87,7 +86,7 @@ class Plans:
 
     def _from_python(self, choice: Choice, tactic: Tactic) -> Future:
         context = self._context
-        versions = torch.__version__, COMPILE_VERSION, *([] if tactic.name == INDUCTOR else [tactic.name])
+        versions = torch.__version__, COMPILE_VERSION, tactic.name
         key = digest(self._graph_id(choice), choice.usual, context.spec.environment.device, *versions)
         return self._stored(key) or self._compilers.submit(
             tasks.compile_part, context.staging, key, choice, tactic.name
