@@ -10,14 +10,14 @@ import torch.nn.functional as F
 
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.models.accuracy import relative_error
-from trt_builder.weights.formats.int8 import GROUPS, quantized
+from trt_builder.weights.formats.int8 import group_for, quantized
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TEST_TRAINED"), reason="`make test-trained` runs these.")
 PHOTOGRAPHS = ["cheetah.jpg", "lion.jpg", "tower.jpg"]
 
 
 def in_int8(x, weight, group=None):
-    group = group or next(group for group in GROUPS if not x.shape[-1] % group)
+    group = group or group_for(x.shape[-1])
     (x, rows), (weight, columns) = quantized(x, group), quantized(weight, group)
     return F.linear(x.float(), weight.float()) * rows * columns.T
 

@@ -50,7 +50,7 @@ def files(tmp_path_factory):
     for small, change in ((FLUX, mixed), (WAN, in_int8)):
         with torch.inference_mode():
             network = small.load(torch.bfloat16).model.diffusion_model.cpu()
-            save_file(tensors := network.state_dict(), folder / f"{small.name}_16.safetensors")
+            tensors = network.state_dict()
             for path in linear_layers(network):
                 tensors |= change(path, tensors[f"{path}.weight"])
             save_file(tensors, folder / f"{small.name}.safetensors")

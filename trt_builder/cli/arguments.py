@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from .. import backends
+from ..core.errors import TRTBuilderError
 from ..core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..hosts.config import DTYPES
 from ..store import Store
@@ -32,6 +33,20 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
 
 def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", type=Path, metavar="FOLDER", help="in place of the default store")
+
+
+def output_mistakes(output: Path, suffix: str, overwrite: bool) -> dict[str, object]:
+    return {
+        f"--output must end in {suffix}.": output.suffix.lower() != suffix,
+        f"{output} exists. Name another --output, or add --overwrite.": output.exists() and not overwrite,
+        f"There is no folder {output.parent}. Make it, or name another --output.": not output.parent.is_dir(),
+    }
+
+
+def raise_first(mistakes: dict[str, object]) -> None:
+    """`mistakes` has each message, and whether that mistake was made."""
+    if mistake := next((text for text, made in mistakes.items() if made), None):
+        raise TRTBuilderError(mistake)
 
 
 def store_of(options: argparse.Namespace) -> Store:

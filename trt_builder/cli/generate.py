@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import BadProfile, TRTBuilderError
+from ..core.errors import BadProfile
 from ..core.paths import existing
 from ..core.sizes import parse_profile
 from . import arguments
@@ -49,11 +49,8 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
 def _check(options: argparse.Namespace) -> None:
     for path in filter(None, (options.checkpoint, options.refiner)):
         existing(path)
-    output, first = options.output, 1 - options.strength if options.init_image else 0
-    mistakes = {
-        "--output must end in .png.": output.suffix.lower() != ".png",
-        f"{output} exists. Name another --output, or add --overwrite.": output.exists() and not options.overwrite,
-        f"There is no folder {output.parent}. Make it, or name another --output.": not output.parent.is_dir(),
+    first = 1 - options.strength if options.init_image else 0
+    mistakes = arguments.output_mistakes(options.output, ".png", options.overwrite) | {
         "Give --steps from 1 to 1000.": not 1 <= options.steps <= 1000,
         "Give --guidance as a finite number.": not math.isfinite(options.guidance),
         "Give --seed from 0 to 2**63.": not 0 <= (options.seed or 0) <= 2**63,
@@ -62,5 +59,4 @@ def _check(options: argparse.Namespace) -> None:
         f"Give --refiner-start above {first:g}, and below 1.": options.refiner
         and not first < options.refiner_start < 1,
     }
-    if mistake := next((text for text, made in mistakes.items() if made), None):
-        raise TRTBuilderError(mistake)
+    arguments.raise_first(mistakes)

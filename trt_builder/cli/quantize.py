@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import TRTBuilderError
 from ..core.paths import as_typed, existing
 from ..hosts.comfyui.headless import find_comfyui
+from .arguments import output_mistakes, raise_first
 
 PURPOSE = "write a checkpoint or a diffusion model as an INT8 file that ComfyUI loads"
 _SUFFIX = ".safetensors"
@@ -24,14 +24,11 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     output = options.output or source.with_name(f"{source.stem}_int8{_SUFFIX}")
     mistakes = {
         f"{source} is a folder. Name one file.": source.is_dir(),
-        f"--output must end in {_SUFFIX}.": output.suffix.lower() != _SUFFIX,
         "The output would replace the original. Name another --output.": output.exists() and output.samefile(source),
-        f"{output} exists. Name another --output, or add --overwrite.": output.exists() and not options.overwrite,
-        f"There is no folder {output.parent}. Make it, or name another --output.": not output.parent.is_dir(),
+        **output_mistakes(output, _SUFFIX, options.overwrite),
         "This needs ComfyUI. Name its folder with --comfyui, and use its Python.": comfyui is None,
     }
-    if mistake := next((text for text, made in mistakes.items() if made), None):
-        raise TRTBuilderError(mistake)
+    raise_first(mistakes)
     from ..hosts.targets import start_comfyui
 
     start_comfyui(comfyui)  # type: ignore[arg-type]

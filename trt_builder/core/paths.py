@@ -6,13 +6,17 @@ from .errors import BadCheckpoint
 
 
 def as_typed(path: Path | str) -> Path:
-    """Windows' "Copy as path" adds quotes."""
-    return Path(str(path).strip().strip("\"'")).expanduser()
+    return Path(_unquoted(str(path))).expanduser()
 
 
 def existing(path: Path | str) -> Path:
     typed = str(path)
-    for found in (Path(typed).expanduser(), as_typed(typed)) if typed.strip().strip("\"'").strip() else ():
-        if found.exists():
+    for text in (typed, _unquoted(typed)):
+        if text.strip() and (found := Path(text).expanduser()).exists():
             return found.absolute()
     raise BadCheckpoint(f"There is nothing at {typed!r}. Name a .safetensors file, or a diffusers folder.")
+
+
+def _unquoted(text: str) -> str:
+    """Windows' "Copy as path" adds quotes."""
+    return text.strip().strip("\"'")

@@ -1,6 +1,5 @@
 """An INT8 product in two kernels: one rotates and rounds each row of the input, and one multiplies and scales."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import launch
+from .launch import launch, shared_memory
 
 # A program holds so much of a row. It reads a longer one twice, the second time from the cache.
 _CHUNK = 4096
@@ -57,10 +56,8 @@ def product_settings(width: int, inner: int, by_column: bool, tile: Tile) -> dic
     return sizes | {"depth": tile.depth, "num_warps": tile.warps, "num_stages": tile.stages}
 
 
-@functools.cache
 def _tile_for(device: torch.device) -> Tile:
-    room = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
-    return LARGE if room >= 160 << 10 else USUAL
+    return LARGE if shared_memory(device) >= 160 << 10 else USUAL
 
 
 @triton.jit

@@ -49,6 +49,14 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device.index).multi_processor_count
 
 
+@functools.cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that each processor has."""
+    if device.type == "cpu":
+        return 0
+    return torch.cuda.get_device_properties(device.index).shared_memory_per_multiprocessor
+
+
 def _by_address(argument: Any) -> Any:
     if isinstance(argument, TensorDescriptor):
         argument = copy.copy(argument)

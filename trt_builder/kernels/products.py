@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .launch import launch, narrow, processors
+from .launch import launch, narrow, processors, shared_memory
 from .pointwise import gelu
 
 # Two programs of this size fit on one processor of a large card, so one computes while the other stores.
@@ -40,7 +40,7 @@ def gated(x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
         width,
         flat.shape[1],
         scale=scale,
-        num_stages=3 if _shared_memory(x.device) >= 128 << 10 else 2,
+        num_stages=3 if shared_memory(x.device) >= 128 << 10 else 2,
     )
     return out.unflatten(0, x.shape[:-1])
 
@@ -48,12 +48,6 @@ def gated(x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
 def suit(device: torch.device) -> bool:
     """Before compute capability 9, cards cannot copy tiles in the background, which these kernels rely on for speed."""
     return device.type == "cpu" or torch.cuda.get_device_properties(device.index).major >= 9
-
-
-def _shared_memory(device: torch.device) -> int:
-    return (
-        0 if device.type == "cpu" else torch.cuda.get_device_properties(device.index).shared_memory_per_multiprocessor
-    )
 
 
 def _tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:

@@ -80,8 +80,10 @@ class Engine:
 
     def kernel(self, tactic: str, record: PlanRecord, shapes: Shapes) -> Kernel:
         """Each may own a context, so only those that were used last are kept."""
-        for own, each in () if record.key in self._plans else [(tactic, record), *self._behind(record)]:
-            self._plans[each.key] = self._plans.get(each.key) or self._load(own, each)
+        if record.key not in self._plans:
+            for own, each in [(tactic, record), *self._behind(record)]:
+                if each.key not in self._plans:
+                    self._plans[each.key] = self._load(own, each)
         kernel = self._kernels.get((record.key, shapes)) or self._plans[record.key].kernel(shapes)
         return keep_recent(self._kernels, (record.key, shapes), kernel, self._max_kernels)
 

@@ -5,7 +5,8 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,13 +37,20 @@ def delete(path: Path) -> None:
     with_retries(lambda: path.unlink(missing_ok=True))
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` in one step if nothing is raised."""
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        yield partial
         with_retries(lambda: os.replace(partial, path))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def write_durably(path: Path, data: bytes) -> None:

@@ -1,7 +1,6 @@
 """Writing a checkpoint as an INT8 file that ComfyUI loads by itself."""
 
 import json
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from torch import Tensor
 
 from ...core.errors import BadCheckpoint, TRTBuilderError, summary
 from ...models.transformer.described import UNKNOWN
-from ...store.files import move
+from ...store.files import replacing
 from ...weights.formats import INT8, is_packed
-from ...weights.formats.int8 import GROUPS, quantized
+from ...weights.formats.int8 import group_for, quantized
 from . import sampling
 
 # Cards multiply INT8 only in matrices whose sides are multiples of this.
@@ -37,13 +36,12 @@ def quantize_file(source: Path, target: Path) -> int:
     prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
     prefix *= any(name.startswith(prefix) for name in tensors)
     layers = {prefix + path: layer for path, layer in linear_layers(model.model.diffusion_model).items()}
-    stored = [tensors[f"{path}.weight"] for path in layers if f"{path}.weight" in tensors]
-    if any(is_packed(layer.weight) for layer in layers.values()) or any(each.itemsize == 1 for each in stored):
-        raise BadCheckpoint(f"{source.name} is quantised already, and the errors would add up. Name the 16-bit file.")
-    if not stored:
-        raise BadCheckpoint(f"{source.name} has no blocks under ComfyUI's names. Save it with ModelSave there first.")
     paths = [path for path in layers if f"{path}.weight" in tensors]
-    del model, layers, stored
+    if any(is_packed(x.weight) for x in layers.values()) or any(tensors[f"{x}.weight"].itemsize == 1 for x in paths):
+        raise BadCheckpoint(f"{source.name} is quantised already, and the errors would add up. Name the 16-bit file.")
+    if not paths:
+        raise BadCheckpoint(f"{source.name} has no blocks under ComfyUI's names. Save it with ModelSave there first.")
+    del model, layers
     for path in paths:
         tensors |= in_int8(path, tensors[f"{path}.weight"])
     _write(target, tensors, metadata)
@@ -62,7 +60,7 @@ def linear_layers(network: Any) -> dict[str, Any]:
 
 def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
     """A layer's entries in the file."""
-    group = next(group for group in GROUPS if not weight.shape[1] % group)
+    group = group_for(weight.shape[1])
     rounded, scales = quantized(weight.to(sampling.device()), group)
     if not scales.isfinite().all():
         raise BadCheckpoint(f"The weights of {path} are not finite, so the file is damaged. Download it again.")
@@ -72,11 +70,8 @@ def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
 
 
 def _write(target: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:
-    partial = target.with_name(f"{uuid.uuid4().hex}.partial")
     try:
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
-        move(partial, target)
+        with replacing(target) as partial:
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
     except (OSError, SafetensorError) as error:
         raise TRTBuilderError(f"{target} could not be written ({summary(error)}). Name another place.") from error
-    finally:
-        partial.unlink(missing_ok=True)

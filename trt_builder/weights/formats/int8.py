@@ -58,6 +58,11 @@ class Int8(Format):
         return byte - 256 * torch.floor(byte / 128)
 
 
+def group_for(width: int) -> int:
+    """The largest that divides it, and so spreads an outlier widest."""
+    return next(group for group in GROUPS if not width % group)
+
+
 def rotated(x: Tensor, group: int) -> Tensor:
     if group == 1:
         return x
