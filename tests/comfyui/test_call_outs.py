@@ -115,16 +115,19 @@ def test_a_bypass_lora():
 
 
 def test_kjnodes_sage_patch(kjnodes, monkeypatch):
-    """SageAttention itself needs a card, so a function that rounds its inputs stands in for that library."""
+    """SageAttention itself needs a card, so a function that shows in the image stands in for that library.
+
+    The patch rounds to float16. Guidance would magnify that until ComfyUI missed the tolerance against itself.
+    """
     calls = []
 
     def sageattn(q, k, v, tensor_layout, **settings):
         axes = (1, 2) if tensor_layout == "NHD" else (1, 1)
         calls.append(1)
-        return F.scaled_dot_product_attention(*(x.float().transpose(*axes) for x in (q, k, v))).transpose(*axes).to(q)
+        return -F.scaled_dot_product_attention(*(x.float().transpose(*axes) for x in (q, k, v))).transpose(*axes).to(q)
 
     monkeypatch.setitem(sys.modules, "sageattention", SimpleNamespace(sageattn=sageattn))
-    assert_stays_on_plans(WAN, lambda model: kjnodes.PathchSageAttentionKJ().patch(model, "auto")[0], False)
+    assert_stays_on_plans(WAN, lambda model: kjnodes.PathchSageAttentionKJ().patch(model, "auto")[0], cfg=1.0)
     assert len(calls) == 4 * 3 * 2 * 2
 
 
