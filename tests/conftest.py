@@ -26,13 +26,16 @@ COMFYUI = headless.find_comfyui()
 if COMFYUI:
     headless.start(COMFYUI, not headless.has_gpu(), os.environ.get("TEST_DYNAMIC_VRAM") != "0")
 
-SHARE_NO_ENGINES = {"test_browser", "test_cli", "test_export", "test_page", "test_server", "test_tensorrt"}
+SHARE_NO_ENGINES = {"test_browser", "test_cli", "test_export", "test_server", "test_tensorrt"}
 SHARE_NO_ENGINES |= {"test_tuner", "test_call_outs", "test_families", "test_family_plans", "test_untraced_engines"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` hands groups to two processes. Tests that share engines stay together."""
+    """`make test` hands groups to two processes. Tests that share engines stay together.
+
+    Groups with few tests start last, so a long test in a group of its own would leave one process idle.
+    """
     for item in (item for item in items if item.path.stem != "test_zoo"):
         folder = item.path.parent.name
         group = folder if folder in ("comfyui", "faults", "webui") else "diffusers"
