@@ -102,7 +102,7 @@ class Plans:
         if not part.any_shape:  # Its name has all of its arithmetic.
             weights = [(name, weight.shape, str(weight.dtype)) for name, weight in part.weights(block).items()]
             products = [vars(layer).get("fp8_inputs") for layer in block.modules()]
-            products += [x.settings for x in block.modules() if isinstance(x, StoredLinear) and "settings" in vars(x)]
+            products += [x.settings for x in block.modules() if isinstance(x, StoredLinear) and x.settings]
             return digest(GRAPH_VERSION, choice.part, weights, products, context.survey.to_trace(choice, context.spec))
         sources = sorted({checksum(inspect.getfile(type(layer))) for _, layer in context.family.layers(block)})
         return digest(GRAPH_VERSION, choice.kind, choice.part, sources, list(map(len, choice.usual)))

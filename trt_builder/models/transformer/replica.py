@@ -56,19 +56,20 @@ class Storage:
 class StoredLinear(nn.Module):
     """A linear layer whose format says how its product runs."""
 
+    settings: Sequence[tuple[str, int]] = ()
+
     def __init__(
         self, in_features: int, out_features: int, form: Format, round_inputs: bool, settings: Settings | None = None
     ) -> None:
         super().__init__()
         self.in_features, self.out_features, self._format = in_features, out_features, form
         self.fp8_inputs = round_inputs and form.can_round_inputs(in_features, out_features)
-        self._settings = settings or {}
-        if settings:  # Such an attribute counts for the block's kind.
+        if settings:  # A layer's own attributes count for the block's kind, which stored engines name.
             self.settings = sorted(settings.items())
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if (own := self._parameters["bias"]) is None else own.to(x.dtype)
-        return self._format.linear(x, self._parameters, bias, self.fp8_inputs, self._settings)
+        return self._format.linear(x, self._parameters, bias, self.fp8_inputs, dict(self.settings))
 
 
 class CalledOut(nn.Module):
