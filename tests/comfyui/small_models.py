@@ -9,7 +9,7 @@ from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from workflow import CPU, node, report
 
 from trt_builder.hosts.comfyui import checkpoints, sampling
-from trt_builder.hosts.comfyui.quantizing import in_int8, linear_layers
+from trt_builder.hosts.comfyui.quantizing import int8_state_dict
 from trt_builder.hosts.comfyui.seeded_models import MODELS, sd3_prompt, seeded_model
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.seeded import seeded_tensor
@@ -135,9 +135,7 @@ def in_scaled_fp8(weights, **settings):
 def with_int8_blocks(model):
     """As if it were loaded from what `trt-builder quantize` writes."""
     network, kind = model.model.diffusion_model, model.model.model_config
-    tensors, kind.quant_config = network.state_dict(), {"mixed_ops": True}
-    for path in linear_layers(network):
-        tensors |= in_int8(path, tensors[f"{path}.weight"])
+    tensors, kind.quant_config = int8_state_dict(network), {"mixed_ops": True}
     narrow = kind.get_model({}, device=CPU)
     narrow.diffusion_model.load_state_dict(tensors)
     return type(model)(narrow, model.load_device, model.offload_device)

@@ -19,7 +19,7 @@ from ..core.profiles import PIXELS_PER_LATENT
 from ..cuda.timing import now
 from ..hosts.comfyui import checkpoints, features, headless, running, sampling
 from ..hosts.comfyui.obstacles import KEY
-from ..hosts.comfyui.quantizing import in_int8, linear_layers
+from ..hosts.comfyui.quantizing import int8_state_dict
 from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
@@ -84,10 +84,7 @@ class Workload:
             name, config = MODELS[self.options.arch]
             config = cut_to(config, self.options.blocks) if self.options.blocks else config
             network = seeded_model(name, config, torch.bfloat16).model.diffusion_model
-            tensors = network.state_dict()
-            for path in linear_layers(network) if self.options.int8_file else ():
-                tensors |= in_int8(path, tensors[f"{path}.weight"])
-            save_file(tensors, self.checkpoint)
+            save_file(int8_state_dict(network) if self.options.int8_file else network.state_dict(), self.checkpoint)
 
     def load(self, narrow: bool = False) -> Any:
         if self.is_unet:

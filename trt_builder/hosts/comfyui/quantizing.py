@@ -58,6 +58,14 @@ def linear_layers(network: Any) -> dict[str, Any]:
     }
 
 
+def int8_state_dict(network: Any) -> dict[str, Tensor]:
+    """What `quantize_file` would write for a file of this network alone."""
+    tensors = network.state_dict()
+    for path in linear_layers(network):
+        tensors |= in_int8(path, tensors[f"{path}.weight"])
+    return tensors
+
+
 def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
     """A layer's entries in the file."""
     group = group_for(weight.shape[1])
