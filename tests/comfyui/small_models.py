@@ -1,6 +1,5 @@
 """Transformers and video models of the real architectures, small, and how each is sampled."""
 
-import json
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -118,18 +117,6 @@ _HIDREAM = {
 _HIDREAM |= {"attention_head_dim": 32, "in_channels": 16, "out_channels": 16, "axes_dims_rope": [16, 8, 8]}
 _HIDREAM |= {"text_emb_dim": WIDTH, "caption_channels": [WIDTH, WIDTH], "llama_layers": [0, 1, 2, 3]}
 HIDREAM = Small("HiDream", _HIDREAM, extras={"conditioning_llama3": noise(1, 4, 12, WIDTH)})
-
-
-def in_scaled_fp8(weights, **settings):
-    """As in ComfyUI's own "scaled" checkpoints: each matrix of a block in FP8, with one scale."""
-    form = torch.tensor(list(json.dumps({"format": "float8_e4m3fn", **settings}).encode()), dtype=torch.uint8)
-    scaled = dict(weights)
-    for name, weight in weights.items():
-        if "blocks." in name and name.endswith(".weight") and weight.ndim == 2:
-            scale = weight.abs().max().float() / 448
-            scaled[name] = (weight.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
-            scaled |= {f"{name}_scale": scale, name.removesuffix("weight") + "comfy_quant": form.clone()}
-    return scaled
 
 
 def with_int8_blocks(model):

@@ -11,13 +11,13 @@ from small_models import (
     LOADABLE_WAN,
     NEWER_FLUX,
     assert_same,
-    in_scaled_fp8,
     noise,
     with_block_lora,
 )
 from workflow import assert_honoured, loader, report
 
 from trt_builder.core.precisions import PRECISIONS
+from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.transformer.replica import StoredLinear

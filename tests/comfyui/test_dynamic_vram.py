@@ -9,7 +9,7 @@ import torch
 from machine import DTYPE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from paging import is_pinned, pages_of
 from safetensors.torch import load_file, save_file
-from small_models import LOADABLE_FLUX, LOADABLE_WAN, NEWER_FLUX, assert_same, in_scaled_fp8, with_block_lora
+from small_models import LOADABLE_FLUX, LOADABLE_WAN, NEWER_FLUX, assert_same, with_block_lora
 from workflow import (
     CPU,
     assert_honoured,
@@ -27,6 +27,7 @@ from workflow import (
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.hosts.comfyui import checkpoints, dynamic_weights, running
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
+from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.executor import Executor

@@ -2,20 +2,15 @@
 
 import copy
 import errno
-import importlib.util
-import json
-import sys
 
 import pytest
 import torch
 from machine import LATENT_TOLERANCE
-from safetensors.torch import save_file
-from small_models import FLUX, LOADABLE_FLUX, NEWER_FLUX, noise
+from small_models import FLUX, noise
 from workflow import CPU, build, load_checkpoint, loader, node, report, sample
 
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
 from trt_builder.hosts.comfyui import checkpoints, running
-from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seed_weights
@@ -33,44 +28,6 @@ def assert_passes_through(model, said, **inputs):
     with pytest.raises(TRTBuilderError, match=said):
         loader(model, "stop with an error", **inputs)
     assert not JOBS.pending(running.store())
-
-
-def flux_weights():
-    return LOADABLE_FLUX.load().model.diffusion_model.cpu().state_dict()
-
-
-@NEWER_FLUX
-def test_a_file_in_4_bits(tmp_path):
-    from comfy.quant_ops import QuantizedTensor
-
-    tensors, form = flux_weights(), json.dumps({"format": "nvfp4"}).encode()
-    for name, weight in list(tensors.items()):
-        if "blocks." in name and weight.ndim == 2:
-            tensors |= QuantizedTensor.from_float(weight.bfloat16(), "TensorCoreNVFP4Layout").state_dict(name)
-            tensors[name.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(form), dtype=torch.uint8)
-    save_file(tensors, tmp_path / "nvfp4.safetensors")
-    model = load_diffusion_model(tmp_path / "nvfp4.safetensors")
-    assert_passes_through(model, "quantised as nvfp4")
-    assert FLUX.sample(model).isfinite().all()
-
-
-def test_a_gguf_file(comfyui_root, tmp_path, monkeypatch):
-    import gguf
-
-    if not (entry := comfyui_root.with_name("ComfyUI-GGUF") / "__init__.py").exists():
-        pytest.skip("COMFYUI-GGUF IS ABSENT, so it was not tested. Check it out beside ComfyUI.")
-    spec = importlib.util.spec_from_file_location("gguf_pack", entry)
-    monkeypatch.setitem(sys.modules, spec.name, pack := importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(pack)
-    writer, q8 = gguf.GGUFWriter(path := tmp_path / "flux.gguf", "flux"), gguf.GGMLQuantizationType.Q8_0
-    for name, weight in flux_weights().items():
-        values, packed = weight.float().numpy(), "blocks." in name and weight.ndim == 2
-        writer.add_tensor(name, gguf.quantize(values, q8) if packed else values, raw_dtype=q8 if packed else None)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    monkeypatch.setattr("folder_paths.get_full_path", lambda folder, name: str(path))
-    (model,) = pack.NODE_CLASS_MAPPINGS["UnetLoaderGGUF"]().load_unet(path.name)
-    assert_passes_through(model, "GGUF")
-    assert FLUX.sample(model).isfinite().all()
 
 
 def test_a_unet_in_fp8(checkpoint_file):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core.precisions import DEFAULT_PRECISION
 from ..models.family import Family
 from ..store.manifest import ATTENTION, Choice, Shapes, Spec
+from ..weights.formats import exports
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 """Operands to new outputs. It keeps no reference to either, and queues its work on the current stream."""
@@ -66,5 +67,7 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
 
 
 def of_backend(name: str) -> Callable[[Spec, Family, Choice, torch.device], bool]:
-    """A backend's plans suit every part of the engines that are built for it."""
-    return lambda spec, family, choice, device: spec.environment.backend == name and choice.part != ATTENTION
+    """A backend's plans suit every part of the engines that are built for it, if ONNX can decode their weights."""
+    return lambda spec, family, choice, device: (
+        spec.environment.backend == name and choice.part != ATTENTION and exports(spec.architecture)
+    )

@@ -9,6 +9,7 @@ from ..core.profiles import Profile
 from .transformers import REQUESTS
 
 HOSTS = ("comfyui", "webui", "forge", "diffusers")
+FILES = (INT8_FILE := "int8", FP8_FILE := "fp8", GGUF_FILE := "q4_k")
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
@@ -38,7 +39,7 @@ class Options:
     cfg: float | None = None
     blocks: int | None = None
     restart: bool = True
-    int8_file: bool = False
+    file: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--frames", type=int, help="for video (default: the model's own)")
     parser.add_argument("--cfg", type=float, help="in ComfyUI (default: the model's own)")
     parser.add_argument("--blocks", type=int, metavar="N", help="cut a transformer to N blocks of each kind")
-    parser.add_argument("--int8-file", action="store_true", help="load a transformer from a file in INT8")
+    parser.add_argument("--file", choices=FILES, help="a transformer's format (default: bfloat16)")
     parser.add_argument("--vram", type=float, default=0.0, metavar="GIB", help="also time a smaller card")
     parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
     parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")
@@ -85,8 +86,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("Blocks are found by their repeating. Give --blocks of 2 or more.")
     if given.vram and not given.restart:
         raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
-    if given.int8_file and (given.arch not in REQUESTS or OURS_FP8 in given.also):
-        raise TRTBuilderError(f"--int8-file is for transformers. Name one, and list the ways but {OURS_FP8} in --also.")
+    if given.file and (given.arch not in REQUESTS or OURS_FP8 in given.also):
+        raise TRTBuilderError(f"--file is for transformers. Name one, and list the ways but {OURS_FP8} in --also.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
     return Options(
         arch=given.arch,
@@ -106,5 +107,5 @@ def from_arguments(given: argparse.Namespace) -> Options:
         cfg=given.cfg,
         blocks=given.blocks,
         restart=given.restart,
-        int8_file=given.int8_file,
+        file=given.file,
     )

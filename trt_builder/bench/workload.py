@@ -17,14 +17,14 @@ from ..compiler.request import TUNE, WAITING_FOR_IDLE
 from ..core.errors import EngineError
 from ..core.profiles import PIXELS_PER_LATENT
 from ..cuda.timing import now
-from ..hosts.comfyui import checkpoints, features, headless, running, sampling
+from ..hosts.comfyui import checkpoints, features, headless, running, sampling, seeded_files
 from ..hosts.comfyui.obstacles import KEY
 from ..hosts.comfyui.quantizing import int8_state_dict
 from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .meters import measuring, peak_of, say, timed, vram_in_use
-from .options import Options
+from .options import FP8_FILE, GGUF_FILE, INT8_FILE, Options
 from .transformers import REQUESTS
 
 Result = dict[str, Any]
@@ -48,7 +48,8 @@ def _let_tuner_run(job: Job, until: Callable[[], bool]) -> None:
 class Workload:
     def __init__(self, options: Options, folder: Path, nodes: dict[str, Any]) -> None:
         self.options, self._nodes, self.is_unet = options, nodes, options.arch not in MODELS
-        self.checkpoint, self._engines = folder / "model.safetensors", folder / "engines.json"
+        self.checkpoint = folder / ("model.gguf" if options.file == GGUF_FILE else "model.safetensors")
+        self._engines = folder / "engines.json"
         self.config, self._request = checkpoints.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
         self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), sampling.device()
         self.prompts = self.seeded_prompts()
@@ -79,17 +80,20 @@ class Workload:
 
     def write(self) -> None:
         if self.is_unet:
-            checkpoints.write_checkpoint(self.checkpoint, self.config, self.device)
-        else:
-            name, config = MODELS[self.options.arch]
-            config = cut_to(config, self.options.blocks) if self.options.blocks else config
-            network = seeded_model(name, config, torch.bfloat16).model.diffusion_model
-            save_file(int8_state_dict(network) if self.options.int8_file else network.state_dict(), self.checkpoint)
+            return checkpoints.write_checkpoint(self.checkpoint, self.config, self.device)
+        name, config = MODELS[self.options.arch]
+        config = cut_to(config, self.options.blocks) if self.options.blocks else config
+        network, file = seeded_model(name, config, torch.bfloat16).model.diffusion_model, self.options.file
+        weights = int8_state_dict(network) if file == INT8_FILE else network.state_dict()
+        if file == GGUF_FILE:
+            return seeded_files.write_gguf(self.checkpoint, weights, lambda name: GGUF_FILE.upper())
+        return save_file(seeded_files.in_scaled_fp8(weights) if file == FP8_FILE else weights, self.checkpoint)
 
     def load(self, narrow: bool = False) -> Any:
         if self.is_unet:
             return headless.load_checkpoint(self.checkpoint)
-        model = headless.load_diffusion_model(self.checkpoint, **({"dtype": torch.float8_e4m3fn} if narrow else {}))
+        load = seeded_files.load_gguf if self.options.file == GGUF_FILE else headless.load_diffusion_model
+        model = load(self.checkpoint, **({"dtype": torch.float8_e4m3fn} if narrow else {}))
         self._first = self._first or model
         return model
 

@@ -26,7 +26,7 @@ from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut
 from ..models.transformer.replica import StoredLinear
 from ..models.transformer.taps import tapped
 from ..store.manifest import Example
-from ..weights.formats import PLAIN, format_of
+from ..weights.formats import is_plain
 
 SDPA = f"{FUNCTION} torch.nn.functional:scaled_dot_product_attention"
 _MARK = "traced options"
@@ -174,7 +174,7 @@ class Recorder:
         if isinstance(value, Tensor):
             if (known := self._known.get(id(value))) is None:
                 raise NotCovered("they read a tensor that is neither an argument nor a weight")
-            if "weight" in known and format_of(dtype_name(value.dtype)) is not PLAIN:
+            if "weight" in known and not is_plain(value.dtype):
                 raise NotCovered("they read a quantised weight by themselves")
             return known
         if isinstance(value, list | tuple):

@@ -44,6 +44,10 @@ class Host:
     """The host's own code needs autocast to the weights' dtype. Our pieces of its blocks run without."""
     patches_at_use: Callable[["nn.Module"], bool] = lambda layer: False
     """Whether the host does more to a layer's weights at each use than move and cast them."""
+    layer_packages: tuple[str, ...] = ()
+    """Those of other packs whose layers compute as the host's do, from weights in a format that plans read."""
+    is_patched: Callable[["nn.Module"], bool] = lambda layer: False
+    """Whether one of those layers does more than that for now."""
     rounds_inputs: Callable[["nn.Module"], bool | None] = lambda layer: None
     """For a quantised layer: true if the host rounds its inputs to that format too, false if the file forbids it."""
     attention: Callable[[dict[str, Any]], Any] = lambda options: None

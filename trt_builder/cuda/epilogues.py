@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .operators import define
+
 _ATEN = torch.ops.aten
 _RESHAPES = _ATEN.view.default, _ATEN._unsafe_view.default
-# A host that holds two copies of the pack has defined it already.
-if not hasattr(torch.ops.trt_builder, "addmm_gelu"):
-    _LIBRARY = torch.library.Library("trt_builder", "FRAGMENT")
-    _LIBRARY.define("addmm_gelu(Tensor bias, Tensor x, Tensor weight) -> Tensor")
-    _LIBRARY.impl("addmm_gelu", lambda *given: torch._addmm_activation(*given, use_gelu=True), "CUDA")
-    _LIBRARY.impl("addmm_gelu", lambda bias, x, weight: x.new_empty(x.shape[0], weight.shape[1]), "Meta")
+
+define(
+    "addmm_gelu(Tensor bias, Tensor x, Tensor weight) -> Tensor",
+    lambda *given: torch._addmm_activation(*given, use_gelu=True),
+    lambda bias, x, weight: x.new_empty(x.shape[0], weight.shape[1]),
+)
 
 
 def fuse_activations(module: fx.GraphModule) -> None:

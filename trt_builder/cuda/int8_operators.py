@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from .operators import define
+
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 """In the order of comfy-kitchen's codes."""
 _ATEN = torch.ops.aten
@@ -26,18 +28,14 @@ def _like_product(x: Tensor, rows: Tensor, weight: Tensor, columns: Tensor, bias
     return x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
 
 
-# A host that holds two copies of the pack has defined them already.
-if not hasattr(_OURS, "int8_rows"):
-    _LIBRARY = torch.library.Library("trt_builder", "FRAGMENT")
-    _LIBRARY.define("int8_rows(Tensor x, int group) -> (Tensor, Tensor)")
-    _LIBRARY.define(
-        "int8_product(Tensor x, Tensor rows, Tensor weight, Tensor columns, Tensor? bias, ScalarType dtype) -> Tensor"
-    )
-    _LIBRARY.impl("int8_rows", _like_quantized, "Meta")
-    _LIBRARY.impl("int8_product", _like_product, "Meta")
-    for _device in ("CPU", "CUDA"):
-        _LIBRARY.impl("int8_rows", lambda *given: _kernels().quantize(*given), _device)
-        _LIBRARY.impl("int8_product", lambda *given: _kernels().product(*given), _device)
+define(
+    "int8_rows(Tensor x, int group) -> (Tensor, Tensor)", lambda *given: _kernels().quantize(*given), _like_quantized
+)
+define(
+    "int8_product(Tensor x, Tensor rows, Tensor weight, Tensor columns, Tensor? bias, ScalarType dtype) -> Tensor",
+    lambda *given: _kernels().product(*given),
+    _like_product,
+)
 
 
 def hosts_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, group: int) -> Tensor:

@@ -41,7 +41,7 @@ class GraphCache:
 
 
 class Binding:
-    """Valid until `watch` sees a change. Between calls it holds no weight."""
+    """Valid until it `is_stale`. Between calls it holds no weight."""
 
     def __init__(
         self, root: nn.Module, layers: Mapping[str, nn.Module], lender: Lender, patch: str | None, max_graphs: int
@@ -62,6 +62,9 @@ class Binding:
         except NotCovered as error:
             self.obstacle = str(error)
         self.watch = Watch(self._layers, lender)  # After the lease, which may lay the weights out anew.
+
+    def is_stale(self, thorough: bool) -> bool:
+        return self.watch.changed(thorough)
 
     def lease(self, paths: tuple[str, ...] = ("",)) -> Lease:
         """For those of the layers that lie under `paths`."""

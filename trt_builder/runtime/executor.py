@@ -114,7 +114,7 @@ class Executor:
     def bind(self, key: Hashable, make: Callable[[], Binding], thorough: bool = True) -> Binding | str:
         """The binding for the layers as they are now, or why they run in PyTorch."""
         try:
-            if key not in self.bindings or self.bindings[key].watch.changed(thorough):
+            if key not in self.bindings or self.bindings[key].is_stale(thorough):
                 self.bindings.pop(key, None)
                 with no_collection():  # A binding makes enough objects to set off several full collections.
                     self.bindings[key] = make()

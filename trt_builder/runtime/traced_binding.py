@@ -13,7 +13,7 @@ from ..cuda.torch_api import has_global_hooks
 from ..models.family import Family, lies_under
 from ..models.transformer.program import LAYER
 from ..models.transformer.replica import Storage, replica_of
-from ..weights.lease import Lease, Lender, Weights
+from ..weights.lease import Lease, Lender, Weights, is_readable
 from .binding import Binding
 from .guards.patches import GLOBAL_HOOK, patch_of_class, patch_on, replaced_on
 
@@ -25,8 +25,10 @@ class TracedBinding(Binding):
     def __init__(
         self, block: nn.Module, family: Family, host: Host, lender: Lender, dtype: str, precision: str, max_graphs: int
     ) -> None:
-        self.patched = _patched_layers(block, host)
+        self.patched = unknown_layers(block, host, lambda x: patch_on(x, host.package) or host.is_patched(x))
         layers = {path: layer for path, layer in block.named_modules() if not lies_under(path, self.patched)}
+        self._is_patched = host.is_patched
+        self._of_other_packs = [layer for layer in layers.values() if type(layer).__module__ in host.layer_packages]
         # Hooks on the block itself run around its forward, as ever.
         own = replaced_on(block, host.package)
         patch = patch_of_class(type(block), host.package) or (own and f"{type(block).__name__} {own}")
@@ -44,6 +46,9 @@ class TracedBinding(Binding):
             for path, table in tables.items()
         }
         self._for_parts: dict[tuple[str, ...], tuple[Lease, Slots]] = {}
+
+    def is_stale(self, thorough: bool) -> bool:
+        return super().is_stale(thorough) or any(map(self._is_patched, self._of_other_packs))
 
     def installer(self) -> Callable[[], AbstractContextManager[None]]:
         """As `Lease.installer`, for the replica."""
@@ -63,12 +68,16 @@ class TracedBinding(Binding):
             yield lease.streamed
 
 
-def _patched_layers(block: nn.Module, host: Host) -> tuple[str, ...]:
-    """The outermost that run other code than the host's."""
+def unknown_layers(block: nn.Module, host: Host, is_patched: Callable[[Any], Any] = lambda x: False) -> tuple[str, ...]:
+    """The outermost that run other code than the host's, or whose weights plans cannot read."""
     found: list[str] = []
-    by_class: Any = functools.cache(lambda kind: patch_of_class(kind, host.package))
+    by_class: Any = functools.cache(lambda kind: patch_of_class(kind, host.packages + host.layer_packages))
     for path, layer in block.named_modules():
-        if path and not lies_under(path, found) and (by_class(type(layer)) or patch_on(layer, host.package)):
+        if (
+            path
+            and not lies_under(path, found)
+            and (by_class(type(layer)) or is_patched(layer) or not is_readable(layer))
+        ):
             found.append(path)
     return tuple(found)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .formats import unpacked
+from .formats import UnknownFormat, settings_of, unpacked
 
 Weights = dict[nn.Module, dict[str, Tensor]]
 """For each layer, its plain tensors by name, on the card and laid out as plans read them."""
@@ -88,6 +88,15 @@ def stored(layer: nn.Module) -> dict[str, Tensor]:
     """A layer's own parameters and buffers as plain tensors, wherever they lie."""
     own = (*layer._parameters.items(), *layer._buffers.items())
     return {key: each for name, weight in own if weight is not None for key, each in unpacked(name, weight).items()}
+
+
+def is_readable(layer: nn.Module) -> bool:
+    """Whether plans know the format of its own tensors. Raises NotCovered for damaged ones."""
+    try:
+        settings_of(layer, stored(layer))
+    except UnknownFormat:
+        return False
+    return True
 
 
 @contextmanager

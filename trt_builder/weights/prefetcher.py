@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .layout import ALIGNMENT
 
+_Ahead = dict[Hashable, tuple[Tensor, Tensor]]
 _stream = functools.cache(torch.cuda.Stream)
 
 
@@ -19,8 +21,8 @@ class WeightPrefetcher:
         self._device = device
         self._slots: dict[int, Tensor] = {}
         self._free_slot = 0
-        self._ahead: dict[int, tuple[Tensor, Tensor]] = {}
-        """By the id of each weight that is on its way: itself, and its copy."""
+        self._ahead: _Ahead = {}
+        """Each weight that is on its way, and its copy."""
         self._arrival: Any = None
 
     def take(self, weights: list[Tensor]) -> list[Tensor]:
@@ -29,15 +31,15 @@ class WeightPrefetcher:
             return weights
         self.announce(weights)
         ahead, self._free_slot = self._arrived(), 1 - self._free_slot
-        return [ahead[id(weight)][1] if id(weight) in ahead else weight for weight in weights]
+        return [ahead.get(_key(weight), (weight, weight))[1] for weight in weights]
 
     def announce(self, weights: list[Tensor]) -> None:
         """Call this before the present block's work is queued, or the copies would wait for it."""
         absent = [weight for weight in weights if weight.device != self._device]
-        if all(id(weight) in self._ahead for weight in absent):
+        if all(_key(weight) in self._ahead for weight in absent):
             return
         self._arrived()
-        self._ahead = {id(weight): (weight, copy) for weight, copy in zip(absent, self._room(absent), strict=True)}
+        self._ahead = {_key(weight): (weight, copy) for weight, copy in zip(absent, self._room(absent), strict=True)}
         stream = _stream(self._device)
         stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(stream):
@@ -52,7 +54,7 @@ class WeightPrefetcher:
         if not keep_slots:
             self._slots.clear()
 
-    def _arrived(self) -> dict[int, tuple[Tensor, Tensor]]:
+    def _arrived(self) -> _Ahead:
         """Also copies that nobody takes are waited for, since their slot may be freed."""
         if self._arrival is not None:
             torch.cuda.current_stream(self._device).wait_event(self._arrival)
@@ -67,3 +69,8 @@ class WeightPrefetcher:
                 self._slots[self._free_slot] = torch.empty(size, dtype=torch.uint8, device=self._device)
         slot = self._slots[self._free_slot]
         return [slot[at : at + w.nbytes].view(w.dtype).view(w.shape) for at, w in zip(starts, weights, strict=True)]
+
+
+def _key(weight: Tensor) -> Hashable:
+    """A packed weight is given as a new view each time."""
+    return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype

@@ -6,24 +6,21 @@ import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
-_INT8_STEPS = 32
-"""To a standard deviation."""
+_NEAR_ONE = "weight", "weight_scale", "input_scale", "pre_quant_scale"
 
 
 def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:
     """Replace every parameter, also those on the meta device and those that start as zeros."""
     generator = torch.Generator(device).manual_seed(seed)
     for layer in module.modules():
+        by_format: dict[str, Tensor] = getattr(layer, "seeded_weights", lambda generator: {})(generator)
         for name, old in list(layer.named_parameters(recurse=False)):
-            noise = torch.randn(old.shape, generator=generator, device=device)
-            if old.dtype == torch.int8:
-                noise = (_INT8_STEPS * noise).clamp(-127, 127)
-            elif name == "weight_scale" and (weight := layer.get_parameter("weight")).dtype == torch.int8:
-                noise = (1 + 0.1 * noise) * weight.shape[1] ** -0.5 / _INT8_STEPS
-            elif old.ndim > 1:
-                noise *= old.shape[1:].numel() ** -0.5
-            else:
-                noise = 1 + 0.1 * noise if name in ("weight", "weight_scale", "input_scale") else 0.05 * noise
+            if (noise := by_format.get(name)) is None:
+                noise = torch.randn(old.shape, generator=generator, device=device)
+                if old.ndim > 1:
+                    noise *= old.shape[1:].numel() ** -0.5
+                else:
+                    noise = 1 + 0.1 * noise if name in _NEAR_ONE else 0.05 * noise
             setattr(layer, name, nn.Parameter(noise.to(old.dtype), requires_grad=False))
     return module
 

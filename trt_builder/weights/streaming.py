@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core.errors import NotCovered
 from ..core.host import Host
-from .formats import PLAIN, format_of
+from .formats import is_plain
 from .layout import bindable
 from .lease import Lease, Weights, stored
 from .prefetcher import WeightPrefetcher
@@ -47,7 +47,7 @@ class StreamedLease(Lease):
         self._lender, self.plain_settings = lender, lender.plain_settings
         self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
         self._plain = [layer for layer in layers if not lender.host.patches_at_use(layer)]
-        if any(format_of(w.dtype) is not PLAIN for layer in self._patched for w in stored(layer).values()):
+        if not all(is_plain(w.dtype) for layer in self._patched for w in stored(layer).values()):
             raise NotCovered(PATCHED_AT_USE)
         self._following: StreamedLease | None = None
         """The one that was held next, the last time."""

@@ -12,7 +12,9 @@ from ...core.host import Architecture, Host
 from ...core.profiles import CallShape
 from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
+from ...weights.formats import GGUF, formats_in
 from ..ldm_layout import meta_inputs
+from . import gguf_pack
 from .attention import ATTENTION_NAMES
 from .block_calls import meta_arguments
 from .cutting import cutting
@@ -26,17 +28,19 @@ class Blueprint:
 
         # The host's memory management must not take the card: the build process only borrows its layers.
         args.cpu = args.use_pytorch_cross_attention = True
+        self._settings = settings
 
     def host(self) -> Host:
         return Host(PACKAGES, tracing=_as_in_training, cutting=cutting, attention_names=ATTENTION_NAMES)
 
-    @staticmethod
-    def network(architecture: Architecture) -> nn.Module:
+    def network(self, architecture: Architecture) -> nn.Module:
         from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
         from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
         from comfy.ops import disable_weight_init, manual_cast
 
         dtype = getattr(torch, architecture.dtype)
+        if GGUF in formats_in(architecture):
+            gguf_pack.load(self._settings)
         if family_of(architecture):
             module, _, name = architecture.config["network"].removeprefix("comfy.").rpartition(".")
             make = getattr(importlib.import_module(f"comfy.{module}"), name)

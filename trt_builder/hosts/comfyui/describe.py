@@ -22,17 +22,13 @@ def describe(patcher: Any) -> Architecture:
     config = getattr(model, "model_config", model)
     name = type(config).__name__
     label = next((_LABELS[kind.__name__] for kind in type(config).__mro__ if kind.__name__ in _LABELS), None)
-    if (operations := getattr(config, "custom_operations", None)) is not None:
-        make = getattr(operations, "__name__", type(operations).__name__)
-        raise UnsupportedModel(
-            f"This {name} model is quantised or has layers of another make ({'GGUF' if 'GG' in make else make}), "
-            "and engines cannot read its weights. They take 16 bits or, for a transformer, FP8 or INT8."
-        )
     if label is None or type(getattr(model, "diffusion_model", None)) is not UNetModel:
         return describe_blocks.describe(patcher)
     dtype = dtype_name(model.get_dtype())
-    if getattr(config, "quant_config", None):
-        raise UnsupportedModel(f"This {name} model is quantised, and its engines take only 16 bits.")
+    if getattr(config, "quant_config", None) or getattr(config, "custom_operations", None):
+        raise UnsupportedModel(
+            f"This {name} model is quantised or has another pack's layers, and its engines take only 16 bits."
+        )
     computed = dtype_name(model.manual_cast_dtype or model.get_dtype())
     if dtype not in DTYPES or computed != dtype:
         raise UnsupportedModel(

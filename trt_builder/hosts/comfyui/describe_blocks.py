@@ -13,7 +13,8 @@ from ...models import FAMILIES
 from ...models.transformer.blockwise import BlockwiseFamily
 from ...models.transformer.described import UNKNOWN
 from ...models.transformer.replica import Storage
-from ...weights.formats import FORMATS, INT8, formats_in
+from ...runtime.traced_binding import unknown_layers
+from ...weights.formats import formats_in
 from . import running
 from .memory import lender_for
 
@@ -36,15 +37,18 @@ def describe(patcher: Any) -> Architecture:
     try:
         storage, tree = _storage(patcher, family, dtype), tree_spec(arguments, _no_tensor)
     except NotCovered as error:
-        raise UnsupportedModel(f"In this {name} model, {error}. Engines take 16 bits, FP8 or INT8.") from error
+        raise UnsupportedModel(f"In this {name} model, {error}.") from error
     if not storage:
         raise UnsupportedModel(f"This {name} model has no repeated blocks.")
     latent, (side, span) = model.latent_format, family.scale(arguments)
     scale = [getattr(latent, "spacial_downscale_ratio", side), getattr(latent, "temporal_downscale_ratio", span)]
     config = {"network": path, "arguments": tree, "scale": scale, "storage": storage}
     plain = Architecture("comfyui", family.name, family.label or name, dtype, json.loads(to_json(config)))
-    if dtype == "float32" and patcher.load_device.type == "cuda" and INT8 in formats_in(plain):
-        raise UnsupportedModel(f"This {name} model computes in float32, and engines multiply INT8 only with 16 bits.")
+    narrow = [form.precision.upper() for form in formats_in(plain) if not form.gains_when_widened]
+    if dtype == "float32" and patcher.load_device.type == "cuda" and narrow:
+        raise UnsupportedModel(
+            f"This {name} model computes in float32, and engines multiply {narrow[0]} only with 16 bits."
+        )
     return replace(plain, label=" ".join([plain.label, *sorted(map(str.upper, _precisions(plain)))]))
 
 
@@ -68,12 +72,7 @@ def _storage(patcher: Any, family: BlockwiseFamily, dtype: str) -> list[dict[str
     host = running.host()
     lender = lender_for(patcher, host, patcher.load_device, dtype)
     for path, block in family.find_blocks(patcher.model.diffusion_model).items():
-        for layer in block.modules():
-            if (form := getattr(layer, "quant_format", None)) and not any(form in each.names for each in FORMATS):
-                raise NotCovered(f"weights are quantised as {form}, which plans cannot read")
-            if getattr(layer, "pre_quant_scale", None) is not None:
-                raise NotCovered("layers are smoothed as in AWQ, which plans do not do")
-        storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of))
+        storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, unknown_layers(block, host)))
         entries.setdefault(storage, json.loads(storage) | {"blocks": []})["blocks"].append(path)
     return list(entries.values())
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ...core.errors import NotCovered, NotCoveredNow
 from ...core.host import Host
 from ...cuda.torch_api import copy_each
-from ...weights.formats import PLAIN, format_of, is_packed, unpacked
+from ...weights.formats import is_packed, is_plain, unpacked
 from ...weights.layout import bindable, is_bindable
 from ...weights.lease import Lease, Lender, Weights, stored, tables_of
 from ...weights.streaming import PATCHED_AT_USE
@@ -302,7 +302,7 @@ def _named(*pair: Any) -> dict[str, Tensor]:
 
 
 def _is_quantised(lender: DynamicWeights, layer: Any) -> bool:
-    return format_of(lender.dtype_of(layer, "weight", stored(layer)["weight"])) is not PLAIN
+    return not is_plain(lender.dtype_of(layer, "weight", stored(layer)["weight"]))
 
 
 def _host_is_known() -> bool:

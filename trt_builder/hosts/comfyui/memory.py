@@ -16,7 +16,7 @@ from ...runtime.accelerator import Accelerator
 from ...runtime.choice import Chooser
 from ...runtime.loaded import LINGER_SECONDS
 from ...runtime.network import BoundNetwork
-from ...weights.lease import Lender, stored
+from ...weights.lease import Lender, is_readable, stored
 from .classic_weights import ClassicWeights
 from .dynamic_weights import DynamicWeights, is_dynamic
 from .obstacles import KEY
@@ -133,4 +133,4 @@ def capturing() -> Iterator[None]:
 
 
 def _size(block: nn.Module) -> int:
-    return sum(weight.nbytes for layer in block.modules() for weight in stored(layer).values())
+    return sum(weight.nbytes for layer in filter(is_readable, block.modules()) for weight in stored(layer).values())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.records import dtype_name, optional, stored_as
-from ...weights.formats import FORMATS, PLAIN, Format, format_of
+from ...weights.formats import FORMATS, PLAIN, Format, format_of, is_plain, settings_of
 from ...weights.formats.plain import Settings
 from ...weights.lease import stored
 from ..family import lies_under
@@ -39,24 +39,22 @@ class Storage:
     ) -> "Storage":
         """Raises NotCovered if a weight is in no known format. `dtype_of` is the lender's."""
         dtypes, settled, settings = {}, {}, {}
-        for path, layer in block.named_modules():
-            for name, weight in () if lies_under(path, without) else stored(layer).items():
+        for path, layer in (each for each in block.named_modules() if not lies_under(each[0], without)):
+            if found := settings_of(layer, tensors := stored(layer)):
+                settings[path] = found
+            for name, weight in tensors.items():
                 own = dtype_name(dtype_of(layer, name, weight))
                 if own != dtype or name in _SCALES:
                     dtypes[f"{path}.{name}".lstrip(".")] = own
-                if (form := format_of(own)) is PLAIN or name != "weight":
-                    continue
-                if (said := rounds_inputs(layer)) is not None:
+                if name == "weight" and not is_plain(own) and (said := rounds_inputs(layer)) is not None:
                     settled[path] = said
-                if found := form.settings_of(layer.weight):
-                    settings[path] = found
         return cls(dtypes, settled, settings or None)
 
 
 class StoredLinear(nn.Module):
     """A linear layer whose format says how its product runs."""
 
-    settings: Sequence[tuple[str, int]] = ()
+    settings: Sequence[tuple[str, Any]] = ()
 
     def __init__(
         self, in_features: int, out_features: int, form: Format, round_inputs: bool, settings: Settings | None = None
@@ -70,6 +68,10 @@ class StoredLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         bias = None if (own := self._parameters["bias"]) is None else own.to(x.dtype)
         return self._format.linear(x, self._parameters, bias, self.fp8_inputs, dict(self.settings))
+
+    def seeded_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
+        shape = self.out_features, self.in_features
+        return self._format.seeded(shape, self._parameters, dict(self.settings), generator)
 
 
 class CalledOut(nn.Module):
@@ -97,13 +99,13 @@ def replica_of(
         shapes = {name: w.shape for name, w in (*layer._parameters.items(), *layer._buffers.items()) if w is not None}
         if type(layer).__name__ in ("Linear", StoredLinear.__name__):
             scales = [name for name in _SCALES if prefix + name in storage.dtypes]
-            form = format_of(storage.dtypes.get(f"{prefix}weight", dtype))
+            settings = (storage.settings or {}).get(prefix[:-1], {})
+            form = format_of(storage.dtypes.get(f"{prefix}weight", dtype), settings)
             rounds = form is not PLAIN and storage.rounds_inputs.get(prefix[:-1], precision == form.precision)
             form = _SCALES[scales[0]] if scales and form is PLAIN else form
-            settings = (storage.settings or {}).get(prefix[:-1], {})
             replica: Any = StoredLinear(layer.in_features, layer.out_features, form, rounds, settings)
             replica._parameters["bias"] = None
-            shapes |= dict.fromkeys(scales, (settings.get("scales", 1),))
+            shapes |= dict.fromkeys(scales, (1,)) | form.shapes(settings)
         else:
             replica, hooks = copy.copy(layer), type(layer._forward_hooks)
             for name in ("forward", *drop):

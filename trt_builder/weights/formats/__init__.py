@@ -8,23 +8,65 @@ from ...core.errors import NotCovered
 from ...core.host import Architecture
 from ...core.records import dtype_name
 from .fp8 import Fp8
+from .gguf import Gguf
 from .int8 import Int8
-from .plain import Format
+from .kitchen import Kitchen
+from .plain import Format, Settings
 
-FORMATS = (PLAIN := Format(), Fp8(), INT8 := Int8())
+FORMATS = (
+    PLAIN := Format(),
+    Fp8(),
+    INT8 := Int8(),
+    Kitchen("nvfp4", "nvfp4", "TensorCoreNVFP4Layout"),
+    Kitchen("mxfp8", "mxfp8", "TensorCoreMXFP8Layout"),
+    Kitchen("w4a4", "convrot_w4a4", "TensorCoreConvRotW4A4Layout"),
+    Kitchen("w4a8", "asym_w4a8_int8", "AsymW4A8Int8Layout"),
+    GGUF := Gguf("gguf"),
+)
 _BY_DTYPE = {dtype: form for form in FORMATS for dtype in form.dtypes}
+_BY_NAME = {form.precision: form for form in FORMATS}
+_IN_FILES = {None, *(name for form in FORMATS for name in form.names)}
 
 
-def format_of(dtype: Any) -> Format:
+class UnknownFormat(NotCovered):
+    """Unlike a damaged weight, one in such a format is no obstacle for the rest of its block."""
+
+
+def format_of(dtype: Any, settings: Settings | None = None) -> Format:
+    if settings and "format" in settings:
+        return _BY_NAME[settings["format"]]
     if (form := _BY_DTYPE.get(dtype_name(dtype))) is None:
-        raise NotCovered(f"weights are stored as {dtype_name(dtype)}, which plans cannot read")
+        raise UnknownFormat(f"weights are stored as {dtype_name(dtype)}, which plans cannot read")
     return form
+
+
+def is_plain(dtype: Any) -> bool:
+    return dtype_name(dtype) in PLAIN.dtypes
+
+
+def settings_of(layer: Any, own: dict[str, Tensor]) -> Settings:
+    """For one of the host's layers, whose plain tensors are `own`. Raises UnknownFormat if plans cannot read them."""
+    if (stated := getattr(layer, "quant_format", None)) not in _IN_FILES:
+        raise UnknownFormat(f"weights are quantised as {stated}, which plans cannot read")
+    dtype = dtype_name(own["weight"].dtype) if "weight" in own and type(layer).__name__ == "Linear" else None
+    settings = next(filter(None, (form.settings_of(layer, own) for form in FORMATS if dtype in form.dtypes)), {})
+    read = format_of(dtype, settings).shapes(settings) if settings else {}
+    if not all(format_of(tensor.dtype).exports or name in read for name, tensor in own.items()):
+        raise UnknownFormat(f"a {type(layer).__name__} has packed weights, which plans cannot read")
+    return settings
 
 
 def formats_in(architecture: Architecture) -> set[Format]:
     """Those of a transformer's blocks, other than the plain one."""
-    entries = architecture.config.get("storage", ())
-    return {format_of(dtype) for entry in entries for dtype in entry["dtypes"].values()} - {PLAIN}
+    return {
+        format_of(dtype, entry.get("settings", {}).get(name.rpartition(".")[0]))
+        for entry in architecture.config.get("storage", ())
+        for name, dtype in entry["dtypes"].items()
+    } - {PLAIN}
+
+
+def exports(architecture: Architecture) -> bool:
+    return all(form.exports for form in formats_in(architecture))
 
 
 def is_packed(weight: Any) -> bool:
@@ -35,11 +77,11 @@ def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
     """A weight as plain tensors. A quantised one is several, such as its bytes and its scale."""
     if not is_packed(weight):
         return {name: weight}
-    inner = [getattr(weight, each) for each in getattr(weight, "__tensor_flatten__", lambda: [()])()[0]]
+    inner = {each: getattr(weight, each) for each in getattr(weight, "__tensor_flatten__", lambda: [()])()[0]}
     for form in FORMATS:
         if found := form.unpack(weight, inner):
             return {name + suffix: tensor for suffix, tensor in found.items()}
-    raise NotCovered(f"{name} is stored as a {type(weight).__name__} that plans cannot read")
+    raise UnknownFormat(f"{name} is stored as a {type(weight).__name__} that plans cannot read")
 
 
 def operand_of(tensor: Tensor) -> Tensor:

@@ -22,9 +22,13 @@ class Fp8(Format):
     scales = ("weight_scale", "input_scale", "scale_weight", "scale_input")
     precision = "fp8"
 
-    def unpack(self, weight: Any, inner: list[Tensor]) -> dict[str, Tensor] | None:
-        fits = len(inner) == 2 and _is_fp8(inner[0]) and inner[0].shape == weight.shape and inner[1].numel() == 1
-        return {"": inner[0], "_scale": inner[1]} if fits else None
+    def unpack(self, weight: Any, inner: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        if len(inner) != 2:
+            return None
+        data, scale = inner.values()
+        return (
+            {"": data, "_scale": scale} if _is_fp8(data) and scale.numel() == 1 and data.shape == weight.shape else None
+        )
 
     def can_round_inputs(self, in_features: int, out_features: int) -> bool:
         return not (in_features % _SIDE or out_features % _SIDE)

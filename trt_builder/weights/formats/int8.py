@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ...core.errors import NotCovered
 from ...cuda.int8_operators import hosts_linear
-from .plain import Format, Settings
+from .plain import Format, Settings, Shape
 
 GROUPS = 256, 64, 16, 4
 _MAX = 127
+_SEEDED_STEPS = 32
+"""To a standard deviation."""
 
 
 class Int8(Format):
@@ -25,20 +27,32 @@ class Int8(Format):
     precision = "int8"
     gains_when_widened = False
 
-    def unpack(self, weight: Any, inner: list[Tensor]) -> dict[str, Tensor] | None:
-        if len(inner) != 2 or inner[0].dtype != torch.int8 or inner[0].shape != weight.shape:
+    def unpack(self, weight: Any, inner: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        if len(inner) != 2:
             return None
-        if inner[1].numel() not in (1, len(inner[0])):
-            raise NotCovered(f"a layer of {len(inner[0])} rows has {inner[1].numel()} scales, so the file is damaged")
-        return {"": inner[0], "_scale": inner[1]}
+        data, scale = inner.values()
+        if data.dtype != torch.int8 or data.shape != weight.shape:
+            return None
+        if scale.numel() not in (1, len(data)):
+            raise NotCovered(f"a layer of {len(data)} rows has {scale.numel()} scales, so the file is damaged")
+        return {"": data, "_scale": scale}
 
-    def settings_of(self, weight: Any) -> Settings:
-        if (own := getattr(weight, "params", None)) is None:
+    def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
+        if (stated := getattr(weight := layer.weight, "params", None)) is None:
             raise NotCovered("weights are stored as int8 without a scale")
-        group = own.convrot_groupsize if getattr(own, "convrot", False) else 1
+        group = stated.convrot_groupsize if getattr(stated, "convrot", False) else 1
         if group not in (1, *GROUPS) or weight.shape[-1] % group:
             raise NotCovered(f"a layer of width {weight.shape[-1]} is rotated in groups of {group}")
-        return {"group": group, "scales": own.scale.numel()}
+        return {"group": group, "scales": stated.scale.numel()}
+
+    def shapes(self, settings: Settings) -> dict[str, Shape]:
+        return {"weight_scale": (settings["scales"],)}
+
+    def seeded(self, shape: Shape, own: Mapping[str, Any], settings: Settings, generator: Any) -> dict[str, Tensor]:
+        sizes = shape, own["weight_scale"].shape
+        weight, scale = (torch.randn(size, generator=generator, device=generator.device) for size in sizes)
+        scale = (1 + 0.1 * scale) * shape[1] ** -0.5 / _SEEDED_STEPS
+        return {"weight": weight.mul_(_SEEDED_STEPS).clamp_(-_MAX, _MAX), "weight_scale": scale}
 
     def linear(
         self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool, settings: Settings

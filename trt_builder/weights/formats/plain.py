@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ...core.precisions import DEFAULT_PRECISION
 
-Settings = dict[str, int]
-"""What a layer's product depends on, beside its tensors. "scales" is their number, if not 1."""
+Shape = tuple[int, ...]
+Settings = dict[str, Any]
+"""What a layer's product depends on, beside its tensors. "format" is given where its dtype does not tell that."""
 
 
 class Format:
@@ -24,13 +25,26 @@ class Format:
     """The one at which a layer's inputs are rounded to this format too."""
     gains_when_widened = True
     """Else a plan that multiplies in 16 bits is likely to be slower than the host."""
+    exports = True
+    """Whether an ONNX graph can decode it."""
 
-    def unpack(self, weight: Any, inner: list[Tensor]) -> dict[str, Tensor] | None:
+    def __deepcopy__(self, memo: Any) -> "Format":
+        return self
+
+    def unpack(self, weight: Any, inner: dict[str, Tensor]) -> dict[str, Tensor] | None:
         """The `inner` tensors of a tensor subclass, by what follows its name. None if it is of another format."""
         return None
 
-    def settings_of(self, weight: Any) -> Settings:
-        """From the host's own weight."""
+    def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
+        """From the host's own layer, whose plain tensors are `own`."""
+        return {}
+
+    def shapes(self, settings: Settings) -> dict[str, Shape]:
+        """Of those of a layer's tensors that are neither as in a 16-bit layer, nor a single scale."""
+        return {}
+
+    def seeded(self, shape: Shape, own: Mapping[str, Any], settings: Settings, generator: Any) -> dict[str, Tensor]:
+        """Random values for those tensors in `own` that plain noise does not suit. `shape` is the unpacked weight's."""
         return {}
 
     def can_round_inputs(self, in_features: int, out_features: int) -> bool:

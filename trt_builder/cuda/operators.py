@@ -1,0 +1,17 @@
+"""Our own operators, which a plan calls by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("trt_builder", "FRAGMENT")
+
+
+def define(schema: str, function: Callable[..., Any], like: Callable[..., Any]) -> None:
+    """`like` gives results of the right shapes, without values."""
+    name = schema.partition("(")[0]
+    if not hasattr(torch.ops.trt_builder, name):  # A host may hold two copies of the pack.
+        _LIBRARY.define(schema)
+        for key, each in (("Meta", like), ("CPU", function), ("CUDA", function)):
+            _LIBRARY.impl(name, each, key)
