@@ -145,9 +145,8 @@ def test_a_gguf_file_larger_than_the_card(classic_vram, gguf_file, monkeypatch):
 
 
 def test_a_layer_of_an_unknown_gguf_type_is_a_call_out(classic_vram, gguf_file, bound):
-    model = seeded_files.load_gguf(gguf_file(linear2="IQ4_NL"))
-    FLUX.sample(fast := loader(model))
-    assert_near(fast, model)
+    FLUX.build(model := seeded_files.load_gguf(gguf_file(linear2="IQ4_NL")))
+    assert_near(loader(model), model)
     assert "linear1.weight" in bound and "linear2.weight" not in bound
 
 
