@@ -1,10 +1,4 @@
-"""Our INT8 kernels against plain arithmetic, and compiled for cards that are not here."""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Our INT8 kernels against plain arithmetic."""
 
 import pytest
 import torch
@@ -15,6 +9,7 @@ from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats.int8 import quantized, rotated
 
 kernels = pytest.importorskip("trt_builder.kernels.int8", reason="TRITON IS ABSENT, so our kernels were not tested.")
+products = pytest.importorskip("trt_builder.kernels.int8_products")
 # Triton's interpreter has no bfloat16.
 DTYPES = [torch.float16, torch.bfloat16][: 1 + ON_GPU]
 
@@ -37,24 +32,14 @@ def test_rows_are_rotated_and_rounded(width, group, dtype):
     assert kernels.quantize(x, group)[1].isnan().tolist() == [[False] * 3, [True, True, False]]
 
 
-@pytest.mark.parametrize("tile", [kernels.USUAL, kernels.LARGE])
+@pytest.mark.parametrize("tile", [products.USUAL[0], products.LARGE[0], *products.LARGE_RESIDENT[::2]])
 @pytest.mark.parametrize(
     ("height", "width", "inner", "scales"), [(1, 96, 512, 96), (1100, 272, 144, 1), (33, 7, 128, 7)]
 )
-def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, scales, tile, monkeypatch):
-    monkeypatch.setattr(kernels, "_tile_for", lambda device: tile)
+def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, scales, tile):
     (x, rows), (weight, columns) = (quantized(noise(n, inner, seed=n), 1) for n in (height, width))
     bias = noise(width).half() if scales > 1 else None
     expected = x.double() @ weight.double().T * rows * columns[:scales].T + (0 if bias is None else bias)
-    actual = kernels.product(x[None], rows.T, weight, columns[:scales], bias, torch.float16)
+    with products.picking(lambda shape, tiles, run: tiles[0] if width % 16 else tile):
+        actual = products.product(x[None], rows.T, weight, columns[:scales], bias, torch.float16)
     assert actual.device == DEVICE and relative_error(actual[0], expected) < 5e-4
-
-
-def test_each_kernel_compiles_within_the_shared_memory_of_each_geforce_card():
-    """Triton has no INT8 product for the RTX 20 series, so the host's serves there."""
-    script = Path(__file__).with_name("compile_for_cards.py")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    found = json.loads(subprocess.check_output([sys.executable, script], env=environment))
-    assert found.keys() == {"86", "89", "120"}
-    for card, sizes in found.items():
-        assert len(sizes) >= 5 and max(sizes.values()) <= 99 << 10, (card, sizes)

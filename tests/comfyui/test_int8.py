@@ -12,7 +12,7 @@ from test_dynamic_vram import hold_to
 from test_passing_through import assert_passes_through
 from workflow import loader, report
 
-from trt_builder.backends import inductor
+from trt_builder.backends import inductor, int8
 from trt_builder.compiler.request import starts_on_inductor
 from trt_builder.cuda.int8_operators import hosts_linear
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
@@ -124,7 +124,7 @@ def test_products_stay_in_int8_from_the_first_build(classic_vram, files, own_sto
         assert all({"inductor", "inductor_int8", "pytorch"} <= each.timings.keys() for each in parts if not each.exact)
 
 
-def test_layers_that_read_one_tensor_share_its_rounding(monkeypatch):
+def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest_tile(monkeypatch):
     kernels = pytest.importorskip("trt_builder.kernels.int8", reason="TRITON IS ABSENT.")
 
     def part(x, first, second, scales):
@@ -135,6 +135,19 @@ def test_layers_that_read_one_tensor_share_its_rounding(monkeypatch):
     plan = inductor.LoadedPlan(inductor.compile_part(part, operands, own_int8=True), None, DEVICE)
     monkeypatch.setattr(kernels, "quantize", lambda *given: calls.append(None) or quantize(*given))
     assert max(map(relative_error, plan.kernel(())(operands), part(*operands))) < 0.005 and len(calls) == 1
+
+    from trt_builder.kernels import int8_products
+
+    def timed(turns, device):
+        return float(turns[0].args != (int8_products._tiles_for(device, True)[1],))
+
+    operands[0], run, used = operands[0].repeat(1, 3, 1), int8_products._run, []
+    monkeypatch.setattr(int8, "best_ms", timed)
+    plan = inductor.compile_part(part, operands, own_int8=True)
+    cache = int8.fastest_tiles(lambda: int8.TiledPlan(plan, None, DEVICE).kernel(())(operands), DEVICE)
+    monkeypatch.setattr(int8_products, "_run", lambda *given: used.append(given[-1]) or run(*given))
+    assert max(map(relative_error, int8.TiledPlan(plan, cache, DEVICE).kernel(())(operands), part(*operands))) < 0.005
+    assert used == [int8_products._tiles_for(DEVICE, True)[1]] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Parts compiled by PyTorch's Inductor. Like a TensorRT plan, the result holds no weights and is kept on disk."""
 
-import functools
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -15,9 +14,7 @@ from ..cuda.int8_operators import use_own_kernels
 from ..cuda.torch_api import inductor
 from ..models.family import Family
 from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
-from ..weights.formats import INT8, formats_in
 from .tactic import Kernel, Tactic
-from .triton_library import is_installed
 
 _SETTINGS = {
     # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
@@ -32,17 +29,11 @@ _FOR_OPEN_SIZES = {
 }
 
 
-def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+def suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
     return (
         available and (choice.exact or family.block_by_block) and choice.part != ATTENTION and choice.tactic != IN_PARTS
     )
-
-
-def _suits_int8(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
-    """Triton multiplies INT8 from compute capability 8 on."""
-    able = device.type == "cuda" and is_installed() and torch.cuda.get_device_capability(device) >= (8, 0)
-    return able and INT8 in formats_in(spec.architecture) and not choice.exact and _suits(spec, family, choice, device)
 
 
 def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
@@ -97,8 +88,4 @@ class LoadedPlan:
         return None
 
 
-_with_own_int8 = functools.partial(compile_part, own_int8=True)
-TACTICS = (
-    Tactic("inductor", _suits, compile=compile_part, load=LoadedPlan, leaks=True),
-    Tactic("inductor_int8", _suits_int8, compile=_with_own_int8, load=LoadedPlan, leaks=True),
-)
+TACTICS = (Tactic("inductor", suits, compile=compile_part, load=LoadedPlan, leaks=True),)

@@ -1,10 +1,11 @@
 """The registry of tactics. Each is defined in a file here."""
 
 from ..core.errors import BackendUnavailable
-from . import inductor, onnxruntime, pytorch, tensorrt, triton
+from . import inductor, int8, onnxruntime, pytorch, tensorrt, triton
 from .tactic import Tactic
 
-TACTICS = {each.name: each for module in (inductor, tensorrt, onnxruntime, triton, pytorch) for each in module.TACTICS}
+_MODULES = inductor, int8, tensorrt, onnxruntime, triton, pytorch
+TACTICS = {each.name: each for module in _MODULES for each in module.TACTICS}
 
 
 def tactic_named(name: str) -> Tactic:

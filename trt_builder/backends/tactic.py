@@ -48,6 +48,8 @@ class Tactic:
     """From a part's Python, and operands of its exact shapes, to a plan."""
     load: Callable[[bytes, bytes | None, torch.device], Plan] | None = None
     """From a plan and its cache."""
+    tune: Callable[[Callable[[], Any], torch.device], bytes] | None = None
+    """From a function that runs a plan without a cache, to the cache with which it is fastest."""
     toolkit: Callable[[dict[Any, Tensor], Any], Any] | None = None
     """For `Part.fused`: from a table for copies of weights, and a `Keep`."""
     attend: Attention | None = None

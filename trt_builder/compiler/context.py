@@ -46,7 +46,7 @@ class BuildContext:
         if not self.survey.kinds:
             raise UnsupportedModel(f"{architecture} has no block that an engine can run.")
         self._free_bytes = math.inf
-        self._plans: dict[str, Plan] = {}
+        self._plans: dict[PlanRecord, Plan] = {}
 
     @property
     def traces(self) -> tuple[Trace, ...]:
@@ -60,9 +60,9 @@ class BuildContext:
 
     def plan(self, tactic: str, record: PlanRecord) -> Plan:
         """Loaded from its files, just as the host will load it."""
-        if record.key not in self._plans:
-            self._plans[record.key] = load_plan(tactic, record, self.staging.read, self.device)
-        return self._plans[record.key]
+        if record not in self._plans:
+            self._plans[record] = load_plan(tactic, record, self.staging.read, self.device)
+        return self._plans[record]
 
     def seeded_block(self, path: str, layout: torch.memory_format = torch.channels_last) -> nn.Module:
         """A block with weights, on the device. The blocks nested in it are left out: they are kinds of their own."""
@@ -76,7 +76,8 @@ class BuildContext:
         engine, copy_bytes = Engine(choices, self.plan), 0
         for use in self.survey.uses(self.spec.call):
             choice = engine.choice(use.kind, use.part, use.shapes)
-            if choice and choice.tactic in TACTICS and TACTICS[choice.tactic].precision != DEFAULT_PRECISION:
+            tactic = TACTICS.get(choice.tactic) if choice else None
+            if tactic and tactic.toolkit and tactic.precision != DEFAULT_PRECISION:
                 copy_bytes += self.family.part(use.part).copy_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
         shares = self.survey.shares_halves(self.spec)

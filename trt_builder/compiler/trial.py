@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -59,6 +60,12 @@ class Trial:
         # As in a step, where what depends on the weights alone has been computed before.
         function, toolkit = part.fused, tactic.toolkit({}, StepInvariantCache(inputs[0]).from_weights)
         return lambda block: function(toolkit, block, *inputs)
+
+    def tuned(self, tactic: Tactic, record: PlanRecord) -> PlanRecord:
+        """With the cache that makes its plan fastest here."""
+        assert tactic.tune is not None
+        run = functools.partial(self.runner(tactic, replace(record, cache=None)), self._block)
+        return replace(record, cache=self._context.staging.add(tactic.tune(run, self._context.device), ".cache"))
 
     def check(self, runner: Runner, tactic: Tactic) -> accuracy.Verdict:
         limit = PRECISIONS[tactic.precision].block_limit

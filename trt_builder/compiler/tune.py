@@ -84,6 +84,9 @@ class _Tuner:
         errors = {}
         for name, record in candidates.plans.items():
             try:
+                if record and TACTICS[name].tune:
+                    record = self._link.undisturbed(functools.partial(trial.tuned, TACTICS[name], record))
+                    candidates.plans[name] = record
                 runner = trial.runner(TACTICS[name], record)
                 verdict = trial.check(runner, TACTICS[name])
                 if verdict.passed:

@@ -1,5 +1,6 @@
 """INT8 products as operators in a plan: comfy-kitchen's, or two of ours in its place."""
 
+import importlib
 import operator
 from typing import Any
 
@@ -14,10 +15,8 @@ _ATEN = torch.ops.aten
 _OURS = torch.ops.trt_builder
 
 
-def _kernels() -> Any:
-    from ..kernels import int8
-
-    return int8
+def _kernels(name: str) -> Any:
+    return importlib.import_module(f"..kernels.{name}", __package__)
 
 
 def _like_quantized(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -29,11 +28,13 @@ def _like_product(x: Tensor, rows: Tensor, weight: Tensor, columns: Tensor, bias
 
 
 define(
-    "int8_rows(Tensor x, int group) -> (Tensor, Tensor)", lambda *given: _kernels().quantize(*given), _like_quantized
+    "int8_rows(Tensor x, int group) -> (Tensor, Tensor)",
+    lambda *given: _kernels("int8").quantize(*given),
+    _like_quantized,
 )
 define(
     "int8_product(Tensor x, Tensor rows, Tensor weight, Tensor columns, Tensor? bias, ScalarType dtype) -> Tensor",
-    lambda *given: _kernels().product(*given),
+    lambda *given: _kernels("int8_products").product(*given),
     _like_product,
 )
 

@@ -4,25 +4,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import launch
+from .launch import launch, shared_memory
 
-_ROWS, _COLUMNS = 64, 32
+_ROWS, _FEW_ROWS, _COLUMNS = 64, 16, 32
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     batch, queries, width = q.shape
     keys, size, out = k.shape[1], width // heads, q.new_empty(q.shape)
+    lanes = max(16, triton.next_power_of_2(size))
+    rows = _FEW_ROWS if lanes > 128 and shared_memory(q.device) < 96 << 10 else _ROWS
     launch(
         _attend,
-        (heads, triton.cdiv(queries, _ROWS), batch),
+        (heads, triton.cdiv(queries, rows), batch),
         *(tensor.contiguous() for tensor in (q, k, v)),
         out,
         queries,
         keys,
         width=width,
         size=size,
-        lanes=max(16, triton.next_power_of_2(size)),
-        rows=_ROWS,
+        lanes=lanes,
+        rows=rows,
         columns=_COLUMNS,
         num_stages=1,
     )

@@ -20,8 +20,8 @@ def three(x: Tensor, weights: Sequence[Tensor], scale: float, dtype: torch.dtype
     flat, width, depth = x.flatten(0, -2), len(weights[0]), _DEPTH_BYTES // x.itemsize
     out = x.new_empty(3, len(flat), width, dtype=dtype)
     grid = triton.cdiv(width, _SIDE), 3, triton.cdiv(len(flat), _SIDE)
-    operands = [_tiles(tensor, _SIDE, depth) for tensor in (flat, *weights)]
-    launch(_three, grid, *operands, _tiles(out, 1, _SIDE, _SIDE), flat.shape[1], scale=scale, num_stages=3)
+    operands = [tiles(tensor, _SIDE, depth) for tensor in (flat, *weights)]
+    launch(_three, grid, *operands, tiles(out, 1, _SIDE, _SIDE), flat.shape[1], scale=scale, num_stages=3)
     return out.unflatten(1, x.shape[:-1]).unbind()
 
 
@@ -32,9 +32,9 @@ def gated(x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
     launch(
         _gated,
         (min(triton.cdiv(len(flat), _SIDE) * triton.cdiv(2 * width, _SIDE), 2 * processors(x.device)),),
-        _tiles(flat, _SIDE, depth),
-        _tiles(weight.view(2, width, -1), 2, _SIDE // 2, depth),
-        _tiles(out, _SIDE, _SIDE // 2),
+        tiles(flat, _SIDE, depth),
+        tiles(weight.view(2, width, -1), 2, _SIDE // 2, depth),
+        tiles(out, _SIDE, _SIDE // 2),
         bias,
         len(flat),
         width,
@@ -50,7 +50,7 @@ def suit(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_properties(device.index).major >= 9
 
 
-def _tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:
+def tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(tensor, list(shape))
 
 

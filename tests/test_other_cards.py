@@ -1,0 +1,34 @@
+"""Our kernels, compiled for the cards that users have."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trt_builder
+
+pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not compiled.")
+INT8, FP8, WITH_COPIES = {"_quantize", "_one_tile", "_resident"}, {"_convert"}, {"_three", "_gated", "_resident"}
+
+
+@pytest.mark.parametrize(
+    ("card", "kilobytes", "for_one_program", "unused"),
+    [
+        (75, 64, 64, INT8 | FP8 | WITH_COPIES),  # Triton has no INT8 product there, so the host's serves.
+        (86, 100, 99, FP8 | WITH_COPIES),
+        (89, 100, 99, WITH_COPIES),
+        (90, 228, 227, {"_gate"}),
+        (120, 100, 99, {"_gate"}),
+    ],
+)
+def test_each_kernel_and_tile_fits_in_the_shared_memory(card, kilobytes, for_one_program, unused):
+    command = sys.executable, Path(__file__).with_name("compile_for_cards.py"), str(card), str(kilobytes << 10)
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    found = json.loads(subprocess.check_output(command, env=environment))
+    source = "".join(file.read_text() for file in Path(trt_builder.__file__).with_name("kernels").glob("*.py"))
+    assert found.keys() == set(re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", source)) - unused
+    assert max(found.values()) <= for_one_program << 10, found

@@ -1,0 +1,79 @@
+"""Tactics in INT8: Inductor's plans around our own products, and the host's attention."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cuda.timing import best_ms
+from ..models.family import Family
+from ..store.manifest import ATTENTION, Choice, Shapes, Spec
+from ..weights.formats import INT8, formats_in
+from . import inductor
+from .tactic import Kernel, Tactic
+from .triton_library import is_installed
+
+
+def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    """Triton multiplies INT8 from compute capability 8 on."""
+    able = device.type == "cuda" and is_installed() and torch.cuda.get_device_capability(device) >= (8, 0)
+    wanted = INT8 in formats_in(spec.architecture) and not choice.exact
+    return able and wanted and inductor.suits(spec, family, choice, device)
+
+
+def fastest_tiles(run: Callable[[], Any], device: torch.device) -> bytes:
+    """For each shape of weight that `run` multiplies with."""
+    from ..kernels.int8_products import picking
+
+    def pick(shape: str, tiles: list[Any], product: Callable[[Any], Any]) -> Any:
+        if shape not in found:
+            found[shape] = min(tiles, key=lambda tile: best_ms([functools.partial(product, tile)], device))
+        return found[shape]
+
+    found: dict[str, Any] = {}
+    with picking(pick):
+        run()
+    return json.dumps(found).encode()
+
+
+class TiledPlan(inductor.LoadedPlan):
+    def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
+        super().__init__(plan, None, device)
+        self._tiles = json.loads(cache or b"{}")
+
+    def kernel(self, shapes: Shapes) -> Kernel:
+        from ..kernels.int8_products import picking
+
+        def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+            with picking(self._pick):
+                return plain(operands)
+
+        plain = super().kernel(shapes)
+        return run if self._tiles else plain
+
+    def _pick(self, shape: str, tiles: list[Any], product: Any) -> Any:
+        return next((tile for tile in tiles if list(tile) == self._tiles.get(shape)), tiles[0])
+
+
+def _suits_attention(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    wanted = spec.precision == INT8.precision and choice.part == ATTENTION
+    return wanted and device.type == "cuda" and find_spec("comfy_kitchen") is not None
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    import comfy_kitchen
+
+    size = q.shape[-1] // heads
+    split = (x.unflatten(-1, (-1, size)).transpose(1, 2) for x in (q, k, v))
+    return comfy_kitchen.int8_attention(*split).transpose(1, 2).flatten(2)
+
+
+_compile = functools.partial(inductor.compile_part, own_int8=True)
+TACTICS = (
+    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True),
+    Tactic("int8_attention", _suits_attention, attend=_attend, precision=INT8.precision),
+)

@@ -1,0 +1,169 @@
+"""The product of INT8 rows and weights, with its scales and bias, and the choice of its tiles."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import products
+from .launch import launch, processors, shared_memory
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    resident: int = 0
+    """So many programs stay on each processor, and copy tiles in the background. With 0, each tile has its own."""
+
+
+FEW_ROWS = Tile(16, 64, 256, 4, 3)
+# For processors with 100 kB of shared memory, and for those with more. The first serves until the tuner has chosen.
+USUAL = Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3), Tile(64, 128, 128, 4, 3)
+LARGE = Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)
+USUAL_RESIDENT = (Tile(128, 128, 64, 4, 4, 1),)
+LARGE_RESIDENT = Tile(128, 256, 128, 8, 3, 1), Tile(256, 128, 128, 8, 3, 1), Tile(128, 128, 128, 4, 3, 2)
+
+Pick = Callable[[str, list[Tile], Callable[[Tile], Any]], Tile]
+"""From the name of a weight's shape, the tiles that suit it, and a function that runs the product with one of them."""
+_pick: ContextVar[Pick] = ContextVar("pick", default=lambda shape, tiles, run: tiles[0])
+
+
+@contextmanager
+def picking(pick: Pick) -> Iterator[None]:
+    token = _pick.set(pick)
+    try:
+        yield
+    finally:
+        _pick.reset(token)
+
+
+def product(
+    x: Tensor, rows: Tensor, weight: Tensor, columns: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`x @ weight.T`, scaled by its `rows` and `columns`, plus `bias`. One scale may serve all columns."""
+    (width, inner), height = weight.shape, rows.numel()
+    out = x.new_empty(height, width, dtype=dtype)
+    operands = x.flatten(0, -2), rows, weight, columns, bias
+    run = functools.partial(_run, [each if each is None else each.contiguous() for each in operands], out)
+    if height <= 2 * FEW_ROWS.rows:
+        run(FEW_ROWS)
+    else:
+        run(_pick.get()(f"{width}x{inner}", _tiles_for(x.device, not (width % 16 or inner % 16)), run))
+    return out.view(*x.shape[:-1], width)
+
+
+@functools.cache
+def _tiles_for(device: torch.device, aligned: bool) -> list[Tile]:
+    plain, resident = (LARGE, LARGE_RESIDENT) if shared_memory(device) >= 200 << 10 else (USUAL, USUAL_RESIDENT)
+    return [*plain, *(resident if aligned and products.suit(device) else ())]
+
+
+def _run(operands: list[Any], out: Any, tile: Tile) -> None:
+    x, rows, weight, columns, bias = operands
+    (height, width), inner = out.shape, x.shape[1]
+    count = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
+    settings = {"by_column": columns.numel() > 1, "num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.resident:
+        kernel, count = _resident, min(count, tile.resident * processors(x.device))
+        x, weight = products.tiles(x, tile.rows, tile.depth), products.tiles(weight, tile.columns, tile.depth)
+        out = products.tiles(out, tile.rows, tile.columns // 2)
+    else:
+        kernel = _one_tile
+        settings |= {"down": tile.rows, "across": tile.columns, "depth": tile.depth, "ragged": inner % tile.depth > 0}
+    launch(kernel, (count,), x, rows, weight, columns, bias, out, height, width, inner, **settings)
+
+
+@triton.jit
+def _corner(tile: tl.tensor, height: tl.tensor, width: tl.tensor, down: tl.constexpr, across: tl.constexpr) -> tuple:
+    """Tiles go down bands of 8, so that those which run together share their operands in the L2 cache."""
+    in_band = 8 * tl.cdiv(width, across)
+    top, index = tile // in_band * 8, tile % in_band
+    band = tl.minimum(tl.cdiv(height, down) - top, 8)
+    return (top + index % band) * down, index // band * across
+
+
+@triton.jit
+def _scaled(
+    total: tl.tensor, of_rows: tl.tensor, columns: tl.tensor, bias: tl.tensor, at: tl.tensor, by_column: tl.constexpr
+) -> tl.tensor:
+    result = total.to(tl.float32) * of_rows[:, None] * tl.load(columns + at * by_column).to(tl.float32)[None, :]
+    if bias is not None:
+        result += tl.load(bias + at).to(tl.float32)[None, :]
+    return result
+
+
+@triton.jit(do_not_specialize=["height"])
+def _one_tile(
+    x: tl.tensor,
+    rows: tl.tensor,
+    weight: tl.tensor,
+    columns: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    inner: tl.tensor,
+    by_column: tl.constexpr,
+    down: tl.constexpr,
+    across: tl.constexpr,
+    depth: tl.constexpr,
+    ragged: tl.constexpr,
+) -> None:
+    top, first = _corner(tl.program_id(0), height, width, down, across)
+    row, column = top + tl.arange(0, down), first + tl.arange(0, across)
+    # Past the end, a tile reads other rows again, and stores nothing.
+    read_row, read_column, step = row % height, column % width, tl.arange(0, depth)
+    left = x + read_row.to(tl.int64)[:, None] * inner + step[None, :]
+    right = weight + read_column[None, :] * inner + step[:, None]
+    total = tl.zeros((down, across), tl.int32)
+    for start in range(0, inner, depth):
+        if ragged:
+            a, b = tl.load(left, step[None, :] < inner - start, 0), tl.load(right, step[:, None] < inner - start, 0)
+        else:
+            a, b = tl.load(left), tl.load(right)
+        total = tl.dot(a, b, total, out_dtype=tl.int32)
+        left, right = left + depth, right + depth
+    result = _scaled(total, tl.load(rows + read_row), columns, bias, read_column, by_column)
+    inside = (row < height)[:, None] & (column < width)[None, :]
+    tl.store(out + row.to(tl.int64)[:, None] * width + column[None, :], result.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["height"])
+def _resident(
+    x: tl.tensor,
+    rows: tl.tensor,
+    weight: tl.tensor,
+    columns: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    inner: tl.tensor,
+    by_column: tl.constexpr,
+) -> None:
+    down: tl.constexpr = x.block_shape[0]
+    depth: tl.constexpr = x.block_shape[1]
+    across: tl.constexpr = weight.block_shape[0]
+    count = tl.cdiv(height, down) * tl.cdiv(width, across)
+    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
+        top, first = _corner(tile, height, width, down, across)
+        total = tl.zeros((down, across), tl.int32)
+        for step in range(tl.cdiv(inner, depth)):
+            a, b = x.load([top, step * depth]), weight.load([first, step * depth])
+            total = tl.dot(a, b.T, total, out_dtype=tl.int32)
+        # It is stored in halves, which takes half of the shared memory.
+        halves = total.reshape(down, 2, across // 2).permute(0, 2, 1).split()
+        of_rows = tl.load(rows + tl.minimum(top + tl.arange(0, down), height - 1))
+        for half in tl.static_range(2):
+            start = first + half * (across // 2)
+            at = tl.minimum(start + tl.arange(0, across // 2), width - 1)
+            out.store([top, start], _scaled(halves[half], of_rows, columns, bias, at, by_column).to(out.dtype))
