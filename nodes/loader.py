@@ -7,7 +7,7 @@ from ..trt_builder.hosts.comfyui import running
 AUTO = "auto"
 PRECISION = (
     list(PRECISIONS),
-    {"default": DEFAULT_PRECISION, "tooltip": "fp8 is faster, but changes images in detail and takes more VRAM."},
+    {"default": DEFAULT_PRECISION, "tooltip": "8 bits are faster, but change images in detail."},
 )
 
 

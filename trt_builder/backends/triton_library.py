@@ -6,7 +6,8 @@ import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from ..core.errors import BackendUnavailable, UnknownOption
+from ..core.errors import BackendUnavailable, UnknownOption, UnsupportedModel
+from ..core.host import Architecture
 from ..core.precisions import PRECISIONS
 from .tensorrt_library import install_command
 
@@ -20,6 +21,14 @@ def is_installed() -> bool:
     triton = find_spec("triton")
     folders = (triton.submodule_search_locations or ()) if triton else ()
     return any(os.path.exists(os.path.join(folder, "tools", "tensor_descriptor.py")) for folder in folders)
+
+
+def check_precision_for(architecture: Architecture, name: str, device: "torch.device") -> None:
+    check_precision(name, device, architecture.dtype)
+    if not (PRECISIONS[name].for_unets or "storage" in architecture.config):
+        raise UnsupportedModel(
+            f"Precision {name!r} is for transformers in ComfyUI, and not for {architecture.label}. Set it to 'default'."
+        )
 
 
 def check_precision(name: str, device: "torch.device", dtype: str) -> None:

@@ -14,10 +14,11 @@ SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
 OURS, OURS_WHOLE, OURS_TORCH, OURS_FP8 = "ours", "ours_whole_blocks", "ours_torch", "ours_fp8"
+OURS_INT8 = "ours_int8"
 STOCK_FP8 = "stock_fp8"
 FIRST_START = "first_start"
 ALWAYS = (STOCK, EAGER_GRAPH, OURS)
-OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH, OURS_FP8)
+OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH, OURS_FP8, OURS_INT8)
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("Blocks are found by their repeating. Give --blocks of 2 or more.")
     if given.vram and not given.restart:
         raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
-    if given.file and (given.arch not in REQUESTS or OURS_FP8 in given.also):
-        raise TRTBuilderError(f"--file is for transformers. Name one, and list the ways but {OURS_FP8} in --also.")
+    if given.file and (given.arch not in REQUESTS or {OURS_FP8, OURS_INT8} & set(given.also)):
+        raise TRTBuilderError("--file is for transformers. Name one, and list no way at another precision in --also.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
     return Options(
         arch=given.arch,

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..backends.triton_library import check_precision
-from ..core.errors import BackendUnavailable, summary
+from ..backends.triton_library import check_precision_for
+from ..core.errors import BackendUnavailable, UnsupportedModel, summary
 from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
@@ -25,6 +25,7 @@ _BUILD_INPUTS: dict[str, dict[str, Any]] = {
     names.OURS_WHOLE: {"whole_blocks": True},
     names.OURS_TORCH: {"backend": "torch"},
     names.OURS_FP8: {"precision": "fp8"},
+    names.OURS_INT8: {"precision": "int8"},
 }
 
 
@@ -145,11 +146,11 @@ def _further_size(work: Workload, model: Any) -> float:
 def _impossible_ways(work: Workload, model: Any) -> dict[str, str]:
     for_unets = {names.EAGER_GRAPH, names.COMPILE_GRAPH, names.OURS_WHOLE} & set(work.options.ways)
     skipped = {} if work.is_unet else dict.fromkeys(sorted(for_unets), "It is for UNets.")
-    try:
-        if names.OURS_FP8 in work.options.ways:
-            check_precision(_BUILD_INPUTS[names.OURS_FP8]["precision"], work.device, describe(model).dtype)
-    except BackendUnavailable as error:
-        skipped[names.OURS_FP8] = str(error)
+    for way in sorted({names.OURS_FP8, names.OURS_INT8} & set(work.options.ways)):
+        try:
+            check_precision_for(describe(model), _BUILD_INPUTS[way]["precision"], work.device)
+        except (BackendUnavailable, UnsupportedModel) as error:
+            skipped[way] = str(error)
     return skipped
 
 

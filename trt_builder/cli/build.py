@@ -40,13 +40,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     from ..hosts import targets
 
     if options.comfyui:
-        found = {"unet": targets.for_comfyui(options.checkpoint, store)}
+        found = {"unet": targets.for_comfyui(options.checkpoint, store, options.precision)}
     else:
         found = targets.for_diffusers(options.checkpoint, options.config, options.dtype, store)
-    if options.comfyui:
-        from ..hosts.comfyui.describe_blocks import require_stored_at
-
-        require_stored_at(options.precision, found["unet"].architecture)
     wanted = profiles(_USUAL_SIDES.get(found["unet"].architecture.label.removesuffix(" FP8"), 512))
     requests = [found["unet"].request(profile, options.backend, options.precision) for profile in wanted]
     if "decoder" in found:

@@ -14,6 +14,7 @@ class Precision:
     capability: tuple[int, int] = (0, 0)
     first_cards: str = ""
     """Those with that compute capability, as users know them."""
+    for_unets: bool = True
 
     @property
     def is_lossy(self) -> bool:
@@ -30,5 +31,7 @@ PRECISIONS = {
         # Rounding both sides of one product to three bits costs 0.04, and a feed-forward layer chains two.
         # The errors of SDXL's 70 transformer blocks add up to about three times that of one.
         Precision("fp8", 0.15, 0.08, (8, 9), "an RTX 40 series card"),
+        # The worst block of a trained vision transformer is off by 0.018, and its output by 0.045.
+        Precision("int8", 0.1, 0.04, (7, 5), "an RTX 20 series card", for_unets=False),
     )
 }

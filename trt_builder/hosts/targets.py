@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import BadCheckpoint, TRTBuilderError, summary
 from ..core.paths import existing
+from ..core.precisions import DEFAULT_PRECISION
 from ..service.orders import Target
 from ..store import Store
 from .comfyui import headless
@@ -44,11 +45,13 @@ def start_comfyui(root: Path) -> Store:
     return running.store()
 
 
-def for_comfyui(path: Path | str, store: Store) -> Target:
+def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISION) -> Target:
     """ComfyUI's own loader decides on the architecture and the dtype. It reads pickles as weights only."""
     import comfy.diffusers_load
 
     from .comfyui.building import target
+    from .comfyui.describe_blocks import require_stored_at
+    from .comfyui.int8_copy import at_precision
 
     path = existing(path)
     try:
@@ -58,4 +61,6 @@ def for_comfyui(path: Path | str, store: Store) -> Target:
             model = headless.load_checkpoint(path)
     except Exception as error:  # Its loader raises what it likes.
         raise BadCheckpoint(f"ComfyUI cannot load {path.name} ({summary(error)}). Name a whole checkpoint.") from error
-    return replace(target(model), store=store)
+    found = target(at_precision(model, precision))
+    require_stored_at(precision, found.architecture)
+    return replace(found, store=store)

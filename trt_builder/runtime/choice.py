@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from .. import backends
-from ..backends.triton_library import check_precision
+from ..backends.triton_library import check_precision_for
 from ..core.errors import EngineError, NoEngineFits
 from ..core.host import Architecture, Host
 from ..core.policy import BUILD, STOP
@@ -71,7 +71,7 @@ class Chooser:
     """Looks at the store once for each image, so that engines never change within one."""
 
     def __init__(self, target: BuildTarget, preferences: Preferences) -> None:
-        check_precision(preferences.precision, target.device, target.architecture.dtype)
+        check_precision_for(target.architecture, preferences.precision, target.device)
         self.target, self.preferences = target, preferences
         self._store, self._architecture = target.store, target.architecture
         self._engines: list[Summary] | None = None

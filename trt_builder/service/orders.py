@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .. import backends
-from ..backends.triton_library import check_precision
+from ..backends.triton_library import check_precision_for
 from ..compiler.request import Request
 from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuilderError
 from ..core.host import Architecture, Host
@@ -47,7 +47,7 @@ class Target:
         if whole_blocks and backend == backends.AUTO and environment.backend == backends.TORCH:
             with suppress(BackendUnavailable):  # Whole blocks ask for TensorRT, also where `auto` avoids it.
                 environment = backends.environment(backends.TENSORRT, self.device, self.architecture.dtype)
-        check_precision(precision, self.device, self.architecture.dtype)
+        check_precision_for(self.architecture, precision, self.device)
         if whole_blocks and precision != DEFAULT_PRECISION:
             raise BadProfile(f"{precision.upper()} runs outside TensorRT, unlike whole_blocks. Turn one of them off.")
         from ..models import FAMILIES
@@ -131,7 +131,7 @@ def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.
     spec = spec_to_rebuild(store, name)
     if spec.architecture.host != host_name:
         raise NoEngineFits(f"{name} is for {spec.architecture.host}. Rebuild it there.")
-    check_precision(spec.precision, device, spec.architecture.dtype)
+    check_precision_for(spec.architecture, spec.precision, device)
     try:
         environment = backends.environment(spec.environment.backend, device, spec.architecture.dtype)
     except BackendUnavailable:

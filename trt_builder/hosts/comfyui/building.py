@@ -15,7 +15,7 @@ from ...service.jobs import JOBS, Job
 from ...service.orders import Target
 from ...store import Spec
 from ...store.manifest import Example
-from . import running
+from . import int8_copy, running
 from .block_calls import usual_call
 from .describe import describe
 from .describe_blocks import family_of, require_stored_at
@@ -44,11 +44,11 @@ def build_engine(
     precision: str = DEFAULT_PRECISION,
     reference_images: int = 0,
 ) -> Job | None:
-    """Reads only the model's configuration, so the model is neither loaded nor changed.
+    """The model is neither loaded nor changed.
 
     None for a model that no family describes: its build starts at its next call through a loader.
     """
-    wanted = target(patcher)
+    wanted = target(int8_copy.at_precision(patcher, precision))
     without_tensorrt = backend == backends.AUTO and patcher.load_device.type == "cuda" and backends.tensorrt_problem()
     require_stored_at(precision, wanted.architecture)
     family = family_of(wanted.architecture)

@@ -13,7 +13,7 @@ from ...models.parts import ATTENTION_OPTION
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call, fresh
 from ...runtime.choice import Chooser, Preferences
-from . import obstacles
+from . import int8_copy, obstacles
 from .attention import attention_under, own_attention
 from .block_interceptor import block_call, caught
 from .building import learning, target
@@ -32,11 +32,13 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
     from comfy.patcher_extension import WrappersMP
 
     with passing_through(node_id, stop=preferences.when_no_engine_fits == STOP):
-        chooser = Chooser(target(patcher), preferences)
+        if (model := int8_copy.at_precision(patcher, preferences.precision)) is patcher:
+            int8_copy.forget(patcher)
+        chooser = Chooser(target(model), preferences)
         require_stored_at(preferences.precision, chooser.target.architecture)
         chooser.check_named_engine()
-        accelerator = Accelerator(bound_network(patcher, patcher.model.diffusion_model, chooser), chooser)
-        clone, ours = releasing_clone(patcher), ForwardInterceptor(accelerator, node_id)
+        accelerator = Accelerator(bound_network(model, model.model.diffusion_model, chooser), chooser)
+        clone, ours = releasing_clone(model), ForwardInterceptor(accelerator, node_id)
         wrappers: dict[str, Any] = {WrappersMP.OUTER_SAMPLE: ours.sample}
         wrappers[WrappersMP.PREPARE_SAMPLING] = ours.load
         if ours.by_block:
