@@ -12,7 +12,11 @@ import pytest
 import trt_builder
 
 pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not compiled.")
-INT8, FP8, WITH_COPIES = {"_quantize", "_one_tile", "_resident"}, {"_convert"}, {"_three", "_gated", "_resident"}
+INT8, FP8, WITH_COPIES = (
+    {"_quantize", "_product", "_resident_product"},
+    {"_convert"},
+    {"_three", "_gated", "_resident_product"},
+)
 
 
 @pytest.mark.parametrize(

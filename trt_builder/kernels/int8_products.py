@@ -73,11 +73,11 @@ def _run(operands: list[Any], out: Any, tile: Tile) -> None:
     count = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
     settings = {"by_column": columns.numel() > 1, "num_warps": tile.warps, "num_stages": tile.stages}
     if tile.resident:
-        kernel, count = _resident, min(count, tile.resident * processors(x.device))
+        kernel, count = _resident_product, min(count, tile.resident * processors(x.device))
         x, weight = products.tiles(x, tile.rows, tile.depth), products.tiles(weight, tile.columns, tile.depth)
         out = products.tiles(out, tile.rows, tile.columns // 2)
     else:
-        kernel = _one_tile
+        kernel = _product
         settings |= {"down": tile.rows, "across": tile.columns, "depth": tile.depth, "ragged": inner % tile.depth > 0}
     launch(kernel, (count,), x, rows, weight, columns, bias, out, height, width, inner, **settings)
 
@@ -102,7 +102,7 @@ def _scaled(
 
 
 @triton.jit(do_not_specialize=["height"])
-def _one_tile(
+def _product(
     x: tl.tensor,
     rows: tl.tensor,
     weight: tl.tensor,
@@ -138,7 +138,7 @@ def _one_tile(
 
 
 @triton.jit(do_not_specialize=["height"])
-def _resident(
+def _resident_product(
     x: tl.tensor,
     rows: tl.tensor,
     weight: tl.tensor,
