@@ -139,7 +139,7 @@ def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest
     from trt_builder.kernels import int8_products
 
     def timed(turns, device):
-        return float(turns[0].args != (int8_products._tiles_for(device, True)[1],))
+        return float(turns[0].args[-1] != int8_products._tiles_for(device, True)[1])
 
     operands[0], run, used = operands[0].repeat(1, 3, 1), int8_products._run, []
     monkeypatch.setattr(int8, "best_ms", timed)

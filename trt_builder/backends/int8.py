@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from ..cuda.timing import best_ms
 from ..models.family import Family
 from ..store.manifest import ATTENTION, Choice, Shapes, Spec
-from ..weights.formats import INT8, formats_in
+from ..weights.formats import INT8, Kitchen, formats_in
 from . import inductor
 from .tactic import Kernel, Tactic
 from .triton_library import is_installed
@@ -61,15 +60,13 @@ class TiledPlan(inductor.LoadedPlan):
 
 def _suits_attention(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     wanted = spec.precision == INT8.precision and choice.part == ATTENTION
-    return wanted and device.type == "cuda" and find_spec("comfy_kitchen") is not None
+    return wanted and device.type == "cuda" and hasattr(Kitchen.code, "int8_attention")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    import comfy_kitchen
-
     size = q.shape[-1] // heads
     split = (x.unflatten(-1, (-1, size)).transpose(1, 2) for x in (q, k, v))
-    return comfy_kitchen.int8_attention(*split).transpose(1, 2).flatten(2)
+    return Kitchen.code.int8_attention(*split).transpose(1, 2).flatten(2)
 
 
 _compile = functools.partial(inductor.compile_part, own_int8=True)

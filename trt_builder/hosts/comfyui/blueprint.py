@@ -12,9 +12,8 @@ from ...core.host import Architecture, Host
 from ...core.profiles import CallShape
 from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
-from ...weights.formats import GGUF, formats_in
 from ..ldm_layout import meta_inputs
-from . import gguf_pack
+from . import format_code
 from .attention import ATTENTION_NAMES
 from .block_calls import meta_arguments
 from .cutting import cutting
@@ -39,8 +38,7 @@ class Blueprint:
         from comfy.ops import disable_weight_init, manual_cast
 
         dtype = getattr(torch, architecture.dtype)
-        if GGUF in formats_in(architecture):
-            gguf_pack.load(self._settings)
+        format_code.load(architecture, self._settings)
         if family_of(architecture):
             module, _, name = architecture.config["network"].removeprefix("comfy.").rpartition(".")
             make = getattr(importlib.import_module(f"comfy.{module}"), name)

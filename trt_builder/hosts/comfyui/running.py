@@ -36,19 +36,19 @@ def host() -> Host:
     from comfy.model_management import throw_exception_if_processing_interrupted
 
     from ...models.parts import ATTENTION_OPTION
-    from . import gguf_pack
+    from . import format_code
     from .attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention
     from .classic_weights import patches_at_use, rounds_inputs
     from .dynamic_weights import after_error
     from .memory import capturing
 
-    layer_packages, settings = gguf_pack.adopt()
+    layer_packages, settings = format_code.adopt()
     return Host(
         PACKAGES,
         _is_busy,
         settings,
         layer_packages=layer_packages,
-        is_patched=gguf_pack.has_lora,
+        is_patched=format_code.has_lora,
         patches_at_use=patches_at_use,
         rounds_inputs=rounds_inputs,
         attention=attention_under,

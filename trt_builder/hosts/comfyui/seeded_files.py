@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core.errors import TRTBuilderError
 from ...weights.formats import GGUF
-from . import gguf_pack, sampling
+from . import format_code, sampling
 
 _PACK = "ComfyUI-GGUF"
 _FP8_MAX = 448
@@ -76,7 +76,7 @@ def _gguf_nodes() -> dict[str, Any]:
         spec: Any = importlib.util.spec_from_file_location(_PACK, entry)
         sys.modules[_PACK] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_PACK])
-        gguf_pack.adopt()
+        format_code.adopt()
     return sys.modules[_PACK].NODE_CLASS_MAPPINGS
 
 

@@ -19,6 +19,8 @@ _DATA, _FIELD = "_qdata", "_param_"
 
 class Kitchen(Packed):
     gains_when_widened = False
+    code: Any = None
+    """That library. The host sets it."""
 
     def __init__(self, name: str, in_files: str, layout: str) -> None:
         super().__init__(name)
@@ -73,13 +75,12 @@ _parsed = functools.lru_cache(256)(json.loads)
 
 
 def _rebuilt(given: Sequence[Tensor], recipe: str, dtype: torch.dtype) -> Any:
-    from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
-
     layout, tensors, fields = _parsed(recipe)
     pairs = zip(tensors, given, strict=True)
     inner = {name.removeprefix(_FIELD): x.view(getattr(torch, own)).view(shape) for (name, own, shape), x in pairs}
     data, facts = inner.pop(_DATA), fields | {"orig_dtype": dtype, "orig_shape": tuple(fields["orig_shape"])}
-    return QuantizedTensor(data, layout, get_layout_class(layout).Params(**facts, **inner))
+    code = Kitchen.code.tensor
+    return code.QuantizedTensor(data, layout, code.get_layout_class(layout).Params(**facts, **inner))
 
 
 def _product(x: Tensor, given: list[Tensor], bias: Any, input_scale: Any, recipe: str, round_inputs: bool) -> Tensor:

@@ -1,17 +1,20 @@
-"""ComfyUI-GGUF, whose layers compute as ComfyUI's do once their weights are unpacked."""
+"""The code that reads packed weights: comfy-kitchen's and ComfyUI-GGUF's. The formats are handed it here."""
 
 import importlib.util
 import sys
 from typing import Any
 
 from ...core.errors import UnsupportedModel
-from ...weights.formats import GGUF
+from ...core.host import Architecture
+from ...weights.formats import GGUF, Kitchen, formats_in
 
 _SETTING = "gguf"
 
 
 def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
-    """If the pack is loaded: the module of its layers, and the settings that lead a build process to its code."""
+    """Gives the module of ComfyUI-GGUF's layers, if it is loaded, and the settings that lead a build to its code."""
+    importlib.import_module("comfy.ops")
+    Kitchen.code = sys.modules.get("comfy_kitchen")
     found = ((name, module) for name, module in list(sys.modules.items()) if name.endswith(".ops"))
     for name, module in found:
         code: Any = sys.modules.get(f"{name.removesuffix('ops')}dequant")
@@ -21,8 +24,11 @@ def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
     return (), {}
 
 
-def load(settings: dict[str, str]) -> None:
+def load(architecture: Architecture, settings: dict[str, str]) -> None:
     """In a build process, which loads none of the host's packs."""
+    adopt()
+    if GGUF not in formats_in(architecture):
+        return
     if _SETTING not in settings:
         raise UnsupportedModel("An engine for a GGUF file needs ComfyUI-GGUF. Build it in a ComfyUI with that pack.")
     spec: Any = importlib.util.spec_from_file_location("gguf_dequant", settings[_SETTING])
@@ -31,5 +37,5 @@ def load(settings: dict[str, str]) -> None:
 
 
 def has_lora(layer: Any) -> bool:
-    """The pack notes a LoRA on a weight, and merges it each time that it has unpacked that."""
+    """ComfyUI-GGUF notes a LoRA on a weight, and merges it each time that it has unpacked that."""
     return any(getattr(weight, "patches", None) for weight in layer._parameters.values())
