@@ -14,7 +14,7 @@ _SETTING = "gguf"
 def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
     """Gives the module of ComfyUI-GGUF's layers, if it is loaded, and the settings that lead a build to its code."""
     importlib.import_module("comfy.ops")
-    Kitchen.code = sys.modules.get("comfy_kitchen")
+    Kitchen.adopt(sys.modules.get("comfy_kitchen"))
     found = ((name, module) for name, module in list(sys.modules.items()) if name.endswith(".ops"))
     for name, module in found:
         code: Any = sys.modules.get(f"{name.removesuffix('ops')}dequant")

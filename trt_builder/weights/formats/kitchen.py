@@ -15,16 +15,24 @@ from .packed import Packed, as_bytes
 from .plain import Settings, Shape
 
 _DATA, _FIELD = "_qdata", "_param_"
+_SCHEMA = (
+    "packed_linear(Tensor x, Tensor[] weight, Tensor? bias, Tensor? input_scale, str recipe, bool rounds) -> Tensor"
+)
 
 
 class Kitchen(Packed):
     gains_when_widened = False
     code: Any = None
-    """That library. The host sets it."""
 
     def __init__(self, name: str, in_files: str, layout: str) -> None:
         super().__init__(name)
         self.names, self._layout = (in_files,), layout
+
+    @classmethod
+    def adopt(cls, library: Any) -> None:
+        """Of two copies of the pack, the operator must be that of one which has the library."""
+        cls.code = library
+        define(_SCHEMA, _product, _like_product)
 
     def unpack(self, weight: Any, inner: dict[str, Tensor]) -> dict[str, Tensor] | None:
         if not self._holds(weight) or not all(map(Tensor.is_contiguous, inner.values())):
@@ -94,10 +102,3 @@ def _product(x: Tensor, given: list[Tensor], bias: Any, input_scale: Any, recipe
 
 def _like_product(x: Tensor, given: list[Tensor], bias: Any, input_scale: Any, recipe: str, rounds: bool) -> Tensor:
     return x.new_empty(*x.shape[:-1], _parsed(recipe)[2]["orig_shape"][0])
-
-
-define(
-    "packed_linear(Tensor x, Tensor[] weight, Tensor? bias, Tensor? input_scale, str recipe, bool rounds) -> Tensor",
-    _product,
-    _like_product,
-)
