@@ -47,7 +47,8 @@ def kitchen_file(network, tmp_path_factory):
                 smoothing = 1 + 0.3 * noise(layer.in_features).bfloat16()
                 tensors |= {f"{path}.pre_quant_scale": smoothing, f"{path}.input_scale": torch.tensor(0.01)}
         file = tmp_path_factory.mktemp("kitchen") / "mixed.safetensors"
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+        exponents = {name: x.view(torch.uint8) for name, x in tensors.items() if x.dtype == torch.float8_e8m0fnu}
+        save_file({name: tensor.contiguous() for name, tensor in (tensors | exponents).items()}, file)
     return file
 
 

@@ -60,7 +60,7 @@ class TiledPlan(inductor.LoadedPlan):
 
 def _suits_attention(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     wanted = spec.precision == INT8.precision and choice.part == ATTENTION
-    return wanted and device.type == "cuda" and hasattr(Kitchen.code, "int8_attention")
+    return wanted and hasattr(Kitchen.code, "int8_attention")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -71,6 +71,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 _compile = functools.partial(inductor.compile_part, own_int8=True)
 TACTICS = (
-    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True),
+    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True, python_cost=2),
     Tactic("int8_attention", _suits_attention, attend=_attend, precision=INT8.precision),
 )
