@@ -44,6 +44,21 @@ def model(checkpoint_file):
     return model
 
 
+@pytest.fixture
+def bound(monkeypatch):
+    """The dtype of each weight that a plan is given, by its name."""
+    from trt_builder.runtime.dispatch import Dispatch
+
+    compute, found = Dispatch._compute, {}
+
+    def noting(self, choice, part, block, inputs):
+        found.update({name: weight.dtype for name, weight in part.weights(block).items() if choice and choice.plan})
+        return compute(self, choice, part, block, inputs)
+
+    monkeypatch.setattr(Dispatch, "_compute", noting)
+    return found
+
+
 @pytest.fixture(params=["classic_vram", "dynamic_vram"])
 def either_vram(request):
     request.getfixturevalue(request.param)

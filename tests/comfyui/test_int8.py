@@ -1,6 +1,5 @@
 """Transformers from INT8 files. The truth is the same model with the file's weights widened by the host."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -16,19 +15,14 @@ from trt_builder.backends import inductor, int8
 from trt_builder.compiler.request import starts_on_inductor
 from trt_builder.cuda.int8_operators import hosts_linear
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.quantizing import in_int8, linear_layers
+from trt_builder.hosts.comfyui.quantizing import format_entry, in_int8, linear_layers
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.formats import is_packed
 from trt_builder.weights.formats.int8 import quantized
 
 pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no INT8.")
 FLUX, WAN = LOADABLE_FLUX, LOADABLE_WAN
-
-
-def as_json(**form):
-    return torch.tensor(list(json.dumps(form).encode()), dtype=torch.uint8)
 
 
 def mixed(path, weight):
@@ -39,7 +33,9 @@ def mixed(path, weight):
         return in_int8(path, weight)
     dtype, top = (torch.float8_e4m3fn, 448) if path.endswith("mlp.0") else (torch.int8, 127)
     scale = (weight.abs().amax(1, keepdim=True) if path.endswith("qkv") else weight.abs().max()).float() / top
-    form = as_json(format="int8_tensorwise" if top == 127 else "float8_e4m3fn", full_precision_matrix_mult=top != 127)
+    form = format_entry(
+        format="int8_tensorwise" if top == 127 else "float8_e4m3fn", full_precision_matrix_mult=top != 127
+    )
     stored = (weight / scale).round().clamp(-top, top).to(dtype)
     return {f"{path}.weight": stored, f"{path}.weight_scale": scale, f"{path}.comfy_quant": form}
 
@@ -80,18 +76,12 @@ def assert_as_near_as_the_host(render, fast, model):
     return ours
 
 
-def test_a_mixed_file_is_bound_as_it_is_stored_also_with_a_lora(either_vram, files, monkeypatch):
-    model, compute, bound = load_diffusion_model(files(FLUX.name)), Dispatch._compute, set()
+def test_a_mixed_file_is_bound_as_it_is_stored_also_with_a_lora(either_vram, files, bound):
+    model = load_diffusion_model(files(FLUX.name))
     assert FLUX.build(model).startswith("fluxfp8int8-")
-
-    def noting(self, choice, part, block, inputs):
-        bound.update(weight.dtype for weight in part.weights(block).values())
-        return compute(self, choice, part, block, inputs)
-
-    monkeypatch.setattr(Dispatch, "_compute", noting)
     fast = loader(model)
     without = assert_as_near_as_the_host(FLUX.sample, fast, model)
-    assert {torch.int8, torch.float8_e4m3fn} <= bound
+    assert {torch.int8, torch.float8_e4m3fn} <= set(bound.values())
     expected, actual = FLUX.sample(with_block_lora(model)), FLUX.sample(with_block_lora(fast))
     assert_ran_on_plans(report(fast))
     assert relative_error(actual, expected) < min(0.03, relative_error(without, expected) / 4)
@@ -154,7 +144,7 @@ def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest
     ("name", "damaged", "said"),
     [
         ("weight_scale", torch.ones(3, 1), "3 scales, so the file is damaged"),
-        ("comfy_quant", as_json(format="int8_tensorwise", convrot=True, convrot_groupsize=32), "in groups of 32"),
+        ("comfy_quant", format_entry(format="int8_tensorwise", convrot=True, convrot_groupsize=32), "in groups of 32"),
     ],
 )
 def test_a_damaged_layer_is_named_and_left_to_the_host(files, tmp_path, name, damaged, said):

@@ -9,14 +9,13 @@ from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from safetensors.torch import load_file, save_file
 from small_models import LOADABLE_FLUX, noise, with_block_lora
 from test_dynamic_vram import hold_to
-from test_int8 import as_json, assert_as_near_as_the_host
+from test_int8 import assert_as_near_as_the_host
 from workflow import loader, report
 
 from trt_builder.hosts.comfyui import seeded_files
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.quantizing import linear_layers
+from trt_builder.hosts.comfyui.quantizing import format_entry, linear_layers
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.weights.formats import GGUF
 from trt_builder.weights.formats.gguf import TYPES
 
@@ -42,7 +41,7 @@ def kitchen_file(network, tmp_path_factory):
         for path, layer in linear_layers(network).items():
             if form := KITCHEN.get(path.rpartition(".")[2]):
                 packed = QuantizedTensor.from_float(layer.weight, QUANT_ALGOS[form]["comfy_tensor_layout"])
-                tensors |= packed.state_dict(f"{path}.weight") | {f"{path}.comfy_quant": as_json(format=form)}
+                tensors |= packed.state_dict(f"{path}.weight") | {f"{path}.comfy_quant": format_entry(format=form)}
             if path.endswith("linear1"):
                 smoothing = 1 + 0.3 * noise(layer.in_features).bfloat16()
                 tensors |= {f"{path}.pre_quant_scale": smoothing, f"{path}.input_scale": torch.tensor(0.01)}
@@ -63,19 +62,6 @@ def gguf_file(network, tmp_path_factory):
         return file
 
     return write
-
-
-@pytest.fixture
-def bound(monkeypatch):
-    """The dtype of each weight that a plan is given, by its name."""
-    compute, found = Dispatch._compute, {}
-
-    def noting(self, choice, part, block, inputs):
-        found.update({name: weight.dtype for name, weight in part.weights(block).items() if choice and choice.plan})
-        return compute(self, choice, part, block, inputs)
-
-    monkeypatch.setattr(Dispatch, "_compute", noting)
-    return found
 
 
 def assert_follows_a_lora(fast, model, without):

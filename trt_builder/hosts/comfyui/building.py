@@ -44,7 +44,7 @@ def build_engine(
     precision: str = DEFAULT_PRECISION,
     reference_images: int = 0,
 ) -> Job | None:
-    """The model is neither loaded nor changed.
+    """The model is neither loaded nor changed. Precision `int8` unloads it, to make the copy that the loader uses.
 
     None for a model that no family describes: its build starts at its next call through a loader.
     """

@@ -72,9 +72,14 @@ def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
     rounded, scales = quantized(weight.to(sampling.device()), group)
     if not scales.isfinite().all():
         raise BadCheckpoint(f"The weights of {path} are not finite, so the file is damaged. Download it again.")
-    form = json.dumps({"format": INT8.names[0], "convrot": True, "convrot_groupsize": group}).encode()
-    entries = {"weight": rounded, "weight_scale": scales, "comfy_quant": torch.tensor(list(form), dtype=torch.uint8)}
+    form = format_entry(format=INT8.names[0], convrot=True, convrot_groupsize=group)
+    entries = {"weight": rounded, "weight_scale": scales, "comfy_quant": form}
     return {f"{path}.{name}": tensor.cpu() for name, tensor in entries.items()}
+
+
+def format_entry(**form: Any) -> Tensor:
+    """A layer's `comfy_quant`, which tells ComfyUI how it is stored."""
+    return torch.tensor(list(json.dumps(form).encode()), dtype=torch.uint8)
 
 
 def _write(target: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:

@@ -1,7 +1,6 @@
 """Files in FP8 and GGUF for the benchmark and the tests, and ComfyUI-GGUF's loader with no server around it."""
 
 import importlib.util
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,15 +12,16 @@ from torch import Tensor
 from ...core.errors import TRTBuilderError
 from ...weights.formats import GGUF
 from . import format_code, sampling
+from .quantizing import format_entry
 
 _PACK = "ComfyUI-GGUF"
-_FP8_MAX = 448
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _GGUF_BLOCK = 256
 
 
 def in_scaled_fp8(weights: dict[str, Tensor], **settings: Any) -> dict[str, Tensor]:
     """As in ComfyUI's own "scaled" checkpoints: each matrix of a block in FP8, with one scale."""
-    form = torch.tensor(list(json.dumps({"format": "float8_e4m3fn", **settings}).encode()), dtype=torch.uint8)
+    form = format_entry(format="float8_e4m3fn", **settings)
     scaled = dict(weights)
     for name, weight in weights.items():
         if _is_matrix_of_a_block(name, weight):

@@ -56,18 +56,18 @@ class Kitchen(Packed):
         if (smoothing := own.get("pre_quant_scale")) is not None:
             x = x * smoothing.to(x.dtype)
         recipe = settings["recipe"]
-        tensors = [own["weight" + _suffix(name)] for name, _, _ in _parsed(recipe)[1]]
+        tensors = _tensors_in(own, recipe)
         rounds = round_inputs and x.dtype.itemsize == 2  # Inputs in float32 ask for the truth.
         return torch.ops.trt_builder.packed_linear(x, tensors, bias, own.get("input_scale"), recipe, rounds)
 
     def seeded(self, shape: Shape, own: Mapping[str, Any], settings: Settings, generator: Any) -> dict[str, Tensor]:
         recipe, device = settings["recipe"], generator.device
         tensors = _parsed(recipe)[1]
-        like = _rebuilt([own["weight" + _suffix(name)] for name, _, _ in tensors], recipe, torch.bfloat16)
+        like = _rebuilt(_tensors_in(own, recipe), recipe, torch.bfloat16)
         options = {key: x for key, x in like.layout_cls.requantize_kwargs(like).items() if not torch.is_tensor(x)}
         noise = torch.randn(shape, generator=generator, device=device, dtype=like.dtype).mul_(shape[1] ** -0.5)
         made = type(like).from_float(noise, self._layout, **options)
-        made.__tensor_flatten__()
+        made.__tensor_flatten__()  # It sets the attributes that are read next.
         inner = {name: getattr(made, name).to(getattr(torch, dtype)).contiguous() for name, dtype, _ in tensors}
         return {"weight" + _suffix(name): as_bytes(tensor) for name, tensor in inner.items()}
 
@@ -80,6 +80,10 @@ def _suffix(name: str) -> str:
 
 
 _parsed = functools.lru_cache(256)(json.loads)
+
+
+def _tensors_in(own: Mapping[str, Any], recipe: str) -> list[Tensor]:
+    return [own["weight" + _suffix(name)] for name, _, _ in _parsed(recipe)[1]]
 
 
 def _rebuilt(given: Sequence[Tensor], recipe: str, dtype: torch.dtype) -> Any:
