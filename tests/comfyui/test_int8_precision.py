@@ -2,15 +2,18 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
-from machine import LATENT_TOLERANCE, assert_ran_on_plans
+from machine import DEVICE, LATENT_TOLERANCE, assert_ran_on_plans
 from safetensors.torch import save_file
 from small_models import LOADABLE_FLUX, with_block_lora
 from test_passing_through import assert_passes_through
 from workflow import loader, report
 
+from trt_builder.backends.registry import TACTICS
+from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.quantizing import quantize_file
 from trt_builder.models.accuracy import relative_error
@@ -52,6 +55,14 @@ def test_it_gives_what_the_int8_file_gives_and_the_original_leaves_the_card(eith
     assert "images differ in detail" in str(report(fast))
     assert not model.loaded_size() and fast.model_size() < 0.7 * model.model_size()
     assert relative_error(FLUX.sample(model), before) < LATENT_TOLERANCE
+
+
+def test_only_the_tuner_at_this_precision_tries_the_hosts_attention(classic_vram, file):
+    engine = running.store().open(FLUX.build(load_diffusion_model(file), precision="int8"))
+    choice, tactic = next(each for each in engine.choices if each.part == "attention"), TACTICS["int8_attention"]
+    assert choice.tactic != tactic.name and not engine.copy_bytes
+    assert tactic.suits(engine.spec, None, choice, DEVICE)
+    assert not tactic.suits(replace(engine.spec, precision="default"), None, choice, DEVICE)
 
 
 def test_loras_before_and_after_the_loader_share_one_copy(either_vram, file):

@@ -1,4 +1,4 @@
-"""Inductor's plans around our own INT8 products."""
+"""Tactics in INT8: Inductor's plans around our own products, and the host's attention."""
 
 import functools
 import json
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..cuda.timing import best_ms
 from ..models.family import Family
-from ..store.manifest import Choice, Shapes, Spec
-from ..weights.formats import INT8, formats_in
+from ..store.manifest import ATTENTION, Choice, Shapes, Spec
+from ..weights.formats import INT8, Kitchen, formats_in
 from . import inductor
 from .tactic import Kernel, Tactic
 from .triton_library import is_installed
@@ -58,5 +58,19 @@ class TiledPlan(inductor.LoadedPlan):
         return next((tile for tile in tiles if list(tile) == self._tiles.get(shape)), tiles[0])
 
 
+def _suits_attention(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    wanted = spec.precision == INT8.precision and choice.part == ATTENTION
+    return wanted and hasattr(Kitchen.code, "int8_attention")
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    size = q.shape[-1] // heads
+    split = (x.unflatten(-1, (-1, size)).transpose(1, 2) for x in (q, k, v))
+    return Kitchen.code.int8_attention(*split).transpose(1, 2).flatten(2)
+
+
 _compile = functools.partial(inductor.compile_part, own_int8=True)
-TACTICS = (Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True),)
+TACTICS = (
+    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True, python_cost=2),
+    Tactic("int8_attention", _suits_attention, attend=_attend, precision=INT8.precision),
+)

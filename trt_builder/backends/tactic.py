@@ -58,6 +58,13 @@ class Tactic:
     """Each load of a plan takes some RAM for good, so plans stay loaded when their engine goes."""
     prepares_each_shape: bool = False
     """Its first call at a shape takes some 50 ms."""
+    python_cost: float = 1.0
+    """How many times the usual Python a part takes."""
+
+    @property
+    def keeps_copies(self) -> bool:
+        """Of a part's weights, at its precision."""
+        return self.toolkit is not None and self.precision != DEFAULT_PRECISION
 
 
 def operand_name(index: int) -> str:

@@ -24,7 +24,7 @@ GIB = 1 << 30
 _KERNELS = (
     ("rest", "^triton_"),
     ("attention", "sdpa|fmha|flash|attn|attention|attend|quant_qk|quant_v"),
-    ("products", "gemm|gemv|nvjet|cutlass|xmma|matmul|conv(?!ert)|product|splitk"),
+    ("products", "gemm|gemv|nvjet|cutlass|xmma|matmul|conv(?!ert|rot)|product|splitk|^_gated|^_three"),
     ("rest", ""),
 )
 _LOGGED_KERNELS = 12

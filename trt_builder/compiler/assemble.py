@@ -10,7 +10,6 @@ from .. import backends
 from ..backends.registry import TACTICS
 from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
-from ..core.precisions import DEFAULT_PRECISION
 from ..models.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..runtime.engine import is_stale
@@ -64,7 +63,7 @@ def _kept(context: BuildContext, before: Manifest | None) -> list[Choice]:
 
 def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
     spec, suited = context.spec, {tactic.name: tactic for tactic in context.tactics_for(choice)}
-    lossy = next((name for name, tactic in suited.items() if tactic.precision != DEFAULT_PRECISION), None)
+    lossy = next((name for name, tactic in suited.items() if tactic.keeps_copies), None)
     if starts_on_inductor(spec):
         return lossy or (backends.INDUCTOR if backends.INDUCTOR in suited else None)
     return lossy or (spec.environment.backend if _gets_a_plan(spec, choice) else None)

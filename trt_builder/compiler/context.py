@@ -13,7 +13,6 @@ from torch import nn
 from ..backends.registry import TACTICS
 from ..backends.tactic import Plan, Tactic
 from ..core.errors import UnsupportedModel
-from ..core.precisions import DEFAULT_PRECISION
 from ..cuda.graphs import give_back_memory, own_stream
 from ..models import FAMILIES
 from ..runtime.engine import Engine, load_plan
@@ -76,8 +75,7 @@ class BuildContext:
         engine, copy_bytes = Engine(choices, self.plan), 0
         for use in self.survey.uses(self.spec.call):
             choice = engine.choice(use.kind, use.part, use.shapes)
-            tactic = TACTICS.get(choice.tactic) if choice else None
-            if tactic and tactic.toolkit and tactic.precision != DEFAULT_PRECISION:
+            if choice and choice.tactic in TACTICS and TACTICS[choice.tactic].keeps_copies:
                 copy_bytes += self.family.part(use.part).copy_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
         shares = self.survey.shares_halves(self.spec)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from ..backends import triton
 from ..backends.registry import TACTICS, tactic_named
 from ..backends.tactic import Kernel, shapes_of
-from ..core.precisions import DEFAULT_PRECISION
 from ..cuda.torch_api import autocast_dtype, without_autocast
 from ..models.parts import Part, Piece, Run, Tensors
 from ..store.manifest import ATTENTION, PYTORCH, Choice
@@ -65,7 +64,7 @@ class Dispatch(Run):
             slices = [part.slice(inputs, start, share) for start in range(0, len(inputs[0]), share)]
             return tuple(map(torch.cat, zip(*(self.part(part, block, *some) for some in slices), strict=True)))
         choice = self._use(block, part.name, inputs)
-        if choice and tactic_named(choice.tactic).precision != DEFAULT_PRECISION:  # Each block needs its own copies.
+        if choice and tactic_named(choice.tactic).keeps_copies:  # Each block needs its own.
             return self._compute(choice, part, block, inputs)
         return self._once(block, part.name, inputs, lambda: self._compute(choice, part, block, inputs))
 

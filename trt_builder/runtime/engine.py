@@ -71,6 +71,11 @@ class Engine:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
+    def python_cost(self, kind: str, part: str) -> float:
+        """See `Tactic.python_cost`."""
+        names = (choice.tactic for choice in self._choices.get((kind, part), ()))
+        return max((TACTICS[name].python_cost for name in names if name in TACTICS), default=1.0)
+
     def why_no_plan(self, kind: str) -> str:
         if kind not in self.kinds:
             return OTHER_SETTINGS
