@@ -37,12 +37,13 @@ def unet_kernels(tools):
 
 
 def int8_kernels():
-    for width, group in ((3072, 1), (320, 64), (8960, 256)):
+    for width, group in ((3072, 1), (320, 64), (16384, 256)):
         int8.quantize(empty(1, width, dtype=torch.bfloat16), group)
     weight, scales = empty(512, 768, dtype=torch.int8), empty(512, dtype=torch.float32)
     with int8_products.picking(lambda shape, tiles, run: [*map(run, tiles)] and tiles[0]):
         for height in (2, 512):
-            int8_products.product(weight[:height], scales[:height], weight, scales, empty(512), torch.bfloat16)
+            for more in ((), (empty(2, 512), empty(height, 512))):
+                int8_products.product(weight[:height], scales[:height], weight, scales, empty(512), torch.half, *more)
 
 
 with torch.device("meta"), torch.no_grad():

@@ -29,7 +29,7 @@ def test_rows_are_rotated_and_rounded(width, group, dtype):
     (rounded, scales), (expected, its_scales) = kernels.quantize(x, group), quantized(x, group)
     assert (rounded.int() - expected).abs().max() <= 1 and relative_error(scales, its_scales[..., 0]) < 0.005
     x[1, 0, 3], x[1, 1, -1] = torch.nan, torch.inf
-    assert kernels.quantize(x, group)[1].isnan().tolist() == [[False] * 3, [True, True, False]]
+    assert kernels.quantize(x, group)[1].isfinite().tolist() == [[True] * 3, [False, False, True]]
 
 
 @pytest.mark.parametrize("tile", [products.USUAL[0], products.LARGE[0], *products.LARGE_RESIDENT[::2]])
@@ -43,3 +43,14 @@ def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, sc
     with products.picking(lambda shape, tiles, run: tiles[0] if width % 16 else tile):
         actual = products.product(x[None], rows.T, weight, columns[:scales], bias, torch.float16)
     assert actual.device == DEVICE and relative_error(actual[0], expected) < 5e-4
+
+
+@pytest.mark.parametrize("tile", [products.USUAL[0], products.LARGE_RESIDENT[0]])
+@pytest.mark.parametrize("gates", [0, 1, 3])
+def test_the_epilogue_gates_the_product_and_adds_it(gates, tile):
+    (x, rows), (weight, columns) = (quantized(noise(n, 128, seed=n), 1) for n in (150, 272))
+    gate, residual = noise(gates, 1, 272).half() if gates else None, 9 * noise(3, 50, 272, seed=1).half()
+    plain = (x.double() @ weight.double().T * rows * columns.T).view(3, 50, -1)
+    with products.picking(lambda shape, tiles, run: tile):
+        actual = products.product(x.view(3, 50, -1), rows, weight, columns, None, torch.float16, gate, residual)
+    assert relative_error(actual, residual + plain * (gate if gates else 1)) < 5e-4

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from trt_builder.core.precisions import PRECISIONS
+from trt_builder.cuda.int8_operators import group_for
 from trt_builder.models.accuracy import relative_error
-from trt_builder.weights.formats.int8 import group_for, quantized
+from trt_builder.weights.formats.int8 import quantized
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TEST_TRAINED"), reason="`make test-trained` runs these.")
 PHOTOGRAPHS = ["cheetah.jpg", "lion.jpg", "tower.jpg"]

@@ -4,22 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
+from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from safetensors.torch import load_file, save_file
-from small_models import LOADABLE_FLUX, LOADABLE_WAN, noise, with_block_lora
+from small_models import LOADABLE_FLUX, LOADABLE_WAN, with_block_lora
 from test_dynamic_vram import hold_to
 from test_passing_through import assert_passes_through
 from workflow import loader, report
 
-from trt_builder.backends import inductor, int8
 from trt_builder.compiler.request import starts_on_inductor
-from trt_builder.cuda.int8_operators import hosts_linear
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.quantizing import format_entry, in_int8, linear_layers
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.formats import is_packed
-from trt_builder.weights.formats.int8 import quantized
 
 pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no INT8.")
 FLUX, WAN = LOADABLE_FLUX, LOADABLE_WAN
@@ -112,32 +109,6 @@ def test_products_stay_in_int8_from_the_first_build(classic_vram, files, own_sto
         (build,) = JOBS.of(own_store)
         parts = [each for each in JOBS.tune(build.request, build.host).wait().choices if each.part != "attention"]
         assert all({"inductor", "inductor_int8", "pytorch"} <= each.timings.keys() for each in parts if not each.exact)
-
-
-def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest_tile(monkeypatch):
-    kernels = pytest.importorskip("trt_builder.kernels.int8", reason="TRITON IS ABSENT.")
-
-    def part(x, first, second, scales):
-        return hosts_linear(x, first, scales, None, 64), hosts_linear(x, second, scales, x[0, 0, :32], 64)
-
-    (first, scales), (second, _) = (quantized(noise(32, 128, seed=seed).to(DEVICE), 64) for seed in (1, 2))
-    operands, quantize, calls = [noise(2, 9, 128).to(DEVICE).half(), first, second, scales], kernels.quantize, []
-    plan = inductor.LoadedPlan(inductor.compile_part(part, operands, own_int8=True), None, DEVICE)
-    monkeypatch.setattr(kernels, "quantize", lambda *given: calls.append(None) or quantize(*given))
-    assert max(map(relative_error, plan.kernel(())(operands), part(*operands))) < 0.005 and len(calls) == 1
-
-    from trt_builder.kernels import int8_products
-
-    def timed(turns, device):
-        return float(turns[0].args[-1] != int8_products._tiles_for(device, True)[1])
-
-    operands[0], run, used = operands[0].repeat(1, 3, 1), int8_products._run, []
-    monkeypatch.setattr(int8, "best_ms", timed)
-    plan = inductor.compile_part(part, operands, own_int8=True)
-    cache = int8.fastest_tiles(lambda: int8.TiledPlan(plan, None, DEVICE).kernel(())(operands), DEVICE)
-    monkeypatch.setattr(int8_products, "_run", lambda *given: used.append(given[-1]) or run(*given))
-    assert max(map(relative_error, int8.TiledPlan(plan, cache, DEVICE).kernel(())(operands), part(*operands))) < 0.005
-    assert used == [int8_products._tiles_for(DEVICE, True)[1]] * 2
 
 
 @pytest.mark.parametrize(

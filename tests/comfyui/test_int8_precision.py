@@ -94,8 +94,7 @@ def test_the_copy_can_be_loaded_again_as_comfyui_does_for_hooks(dynamic_vram, fi
     assert_ran_on_plans(report(again))
 
 
-def test_what_int8_does_not_suit_passes_through(file, model):
-    assert_passes_through(model, "for transformers in ComfyUI", precision="int8")
+def test_what_int8_does_not_suit_passes_through(file):
     assert_passes_through(load_diffusion_model(file, dtype=torch.float8_e4m3fn), "quantised already", precision="int8")
     patched = load_diffusion_model(file)
     patched.add_object_patch("diffusion_model.img_in.forward", patched.model.diffusion_model.img_in.forward)

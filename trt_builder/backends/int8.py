@@ -1,4 +1,4 @@
-"""Tactics in INT8: Inductor's plans around our own products, and the host's attention."""
+"""The tactics for INT8: our products, in Inductor's plans or among our kernels, and the host's attention."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cuda.int8_operators import triton_multiplies_int8
 from ..cuda.timing import best_ms
 from ..models.family import Family
 from ..store.manifest import ATTENTION, Choice, Shapes, Spec
@@ -17,11 +18,27 @@ from .tactic import Kernel, Tactic
 from .triton_library import is_installed
 
 
+def _has_int8(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    if choice.part == ATTENTION or INT8 not in formats_in(spec.architecture):
+        return False
+    able = is_installed() and triton_multiplies_int8(device)
+    return able and (family.block_by_block or bool(family.part(choice.part).narrowed))
+
+
 def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
-    """Triton multiplies INT8 from compute capability 8 on."""
-    able = device.type == "cuda" and is_installed() and torch.cuda.get_device_capability(device) >= (8, 0)
-    wanted = INT8 in formats_in(spec.architecture) and not choice.exact
-    return able and wanted and inductor.suits(spec, family, choice, device)
+    """A transformer's plans take any size, and a UNet's only one."""
+    wanted = _has_int8(spec, family, choice, device) and choice.exact != family.block_by_block
+    return wanted and inductor.suits(spec, family, choice, device)
+
+
+def _suits_toolkit(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+    return _has_int8(spec, family, choice, device) and not family.block_by_block
+
+
+def _toolkit(copies: Any, keep: Any) -> Any:
+    from ..kernels.toolkit import Int8Toolkit
+
+    return Int8Toolkit()
 
 
 def fastest_tiles(run: Callable[[], Any], device: torch.device) -> bytes:
@@ -72,5 +89,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 _compile = functools.partial(inductor.compile_part, own_int8=True)
 TACTICS = (
     Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True, python_cost=2),
+    Tactic("triton_int8", _suits_toolkit, toolkit=_toolkit),
     Tactic("int8_attention", _suits_attention, attend=_attend, precision=INT8.precision),
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..models.family import Family
 from ..models.parts import attend
 from ..store.manifest import ATTENTION, Choice, Spec
+from ..weights.formats import formats_in
 from .tactic import Tactic
 from .triton_library import is_installed
 
@@ -34,13 +35,14 @@ def _toolkits() -> Any:
 
 def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     ours = not family.block_by_block if choice.part == ATTENTION else family.part(choice.part).fused is not None
+    ours &= choice.part == ATTENTION or not (formats_in(spec.architecture) and family.part(choice.part).narrowed)
     return ours and device.type == "cuda" and spec.architecture.dtype != "float32" and is_installed()
 
 
 def _suits_fp8(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     """It keeps copies of the weights, which a family that binds them anew at each block has no place for."""
     narrowed = choice.part != ATTENTION and family.part(choice.part).narrowed
-    return spec.precision == "fp8" and not family.block_by_block and bool(narrowed)
+    return spec.precision == "fp8" and not (family.block_by_block or formats_in(spec.architecture)) and bool(narrowed)
 
 
 TACTICS = (

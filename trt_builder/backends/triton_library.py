@@ -25,10 +25,8 @@ def is_installed() -> bool:
 
 def check_precision_for(architecture: Architecture, name: str, device: "torch.device") -> None:
     check_precision(name, device, architecture.dtype)
-    if not (PRECISIONS[name].for_unets or "storage" in architecture.config):
-        raise UnsupportedModel(
-            f"Precision {name!r} is for transformers in ComfyUI, and not for {architecture.label}. Set it to 'default'."
-        )
+    if PRECISIONS[name].needs_stored_weights and "storage" not in architecture.config:
+        raise UnsupportedModel(f"Precision {name!r} is for ComfyUI and diffusers. Set it to 'default'.")
 
 
 def check_precision(name: str, device: "torch.device", dtype: str) -> None:

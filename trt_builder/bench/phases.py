@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..backends.triton_library import check_precision_for
-from ..core.errors import BackendUnavailable, UnsupportedModel, summary
+from ..backends.triton_library import check_precision
+from ..core.errors import BackendUnavailable, summary
 from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
@@ -148,8 +148,8 @@ def _impossible_ways(work: Workload, model: Any) -> dict[str, str]:
     skipped = {} if work.is_unet else dict.fromkeys(sorted(for_unets), "It is for UNets.")
     for way in sorted({names.OURS_FP8, names.OURS_INT8} & set(work.options.ways)):
         try:
-            check_precision_for(describe(model), _BUILD_INPUTS[way]["precision"], work.device)
-        except (BackendUnavailable, UnsupportedModel) as error:
+            check_precision(_BUILD_INPUTS[way]["precision"], work.device, describe(model).dtype)
+        except BackendUnavailable as error:
             skipped[way] = str(error)
     return skipped
 

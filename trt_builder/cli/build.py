@@ -42,8 +42,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     if options.comfyui:
         found = {"unet": targets.for_comfyui(options.checkpoint, store, options.precision)}
     else:
-        found = targets.for_diffusers(options.checkpoint, options.config, options.dtype, store)
-    wanted = profiles(_USUAL_SIDES.get(found["unet"].architecture.label.removesuffix(" FP8"), 512))
+        found = targets.for_diffusers(options.checkpoint, options.config, options.dtype, store, options.precision)
+    label = found["unet"].architecture.label.removesuffix(" INT8").removesuffix(" FP8")
+    wanted = profiles(_USUAL_SIDES.get(label, 512))
     requests = [found["unet"].request(profile, options.backend, options.precision) for profile in wanted]
     if "decoder" in found:
         requests += [found["decoder"].request(profile.usual_size, options.backend) for profile in wanted]

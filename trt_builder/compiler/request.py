@@ -43,8 +43,10 @@ def starts_on_inductor(spec: Spec) -> bool:
     """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
     from ..weights.formats import exports, formats_in
 
+    if not spec.block_by_block:
+        return False
     if not exports(spec.architecture):
         return True
     if spec.environment.backend == TENSORRT:  # Its plans widen all weights.
         return not all(form.gains_when_widened for form in formats_in(spec.architecture))
-    return spec.environment.backend == TORCH and spec.block_by_block
+    return spec.environment.backend == TORCH

@@ -14,7 +14,8 @@ class Precision:
     capability: tuple[int, int] = (0, 0)
     first_cards: str = ""
     """Those with that compute capability, as users know them."""
-    for_unets: bool = True
+    needs_stored_weights: bool = False
+    """The host must have rounded them, where else we make copies."""
 
     @property
     def is_lossy(self) -> bool:
@@ -32,6 +33,6 @@ PRECISIONS = {
         # The errors of SDXL's 70 transformer blocks add up to about three times that of one.
         Precision("fp8", 0.15, 0.08, (8, 9), "an RTX 40 series card"),
         # The worst block of a trained vision transformer is off by 0.018, and its output by 0.045.
-        Precision("int8", 0.1, 0.04, (7, 5), "an RTX 20 series card", for_unets=False),
+        Precision("int8", 0.1, 0.04, (7, 5), "an RTX 20 series card", needs_stored_weights=True),
     )
 }

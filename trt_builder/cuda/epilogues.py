@@ -20,7 +20,7 @@ define(
 def fuse_activations(module: fx.GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=_ATEN.gelu.default):
         source: Any = node.args[0]
-        while _has_one_reader(source) and source.target in _RESHAPES:
+        while only_reader(source) and source.target in _RESHAPES:
             source = source.args[0]
         if node.kwargs.get("approximate") == "tanh" and _has_an_epilogue(source):
             source.target = torch.ops.trt_builder.addmm_gelu.default
@@ -29,13 +29,14 @@ def fuse_activations(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _has_one_reader(node: fx.Node) -> bool:
-    return sum(user.target is not _ATEN.sym_size.int for user in node.users) == 1
+def only_reader(node: fx.Node) -> fx.Node | None:
+    readers = [user for user in node.users if user.target is not _ATEN.sym_size.int]
+    return readers[0] if len(readers) == 1 else None
 
 
 def _has_an_epilogue(product: Any) -> bool:
     """On the CPU, that kernel has the other form of GELU."""
-    if product.target is not _ATEN.addmm.default or not _has_one_reader(product) or product.kwargs:
+    if product.target is not _ATEN.addmm.default or not only_reader(product) or product.kwargs:
         return False
     result: Tensor = product.meta["val"]
     return result.is_cuda and result.dtype.itemsize == 2

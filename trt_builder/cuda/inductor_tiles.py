@@ -13,7 +13,11 @@ from torch._inductor.codegen import triton as codegen
 from torch._inductor.codegen.triton_utils import signature_to_meta
 from torch._inductor.virtualized import V
 
+from .inductor_rotation import is_rotation, rotating
+from .int8_operators import SQUARE, warps_for
+
 _TILE, _LEAST_ROW = 512, 32
+_LONGEST_IN_REGISTERS = 16384
 
 
 class _Tiles(InductorChoices):
@@ -29,7 +33,8 @@ class _Tiles(InductorChoices):
 
 @contextmanager
 def own_tiles() -> Iterator[None]:
-    with V.set_choices_handler(_Tiles()), mock.patch.object(codegen, "signature_to_meta", _with_narrow_sizes):
+    narrow_sizes = mock.patch.object(codegen, "signature_to_meta", _with_narrow_sizes)
+    with V.set_choices_handler(_Tiles()), narrow_sizes, rotating():
         yield
 
 
@@ -42,6 +47,8 @@ def _with_narrow_sizes(*args: Any, size_dtype: Any, **kwargs: Any) -> dict[str, 
 
 def _tile_for(features: Any) -> dict[str, int] | None:
     """Loads that skip about, as in a rotation, want fewer elements for each thread."""
+    if any(map(is_rotation, features.reduction_nodes())):
+        return _rotation_tile(int(features.reduction_numel))
     gathers = any(_gathers(read) for node in features.scheduler_nodes() for read in node.read_writes.reads)
     if not features.is_reduction():
         return {"XBLOCK": _TILE // 2, "num_warps": 2} if gathers else None
@@ -50,6 +57,15 @@ def _tile_for(features: Any) -> dict[str, int] | None:
     if (rows := _TILE >> (int(features.reduction_numel) - 1).bit_length()) > 1:
         return {"XBLOCK": rows if gathers else 2 * rows, "num_warps": 2}
     return {"XBLOCK": 1, "R0_BLOCK": _TILE, "num_warps": 4 if gathers else 2}
+
+
+def _rotation_tile(length: int) -> dict[str, int]:
+    """A row that stays in registers is read once."""
+    if length > _LONGEST_IN_REGISTERS:
+        return {"XBLOCK": 1, "R0_BLOCK": 16 * SQUARE, "num_warps": warps_for(16 * SQUARE)}
+    padded = 1 << (length - 1).bit_length()
+    rows = max(1, 4 * SQUARE // padded)
+    return {"XBLOCK": rows, "num_warps": warps_for(rows * padded)}
 
 
 def _reduces_rows(features: Any) -> bool:

@@ -8,10 +8,10 @@ import torch
 _LIBRARY = torch.library.Library("trt_builder", "FRAGMENT")
 
 
-def define(schema: str, function: Callable[..., Any], like: Callable[..., Any]) -> None:
-    """`like` gives results of the right shapes, without values."""
+def define(schema: str, function: Callable[..., Any] | None, like: Callable[..., Any]) -> None:
+    """`like` gives results of the right shapes, without values. With no `function`, it can only be compiled."""
     name = schema.partition("(")[0]
     if not hasattr(torch.ops.trt_builder, name):  # A host may hold two copies of the pack.
         _LIBRARY.define(schema)
-        for key, each in (("Meta", like), ("CPU", function), ("CUDA", function)):
+        for key, each in (("Meta", like), ("CPU", function), ("CUDA", function))[: 3 if function else 1]:
             _LIBRARY.impl(name, each, key)

@@ -21,6 +21,11 @@ CALL_OVERRIDE = "_compiled_call_impl"
 scaled_mm = torch._scaled_mm
 
 
+def int8_mm(x: Tensor, weight: Tensor) -> Tensor:
+    """cuBLAS takes more than 16 rows."""
+    return torch._int_mm(torch.nn.functional.pad(x, (0, 0, 0, max(0, 32 - len(x)))), weight)[: len(x)]
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """Also inside dataclasses, without registering them for the whole process."""
     return _pytree.tree_map(

@@ -21,14 +21,18 @@ def default_device() -> "torch.device":
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def for_diffusers(path: Path | str, config: Path | None, dtype: str | None, store: Store) -> dict[str, Target]:
+def for_diffusers(
+    path: Path | str, config: Path | None, dtype: str | None, store: Store, precision: str = DEFAULT_PRECISION
+) -> dict[str, Target]:
     """The "unet", and the VAE's "decoder" where the checkpoint describes one."""
     path = existing(path)
     from .diffusers.checkpoints import Checkpoint
+    from .diffusers.describe import at_precision
     from .diffusers.interceptor import HOST
 
     device = default_device()
     architectures = Checkpoint(path, config).architectures(dtype or ("float16" if device.type == "cuda" else "float32"))
+    architectures["unet"] = at_precision(architectures["unet"], precision)
     return {name: Target(architecture, HOST, device, store) for name, architecture in architectures.items()}
 
 

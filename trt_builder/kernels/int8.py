@@ -5,67 +5,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..cuda.int8_operators import ROUNDER, SQUARE, warps_for
 from .launch import launch
 
-# A program holds so much of a row. It reads a longer one twice, the second time from the cache.
-_CHUNK = 4096
-_SQUARE = 256
+_ROUNDER = tl.constexpr(ROUNDER)
 
 
 def quantize(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """Each row in INT8, and its scale. That is NaN if the row is not finite."""
+    """Each row in INT8, and its scale. That is not finite if the row is not."""
     rounded, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    chunk = min(max(triton.next_power_of_2(width := x.shape[-1]), _SQUARE), _CHUNK)
-    launch(_quantize, (scales.numel(),), x.contiguous(), rounded, scales, width=width, group=group, chunk=chunk)
+    padded = max(triton.next_power_of_2(width := x.shape[-1]), SQUARE)
+    settings = {"width": width, "group": group, "padded": padded, "num_warps": warps_for(padded)}
+    launch(_quantize, (scales.numel(),), x.contiguous(), rounded, scales, **settings)
     return rounded, scales
 
 
 @triton.jit
-def _hadamard(side: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """A matrix of 16 by 16 that rotates groups of `side`, which is 4 or 16."""
+def rotate(values: tl.tensor, group: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    # A group of 256 is a square, which is rotated down its columns and along its rows. Inductor gets this source too.
+    count: tl.constexpr = values.numel // 256
     i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     inner = tl.where(i % 4 + j % 4 == 3, -0.5, 0.5)
-    outer = tl.where(i // 4 + j // 4 == 3, -0.5, 0.5) if side == 16 else tl.where(i // 4 == j // 4, 1.0, 0.0)
-    return (inner * outer).to(dtype)
-
-
-@triton.jit
-def _transposed(squares: tl.tensor) -> tl.tensor:
-    height: tl.constexpr = squares.shape[0]
-    return squares.reshape(height // 16, 16, 16).permute(0, 2, 1).reshape(height, 16)
-
-
-@triton.jit
-def _rotated(x: tl.tensor, at: tl.tensor, width: tl.constexpr, group: tl.constexpr) -> tl.tensor:
-    """A group of 256 is a square, rotated along its rows and then its columns. It is left transposed."""
-    dtype: tl.constexpr = x.dtype.element_ty
-    values = tl.load(x + at, at < width, 0.0)
-    if group > 1:
-        values = tl.dot(values, _hadamard(16 if group > 4 else 4, dtype))
+    four = tl.where(i // 4 == j // 4, inner, 0.0).to(dtype)
+    sixteen = tl.where(i // 4 + j // 4 == 3, -0.5 * inner, 0.5 * inner).to(dtype)
+    squares = values.to(dtype).reshape(count, 16, 16)
     if group > 16:
-        values = tl.dot(_transposed(values.to(dtype)), _hadamard(group // 16, dtype))
-    return values.to(tl.float32)
-
-
-@triton.jit
-def _largest(values: tl.tensor) -> tl.tensor:
-    return tl.max(tl.where(values == values, tl.abs(values), float("inf")))
+        turned = tl.dot(sixteen if group > 64 else four, squares.permute(1, 0, 2).reshape(16, count * 16))
+        squares = turned.to(dtype).reshape(16, count, 16).permute(1, 0, 2)
+    return tl.dot(squares.reshape(count * 16, 16), sixteen if group > 4 else four).reshape(values.shape)
 
 
 @triton.jit
 def _quantize(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, width: tl.constexpr, group: tl.constexpr, chunk: tl.constexpr
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, width: tl.constexpr, group: tl.constexpr, padded: tl.constexpr
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    x, out = x + row * width, out + row * width
-    at = tl.arange(0, chunk // 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
-    values = _rotated(x, at, width, group)
-    largest = tl.maximum(_largest(values), 1e-30)
-    for start in tl.static_range(chunk, width, chunk):
-        largest = tl.maximum(largest, _largest(_rotated(x, start + at, width, group)))
-    tl.store(scales + row, tl.where(largest < float("inf"), largest / 127, float("nan")))
-    for start in tl.static_range(0, width, chunk):
-        if start:
-            values = _rotated(x, start + at, width, group)
-        rounded = tl.floor(values * (127 / largest) + 0.5).to(tl.int8)
-        tl.store(out + start + at, _transposed(rounded) if group > 16 else rounded, start + at < width)
+    row, at = tl.program_id(0).to(tl.int64), tl.arange(0, padded)
+    values = tl.load(x + row * width + at, at < width, 0.0)
+    values = rotate(values, group, values.dtype) if group > 1 else values.to(tl.float32)
+    bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    scale = bits.to(tl.float32, bitcast=True) / 127 + 1e-30
+    tl.store(scales + row, scale)
+    rounded = (values * (1 / scale) + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    tl.store(out + row * width + at, rounded, at < width)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import products
 from .launch import launch, processors, shared_memory
+from .products import corner
 
 
 class Tile(NamedTuple):
@@ -47,12 +48,22 @@ def picking(pick: Pick) -> Iterator[None]:
 
 
 def product(
-    x: Tensor, rows: Tensor, weight: Tensor, columns: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    rows: Tensor,
+    weight: Tensor,
+    columns: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    gate: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`x @ weight.T`, scaled by its `rows` and `columns`, plus `bias`. One scale may serve all columns."""
+    """`x @ weight.T`, scaled by its `rows` and `columns`, plus `bias`, times `gate`, plus `residual`.
+
+    One scale may serve all columns. Each row of `gate` serves an equal run of the result's.
+    """
     (width, inner), height = weight.shape, rows.numel()
     out = x.new_empty(height, width, dtype=dtype)
-    operands = x.flatten(0, -2), rows, weight, columns, bias
+    operands = x.flatten(0, -2), rows, weight, columns, bias, gate, residual
     run = functools.partial(_run, [each if each is None else each.contiguous() for each in operands], out)
     if height <= 2 * FEW_ROWS.rows:
         run(FEW_ROWS)
@@ -68,27 +79,24 @@ def _tiles_for(device: torch.device, aligned: bool) -> list[Tile]:
 
 
 def _run(operands: list[Any], out: Any, tile: Tile) -> None:
-    x, rows, weight, columns, bias = operands
+    x, rows, weight, columns, bias, gate, residual = operands
     (height, width), inner = out.shape, x.shape[1]
-    count = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
-    settings = {"by_column": columns.numel() > 1, "num_warps": tile.warps, "num_stages": tile.stages}
+    count, gates = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns), 1
+    if gate is not None:
+        gates = gate.numel() // width
+    settings = {"by_column": columns.numel() > 1, "by_row": gates > 1}
+    settings |= {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.resident:
         kernel, count = _resident_product, min(count, tile.resident * processors(x.device))
         x, weight = products.tiles(x, tile.rows, tile.depth), products.tiles(weight, tile.columns, tile.depth)
         out = products.tiles(out, tile.rows, tile.columns // 2)
+        if residual is not None:
+            residual = products.tiles(residual.view(height, width), *out.block_shape)
     else:
         kernel = _product
         settings |= {"down": tile.rows, "across": tile.columns, "depth": tile.depth, "ragged": inner % tile.depth > 0}
-    launch(kernel, (count,), x, rows, weight, columns, bias, out, height, width, inner, **settings)
-
-
-@triton.jit
-def _corner(tile: tl.tensor, height: tl.tensor, width: tl.tensor, down: tl.constexpr, across: tl.constexpr) -> tuple:
-    """Tiles go down bands of 8, so that those which run together share their operands in the L2 cache."""
-    in_band = 8 * tl.cdiv(width, across)
-    top, index = tile // in_band * 8, tile % in_band
-    band = tl.minimum(tl.cdiv(height, down) - top, 8)
-    return (top + index % band) * down, index // band * across
+    sizes = height, width, inner, height // gates
+    launch(kernel, (count,), x, rows, weight, columns, bias, gate, residual, out, *sizes, **settings)
 
 
 @triton.jit
@@ -101,24 +109,35 @@ def _scaled(
     return result
 
 
-@triton.jit(do_not_specialize=["height"])
+@triton.jit
+def _with_gate(result: tl.tensor, gate: tl.tensor, starts: tl.tensor, at: tl.tensor, by_row: tl.constexpr) -> tl.tensor:
+    if gate is not None:
+        result *= tl.load(gate + starts[:, None] + at[None, :] if by_row else gate + at[None, :]).to(tl.float32)
+    return result
+
+
+@triton.jit(do_not_specialize=["height", "run"])
 def _product(
     x: tl.tensor,
     rows: tl.tensor,
     weight: tl.tensor,
     columns: tl.tensor,
     bias: tl.tensor,
+    gate: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
+    run: tl.tensor,
     by_column: tl.constexpr,
+    by_row: tl.constexpr,
     down: tl.constexpr,
     across: tl.constexpr,
     depth: tl.constexpr,
     ragged: tl.constexpr,
 ) -> None:
-    top, first = _corner(tl.program_id(0), height, width, down, across)
+    top, first = corner(tl.program_id(0), height, width, down, across, 8)
     row, column = top + tl.arange(0, down), first + tl.arange(0, across)
     # Past the end, a tile reads other rows again, and stores nothing.
     read_row, read_column, step = row % height, column % width, tl.arange(0, depth)
@@ -133,37 +152,50 @@ def _product(
         total = tl.dot(a, b, total, out_dtype=tl.int32)
         left, right = left + depth, right + depth
     result = _scaled(total, tl.load(rows + read_row), columns, bias, read_column, by_column)
+    result = _with_gate(result, gate, read_row // run * width, read_column, by_row)
+    at = row.to(tl.int64)[:, None] * width + column[None, :]
     inside = (row < height)[:, None] & (column < width)[None, :]
-    tl.store(out + row.to(tl.int64)[:, None] * width + column[None, :], result.to(out.dtype.element_ty), inside)
+    if residual is not None:
+        result += tl.load(residual + at, inside).to(tl.float32)
+    tl.store(out + at, result.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["height"])
+@triton.jit(do_not_specialize=["height", "run"])
 def _resident_product(
     x: tl.tensor,
     rows: tl.tensor,
     weight: tl.tensor,
     columns: tl.tensor,
     bias: tl.tensor,
+    gate: tl.tensor,
+    residual: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     inner: tl.tensor,
+    run: tl.tensor,
     by_column: tl.constexpr,
+    by_row: tl.constexpr,
 ) -> None:
     down: tl.constexpr = x.block_shape[0]
     depth: tl.constexpr = x.block_shape[1]
     across: tl.constexpr = weight.block_shape[0]
     count = tl.cdiv(height, down) * tl.cdiv(width, across)
     for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
-        top, first = _corner(tile, height, width, down, across)
+        top, first = corner(tile, height, width, down, across, 8)
         total = tl.zeros((down, across), tl.int32)
         for step in range(tl.cdiv(inner, depth)):
             a, b = x.load([top, step * depth]), weight.load([first, step * depth])
             total = tl.dot(a, b.T, total, out_dtype=tl.int32)
         # It is stored in halves, which takes half of the shared memory.
         halves = total.reshape(down, 2, across // 2).permute(0, 2, 1).split()
-        of_rows = tl.load(rows + tl.minimum(top + tl.arange(0, down), height - 1))
+        row = tl.minimum(top + tl.arange(0, down), height - 1)
+        of_rows = tl.load(rows + row)
         for half in tl.static_range(2):
             start = first + half * (across // 2)
             at = tl.minimum(start + tl.arange(0, across // 2), width - 1)
-            out.store([top, start], _scaled(halves[half], of_rows, columns, bias, at, by_column).to(out.dtype))
+            result = _scaled(halves[half], of_rows, columns, bias, at, by_column)
+            result = _with_gate(result, gate, row // run * width, at, by_row)
+            if residual is not None:
+                result += residual.load([top, start]).to(tl.float32)
+            out.store([top, start], result.to(out.dtype))

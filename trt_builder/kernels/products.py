@@ -55,6 +55,17 @@ def tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:
 
 
 @triton.jit
+def corner(
+    tile: tl.tensor, height: tl.tensor, width: tl.tensor, down: tl.constexpr, across: tl.constexpr, band: tl.constexpr
+) -> tuple:
+    """Tiles go down bands, so that those which run together share their operands in the L2 cache."""
+    in_band = band * tl.cdiv(width, across)
+    top, index = tile // in_band * band, tile % in_band
+    high = tl.minimum(tl.cdiv(height, down) - top, band)
+    return (top + index % high) * down, index // high * across
+
+
+@triton.jit
 def _three(
     x: tl.tensor,
     first: tl.tensor,
@@ -93,12 +104,9 @@ def _gated(
     rows: tl.constexpr = x.block_shape[0]
     depth: tl.constexpr = x.block_shape[1]
     columns: tl.constexpr = out.block_shape[1]
-    down, across = tl.cdiv(height, rows), tl.cdiv(width, columns)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        # Tiles go down bands of 16, so that those which run together share their operands in the L2 cache.
-        top, index = tile // (16 * across) * 16, tile % (16 * across)
-        band = tl.minimum(down - top, 16)
-        row, column = (top + index % band) * rows, index // band * columns
+    count = tl.cdiv(height, rows) * tl.cdiv(width, columns)
+    for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
+        row, column = corner(tile, height, width, rows, columns, 16)
         total = tl.zeros((rows, 2 * columns), tl.float32)
         for step in range(tl.cdiv(inner, depth)):
             both = weight.load([0, column, step * depth]).reshape(2 * columns, depth)

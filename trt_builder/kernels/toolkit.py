@@ -1,4 +1,4 @@
-"""The operations that `models.fused` builds parts from, in the model's own precision or with products in FP8."""
+"""The operations that `models.fused` builds parts from, in the model's own precision or with products in 8 bits."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cuda.int8_operators import group_for
 from ..cuda.torch_api import scaled_mm
-from . import norms, pointwise, products, upsampling
+from . import int8, norms, pointwise, products, upsampling
+from .int8_products import product
 
 # FP8 is floating point, so a scale need only bring values into its range. This one keeps three bits of every weight
 # from 0.0002 to 7. Activations come out of a norm or a gate, and are left as they are.
@@ -32,6 +34,9 @@ class Toolkit:
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
         return F.linear(x, layer.weight, layer.bias)
+
+    def after_attention(self, layer: Any, x: Tensor) -> Tensor:
+        return layer(x)
 
     def three(self, layers: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
         if not products.suit(x.device):
@@ -78,6 +83,29 @@ class Fp8Toolkit(Toolkit):
             self._copies[layer] = torch.empty_like(layer.weight, dtype=_FP8)
         copy = self._copies[layer]
         return self._keep(layer, lambda: pointwise.convert_into(copy, layer.weight, _WEIGHT_SCALE))
+
+
+class Int8Toolkit(Toolkit):
+    """For layers whose weights are stored in INT8."""
+
+    def linear(self, layer: Any, x: Tensor) -> Tensor:
+        return self.three([layer], x)[0]
+
+    after_attention = linear
+
+    def three(self, layers: Sequence[Any], x: Tensor) -> tuple[Tensor, ...]:
+        rounded = _rounded(x)
+        return tuple(product(*rounded, each.weight, each.weight_scale, each.bias, x.dtype) for each in layers)
+
+    def gated(self, layer: Any, x: Tensor) -> Tensor:
+        return pointwise.gate(self.linear(layer, x), x.dtype)
+
+    def add_product(self, out: Tensor, layer: Any, x: Tensor) -> Tensor:
+        return product(*_rounded(x), layer.weight, layer.weight_scale, None, x.dtype, None, out)
+
+
+def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+    return int8.quantize(x, group_for(x.shape[-1]))
 
 
 @functools.cache

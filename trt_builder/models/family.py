@@ -8,6 +8,7 @@ from torch import nn
 
 from ..core.records import digest
 from ..store import Spec
+from ..weights.formats import unpacked
 from .parts import Part
 
 DtypeOf = Callable[[nn.Module, str, Any], Any]
@@ -99,9 +100,10 @@ class Family:
             self.alike.get(name, name),
             self.settings_of(layer),
             {
-                name: (weight.shape, str(dtype_of(layer, name, weight)))
+                key: (each.shape, str(dtype_of(layer, key, each)))
                 for name, weight in layer._parameters.items()
                 if weight is not None
+                for key, each in unpacked(name, weight).items()
             },
         ]
 

@@ -27,14 +27,14 @@ def before_self(kit: "Toolkit", block: Any, x: Tensor) -> Tensors:
 
 
 def before_cross(kit: "Toolkit", block: Any, x: Tensor, attended: Tensor) -> Tensors:
-    x, normed = kit.layer_norm(block.norm2, x, block.attn1.to_out[0](attended))
+    x, normed = kit.layer_norm(block.norm2, x, kit.after_attention(block.attn1.to_out[0], attended))
     return x, kit.linear(block.attn2.to_q, normed)
 
 
 def feed_forward(kit: "Toolkit", block: Any, x: Tensor, attended: Tensor) -> Tensors:
     gate, _, last = block.ff.net
     require(type(gate).__name__ == "GEGLU")
-    x, normed = kit.layer_norm(block.norm3, x, block.attn2.to_out[0](attended), last.bias)
+    x, normed = kit.layer_norm(block.norm3, x, kit.after_attention(block.attn2.to_out[0], attended), last.bias)
     return (kit.add_product(x, last, kit.gated(gate.proj, normed)),)
 
 

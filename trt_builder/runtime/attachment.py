@@ -36,14 +36,18 @@ class ModuleAttachment:
     def release(self, plans_too: bool = True) -> None:
         self.accelerator.network.release(plans_too)
 
+    def before_a_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """When the network leaves the card, our memory goes with it."""
+        if (device := self.memory_on) and convert(torch.empty(0, device=device)).device != device:
+            self.release(plans_too=False)
+
     def leave(self) -> None:
         self.release()
         del vars(self.network)[_ATTRIBUTE], vars(self.network)["_apply"]
 
 
 def _apply(network: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """Every move of the network comes through here. When it leaves the card, our memory goes with it."""
-    attachment = ModuleAttachment.of(network)
-    if attachment and (device := attachment.memory_on) and convert(torch.empty(0, device=device)).device != device:
-        attachment.release(plans_too=False)
+    """Every move of the network comes through here."""
+    if attachment := ModuleAttachment.of(network):
+        attachment.before_a_move(convert)
     return type(network)._apply(network, convert, *args, **kwargs)

@@ -15,7 +15,7 @@ from ..cuda.graphs import LOCK, give_back_memory
 from ..models import FAMILIES
 from ..models.parts import own_forward
 from ..store import Manifest, Store
-from ..weights.formats import is_packed
+from ..weights.formats import is_int8, is_packed
 from ..weights.lease import Lender
 from .binding import Binding
 from .call import Call
@@ -195,6 +195,6 @@ def _is_free(block: nn.Module) -> bool:
 
 
 def _packed(layers: dict[str, nn.Module]) -> str | None:
-    """Only a replica takes weights that are not plain tensors."""
-    packed = any(is_packed(w) for layer in layers.values() for w in layer._parameters.values() if w is not None)
-    return "their weights are quantised" if packed else None
+    """Of all formats, the parts that are written by hand take INT8."""
+    weights = (w for layer in layers.values() for w in layer._parameters.values() if w is not None and is_packed(w))
+    return None if all(map(is_int8, weights)) else "their weights are quantised"

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .formats import UnknownFormat, settings_of, unpacked
+from .formats import UnknownFormat, format_of, settings_of, unpacked
+from .formats.plain import Settings
 
 Weights = dict[nn.Module, dict[str, Tensor]]
 """For each layer, its plain tensors by name, on the card and laid out as plans read them."""
@@ -101,15 +102,22 @@ def is_readable(layer: nn.Module) -> bool:
 
 @contextmanager
 def installed(weights: Weights, settings: Mapping[str, Any]) -> Iterator[None]:
-    names, saved = ("_parameters", *settings), []
+    saved = []
     try:
         for layer, own in weights.items():
             state = vars(layer)
-            saved.append((state, {name: state[name] for name in names if name in state}))
-            state.update(settings, _parameters=state["_parameters"] | own)
+            changes = {**settings, "_parameters": state["_parameters"] | own}
+            if "_full_precision_mm" in state:  # Its own forward would fetch other weights.
+                changes["forward"] = functools.partial(_product, own, settings_of(layer, own))
+            saved.append((state, changes.keys(), {name: state[name] for name in changes if name in state}))
+            state.update(changes)
         yield
     finally:
-        for state, before in saved:
+        for state, names, before in saved:
             state.update(before)
-            for name in settings.keys() - before.keys():
+            for name in names - before.keys():
                 del state[name]
+
+
+def _product(own: dict[str, Tensor], settings: Settings, x: Tensor) -> Tensor:
+    return format_of(own["weight"].dtype, settings).linear(x, own, own.get("bias"), False, settings)

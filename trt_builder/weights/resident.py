@@ -34,7 +34,8 @@ class ResidentLease(Lease):
         return {layer: stored(layer) for layer in self._layers}
 
     def installer(self) -> Callable[[], AbstractContextManager[None]]:
-        return nullcontext
+        packed = any(is_packed(weight) for table in self._tables for weight in table.values() if weight is not None)
+        return super().installer() if packed else nullcontext
 
 
 class ResidentWeights(Lender):

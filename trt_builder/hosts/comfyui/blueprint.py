@@ -10,6 +10,7 @@ from torch import nn
 
 from ...core.host import Architecture, Host
 from ...core.profiles import CallShape
+from ...models.unet import int8_layers
 from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
 from ..ldm_layout import meta_inputs
@@ -51,7 +52,8 @@ class Blueprint:
             with torch.device("meta"):
                 network = {"decoder": Decoder, "encoder": Encoder}[config.pop("half")](**config).to(dtype)
         else:
-            network = UNetModel(**architecture.config, dtype=dtype, device="meta", operations=disable_weight_init)
+            config = int8_layers.arguments_of(architecture)
+            network = UNetModel(**config, dtype=dtype, device="meta", operations=disable_weight_init)
         return network.eval().requires_grad_(False)
 
     @staticmethod

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from ...core.errors import UnsupportedModel
+from ...core.errors import NotCovered, UnsupportedModel
 from ...core.host import Architecture
 from ...core.records import dtype_name
+from ...models.unet.int8_layers import in_int8, rounded_layers, settings_for
 from ...models.unet.ldm_unet import LDM_UNET
 from ...models.vae.ldm_vae import LDM_VAE
+from ...weights.formats import settings_of
+from ...weights.lease import stored
 from ..config import DTYPES, plain_config
 from . import describe_blocks
 
@@ -25,9 +28,11 @@ def describe(patcher: Any) -> Architecture:
     if label is None or type(getattr(model, "diffusion_model", None)) is not UNetModel:
         return describe_blocks.describe(patcher)
     dtype = dtype_name(model.get_dtype())
-    if getattr(config, "quant_config", None) or getattr(config, "custom_operations", None):
+    quantised = bool(getattr(config, "quant_config", None))
+    if getattr(config, "custom_operations", None) or (quantised and not _is_as_we_round_it(model.diffusion_model)):
         raise UnsupportedModel(
-            f"This {name} model is quantised or has another pack's layers, and its engines take only 16 bits."
+            f"This {name} model is quantised or has another pack's layers. Its engines take 16 bits, and INT8 as "
+            "precision 'int8' or trt-builder quantize makes it."
         )
     computed = dtype_name(model.manual_cast_dtype or model.get_dtype())
     if dtype not in DTYPES or computed != dtype:
@@ -35,9 +40,18 @@ def describe(patcher: Any) -> Architecture:
             f"This {name} model keeps its weights in {dtype} and computes in {computed}, but engines read weights "
             "as they are stored. Load it with the default weight type, and start ComfyUI without --fp8 flags."
         )
-    return Architecture(
-        "comfyui", LDM_UNET.name, label, dtype, plain_config(config.unet_config, UNetModel, _IRRELEVANT)
-    )
+    arguments = plain_config(config.unet_config, UNetModel, _IRRELEVANT)
+    plain = Architecture("comfyui", LDM_UNET.name, label, dtype, arguments)
+    return in_int8(plain) if quantised else plain
+
+
+def _is_as_we_round_it(network: Any) -> bool:
+    packed = {path: x for path, x in network.named_modules() if getattr(x, "quant_format", None)}
+    try:
+        found = {path: settings_of(layer, stored(layer)) for path, layer in packed.items()}
+    except NotCovered:
+        return False
+    return found == {path: settings_for(layer) for path, layer in rounded_layers(network).items()}
 
 
 def describe_vae(vae: Any) -> dict[str, Architecture]:

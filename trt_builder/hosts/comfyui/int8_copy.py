@@ -1,20 +1,24 @@
-"""Precision `int8` for a transformer in 16 bits: a MODEL like that of its INT8 file, which takes its place."""
+"""Precision `int8` for a model in 16 bits: a MODEL like that of its INT8 file, which takes its place."""
 
 import copy
+import functools
 import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from ...backends.triton_library import check_precision_for
+from ...backends.triton_library import check_precision
 from ...core.errors import UnsupportedModel
-from ...weights.formats import INT8, formats_in
+from ...runtime.guards.fingerprint import sample_of
+from ...weights.formats import INT8, formats_in, is_packed
 from . import obstacles
 from .describe import describe
 from .dynamic_weights import is_dynamic
 from .quantizing import int8_state_dict
+from .wrappers import replaced
 
-_SAMPLED = 4
 # By the original model, so that a change of LoRAs rounds nothing again.
 _copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -26,7 +30,7 @@ def at_precision(patcher: Any, precision: str) -> Any:
     if precision != INT8.precision:
         return patcher
     architecture = describe(patcher)
-    check_precision_for(architecture, precision, patcher.load_device)
+    check_precision(precision, patcher.load_device, architecture.dtype)
     if INT8 in (formats := formats_in(architecture)):
         return patcher
     if formats or patcher.model.model_config.custom_operations:
@@ -54,10 +58,27 @@ def forget(patcher: Any) -> None:
     _copies.pop(patcher.model, None)
 
 
-def _sample(patcher: Any) -> list[list[float]]:
-    """A few values of each weight, which show what a node has merged into it in place."""
-    rows = (weight.flatten() for weight in patcher.model.diffusion_model.state_dict().values())
-    return [row[:: len(row) // _SAMPLED + 1].tolist() for row in rows]
+@contextmanager
+def widened_for(controls: Iterable[Any]) -> Iterator[None]:
+    """A Control-LoRA borrows the UNet's weights as its image starts, and would take INT8's bytes for numbers."""
+    from comfy.controlnet import ControlLora
+
+    def pre_run(theirs: Callable[..., None], model: Any, *args: Any) -> None:
+        network, tensors = model.diffusion_model, model.diffusion_model.state_dict()
+        for name, weight in network.named_parameters():
+            if is_packed(weight):
+                tensors[name] = weight.cpu().dequantize()
+        with replaced(network, state_dict=lambda: tensors):
+            theirs(model, *args)
+
+    with ExitStack() as stack:
+        for control in {each for each in controls if isinstance(each, ControlLora)}:
+            stack.enter_context(replaced(control, pre_run=functools.partial(pre_run, control.pre_run)))
+        yield
+
+
+def _sample(patcher: Any) -> Hashable:
+    return sample_of(patcher.model.diffusion_model.state_dict().values())
 
 
 def _may_hold_layers(patcher: Any) -> bool:

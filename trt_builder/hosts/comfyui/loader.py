@@ -88,7 +88,10 @@ class ForwardInterceptor:
             in_use = {} if obstacle or accelerator.suspended else guider.conds
             if obstacle:
                 accelerator.allow(obstacle)
-            with self._controlnets.image(in_use, self._steady_image, self._alone) as report.controlnets:
+            with (
+                int8_copy.widened_for(obstacles.controls_in(guider.conds)),
+                self._controlnets.image(in_use, self._steady_image, self._alone) as report.controlnets,
+            ):
                 result = executor(*args, **kwargs)
             if not report.engines and not report.pytorch:
                 report.note(f"PyTorch ran. {obstacle or 'No call of the network reached the loader.'}")

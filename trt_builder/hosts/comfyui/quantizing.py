@@ -10,14 +10,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...core.errors import BadCheckpoint, TRTBuilderError, summary
+from ...cuda.int8_operators import group_for
 from ...models.transformer.described import UNKNOWN
+from ...models.unet.int8_layers import rounded_layers
 from ...store.files import replacing
 from ...weights.formats import INT8, is_packed
-from ...weights.formats.int8 import group_for, quantized
+from ...weights.formats.int8 import quantized, suits
 from . import sampling
-
-# Cards multiply INT8 only in matrices whose sides are multiples of this.
-_SIDE = 16
 
 
 def quantize_file(source: Path, target: Path) -> int:
@@ -50,12 +49,10 @@ def quantize_file(source: Path, target: Path) -> int:
 
 def linear_layers(network: Any) -> dict[str, Any]:
     """Those of its blocks that INT8 suits."""
+    if type(network).__name__ == "UNetModel":
+        return rounded_layers(network)
     layers = (each for path, block in UNKNOWN.find_blocks(network).items() for each in block.named_modules(prefix=path))
-    return {
-        path: layer
-        for path, layer in layers
-        if type(layer).__name__ == "Linear" and not (layer.in_features % _SIDE or layer.out_features % _SIDE)
-    }
+    return {path: layer for path, layer in layers if suits(layer)}
 
 
 def int8_state_dict(network: Any) -> dict[str, Tensor]:

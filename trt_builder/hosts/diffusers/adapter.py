@@ -6,14 +6,15 @@ from typing import Any
 from ...core.errors import BadProfile, TRTBuilderError
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
+from ...models.unet.int8_layers import is_in_int8
 from ...runtime.choice import Preferences
 from ...runtime.report import Report
 from ...service.jobs import JOBS
 from ...service.orders import Target
 from ...store import Store
 from . import pipelines
-from .denoisers import Denoiser
-from .describe import decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
+from .denoisers import Denoiser, Int8Denoiser
+from .describe import at_precision, decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
 from .interceptor import HOST, ForwardInterceptor, compute_device, require_own_forward, turn_on
 from .text_encoders import TextEncoder
 from .vae import Half
@@ -38,7 +39,7 @@ def accelerate(
     )
     for network in (unet, *controlnets, *(getattr(pipeline.vae, name) for name in halves)):
         require_own_forward(network)
-    target = Target(describe(unet), HOST, compute_device(unet), store or Store.default())
+    target = Target(at_precision(describe(unet), precision), HOST, compute_device(unet), store or Store.default())
     target.store.tidy_soon()
     profile = profile or usual_profile(unet)
     jobs = [target.build(profile, backend, precision)]
@@ -54,8 +55,9 @@ def accelerate(
     for tuning in filter(None, (JOBS.tune_if_needed(job.wait(), job.request, job.host) for job in jobs if tune)):
         tuning.wait()
     with turn_on(target.device):
+        denoiser = Int8Denoiser if is_in_int8(target.architecture) else Denoiser
         for network in (unet, *controlnets):
-            Denoiser(network, target.architecture, target.store, Preferences(backend=backend, precision=precision))
+            denoiser(network, target.architecture, target.store, Preferences(backend=backend, precision=precision))
         for name, architecture in halves.items():
             Half(pipeline.vae, name, architecture, target.store, Preferences(backend=backend))
         for clip in pipelines.clips_of(pipeline):

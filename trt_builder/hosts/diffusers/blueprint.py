@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ...core.host import Architecture, Host
 from ...core.profiles import PIXELS_PER_LATENT, CallShape
+from ...models.unet.int8_layers import arguments_of
 from ...runtime.autoencoder import meta_image
 
 
@@ -20,7 +21,7 @@ class Blueprint:
     def network(self, architecture: Architecture) -> nn.Module:
         from diffusers import AutoencoderKL, UNet2DConditionModel
 
-        config = dict(architecture.config)
+        config = arguments_of(architecture)
         half = config.pop("half", None)
         with torch.device("meta"):
             network = getattr(AutoencoderKL(**config), half) if half else UNet2DConditionModel(**config)

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import math
+import types
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from ...cuda.torch_api import tree_leaves
 from ...runtime.call import Call
+from ...runtime.guards.fingerprint import Fingerprint
+from .int8_copies import Int8Copies
 from .interceptor import ForwardInterceptor
 from .lora import LoraLayers
 
@@ -48,8 +52,11 @@ class Denoiser(ForwardInterceptor):
         if not self.in_pipeline:
             self._notice_new_image(given["sample"].shape[2:], given["timestep"])
         with self._loras.bypassed() as loras_act:
-            outputs = self.accelerator.run(self._call(given, loras_act))
+            outputs = self._run(given, loras_act)
         return self._as_object(outputs) if return_dict else outputs
+
+    def _run(self, given: dict[str, Any], loras_act: bool) -> Any:
+        return self.accelerator.run(self._call(given, loras_act))
 
     def _call(self, given: dict[str, Any], loras_act: bool) -> Call:
         inputs: dict[str, Any] = {"prompt": None, **{_RENAMED.get(name, name): value for name, value in given.items()}}
@@ -82,6 +89,40 @@ class Denoiser(ForwardInterceptor):
             self._size, self._first_timestep = size, now
             self.next_image()
         self._last_timestep = now
+
+
+class Int8Denoiser(Denoiser):
+    def __init__(self, network: Any, *args: Any) -> None:
+        super().__init__(network, *args)
+        self._copies = Int8Copies(network, functools.partial(self.release, plans_too=False))
+        vars(network)["apply"] = types.MethodType(_apply_to_originals, network)
+
+    def leave(self) -> None:
+        self._copies.bring_back()
+        del vars(self.network)["apply"]
+        super().leave()
+
+    def before_a_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._copies.drop()
+        super().before_a_move(convert)
+
+    def next_image(self) -> None:
+        super().next_image()
+        self._copies.next_image()
+
+    def weights(self) -> Hashable:
+        return Fingerprint(hash((super().weights(), self._copies.values)))
+
+    def _run(self, given: dict[str, Any], loras_act: bool) -> Any:
+        with self._copies.in_place(given["sample"].device):
+            return super()._run(given, loras_act)
+
+
+def _apply_to_originals(network: Any, change: Callable[[Any], None]) -> Any:
+    """LoRAs are fused through this, with the weights where the LoRAs are."""
+    if denoiser := Int8Denoiser.of(network):
+        denoiser._copies.bring_back()
+    return type(network).apply(network, change)
 
 
 def _on_device(value: Any, device: torch.device) -> Any:

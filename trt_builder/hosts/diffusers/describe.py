@@ -7,7 +7,9 @@ from ...core.errors import UnsupportedModel
 from ...core.host import Architecture
 from ...core.records import dtype_name
 from ...models.unet.diffusers_unet import DIFFUSERS_UNET
+from ...models.unet.int8_layers import in_int8
 from ...models.vae.diffusers_vae import DIFFUSERS_VAE
+from ...weights.formats import INT8
 from ..config import LABELS, plain_config, require_plain_weights
 
 _SUPPORTED = {
@@ -53,6 +55,10 @@ def describe(unet: Any) -> Architecture:
     return Architecture(
         "diffusers", DIFFUSERS_UNET.name, LABELS.get(width, "UNet"), dtype_name(unet.conv_in.weight.dtype), config
     )
+
+
+def at_precision(unet: Architecture, precision: str) -> Architecture:
+    return in_int8(unet) if precision == INT8.precision else unet
 
 
 def describe_vae(vae: Any) -> dict[str, Architecture]:

@@ -14,6 +14,7 @@ import torch
 from ...core.errors import TRTBuilderError
 from ...core.host import Architecture, Host
 from ...core.records import dtype_name
+from ...models.transformer.replica import StoredLinear
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
 from ...runtime.choice import Chooser, Preferences
@@ -30,7 +31,7 @@ _locks: dict[torch.device, Any] = {}
 
 # The attention processors and hooks in the rest of diffusers keep state, so they count as patches.
 HOST = Host(
-    ("diffusers.models", "diffusers.utils"),
+    ("diffusers.models", "diffusers.utils", StoredLinear.__module__),
     busy=lambda: time.monotonic() < max(_busy_until.values(), default=0),
     builder="accelerate()",
 )
@@ -103,9 +104,9 @@ class ForwardInterceptor(ModuleAttachment):
     def weights(self) -> Hashable:
         """As they were when the image began."""
         if self._fingerprint is None and self.network.conv_in.weight.device == self.accelerator.network.device:
-            weights = weights_of(self.network)
-            plain = all(w.dtype == weights[0].dtype and w.device == weights[0].device for w in weights)
-            self._fingerprint = Fingerprint.of(weights if plain else weights[:1])
+            first, *others = weights_of(self.network)
+            alike = (each for each in others if each.dtype == first.dtype and each.device == first.device)
+            self._fingerprint = Fingerprint.of([first, *alike])
         return self._fingerprint
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

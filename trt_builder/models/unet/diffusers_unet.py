@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import convolutional, fused
-from ..family import Block, Family
+from ..family import Block
 from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
 from . import spatial_transformer
+from .int8_layers import UNetFamily
 
 
 def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
@@ -73,7 +74,7 @@ def _is_plain_transformer_block(block: Any) -> bool:
     return block.norm_type == "layer_norm" and block.attn2 is not None and not unusual
 
 
-DIFFUSERS_UNET = Family(
+DIFFUSERS_UNET = UNetFamily(
     name="diffusers-unet",
     blocks={
         "ResnetBlock2D": Block(_residual, _is_plain_residual, lambda block: block.time_emb_proj),

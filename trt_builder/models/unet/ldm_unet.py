@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import convolutional, fused
-from ..family import Block, Family
+from ..family import Block
 from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
 from . import ldm_patches, spatial_transformer
+from .int8_layers import UNetFamily
 
 
 def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
@@ -76,7 +77,11 @@ def is_plain_transformer_block(block: Any) -> bool:
     return block.is_res and block.attn2 is not None and not unusual
 
 
-LDM_UNET = Family(
+# The classes of ComfyUI's layers with a quantised file, and of the build process's.
+_WHEN_QUANTISED = {name: [f"manual_cast.{name}"] for name in ("Conv2d", "GroupNorm", "LayerNorm")}
+_WHEN_QUANTISED["Linear"] = ["mixed_precision_ops.<locals>.MixedPrecisionOps.Linear", "StoredLinear"]
+
+LDM_UNET = UNetFamily(
     name="ldm-unet",
     blocks={
         "ResBlock": Block(_residual, lambda block: not (block.updown or block.skip_t_emb), time_layer),
@@ -89,4 +94,5 @@ LDM_UNET = Family(
     },
     parts=(RESIDUAL, UPSAMPLE, LAST, convolutional.DOWNSAMPLE, convolutional.FIRST_LAYER, *spatial_transformer.PARTS),
     settings=("heads", "use_scale_shift_norm", "exchange_temb_dims", "use_linear", "dims"),
+    alike={theirs: f"disable_weight_init.{name}" for name, classes in _WHEN_QUANTISED.items() for theirs in classes},
 )

@@ -1,11 +1,14 @@
 """Telling weights apart by their values, for hosts that do not say when they change."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ...cuda.torch_api import largest_magnitudes
+
+_SAMPLED = 4
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class Fingerprint:
         """From the largest magnitude in each, which no layout or order of summing changes. It waits for the card."""
         with torch.no_grad():
             return cls(hash(largest_magnitudes(weights).float().cpu().numpy().tobytes()))
+
+
+def sample_of(weights: Iterable[Tensor]) -> tuple[tuple[float, ...], ...]:
+    """A few values of each, which show what was merged into it. It is quick also where they lie in RAM."""
+    rows = (weight.detach().flatten() for weight in weights)
+    return tuple(tuple(row[:: len(row) // _SAMPLED + 1].tolist()) for row in rows)
 
 
 def weights_of(network: nn.Module) -> list[Tensor]:

@@ -73,15 +73,24 @@ def is_packed(weight: Any) -> bool:
     return type(weight) not in (Tensor, nn.Parameter)
 
 
+def is_int8(weight: Any) -> bool:
+    """For a packed one."""
+    return INT8.unpack(weight, _inner(weight)) is not None
+
+
 def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
     """A weight as plain tensors. A quantised one is several, such as its bytes and its scale."""
     if not is_packed(weight):
         return {name: weight}
-    inner = {each: getattr(weight, each) for each in getattr(weight, "__tensor_flatten__", lambda: [()])()[0]}
+    inner = _inner(weight)
     for form in FORMATS:
         if found := form.unpack(weight, inner):
             return {name + suffix: tensor for suffix, tensor in found.items()}
     raise UnknownFormat(f"{name} is stored as a {type(weight).__name__} that plans cannot read")
+
+
+def _inner(weight: Any) -> dict[str, Tensor]:
+    return {each: getattr(weight, each) for each in getattr(weight, "__tensor_flatten__", lambda: [()])()[0]}
 
 
 def operand_of(tensor: Tensor) -> Tensor:

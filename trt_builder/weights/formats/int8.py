@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import NotCovered
-from ...cuda.int8_operators import hosts_linear
+from ...cuda.int8_operators import DTYPES, GROUPS, int8_linear, triton_multiplies_int8
+from ...cuda.operators import define
+from ...cuda.torch_api import int8_mm
 from .plain import Format, Settings, Shape
 
-GROUPS = 256, 64, 16, 4
 _MAX = 127
+# Cards multiply INT8 only in matrices whose sides are multiples of this.
+_SIDE = 16
 _SEEDED_STEPS = 32
 """To a standard deviation."""
 
@@ -60,8 +63,8 @@ class Int8(Format):
         weight, scale, group = own["weight"], own["weight_scale"], settings["group"]
         # The host rounds inputs whatever the file says. Those in float32 ask for the truth, and exports decode weights.
         if weight.dtype == torch.int8 and x.dtype.itemsize == 2:
-            return hosts_linear(x, weight, scale, bias, group)
-        return F.linear(rotated(x, group), (weight.float() * scale.float()[:, None]).to(x.dtype), bias)
+            return int8_linear(x, weight, scale, bias, group)
+        return F.linear(rotated(x, group), (weight.float() * scale.float().view(-1, 1)).to(x.dtype), bias)
 
     def as_operand(self, weight: Tensor) -> Tensor:
         """TensorRT takes INT8 only into layers that dequantise with constant scales."""
@@ -72,9 +75,8 @@ class Int8(Format):
         return byte - 256 * torch.floor(byte / 128)
 
 
-def group_for(width: int) -> int:
-    """The largest that divides it, and so spreads an outlier widest."""
-    return next(group for group in GROUPS if not width % group)
+def suits(layer: Any) -> bool:
+    return type(layer).__name__ == "Linear" and not (layer.in_features % _SIDE or layer.out_features % _SIDE)
 
 
 def rotated(x: Tensor, group: int) -> Tensor:
@@ -92,3 +94,25 @@ def quantized(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
     turned = rotated(rows.float(), group)
     scales = turned.abs().amax(-1, keepdim=True).clamp_min(1e-30) / _MAX
     return (turned / scales).round().to(torch.int8), scales
+
+
+def _linear(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: int, rotates: bool = False, group: int = 256
+) -> Tensor:
+    """For hosts that have no such operator. It takes what comfy-kitchen's does."""
+    group = group if rotates else 1
+    if triton_multiplies_int8(x.device):
+        from ...kernels import int8, int8_products
+
+        return int8_products.product(*int8.quantize(x, group), weight, scale, bias, DTYPES[dtype])
+    rounded, rows = quantized(x.flatten(0, -2), group)
+    result = int8_mm(rounded, weight.T) * rows * scale.flatten() + (0 if bias is None else bias)
+    return result.to(DTYPES[dtype]).unflatten(0, x.shape[:-1])
+
+
+define(
+    "int8_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, int dtype, bool rotates=False, int group=256)"
+    " -> Tensor",
+    _linear,
+    lambda x, weight, *rest: x.new_empty(*x.shape[:-1], len(weight)),
+)

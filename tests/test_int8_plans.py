@@ -1,0 +1,137 @@
+"""Inductor's plans around our INT8 kernels. Without a GPU, Triton's interpreter runs the kernels that it writes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from machine import DEVICE, ON_GPU
+from unets import noise
+
+from trt_builder.backends import inductor, int8
+from trt_builder.cuda.int8_operators import int8_linear
+from trt_builder.cuda.symbolic import SymbolicSizes
+from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.formats.int8 import quantized, rotated
+
+triton = pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not tested.")
+products = pytest.importorskip("trt_builder.kernels.int8_products")
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """The names of Inductor's kernels as they run, and for each of our products its tile and last two operands."""
+    from torch._inductor import config
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    if not ON_GPU:
+        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(CachingAutotuner, "precompile", lambda *_, **__: None)
+        monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
+        monkeypatch.setitem(inductor._SETTINGS, "triton.autotune_at_compile_time", False)
+        for name in ("rsqrt", "exp"):
+            stand_in = lambda x, name=name: getattr(triton.language, name)(x)  # noqa: E731
+            monkeypatch.setattr(f"torch._inductor.runtime.triton_helpers.libdevice.{name}", stand_in)
+    found, theirs, ours = [], CachingAutotuner.run, products._run
+
+    def kernel(self, *args, **kwargs):
+        found.append("kernel")
+        return theirs(self, *args, **kwargs)
+
+    def product(operands, out, tile):
+        found.append((tile, *(each is not None for each in operands[-2:])))
+        ours(operands, out, tile)
+
+    monkeypatch.setattr(CachingAutotuner, "run", kernel)
+    monkeypatch.setattr(products, "_run", product)
+    with config.patch(cpu_backend="triton", compile_threads=1):
+        yield found
+
+
+def layer(width, inner, group, seed=1):
+    return quantized(noise(width, inner, seed=seed) * inner**-0.5, group)
+
+
+def exact(x, weight, scales, bias, group):
+    rounded, rows = quantized(x, group)
+    return (rounded.double() @ weight.double().T * rows * scales.T + (0 if bias is None else bias)).to(x.dtype)
+
+
+def feed_forward(x, modulation, first, its_scales, second, scales, linear=int8_linear):
+    shift, scale, gate = modulation.chunk(3, -1)
+    normed = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale)
+    value, by = linear(normed, first, its_scales, None, 64).chunk(2, -1)
+    return (x + gate * linear(F.silu(value) * by, second, scales, None, 256),)
+
+
+def test_a_feed_forward_layer_is_two_kernels_and_two_products_at_any_size(launches):
+    symbols, weights = SymbolicSizes(), [*layer(1536, 320, 64), *layer(320, 768, 256)]
+    shapes = [batch := symbols.size(2), symbols.size(20), 320], [batch, 1, 960]
+    examples = [symbols.empty(shape, torch.float16, DEVICE) for shape in shapes]
+    examples += [symbols.empty(each.shape, each.dtype, DEVICE) for each in weights]
+    with symbols.compiling():
+        plan = inductor.compile_part(lambda *given: feed_forward(*given), examples, own_int8=True)
+    kernel = inductor.LoadedPlan(plan, None, DEVICE).kernel(())
+    for images, tokens in ((3, 7), (1, 5)):
+        operands = [noise(images, tokens, 320).half(), noise(images, 1, 960, seed=2).half(), *weights]
+        launches.clear()
+        assert relative_error(*kernel(operands), *feed_forward(*operands, linear=exact)) < 0.01
+        assert launches == ["kernel", (products.FEW_ROWS, False, False), "kernel", (products.FEW_ROWS, True, True)]
+    operands[0][0, 2, 9] = torch.inf
+    assert kernel(operands)[0].isfinite().any(-1).tolist() == [[True, True, False, True, True]]
+
+
+@pytest.mark.parametrize(("width", "group"), [(48, 16), (128, 1), (4096 + 256, 256)])
+def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest_tile(
+    width, group, launches, monkeypatch
+):
+    def part(x, first, second, scales, bias, linear=int8_linear):
+        return linear(x, first, scales, None, group), linear(x, second, scales, bias, group)
+
+    tiles, (first, scales) = products._tiles_for(DEVICE, True), layer(32, width, group)
+    operands = [noise(1, 33, width).half(), first, layer(32, width, group, 2)[0], scales, noise(32).half()]
+    monkeypatch.setattr("trt_builder.cuda.inductor_tiles._LONGEST_IN_REGISTERS", 4096)
+    monkeypatch.setattr(int8, "best_ms", lambda turns, device: float(turns[0].args[-1] != tiles[-2]))
+    plan = inductor.compile_part(lambda *given: part(*given), operands, own_int8=True)
+    cache = int8.fastest_tiles(lambda: int8.TiledPlan(plan, None, DEVICE).kernel(())(operands), DEVICE)
+    launches.clear()
+    actual = int8.TiledPlan(plan, cache, DEVICE).kernel(())(operands)
+    assert max(map(relative_error, actual, part(*operands, linear=exact))) < 0.005
+    assert launches == ["kernel", *[(tiles[-2], False, False)] * 2]
+
+
+SUMS = {
+    "plain": (lambda y, x, gate: y + x, (False, True)),
+    "addcmul": (lambda y, x, gate: torch.addcmul(x, y, gate), (True, True)),
+    "added to": (lambda y, x, gate: torch.addcmul(y, x, gate), (False, False)),
+    "gate for each token": (lambda y, x, gate: x + x * y, (False, False)),
+    "number": (lambda y, x, gate: x + 2 * y, (False, False)),
+    "alpha": (lambda y, x, gate: torch.add(x, y, alpha=2), (False, False)),
+    "wider": (lambda y, x, gate: x.float() + y, (False, False)),
+    "read again": (lambda y, x, gate: (x + gate * y) * y, (False, False)),
+}
+
+
+def test_only_what_the_epilogue_computes_goes_into_it(launches):
+    def part(x, gate, weight, scales, linear=int8_linear):
+        return tuple(form(linear(x, weight, scales, gate[0, 0] + at, 4), x, gate) for at, (form, _) in forms)
+
+    forms, operands = (
+        list(enumerate(SUMS.values())),
+        [noise(2, 3, 32).half(), noise(2, 1, 32).half(), *layer(32, 32, 4)],
+    )
+    plan = inductor.compile_part(lambda *given: part(*given), operands, own_int8=True)
+    launches.clear()
+    actual = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
+    assert max(map(relative_error, actual, part(*operands, linear=exact))) < 0.01
+    assert sorted(each[1:] for each in launches if each != "kernel") == sorted(each for _, each in SUMS.values())
+
+
+@pytest.mark.parametrize("with_triton", [False, True])
+def test_our_own_layer_is_near_the_exact_product(with_triton, monkeypatch):
+    monkeypatch.setattr("trt_builder.weights.formats.int8.triton_multiplies_int8", lambda device: with_triton)
+    x, (weight, scales), bias = noise(2, 3, 128).half(), layer(48, 128, 64), noise(48).half()
+    actual = torch.ops.trt_builder.int8_linear(x, weight, scales, bias, 1, True, 64)
+    assert relative_error(actual, F.linear(rotated(x.float(), 64), weight * scales, bias.float())) < 0.01

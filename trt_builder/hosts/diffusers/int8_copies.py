@@ -1,0 +1,88 @@
+"""Precision `int8` in diffusers. The originals wait in RAM, and copies take their place for the length of each call.
+
+So between calls the network has its own layers, and LoRAs load and fuse as ever.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...cuda.int8_operators import group_for
+from ...models.unet.int8_layers import empty_like, rounded_layers
+from ...runtime.guards.fingerprint import sample_of
+from ...weights.formats.int8 import quantized
+
+
+class Int8Copies:
+    def __init__(self, network: Any, release: Callable[[], None]) -> None:
+        """`release` frees all else that holds the copies."""
+        places = (path.rpartition(".") for path in rounded_layers(network))
+        self._places = [(network.get_submodule(parent)._modules, name) for parent, _, name in places]
+        self._network, self._release = network, release
+        self._copies: dict[nn.Module, nn.Module] = {}
+        self._is_looked_at = False
+        self.values: Hashable = None
+        """Some of the originals', as of the image's first call."""
+
+    def next_image(self) -> None:
+        self._is_looked_at = False
+
+    @contextmanager
+    def in_place(self, device: torch.device) -> Iterator[None]:
+        outer = [table[name] for table, name in self._places]
+        inner = (_inside_a_lora(table[name]) or (table, name) for table, name in self._places)
+        slots = [(table, name, table[name]) for table, name in inner if _is_plain(table[name])]
+        self._refresh(outer, [layer for _, _, layer in slots], device)
+        try:
+            for table, name, layer in slots:
+                table[name] = self._copies[layer]
+            yield
+        finally:
+            for table, name, layer in slots:
+                table[name] = layer
+
+    def drop(self) -> None:
+        if self._copies:
+            self._copies.clear()
+            self._release()
+
+    def bring_back(self) -> None:
+        """The originals, to where the rest of the network lies."""
+        self.drop()
+        if not (rest := self._network.conv_in.weight).is_meta:
+            _move((weight for table, name in self._places for weight in table[name].parameters()), rest.device)
+
+    def _refresh(self, outer: list[Any], layers: list[Any], device: torch.device) -> None:
+        if self._is_looked_at and layers == list(self._copies):
+            return
+        values = sample_of([each for layer in layers for each in (layer.weight, layer.bias) if each is not None])
+        if (values, layers) != (self.values, list(self._copies)):
+            self.drop()
+            for layer in layers:
+                copy = self._copies[layer] = empty_like(layer)
+                pair = quantized(layer.weight.detach().to(device), group_for(layer.in_features))
+                copy.weight, copy.weight_scale = (nn.Parameter(each, requires_grad=False) for each in pair)
+                _move([layer.weight], torch.device("cpu"))
+        # PEFT puts a new LoRA where the weight under it lies, and a layer that has got a hook needs its own weight.
+        originals = {id(layer.weight) for layer in layers}
+        _move((w for x in outer if x not in self._copies for w in x.parameters() if id(w) not in originals), device)
+        self.values, self._is_looked_at = values, True
+
+
+def _inside_a_lora(layer: nn.Module) -> tuple[dict[str, Any], str] | None:
+    return (layer._modules, "base_layer") if "base_layer" in layer._modules else None
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Any other keeps its weights, and runs as it is."""
+    patched = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is nn.Linear and not patched
+
+
+def _move(weights: Iterable[Tensor], device: torch.device) -> None:
+    for weight in (weight for weight in weights if weight.device != device and not weight.is_meta):
+        with torch.inference_mode(weight.is_inference()):
+            weight.data = weight.data.to(device)
