@@ -31,9 +31,9 @@ def launches(monkeypatch):
         monkeypatch.setattr(CachingAutotuner, "precompile", lambda *_, **__: None)
         monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
         monkeypatch.setitem(inductor._SETTINGS, "triton.autotune_at_compile_time", False)
-        for name in ("rsqrt", "exp"):
-            stand_in = lambda x, name=name: getattr(triton.language, name)(x)  # noqa: E731
-            monkeypatch.setattr(f"torch._inductor.runtime.triton_helpers.libdevice.{name}", stand_in)
+        monkeypatch.setattr(
+            "torch._inductor.runtime.triton_helpers.libdevice.rsqrt", lambda x: triton.language.rsqrt(x)
+        )
     found, theirs, ours = [], CachingAutotuner.run, products._run
 
     def kernel(self, *args, **kwargs):
@@ -63,7 +63,7 @@ def feed_forward(x, modulation, first, its_scales, second, scales, linear=int8_l
     shift, scale, gate = modulation.chunk(3, -1)
     normed = torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + scale)
     value, by = linear(normed, first, its_scales, None, 64).chunk(2, -1)
-    return (x + gate * linear(F.silu(value) * by, second, scales, None, 256),)
+    return (x + gate * linear(F.silu(value) * F.gelu(by, approximate="tanh"), second, scales, None, 256),)
 
 
 def test_a_feed_forward_layer_is_two_kernels_and_two_products_at_any_size(launches):

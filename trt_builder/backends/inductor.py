@@ -1,5 +1,6 @@
 """Parts compiled by PyTorch's Inductor. Like a TensorRT plan, the result holds no weights and is kept on disk."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
@@ -45,6 +46,22 @@ def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, 
     return torch.where(x.isnan(), nan or 0.0, torch.where(x < -limit, -limit if low is None else low, bounded))
 
 
+def _silu(x: Tensor) -> Tensor:
+    return (x.float() * x.float().sigmoid()).to(x.dtype)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate != "tanh":
+        return NotImplemented
+    wide, slope = x.float(), (8 / math.pi) ** 0.5
+    return (wide * (wide * (slope + 0.044715 * slope * wide * wide)).sigmoid()).to(x.dtype)
+
+
+_DECOMPOSITIONS = {torch.ops.aten.nan_to_num.default: _nan_to_num}
+# A kernel that also rounds to INT8 has no time for PyTorch's exact exp and tanh. Triton's sigmoid is the card's own.
+_BESIDE_INT8 = {torch.ops.aten.silu.default: _silu, torch.ops.aten.gelu.default: _gelu}
+
+
 def compile_part(function: Callable[..., Any], operands: Sequence[Tensor], own_int8: bool = False) -> bytes:
     """Compile for the shapes of `operands`, whose symbols stay open."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -55,7 +72,7 @@ def compile_part(function: Callable[..., Any], operands: Sequence[Tensor], own_i
     is_open = any(isinstance(size, torch.SymInt) for operand in operands for size in operand.shape)
     shapes = "from_tracing_context" if is_open else "from_example_inputs"
     with torch.no_grad(), own_tiles(), tempfile.TemporaryDirectory() as folder:
-        decompositions = {torch.ops.aten.nan_to_num.default: _nan_to_num}
+        decompositions: Any = _DECOMPOSITIONS | (_BESIDE_INT8 if own_int8 else {})
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
         fuse_activations(graph)
         if own_int8:

@@ -4,6 +4,7 @@ Inductor runs a sort along whole rows, in order, and fuses it with its neighbour
 """
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,12 +16,15 @@ from torch._inductor.codegen.triton import TritonKernelOverrides
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V, ops
 
+from .int8_operators import SQUARE
 from .operators import define
 
 _MARK = "trt_builder rotate "
 
 define("rotated(Tensor x, int group) -> Tensor", None, lambda x, group: x.new_empty(x.shape, dtype=torch.float32))
-ROTATED = torch.ops.trt_builder.rotated.default
+define("stored(Tensor x) -> Tensor", None, torch.empty_like)
+ROTATED, STORED = torch.ops.trt_builder.rotated.default, torch.ops.trt_builder.stored.default
+"""Without the second, Inductor stores a cheap result once for each operator that reads it."""
 
 
 class _Rotation(ir.Sort):
@@ -39,7 +43,7 @@ def is_rotation(node: Any) -> bool:
 
 @contextmanager
 def rotating() -> Iterator[None]:
-    """Meanwhile, Inductor compiles `ROTATED`."""
+    """Meanwhile, Inductor compiles `ROTATED` and `STORED`."""
 
     def emit(*inputs: Any, asm: str, **rest: Any) -> Any:
         return _call(inputs[0], asm.removeprefix(_MARK)) if asm.startswith(_MARK) else usual(*inputs, asm=asm, **rest)
@@ -47,25 +51,42 @@ def rotating() -> Iterator[None]:
     usual = TritonKernelOverrides.inline_asm_elementwise
     with (
         mock.patch.object(TritonKernelOverrides, "inline_asm_elementwise", staticmethod(emit)),
-        mock.patch.dict(lowering.lowerings, {ROTATED: _lower}),
+        mock.patch.object(TritonKernelOverrides, "sigmoid", staticmethod(_sigmoid)),
+        mock.patch.dict(lowering.lowerings, {ROTATED: _rotated, STORED: _stored}),
     ):
         yield
 
 
-def _lower(x: Any, group: int) -> Any:
+def _rotated(x: Any, group: int) -> Any:
     size, load = list(x.get_size()), x.make_loader()
     given: Any = {"size": size, "ranges": size[:-1], "sort_ranges": size[-1:], "reindex": lambda row, at: [*row, *at]}
     given |= {"dtypes": (x.get_dtype(),), "inner_fn": load, "inner_fns": (load,), "output_index": group}
     given |= {"stable": False, "descending": False, "reduction_hint": ir.ReductionHint.INNER}
-    result = ir.TensorBox.create(_Rotation(device=x.get_device(), dtype=torch.float32, **given))
-    result.realize()
-    return result
+    return _stored(ir.TensorBox.create(_Rotation(device=x.get_device(), dtype=torch.float32, **given)))
+
+
+def _stored(x: Any) -> Any:
+    x.realize()
+    return x
+
+
+def _sigmoid(x: Any) -> str:
+    """These kernels are bound by their instructions, and Triton's own spends eight on denormal numbers."""
+
+    def instruction(name: str, of: str) -> str:
+        return f"tl.inline_asm_elementwise('{name}.approx.ftz.f32 $0, $1;', '=f,f', [{of}], tl.float32, True, 1)"
+
+    if V.graph.get_current_device_or_throw().type != "cuda" or x.dtype != torch.float32:
+        return f"tl.sigmoid({x})"
+    return instruction("rcp", "1.0 + " + instruction("ex2", f"{x} * {-1 / math.log(2)}"))
 
 
 def _call(values: Any, request: str) -> str:
     from ..kernels.int8 import rotate
 
     source = inspect.getsource(rotate.fn).replace("def rotate", "def {name}")
-    # Beyond a row's end there may be NaN, which a product would spread over its square.
-    inside = " & ".join(f"{tree.prefix}mask" for tree in V.kernel.range_trees)
-    return f"{V.kernel.helper_functions.add(source, base_name='rotate')}(tl.where({inside}, {values}, 0.0), {request})"
+    *_, row = trees = V.kernel.range_trees
+    if row.numel % SQUARE:  # Beyond its end there may be NaN, which a product would spread over its last square.
+        values = f"tl.where({' & '.join(f'{tree.prefix}mask' for tree in trees)}, {values}, 0.0)"
+    values = f"tl.broadcast_to({values}, {V.kernel.dense_size_str()})"
+    return f"{V.kernel.helper_functions.add(source, base_name='rotate')}({values}, {request})"

@@ -63,7 +63,7 @@ def int8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, g
 
 def use_own_kernels(module: fx.GraphModule) -> None:
     """Layers that read one tensor share its rounding, which Inductor fuses with whatever computes that tensor."""
-    from .inductor_rotation import ROTATED
+    from .inductor_rotation import ROTATED, STORED
 
     graph, rounded = module.graph, {}
     for node in [node for node in graph.nodes if getattr(node.target, "__name__", "") == "int8_linear.default"]:
@@ -73,9 +73,10 @@ def use_own_kernels(module: fx.GraphModule) -> None:
         with graph.inserting_before(node):
             if (x, group) not in rounded:
                 turned = graph.call_function(ROTATED, (x, group)) if group > 1 else x
-                rounded[x, group] = [each.node for each in _rounded(fx.Proxy(turned))]
+                rounded[x, group] = [STORED(each).node for each in _rounded(fx.Proxy(turned))]
         node.target = _OURS.int8_product.default
-        node.args = *rounded[x, group], given[1], given[2], given[3], DTYPES[given[4]]
+        bias = given[3].args[0] if getattr(given[3], "target", None) is _ATEN._to_copy.default else given[3]
+        node.args = *rounded[x, group], given[1], given[2], bias, DTYPES[given[4]]
         _take_in_the_sum(node)
     graph.eliminate_dead_code()
     module.recompile()

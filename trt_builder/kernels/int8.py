@@ -22,17 +22,19 @@ def quantize(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def rotate(values: tl.tensor, group: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    # A group of 256 is a square, which is rotated down its columns and along its rows. Inductor gets this source too.
+    # A group of 256 is a square, which is rotated along its rows and down its columns. Inductor gets this source too.
     count: tl.constexpr = values.numel // 256
     i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     inner = tl.where(i % 4 + j % 4 == 3, -0.5, 0.5)
     four = tl.where(i // 4 == j // 4, inner, 0.0).to(dtype)
     sixteen = tl.where(i // 4 + j // 4 == 3, -0.5 * inner, 0.5 * inner).to(dtype)
-    squares = values.to(dtype).reshape(count, 16, 16)
+    turned = tl.dot(values.to(dtype).reshape(count * 16, 16), sixteen if group > 4 else four)
     if group > 16:
-        turned = tl.dot(sixteen if group > 64 else four, squares.permute(1, 0, 2).reshape(16, count * 16))
-        squares = turned.to(dtype).reshape(16, count, 16).permute(1, 0, 2)
-    return tl.dot(squares.reshape(count * 16, 16), sixteen if group > 4 else four).reshape(values.shape)
+        side_by_side = turned.to(dtype).reshape(count, 16, 16).permute(1, 0, 2).reshape(16, count * 16)
+        result = tl.dot(sixteen if group > 64 else four, side_by_side).reshape(16, count, 16).permute(1, 0, 2)
+    else:
+        result = turned
+    return result.reshape(values.shape)
 
 
 @triton.jit
