@@ -42,7 +42,7 @@ def int8_kernels():
     weight, scales = empty(512, 768, dtype=torch.int8), empty(512, dtype=torch.float32)
     with int8_products.picking(lambda shape, tiles, run: [*map(run, tiles)] and tiles[0]):
         for height in (2, 512):
-            for more in ((), (empty(2, 512), empty(height, 512))):
+            for more in ((), (empty(1 + height // 512, 512), empty(height, 512))):
                 int8_products.product(weight[:height], scales[:height], weight, scales, empty(512), torch.half, *more)
 
 

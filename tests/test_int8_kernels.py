@@ -46,11 +46,11 @@ def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, sc
 
 
 @pytest.mark.parametrize("tile", [products.USUAL[0], products.LARGE_RESIDENT[0]])
-@pytest.mark.parametrize("gates", [0, 1, 3])
-def test_the_epilogue_gates_the_product_and_adds_it(gates, tile):
-    (x, rows), (weight, columns) = (quantized(noise(n, 128, seed=n), 1) for n in (150, 272))
-    gate, residual = noise(gates, 1, 272).half() if gates else None, 9 * noise(3, 50, 272, seed=1).half()
-    plain = (x.double() @ weight.double().T * rows * columns.T).view(3, 50, -1)
+@pytest.mark.parametrize(("gates", "run"), [(0, 50), (1, 50), (2, 50), (2, 257)])
+def test_the_epilogue_gates_the_product_and_adds_it(gates, run, tile):
+    (x, rows), (weight, columns) = (quantized(noise(n, 128, seed=n), 1) for n in (2 * run, 272))
+    gate, residual = noise(gates, 1, 272).half() if gates else None, 9 * noise(2, run, 272, seed=1).half()
+    plain = (x.double() @ weight.double().T * rows * columns.T).view(2, run, -1)
     with products.picking(lambda shape, tiles, run: tile):
-        actual = products.product(x.view(3, 50, -1), rows, weight, columns, None, torch.float16, gate, residual)
+        actual = products.product(x.view(2, run, -1), rows, weight, columns, None, torch.float16, gate, residual)
     assert relative_error(actual, residual + plain * (gate if gates else 1)) < 5e-4

@@ -32,6 +32,7 @@ USUAL = Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8
 LARGE = Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)
 USUAL_RESIDENT = (Tile(128, 128, 64, 4, 4, 1),)
 LARGE_RESIDENT = Tile(128, 256, 128, 8, 3, 1), Tile(256, 128, 128, 8, 3, 1), Tile(128, 128, 128, 4, 3, 2)
+_MOST_ROWS = max(tile.rows for tile in (*USUAL, *LARGE_RESIDENT))
 
 Pick = Callable[[str, list[Tile], Callable[[Tile], Any]], Tile]
 """From the name of a weight's shape, the tiles that suit it, and a function that runs the product with one of them."""
@@ -62,6 +63,8 @@ def product(
     One scale may serve all columns. Each row of `gate` serves an equal run of the result's.
     """
     (width, inner), height = weight.shape, rows.numel()
+    if gate is not None and residual is not None and 1 < gate.numel() // width > height // _MOST_ROWS:
+        return torch.addcmul(residual, gate, product(x, rows, weight, columns, bias, dtype))
     out = x.new_empty(height, width, dtype=dtype)
     operands = x.flatten(0, -2), rows, weight, columns, bias, gate, residual
     run = functools.partial(_run, [each if each is None else each.contiguous() for each in operands], out)
@@ -100,19 +103,37 @@ def _run(operands: list[Any], out: Any, tile: Tile) -> None:
 
 
 @triton.jit
-def _scaled(
-    total: tl.tensor, of_rows: tl.tensor, columns: tl.tensor, bias: tl.tensor, at: tl.tensor, by_column: tl.constexpr
-) -> tl.tensor:
-    result = total.to(tl.float32) * of_rows[:, None] * tl.load(columns + at * by_column).to(tl.float32)[None, :]
-    if bias is not None:
-        result += tl.load(bias + at).to(tl.float32)[None, :]
-    return result
+def _across(values: tl.tensor, at: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """A mask, unlike a bound on `at`, lets neighbours be loaded together."""
+    return tl.load(values + at, at < width, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
-def _with_gate(result: tl.tensor, gate: tl.tensor, starts: tl.tensor, at: tl.tensor, by_row: tl.constexpr) -> tl.tensor:
+def _epilogue(
+    total: tl.tensor,
+    of_rows: tl.tensor,
+    top: tl.tensor,
+    at: tl.tensor,
+    columns: tl.tensor,
+    bias: tl.tensor,
+    gate: tl.tensor,
+    sizes: tl.tuple,
+    by_column: tl.constexpr,
+    by_row: tl.constexpr,
+) -> tl.tensor:
+    """A tile meets two rows of the gate at most."""
+    height, width, run = sizes
+    scales = _across(columns, at, width) if by_column else tl.load(columns).to(tl.float32)
+    result = total.to(tl.float32) * of_rows[:, None] * scales
+    if bias is not None:
+        result += _across(bias, at, width)
     if gate is not None:
-        result *= tl.load(gate + starts[:, None] + at[None, :] if by_row else gate + at[None, :]).to(tl.float32)
+        gates = _across(gate + top // run * width, at, width)
+        if by_row:
+            end = tl.minimum(top // run * run + run, height - 1)
+            later = _across(gate + end // run * width, at, width)
+            gates = tl.where(top + tl.arange(0, total.shape[0])[:, None] < end, gates, later)
+        result *= gates
     return result
 
 
@@ -151,8 +172,8 @@ def _product(
             a, b = tl.load(left), tl.load(right)
         total = tl.dot(a, b, total, out_dtype=tl.int32)
         left, right = left + depth, right + depth
-    result = _scaled(total, tl.load(rows + read_row), columns, bias, read_column, by_column)
-    result = _with_gate(result, gate, read_row // run * width, read_column, by_row)
+    of_rows, sizes = tl.load(rows + read_row), (height, width, run)
+    result = _epilogue(total, of_rows, top, column, columns, bias, gate, sizes, by_column, by_row)
     at = row.to(tl.int64)[:, None] * width + column[None, :]
     inside = (row < height)[:, None] & (column < width)[None, :]
     if residual is not None:
@@ -189,13 +210,12 @@ def _resident_product(
             total = tl.dot(a, b.T, total, out_dtype=tl.int32)
         # It is stored in halves, which takes half of the shared memory.
         halves = total.reshape(down, 2, across // 2).permute(0, 2, 1).split()
-        row = tl.minimum(top + tl.arange(0, down), height - 1)
-        of_rows = tl.load(rows + row)
+        row, sizes = top + tl.arange(0, down), (height, width, run)
+        of_rows = tl.load(rows + row, row < height, 0.0)
         for half in tl.static_range(2):
             start = first + half * (across // 2)
-            at = tl.minimum(start + tl.arange(0, across // 2), width - 1)
-            result = _scaled(halves[half], of_rows, columns, bias, at, by_column)
-            result = _with_gate(result, gate, row // run * width, at, by_row)
+            at = start + tl.arange(0, across // 2)
+            result = _epilogue(halves[half], of_rows, top, at, columns, bias, gate, sizes, by_column, by_row)
             if residual is not None:
                 result += residual.load([top, start]).to(tl.float32)
             out.store([top, start], result.to(out.dtype))
