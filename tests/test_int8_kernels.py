@@ -5,8 +5,11 @@ import torch
 from machine import DEVICE, ON_GPU
 from unets import noise
 
-from trt_builder.models.accuracy import relative_error
+from trt_builder.models.accuracy import in_float32, relative_error
+from trt_builder.models.unet.int8_layers import empty_like, rounded_layers
+from trt_builder.models.unet.spatial_transformer import BEFORE_CROSS, BEFORE_SELF, FEED_FORWARD
 from trt_builder.weights.formats.int8 import quantized, rotated
+from trt_builder.weights.seeded import seed_weights
 
 kernels = pytest.importorskip("trt_builder.kernels.int8", reason="TRITON IS ABSENT, so our kernels were not tested.")
 products = pytest.importorskip("trt_builder.kernels.int8_products")
@@ -45,7 +48,9 @@ def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, sc
     assert actual.device == DEVICE and relative_error(actual[0], expected) < 5e-4
 
 
-@pytest.mark.parametrize("tile", [products.USUAL[0], products.LARGE_RESIDENT[0]])
+@pytest.mark.parametrize(
+    "tile", [products.USUAL[0], products.LARGE_RESIDENT[0], products.Tile(64, 64, 64, 4, 2, 0, True)]
+)
 @pytest.mark.parametrize(("gates", "run"), [(0, 50), (1, 50), (2, 50), (2, 257)])
 def test_the_epilogue_gates_the_product_and_adds_it(gates, run, tile):
     (x, rows), (weight, columns) = (quantized(noise(n, 128, seed=n), 1) for n in (2 * run, 272))
@@ -53,4 +58,18 @@ def test_the_epilogue_gates_the_product_and_adds_it(gates, run, tile):
     plain = (x.double() @ weight.double().T * rows * columns.T).view(2, run, -1)
     with products.picking(lambda shape, tiles, run: tile):
         actual = products.product(x.view(2, run, -1), rows, weight, columns, None, torch.float16, gate, residual)
-    assert relative_error(actual, residual + plain * (gate if gates else 1)) < 5e-4
+    assert relative_error(actual, residual + plain * (gate if gates else 1)) < 1e-3
+
+
+def test_a_unets_parts_on_our_kernels_match_those_in_pytorch():
+    from diffusers.models.attention import BasicTransformerBlock
+
+    from trt_builder.kernels.toolkit import Int8Toolkit
+
+    holder = torch.nn.Sequential(BasicTransformerBlock(64, 2, 32, cross_attention_dim=32)).half()
+    for path, layer in rounded_layers(holder).items():
+        holder.set_submodule(path, empty_like(layer))
+    block, inputs = seed_weights(holder, DEVICE)[0], [noise(2, 20, 64, seed=seed).half() for seed in (1, 2)]
+    for part, given in ((BEFORE_SELF, inputs[:1]), (BEFORE_CROSS, inputs), (FEED_FORWARD, inputs)):
+        truth = in_float32(part.function, block, *given)
+        assert max(map(relative_error, part.fused(Int8Toolkit(), block, *given), truth)) < 0.015

@@ -11,7 +11,7 @@ from typing import Any
 from ..core.errors import TRTBuilderError
 from ..core.records import to_json
 from ..hosts.comfyui.headless import PACK, find_comfyui, start
-from .options import FIRST_START, OURS, OURS_TORCH, STOCK, Options
+from .options import FIRST_START, OURS, OURS_INT8, OURS_TORCH, STOCK, Options
 
 MAX_ENGINES = 10_000
 
@@ -25,14 +25,16 @@ def run_bench(options: Options) -> dict[str, Any]:
         from . import other_hosts
 
         return other_hosts.run(options)
-    restarts = [way for way in options.ways if way in (STOCK, OURS, OURS_TORCH) and options.restart]
-    comfyui, phases = _comfyui(), [FIRST_START, *restarts]
+    restarts = [way for way in options.ways if way in (STOCK, OURS, OURS_TORCH, OURS_INT8) and options.restart]
+    comfyui = _comfyui()
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")
-        result = {key: value for phase in phases for key, value in _phase(phase, folder, comfyui).items()}
+        result = _phase(FIRST_START, folder, comfyui)
+        for way in (way for way in restarts if way not in result["skipped"]):
+            result |= _phase(way, folder, comfyui)
     for name, key in (("vram", "peak_vram_gib"), ("ram", "ram_gib")):
-        for way in (way for way in ("", f"{OURS_TORCH}_") if way + key in result):
+        for way in (way for way in ("", f"{OURS_TORCH}_", f"{OURS_INT8}_") if way + key in result):
             ours = result[way + key]
             result[f"{way}{name}_above_stock_gib"] = ours and round(ours - result[f"stock_{key}"], 3)
     return {"options": options, **result}

@@ -46,7 +46,7 @@ def group_for(width: int) -> int:
 
 def warps_for(values: int) -> int:
     """For a kernel that rounds so many at once."""
-    return min(max(values // (4 * SQUARE), 1), 16)
+    return min(max(values // (8 * SQUARE), 1), 16)
 
 
 @functools.cache

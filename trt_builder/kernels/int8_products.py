@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     stages: int
     resident: int = 0
     """So many programs stay on each processor, and copy tiles in the background. With 0, each tile has its own."""
+    sums_apart: bool = False
+    """A second kernel gates and adds. In the epilogue that takes shared memory, so fewer programs may fit."""
 
 
 FEW_ROWS = Tile(16, 64, 256, 4, 3)
@@ -32,7 +34,6 @@ USUAL = Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8
 LARGE = Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)
 USUAL_RESIDENT = (Tile(128, 128, 64, 4, 4, 1),)
 LARGE_RESIDENT = Tile(128, 256, 128, 8, 3, 1), Tile(256, 128, 128, 8, 3, 1), Tile(128, 128, 128, 4, 3, 2)
-_MOST_ROWS = max(tile.rows for tile in (*USUAL, *LARGE_RESIDENT))
 
 Pick = Callable[[str, list[Tile], Callable[[Tile], Any]], Tile]
 """From the name of a weight's shape, the tiles that suit it, and a function that runs the product with one of them."""
@@ -63,15 +64,15 @@ def product(
     One scale may serve all columns. Each row of `gate` serves an equal run of the result's.
     """
     (width, inner), height = weight.shape, rows.numel()
-    if gate is not None and residual is not None and 1 < gate.numel() // width > height // _MOST_ROWS:
-        return torch.addcmul(residual, gate, product(x, rows, weight, columns, bias, dtype))
     out = x.new_empty(height, width, dtype=dtype)
     operands = x.flatten(0, -2), rows, weight, columns, bias, gate, residual
     run = functools.partial(_run, [each if each is None else each.contiguous() for each in operands], out)
     if height <= 2 * FEW_ROWS.rows:
         run(FEW_ROWS)
     else:
-        run(_pick.get()(f"{width}x{inner}", _tiles_for(x.device, not (width % 16 or inner % 16)), run))
+        sums, tiles = residual is not None, _tiles_for(x.device, not (width % 16 or inner % 16))
+        apart = [tile._replace(sums_apart=True) for tile in tiles if sums]
+        run(_pick.get()(f"{width}x{inner}{'+' * sums}", tiles + apart, run))
     return out.view(*x.shape[:-1], width)
 
 
@@ -84,17 +85,22 @@ def _tiles_for(device: torch.device, aligned: bool) -> list[Tile]:
 def _run(operands: list[Any], out: Any, tile: Tile) -> None:
     x, rows, weight, columns, bias, gate, residual = operands
     (height, width), inner = out.shape, x.shape[1]
-    count, gates = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns), 1
-    if gate is not None:
-        gates = gate.numel() // width
+    count = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
+    gates = 1 if gate is None else gate.numel() // width
+    if residual is not None and (tile.sums_apart or 1 < gates > height // tile.rows):
+        _run([*operands[:-2], None, None], out, tile)
+        out, residual = out.view(gates, -1, width), residual.view(gates, -1, width)
+        if gate is None:
+            out.add_(residual)
+        else:
+            torch.addcmul(residual, out, gate.view(gates, 1, width), out=out)
+        return
     settings = {"by_column": columns.numel() > 1, "by_row": gates > 1}
     settings |= {"num_warps": tile.warps, "num_stages": tile.stages}
     if tile.resident:
         kernel, count = _resident_product, min(count, tile.resident * processors(x.device))
         x, weight = products.tiles(x, tile.rows, tile.depth), products.tiles(weight, tile.columns, tile.depth)
         out = products.tiles(out, tile.rows, tile.columns // 2)
-        if residual is not None:
-            residual = products.tiles(residual.view(height, width), *out.block_shape)
     else:
         kernel = _product
         settings |= {"down": tile.rows, "across": tile.columns, "depth": tile.depth, "ragged": inner % tile.depth > 0}
@@ -117,6 +123,7 @@ def _epilogue(
     columns: tl.tensor,
     bias: tl.tensor,
     gate: tl.tensor,
+    residual: tl.tensor,
     sizes: tl.tuple,
     by_column: tl.constexpr,
     by_row: tl.constexpr,
@@ -134,6 +141,10 @@ def _epilogue(
             later = _across(gate + end // run * width, at, width)
             gates = tl.where(top + tl.arange(0, total.shape[0])[:, None] < end, gates, later)
         result *= gates
+    if residual is not None:
+        down = tl.arange(0, total.shape[0])[:, None]
+        inside = (top + down < height) & (at < width)[None, :]
+        result += tl.load(residual + top.to(tl.int64) * width + (down * width + at[None, :]), inside).to(tl.float32)
     return result
 
 
@@ -173,11 +184,9 @@ def _product(
         total = tl.dot(a, b, total, out_dtype=tl.int32)
         left, right = left + depth, right + depth
     of_rows, sizes = tl.load(rows + read_row), (height, width, run)
-    result = _epilogue(total, of_rows, top, column, columns, bias, gate, sizes, by_column, by_row)
+    result = _epilogue(total, of_rows, top, column, columns, bias, gate, residual, sizes, by_column, by_row)
     at = row.to(tl.int64)[:, None] * width + column[None, :]
     inside = (row < height)[:, None] & (column < width)[None, :]
-    if residual is not None:
-        result += tl.load(residual + at, inside).to(tl.float32)
     tl.store(out + at, result.to(out.dtype.element_ty), inside)
 
 
@@ -215,7 +224,5 @@ def _resident_product(
         for half in tl.static_range(2):
             start = first + half * (across // 2)
             at = start + tl.arange(0, across // 2)
-            result = _epilogue(halves[half], of_rows, top, at, columns, bias, gate, sizes, by_column, by_row)
-            if residual is not None:
-                result += residual.load([top, start]).to(tl.float32)
+            result = _epilogue(halves[half], of_rows, top, at, columns, bias, gate, residual, sizes, by_column, by_row)
             out.store([top, start], result.to(out.dtype))
