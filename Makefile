@@ -16,7 +16,7 @@ test: .venv/.test
 
 # Every transformer, of which `test` takes a third. BACKEND may also be torch, or tensorrt.
 test-zoo: .venv/.test
-	TRT_BUILDER_TEST_ZOO=$(or $(BACKEND),auto) $(MAKE) test ARGS="tests/comfyui/test_zoo.py $(ARGS)"
+	TRT_BUILDER_TEST_ZOO=$(or $(BACKEND),auto) $(MAKE) test ARGS="tests/comfyui/test_zoo.py tests/pipelines/test_transformers.py $(ARGS)"
 
 # It downloads two trained vision transformers, 430 MB in all.
 test-trained: .venv/.test

@@ -89,20 +89,20 @@ def test_loras_fused_or_not():
     without, full_speed = assert_same(ours, plain), report(ours).plan_runs
     files = {name: lora(plain, seed) for name, seed in (("a", 5), ("b", 8))}
     steps = [
-        (lambda each: [each.load_lora_weights(dict(files[name]), adapter_name=name) for name in files], False),
-        (lambda each: each.set_adapters(["a", "b"], [0.8, -0.5]), False),
-        (lambda each: each.fuse_lora(components=["unet"], lora_scale=0.5), True),
-        (lambda each: [each.unfuse_lora(components=["unet"]), each.set_adapters("b")], False),
-        (lambda each: each.disable_lora(), True),
-        (lambda each: each.enable_lora(), False),
-        (lambda each: each.unload_lora_weights(), True),
+        lambda each: [each.load_lora_weights(dict(files[name]), adapter_name=name) for name in files],
+        lambda each: each.set_adapters(["a", "b"], [0.8, -0.5]),
+        lambda each: each.fuse_lora(components=["unet"], lora_scale=0.5),
+        lambda each: [each.unfuse_lora(components=["unet"]), each.set_adapters("b")],
+        lambda each: each.disable_lora(),
+        lambda each: each.enable_lora(),
+        lambda each: each.unload_lora_weights(),
     ]
     before = without
-    for change, is_plain in steps:
+    for change in steps:
         change(ours), change(plain)
         image = assert_same(ours, plain)
         assert_differs(image, before)
-        assert (report(ours).replays == 3 and report(ours).plan_runs == full_speed) == is_plain
+        assert report(ours).replays == 3 and report(ours).plan_runs == full_speed
         before = image
     assert relative_error(image, without) < LATENT_TOLERANCE
 
@@ -113,6 +113,25 @@ def test_a_lora_from_before_accelerate_and_its_scale_in_the_call():
         each.load_lora_weights(lora(each, 5))
     whole = assert_same(fast(ours), plain)
     assert_differs(assert_same(ours, plain, cross_attention_kwargs={"scale": 0.3}), whole)
+    assert report(ours).replays == 3
+
+    def fade(pipeline, step, timestep, tensors):
+        pipeline.set_adapters(pipeline.get_active_adapters(), 0.5 - step)
+        return tensors
+
+    assert_differs(assert_same(ours, plain, callback_on_step_end=fade), whole)
+
+
+def test_a_lora_that_does_more_than_add_stays_as_it_is():
+    import peft
+
+    ours, plain = fast(sd()), sd()
+    without = assert_same(ours, plain)
+    for each in (ours, plain):
+        torch.manual_seed(1)
+        each.unet.add_adapter(peft.LoraConfig(target_modules=["to_v"], use_dora=True, init_lora_weights=False))
+    assert_differs(assert_same(ours, plain), without)
+    assert not report(ours).replays
 
 
 def test_ip_adapter_and_its_scale():

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--negative-prompt")
     parser.add_argument("--size", help="such as 1024x1024 (default: the init image's, or else the model's own)")
-    parser.add_argument("--steps", type=int, default=30, help="default: 30")
-    parser.add_argument("--guidance", type=float, default=7.0, help="the CFG scale (default: 7)")
+    parser.add_argument("--steps", type=int, help="default: 30, or a transformer's own")
+    parser.add_argument("--guidance", type=float, help="the CFG scale (default: 7, or a transformer's own)")
     parser.add_argument("--seed", type=int, help="default: a random one")
     parser.add_argument("--init-image", type=Path, metavar="FILE", help="start from this image")
     parser.add_argument("--strength", type=float, default=0.75, help="how much of it is redrawn (default: 0.75)")
@@ -50,12 +50,13 @@ def _check(options: argparse.Namespace) -> None:
     for path in filter(None, (options.checkpoint, options.refiner)):
         existing(path)
     first = 1 - options.strength if options.init_image else 0
+    steps = 30 if options.steps is None else options.steps
     mistakes = arguments.output_mistakes(options.output, ".png", options.overwrite) | {
-        "Give --steps from 1 to 1000.": not 1 <= options.steps <= 1000,
-        "Give --guidance as a finite number.": not math.isfinite(options.guidance),
+        "Give --steps from 1 to 1000.": not 1 <= steps <= 1000,
+        "Give --guidance as a finite number.": not math.isfinite(options.guidance or 0),
         "Give --seed from 0 to 2**63.": not 0 <= (options.seed or 0) <= 2**63,
         "Give --strength above 0, and at most 1.": not 0 < options.strength <= 1,
-        "No step is left at this --strength. Raise it, or --steps.": options.steps * (1 - first) < 1,
+        "No step is left at this --strength. Raise it, or --steps.": steps * (1 - first) < 1,
         f"Give --refiner-start above {first:g}, and below 1.": options.refiner
         and not first < options.refiner_start < 1,
     }

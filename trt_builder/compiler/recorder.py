@@ -21,6 +21,7 @@ from ..cuda.symbolic import SymbolicSizes, current, example_of, expression_of, w
 from ..models.family import lies_under
 from ..models.parts import own_forward, with_weights
 from ..models.transformer.arguments import OPTIONS, Leaves, Opaque, Options, Signature, filled, from_json, join
+from ..models.transformer.complex_numbers import Pairs
 from ..models.transformer.graph import LINEAR
 from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut
 from ..models.transformer.replica import StoredLinear
@@ -94,7 +95,7 @@ class Recorder:
                 tapped(block, targets, self._layer),
                 self._host.cutting(self._attention),
                 self.symbols.watching(self._operator),
-                _DirectAttention(self._scaled_dot_product),
+                _StandIns(self._scaled_dot_product),
             ):
                 sizes = (x if at in fixed else self.symbols.size(x) for at, x in enumerate(self._example.sizes))
                 inputs, numbers = self._new(signature, sizes)
@@ -320,15 +321,16 @@ class _Closed(list[Any]):
         raise NotCovered(f"they hand on a {type(value).__name__}")
 
 
-class _DirectAttention(TorchFunctionMode):
-    """Traced through, it would name the kernel of the device that the trace was made on."""
+class _StandIns(TorchFunctionMode):
+    """For complex numbers, and for PyTorch's attention, which would name the kernel of the device that traced it."""
 
     def __init__(self, call_out: Callable[..., Any]) -> None:
         super().__init__()
         self._call_out = call_out
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._call_out if func is F.scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+        ours = {F.scaled_dot_product_attention: self._call_out, torch.view_as_complex: Pairs}
+        return ours.get(func, func)(*args, **(kwargs or {}))
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def for_diffusers(
     path = existing(path)
     from .diffusers.checkpoints import Checkpoint
     from .diffusers.describe import at_precision
-    from .diffusers.interceptor import HOST
+    from .diffusers.host import HOST
 
     device = default_device()
     architectures = Checkpoint(path, config).architectures(dtype or ("float16" if device.type == "cuda" else "float32"))

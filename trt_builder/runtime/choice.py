@@ -31,6 +31,8 @@ class Preferences:
     backend: str = backends.AUTO
     when_no_engine_fits: str = BUILD
     precision: str = DEFAULT_PRECISION
+    wait: bool = False
+    """Traced blocks wait for their plans, where else they run in PyTorch meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,9 @@ class BuildTarget(Protocol):
     def being_built(self) -> list[Spec]:
         """For this store."""
 
-    def order(self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = ()) -> str:
+    def order(
+        self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = (), wait: bool = False
+    ) -> str:
         """Queue an engine for `call`, and say what came of it."""
 
     def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> str:
@@ -100,10 +104,10 @@ class Chooser:
 
     def order_for(self, engine: Manifest | None) -> Order | None:
         """For a model whose blocks are traced, and the engine that was chosen. None if nothing is to be built."""
-        policy, call = self.preferences.when_no_engine_fits, self._unserved
+        policy, call, waits = self.preferences.when_no_engine_fits, self._unserved, self.preferences.wait
         if engine:  # It fits every call, so the policy only says whether PyTorch may run meanwhile.
             asked = self.asked_for.get(engine.name)
-            waits = policy == STOP or bool(asked and asked.waits)
+            waits |= policy == STOP or bool(asked and asked.waits)
             return Order(functools.partial(self.target.extend, engine.spec, wait=waits), waits)
         if call and (orders := list(self.asked_for.values())):
             waits = any(order.waits for order in orders)
@@ -111,8 +115,9 @@ class Chooser:
         if call is None or policy != BUILD:
             return None
         if coming := next((spec for spec in self.target.being_built() if self._serves(spec, call)), None):
-            return Order(functools.partial(self.target.extend, coming))
-        return Order(functools.partial(self.target.order, call, self.preferences.backend, self.preferences.precision))
+            return Order(functools.partial(self.target.extend, coming, wait=waits), waits)
+        wanted = call, self.preferences.backend, self.preferences.precision
+        return Order(functools.partial(self.target.order, *wanted, wait=waits), waits)
 
     def place(self, order: Order, examples: Sequence[Example]) -> tuple[str, bool]:
         """Each example is ordered once in an image. Gives what came of it, and whether to choose again."""

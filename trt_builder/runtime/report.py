@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..backends import HOPPER_FAULT, TENSORRT, has_hopper_fault
 from ..core.precisions import PRECISIONS
@@ -60,6 +61,13 @@ class Report:
         if precision.is_lossy:
             caveat = f"Each call may be off by up to {precision.call_limit:.0%}, so images differ in detail."
             self.note(f"{vram_cost(engine)} {caveat}".lstrip())
+
+    def joined(self, other: "Report") -> "Report":
+        """With that of a second network, which took some of the image's steps."""
+        sums: Any = {name: value + vars(other)[name] for name, value in vars(self).items() if type(value) is not dict}
+        ms = {name: self.ms.get(name, 0.0) + other.ms.get(name, 0.0) for name in self.ms | other.ms}
+        notes = list(dict.fromkeys(sums["notes"]))
+        return Report(**sums | {"ms": ms, "speedups": self.speedups | other.speedups, "notes": notes})
 
     def note(self, text: str) -> None:
         if text not in self.notes:

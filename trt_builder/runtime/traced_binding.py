@@ -1,6 +1,7 @@
 """The binding of a traced block. Its parts run on a replica, and its patched layers are call-outs."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from ..core.errors import NotCovered
 from ..core.host import Host
+from ..core.records import to_json
 from ..cuda.torch_api import has_global_hooks
 from ..models.family import Family, lies_under
 from ..models.transformer.program import LAYER
@@ -66,6 +68,15 @@ class TracedBinding(Binding):
         lease, slots = self._for_parts[weights]
         with lease.held(), _loaded(slots, lease.weights()):
             yield lease.streamed
+
+
+def storage_of(blocks: dict[str, nn.Module], dtype: str, host: Host, lender: Lender) -> list[dict[str, Any]]:
+    """Each way in which blocks are stored, with the paths of those blocks."""
+    entries: dict[str, dict[str, Any]] = {}
+    for path, block in blocks.items():
+        storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, unknown_layers(block, host)))
+        entries.setdefault(storage, json.loads(storage) | {"blocks": []})["blocks"].append(path)
+    return list(entries.values())
 
 
 def unknown_layers(block: nn.Module, host: Host, is_patched: Callable[[Any], Any] = lambda x: False) -> tuple[str, ...]:

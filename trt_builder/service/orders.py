@@ -73,11 +73,13 @@ class Target:
     def being_built(self) -> list[Spec]:
         return [job.request.spec for job in JOBS.pending(self.store)]
 
-    def order(self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = ()) -> str:
+    def order(
+        self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = (), wait: bool = False
+    ) -> str:
         """Queue an automatic engine for `call`, and say what came of it. Without `examples` it is a static one."""
         try:
             if examples:
-                return self.extend(self.request(_to_name(call), backend, precision, call=call).spec, examples)
+                return self.extend(self.request(_to_name(call), backend, precision, call=call).spec, examples, wait)
             profile = Profile.around(call)
             if not profile.covers(call):
                 return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."

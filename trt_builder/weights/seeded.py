@@ -1,12 +1,21 @@
 """Random weights and inputs that keep activations at a realistic scale, for checks, the demo and the benchmark."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
 _NEAR_ONE = "weight", "weight_scale", "input_scale", "pre_quant_scale"
+
+
+def weights_on_meta() -> Any:
+    """Meanwhile, new layers have no weights. Some constructors compute with their small tables, which stay real."""
+
+    def on_meta(layer: nn.Module, name: str, weight: Tensor) -> Any:
+        return nn.Parameter(weight.to("meta"), requires_grad=False)
+
+    return nn.modules.module.register_module_parameter_registration_hook(on_meta)
 
 
 def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:

@@ -17,7 +17,7 @@ from ...compiler.trace import USES_TORCHSCRIPT
 from ...core.errors import TRTBuilderError, UnsupportedModel
 from ...core.records import dtype_name
 from ...hosts.diffusers.checkpoints import Checkpoint
-from ...hosts.diffusers.describe import describe, find_unet, is_diffusers_own
+from ...hosts.diffusers.describe import describe, is_diffusers_own
 from . import networks, onnx_file
 
 _M_MMAP_THRESHOLD = -3
@@ -58,7 +58,7 @@ def _write(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, text_encode
 
     _say("loading the checkpoint")
     pipeline: Any = checkpoint.pipeline(checkpoint.stored_dtype()) if text_encoders or vae else None
-    unet = find_unet(pipeline) if pipeline else checkpoint.unet()
+    unet = pipeline.unet if pipeline else checkpoint.unet()
     describe(unet)
     if unet.class_embedding is not None or (vae and not is_diffusers_own(pipeline.vae, "AutoencoderKL")):
         raise UnsupportedModel("This model has a class embedding or an unusual VAE, which cannot be exported.")

@@ -13,6 +13,7 @@ from ...core.profiles import CallShape
 from ...models.unet import int8_layers
 from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
+from ...weights.seeded import weights_on_meta
 from ..ldm_layout import meta_inputs
 from . import format_code
 from .attention import ATTENTION_NAMES
@@ -43,8 +44,7 @@ class Blueprint:
         if family_of(architecture):
             module, _, name = architecture.config["network"].removeprefix("comfy.").rpartition(".")
             make = getattr(importlib.import_module(f"comfy.{module}"), name)
-            # Some constructors compute with their small tables, so only the weights are kept off the CPU.
-            with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+            with weights_on_meta():
                 network = make(**arguments_of(architecture), dtype=dtype, device="cpu", operations=manual_cast)
             network.to("meta")
         elif architecture.family == LDM_VAE.name:
@@ -71,10 +71,6 @@ class Blueprint:
         if architecture.family != LDM_VAE.name:
             return network(*meta_inputs(architecture, shape), None, {})
         return network(meta_image(network, architecture.config["half"], shape))
-
-
-def _on_meta(layer: nn.Module, name: str, weight: nn.Parameter) -> Any:
-    return nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from ...core.tree_spec import from_tree_spec, tree_spec
 from ...models import FAMILIES
 from ...models.transformer.blockwise import BlockwiseFamily
 from ...models.transformer.described import UNKNOWN
-from ...models.transformer.replica import Storage
-from ...runtime.traced_binding import unknown_layers
+from ...runtime.traced_binding import storage_of
 from ...weights.formats import formats_in
 from . import running
 from .memory import lender_for
@@ -34,8 +33,13 @@ def describe(patcher: Any) -> Architecture:
     known = (each for each in FAMILIES.values() if isinstance(each, BlockwiseFamily) and each.network == path)
     family = next((each for each in known if each.suits(arguments)), UNKNOWN)
     dtype = dtype_name(patcher.get_model_object("manual_cast_dtype") or model.get_dtype())
+    host = running.host()
     try:
-        storage, tree = _storage(patcher, family, dtype), tree_spec(arguments, _no_tensor)
+        lender = lender_for(patcher, host, patcher.load_device, dtype)
+        storage, tree = (
+            storage_of(family.find_blocks(model.diffusion_model), dtype, host, lender),
+            tree_spec(arguments, _no_tensor),
+        )
     except NotCovered as error:
         raise UnsupportedModel(f"In this {name} model, {error}.") from error
     if not storage:
@@ -64,17 +68,6 @@ def require_stored_at(precision: str, architecture: Architecture) -> None:
 def arguments_of(architecture: Architecture) -> dict[str, Any]:
     """Of the network's class."""
     return from_tree_spec(architecture.config["arguments"], _no_tensor)
-
-
-def _storage(patcher: Any, family: BlockwiseFamily, dtype: str) -> list[dict[str, Any]]:
-    """Each way in which blocks are stored, with the paths of those blocks."""
-    entries: dict[str, dict[str, Any]] = {}
-    host = running.host()
-    lender = lender_for(patcher, host, patcher.load_device, dtype)
-    for path, block in family.find_blocks(patcher.model.diffusion_model).items():
-        storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, unknown_layers(block, host)))
-        entries.setdefault(storage, json.loads(storage) | {"blocks": []})["blocks"].append(path)
-    return list(entries.values())
 
 
 def _precisions(architecture: Architecture) -> set[str]:

@@ -1,9 +1,11 @@
 """`accelerate`, `restore` and `report`."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
 from ...core.errors import BadProfile, TRTBuilderError
+from ...core.host import Architecture
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...models.unet.int8_layers import is_in_int8
@@ -13,10 +15,23 @@ from ...service.jobs import JOBS
 from ...service.orders import Target
 from ...store import Store
 from . import pipelines
-from .denoisers import Denoiser, Int8Denoiser
-from .describe import at_precision, decodes_in_float32, describe, describe_vae, find_unet, is_diffusers_own
-from .interceptor import HOST, ForwardInterceptor, compute_device, require_own_forward, turn_on
+from .denoisers import Int8UNet, UNet
+from .describe import (
+    VAES,
+    at_precision,
+    decodes_in_float32,
+    denoisers_in,
+    describe,
+    describe_transformer,
+    describe_vae,
+    is_diffusers_own,
+    is_transformer,
+)
+from .host import HOST, turn_on
+from .interceptor import compute_device, require_own_forward
+from .lora import LoraLayers
 from .text_encoders import TextEncoder
+from .traced import Transformer
 from .vae import Half
 
 
@@ -30,20 +45,22 @@ def accelerate(
     vae: bool = True,
     tune: bool = False,
 ) -> None:
-    pipeline, unet = pipeline_or_unet, find_unet(pipeline_or_unet)
+    pipeline, denoisers = pipeline_or_unet, denoisers_in(pipeline_or_unet)
     if profile is not None and not isinstance(profile, Profile):
         raise BadProfile(f"profile is {profile!r}. Make one with trt_builder.Profile.of(width, height).")
+    first, traced, own_vae = denoisers[0], is_transformer(denoisers[0]), getattr(pipeline, "vae", None)
     controlnets = [each for each in pipelines.controlnets_of(pipeline) if is_diffusers_own(each, "ControlNetModel")]
-    halves = (
-        describe_vae(pipeline.vae) if vae and is_diffusers_own(getattr(pipeline, "vae", None), "AutoencoderKL") else {}
-    )
-    for network in (unet, *controlnets, *(getattr(pipeline.vae, name) for name in halves)):
+    halves = describe_vae(own_vae) if vae and any(is_diffusers_own(own_vae, name) for name in VAES) else {}
+    for network in (*denoisers, *controlnets, *(getattr(own_vae, name) for name in halves)):
         require_own_forward(network)
-    target = Target(at_precision(describe(unet), precision), HOST, compute_device(unet), store or Store.default())
+    architectures = {network: at_precision(_described(network), precision) for network in denoisers}
+    target = Target(architectures[first], HOST, compute_device(first), store or Store.default())
     target.store.tidy_soon()
-    profile = profile or usual_profile(unet)
-    jobs = [target.build(profile, backend, precision)]
-    if halves:  # The encoder, and other sizes, get their engines when they are first needed.
+    if traced:  # Its blocks are learnt from its first call. Mistakes show now.
+        target.request(Profile.of(1024, 1024), backend, precision)
+    profile = profile if traced else profile or usual_profile(first)
+    jobs = [target.build(profile, backend, precision)] if profile and not traced else []
+    if halves and profile:  # The encoder, and other sizes, get their engines when they are first needed.
         decoder = replace(halves["decoder"], dtype="float32") if decodes_in_float32(pipeline) else halves["decoder"]
         jobs.append(replace(target, architecture=decoder).build(profile.usual_size, backend))
     try:
@@ -55,39 +72,45 @@ def accelerate(
     for tuning in filter(None, (JOBS.tune_if_needed(job.wait(), job.request, job.host) for job in jobs if tune)):
         tuning.wait()
     with turn_on(target.device):
-        denoiser = Int8Denoiser if is_in_int8(target.architecture) else Denoiser
-        for network in (unet, *controlnets):
-            denoiser(network, target.architecture, target.store, Preferences(backend=backend, precision=precision))
+        kind = Transformer if traced else Int8UNet if is_in_int8(target.architecture) else UNet
+        preferences = Preferences(backend=backend, precision=precision, wait=wait or tune)
+        for network in (*denoisers, *controlnets):
+            kind(network, architectures.get(network, target.architecture), target.store, preferences)
         for name, architecture in halves.items():
             Half(pipeline.vae, name, architecture, target.store, Preferences(backend=backend))
         for clip in pipelines.clips_of(pipeline):
             if not TextEncoder.of(clip):
                 TextEncoder(clip)
-        if pipeline is not unet:
+        if pipeline is not first:
             pipelines.watch(pipeline)
 
 
 def restore(pipeline_or_unet: Any) -> None:
-    with turn_on(compute_device(find_unet(pipeline_or_unet))):
+    with turn_on(compute_device(denoisers_in(pipeline_or_unet)[0])):
         for attachment in (*pipelines.interceptors_of(pipeline_or_unet), *pipelines.text_encoders_of(pipeline_or_unet)):
             attachment.leave()
         pipelines.stop_watching(pipeline_or_unet)
 
 
 def report(pipeline_or_unet: Any) -> Report:
-    interceptor = ForwardInterceptor.of(find_unet(pipeline_or_unet))
-    if interceptor is None:
-        raise TRTBuilderError("This UNet is not accelerated. Call trt_builder.accelerate() on it first.")
+    interceptors = pipelines.interceptors_in(denoisers_in(pipeline_or_unet))
+    if not interceptors:
+        raise TRTBuilderError("This model is not accelerated. Call trt_builder.accelerate() on it first.")
 
     def that_ran(networks: list[Any]) -> list[Report]:
         reports = (each.accelerator.report for each in pipelines.interceptors_in(networks))
         return [each for each in reports if each.engines or each.pytorch]
 
-    ours = interceptor.accelerator.report
+    ours = functools.reduce(Report.joined, (each.accelerator.report for each in interceptors))
     ours.controlnets = that_ran(pipelines.controlnets_of(pipeline_or_unet))
     ours.vae = that_ran(pipelines.halves_of(pipeline_or_unet))
     ours.text_encoder_replays = sum(encoder.replays for encoder in pipelines.text_encoders_of(pipeline_or_unet))
     return ours
+
+
+def _described(network: Any) -> Architecture:
+    with LoraLayers(network).bypassed(every=True):
+        return describe_transformer(network) if is_transformer(network) else describe(network)
 
 
 def usual_profile(unet: Any) -> Profile:

@@ -9,6 +9,8 @@ from ...core.host import Architecture, Host
 from ...core.profiles import PIXELS_PER_LATENT, CallShape
 from ...models.unet.int8_layers import arguments_of
 from ...runtime.autoencoder import meta_image
+from ...weights.seeded import weights_on_meta
+from .host import HOST
 
 
 class Blueprint:
@@ -16,11 +18,16 @@ class Blueprint:
         pass
 
     def host(self) -> Host:
-        return Host("diffusers")
+        return HOST
 
     def network(self, architecture: Architecture) -> nn.Module:
+        import diffusers
         from diffusers import AutoencoderKL, UNet2DConditionModel
 
+        if name := architecture.config.get("network"):
+            with weights_on_meta():
+                network = getattr(diffusers, name)(**architecture.config["arguments"])
+            return nn.Module.to(network, "meta").eval()
         config = arguments_of(architecture)
         half = config.pop("half", None)
         with torch.device("meta"):

@@ -28,16 +28,19 @@ _UNET_PREFIX = "model.diffusion_model."
 class Checkpoint:
     """A single file has no configuration. diffusers takes that from the Hub, or from the folder `config`."""
 
-    def __init__(self, path: Path, config: Path | None = None) -> None:
+    def __init__(self, path: Path, config: Path | None = None, transformers: bool = False) -> None:
+        """With `transformers`, a folder may hold one of those in place of a UNet."""
         self.path, self._config = existing(path), config and existing(config)
         try:
             self._diffusers: Any = importlib.import_module("diffusers")
         except ImportError as error:
             command = install_command("diffusers transformers accelerate")
             raise TRTBuilderError(f"This needs diffusers. Run: {command}") from error
-        if self.path.is_dir() and not (self.path / "unet" / "config.json").is_file():
+        self.has_a_transformer = transformers and (self.path / "transformer" / "config.json").is_file()
+        if self.path.is_dir() and not (self.has_a_transformer or (self.path / "unet" / "config.json").is_file()):
+            others = ", or of a transformer" * transformers
             raise BadCheckpoint(
-                f"{self.path} has no unet/config.json. Name the diffusers folder of an SD 1.x, SD 2.x or SDXL model."
+                f"{self.path} has no unet/config.json. Name the diffusers folder of SD 1.x, SD 2.x or SDXL{others}."
             )
 
     def architectures(self, dtype: str) -> dict[str, Architecture]:
@@ -64,6 +67,8 @@ class Checkpoint:
         with self._loading():
             if self.path.is_dir():
                 kind = self._diffusers.DiffusionPipeline
+                if self.has_a_transformer:  # SD 3 is often saved without its T5, and then loads only if told so.
+                    components |= {name: None for name, x in kind.load_config(self.path).items() if x == [None, None]}
                 return kind.from_pretrained(self.path, torch_dtype=dtype, variant=self._variant(), **components)
             if self._config:
                 name = json.loads((self._config / "model_index.json").read_bytes())["_class_name"]
@@ -107,7 +112,8 @@ class Checkpoint:
             return kind.from_config(config)
 
     def _variant(self) -> str | None:
-        names = [path.name for path in self.path.glob("unet/diffusion_pytorch_model*")]
+        folder = "transformer" if self.has_a_transformer else "unet"
+        names = [path.name for path in self.path.glob(f"{folder}/diffusion_pytorch_model*")]
         return "fp16" if names and all(".fp16" in name for name in names) else None
 
     @contextmanager

@@ -4,7 +4,8 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -35,10 +36,49 @@ _signature = functools.cache(inspect.signature)
 
 
 class Denoiser(ForwardInterceptor):
+    """A network that is called at each step, and may have LoRAs."""
+
     def __init__(self, network: Any, *args: Any) -> None:
         super().__init__(network, *args)
         self._loras, self._size = LoraLayers(network), torch.Size()
         self._first_timestep = self._last_timestep = -math.inf
+
+    def release(self, plans_too: bool = True) -> None:
+        self._loras.drop()
+        super().release(plans_too)
+
+    def before_a_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        if self._loras.scales:
+            self.release(plans_too=False)
+        super().before_a_move(convert)
+
+    def arguments_of(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        given = _signature(type(self.network).forward).bind(None, *args, **kwargs).arguments
+        return dict(list(given.items())[1:])
+
+    def loras_merged(self, given: dict[str, Any]) -> AbstractContextManager[bool]:
+        """See `LoraLayers.merged`."""
+        tables = [table for name, table in given.items() if name.endswith("attention_kwargs") and table]
+        scale = next((table["scale"] for table in tables if "scale" in table), 1.0)
+        if torch.is_grad_enabled() or self.accelerator.network.executor.out_of_memory:
+            self._loras.drop()
+            return self._loras.bypassed()
+        return self._loras.merged(scale, self.accelerator.network.device, self.alone)
+
+    def notice_new_image(self, size: torch.Size, timestep: Any) -> None:
+        """Within one image, the size stays and timesteps fall. A pipeline says where its images begin."""
+        if self.in_pipeline:
+            return
+        now = float(torch.as_tensor(timestep).flatten()[0])
+        if size != self._size or now > self._last_timestep or now >= self._first_timestep:
+            self._size, self._first_timestep = size, now
+            self.next_image()
+        self._last_timestep = now
+
+
+class UNet(Denoiser):
+    def __init__(self, network: Any, *args: Any) -> None:
+        super().__init__(network, *args)
         self._guided: dict[torch.Size, bool] = {}
 
     def next_image(self) -> None:
@@ -46,17 +86,13 @@ class Denoiser(ForwardInterceptor):
         self._guided.clear()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = _signature(type(self.network).forward).bind(None, *args, **kwargs).arguments
+        given = self.arguments_of(args, kwargs)
         return_dict = given.pop("return_dict", True)
-        given = {name: value for name, value in list(given.items())[1:] if not _is_empty(value)}
-        if not self.in_pipeline:
-            self._notice_new_image(given["sample"].shape[2:], given["timestep"])
-        with self._loras.bypassed() as loras_act:
-            outputs = self._run(given, loras_act)
+        given = {name: value for name, value in given.items() if not _is_empty(value)}
+        self.notice_new_image(given["sample"].shape[2:], given["timestep"])
+        with self.loras_merged(given) as loras_act:
+            outputs = self.accelerator.run(self._call(given, loras_act))
         return self._as_object(outputs) if return_dict else outputs
-
-    def _run(self, given: dict[str, Any], loras_act: bool) -> Any:
-        return self.accelerator.run(self._call(given, loras_act))
 
     def _call(self, given: dict[str, Any], loras_act: bool) -> Call:
         inputs: dict[str, Any] = {"prompt": None, **{_RENAMED.get(name, name): value for name, value in given.items()}}
@@ -82,16 +118,8 @@ class Denoiser(ForwardInterceptor):
         module = inspect.getmodule(type(self.network))
         return getattr(module, "UNet2DConditionOutput" if len(outputs) == 1 else "ControlNetOutput")(*outputs)
 
-    def _notice_new_image(self, size: torch.Size, timestep: Any) -> None:
-        """Within one image, the size stays and timesteps fall."""
-        now = float(torch.as_tensor(timestep).flatten()[0])
-        if size != self._size or now > self._last_timestep or now >= self._first_timestep:
-            self._size, self._first_timestep = size, now
-            self.next_image()
-        self._last_timestep = now
 
-
-class Int8Denoiser(Denoiser):
+class Int8UNet(UNet):
     def __init__(self, network: Any, *args: Any) -> None:
         super().__init__(network, *args)
         self._copies = Int8Copies(network, functools.partial(self.release, plans_too=False))
@@ -113,14 +141,16 @@ class Int8Denoiser(Denoiser):
     def weights(self) -> Hashable:
         return Fingerprint(hash((super().weights(), self._copies.values)))
 
-    def _run(self, given: dict[str, Any], loras_act: bool) -> Any:
-        with self._copies.in_place(given["sample"].device):
-            return super()._run(given, loras_act)
+    @contextmanager
+    def loras_merged(self, given: dict[str, Any]) -> Iterator[bool]:
+        """A merged copy would be in 16 bits, so LoRAs that are not fused stay as they are."""
+        with self._loras.bypassed() as loras_act, self._copies.in_place(given["sample"].device):
+            yield loras_act
 
 
 def _apply_to_originals(network: Any, change: Callable[[Any], None]) -> Any:
     """LoRAs are fused through this, with the weights where the LoRAs are."""
-    if denoiser := Int8Denoiser.of(network):
+    if denoiser := Int8UNet.of(network):
         denoiser._copies.bring_back()
     return type(network).apply(network, change)
 

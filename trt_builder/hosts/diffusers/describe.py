@@ -1,17 +1,29 @@
 """What kind of UNet a diffusers model is."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture
+from ...core.precisions import DEFAULT_PRECISION
 from ...core.records import dtype_name
+from ...models.transformer.described import DIFFUSERS_TRANSFORMER
 from ...models.unet.diffusers_unet import DIFFUSERS_UNET
 from ...models.unet.int8_layers import in_int8
 from ...models.vae.diffusers_vae import DIFFUSERS_VAE
+from ...runtime.traced_binding import storage_of
 from ...weights.formats import INT8
-from ..config import LABELS, plain_config, require_plain_weights
+from ...weights.resident import ResidentWeights
+from ..config import DTYPES, LABELS, plain_config, require_plain_weights
+from .host import HOST
+from .interceptor import first_layer
 
+DENOISERS = "unet", "transformer", "transformer_2"
+VAES = "AutoencoderKL", "AutoencoderKLFlux2"
+"""Those whose encoder and decoder are of the same classes."""
 _SUPPORTED = {
     "addition_embed_type": (None, "text_time"),
     "class_embed_type": (None, "projection", "timestep"),
@@ -30,14 +42,35 @@ def is_diffusers_own(network: Any, class_name: str) -> bool:
     return type(network).__name__ == class_name and type(network).__module__.startswith("diffusers.")
 
 
-def find_unet(pipeline_or_unet: Any) -> Any:
-    unet = getattr(pipeline_or_unet, "unet", pipeline_or_unet)
-    if hasattr(unet, "_orig_mod"):
-        raise UnsupportedModel("This UNet is compiled by torch.compile. Use either that or accelerate().")
-    if not is_diffusers_own(unet, "UNet2DConditionModel"):
-        name = type(getattr(pipeline_or_unet, "transformer", unet)).__name__
-        raise UnsupportedModel(f"{name} is not supported. Pass a UNet2DConditionModel, or a pipeline that has one.")
-    return unet
+def denoisers_in(given: Any) -> list[Any]:
+    """A pipeline's UNet or its transformers, or such a network itself."""
+    networks = [each for name in DENOISERS if (each := getattr(given, name, None)) is not None] or [given]
+    for network in networks:
+        if hasattr(network, "_orig_mod"):
+            raise UnsupportedModel("This model is compiled by torch.compile. Use either that or accelerate().")
+        if not (is_diffusers_own(network, "UNet2DConditionModel") or is_transformer(network)):
+            raise UnsupportedModel(
+                f"{type(network).__name__} is not supported. Pass a UNet2DConditionModel or one of diffusers' own "
+                "transformers, or a pipeline that has one."
+            )
+    return networks
+
+
+def is_transformer(network: Any) -> bool:
+    own = type(network).__module__.startswith("diffusers.models.transformers.")
+    return own and hasattr(network, "config") and bool(DIFFUSERS_TRANSFORMER.find_blocks(network))
+
+
+def describe_transformer(network: Any) -> Architecture:
+    """With its LoRAs out of the way."""
+    name, dtype = type(network).__name__, dtype_name(first_layer(network).weight.dtype)
+    if dtype not in DTYPES:
+        raise UnsupportedModel(f"This {name} has {dtype} weights. Load it in float16, bfloat16 or float32.")
+    blocks, lender = DIFFUSERS_TRANSFORMER.find_blocks(network), ResidentWeights(HOST, torch.device("cpu"))
+    config: Any = {"network": name, "arguments": plain_config(network.config, type(network), ())}
+    config["storage"] = storage_of(blocks, dtype, HOST, lender)
+    label = re.sub(r"Transformer(\dD)?Model$", "", name) or name
+    return Architecture("diffusers", DIFFUSERS_TRANSFORMER.name, label, dtype, config)
 
 
 def describe(unet: Any) -> Architecture:
@@ -58,6 +91,8 @@ def describe(unet: Any) -> Architecture:
 
 
 def at_precision(unet: Architecture, precision: str) -> Architecture:
+    if unet.family == DIFFUSERS_TRANSFORMER.name and precision != DEFAULT_PRECISION:
+        raise UnsupportedModel(f"In diffusers, precision {precision!r} is for UNets. Set it to 'default'.")
     return in_int8(unet) if precision == INT8.precision else unet
 
 

@@ -14,6 +14,7 @@ from ...cuda.int8_operators import group_for
 from ...models.unet.int8_layers import empty_like, rounded_layers
 from ...runtime.guards.fingerprint import sample_of
 from ...weights.formats.int8 import quantized
+from .lora import is_patched
 
 
 class Int8Copies:
@@ -78,8 +79,7 @@ def _inside_a_lora(layer: nn.Module) -> tuple[dict[str, Any], str] | None:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Any other keeps its weights, and runs as it is."""
-    patched = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    return type(layer) is nn.Linear and not patched
+    return type(layer) is nn.Linear and not is_patched(layer)
 
 
 def _move(weights: Iterable[Tensor], device: torch.device) -> None:

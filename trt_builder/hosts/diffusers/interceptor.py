@@ -1,64 +1,47 @@
 """Our forward on one network of a pipeline. It lies inside the hook of CPU offload, and outside all else."""
 
-import math
-import threading
-import time
 import types
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...core.errors import TRTBuilderError
-from ...core.host import Architecture, Host
+from ...core.host import Architecture
 from ...core.records import dtype_name
-from ...models.transformer.replica import StoredLinear
+from ...core.tree_spec import tensors_in
+from ...models.transformer.described import DIFFUSERS_TRANSFORMER
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.guards.fingerprint import Fingerprint, weights_of
 from ...service.orders import Target
 from ...store import Store
+from ...weights.moving import MovingWeights
 from ..config import DTYPES
-
-# Nothing says when a script has finished, so it counts as busy for this long after each call.
-_BUSY_SECONDS = 2.0
-
-_busy_until: dict[torch.device, float] = {}
-_locks: dict[torch.device, Any] = {}
-
-# The attention processors and hooks in the rest of diffusers keep state, so they count as patches.
-HOST = Host(
-    ("diffusers.models", "diffusers.utils", StoredLinear.__module__),
-    busy=lambda: time.monotonic() < max(_busy_until.values(), default=0),
-    builder="accelerate()",
-)
+from .hooks import execution_device, innermost
+from .host import HOST, turn_on
 
 
-@contextmanager
-def turn_on(device: torch.device) -> Iterator[None]:
-    """Threads take turns on each device."""
-    with _locks.setdefault(device, threading.RLock()):
-        outermost, _busy_until[device] = _busy_until.get(device) != math.inf, math.inf
-        try:
-            yield
-        finally:
-            if outermost:
-                _busy_until[device] = time.monotonic() + _BUSY_SECONDS
+def first_layer(network: Any) -> Any:
+    """One whose weight has the dtype that the network computes in. In a transformer, it lies inside a block."""
+    if hasattr(network, "conv_in"):
+        return network.conv_in
+    block = next(iter(DIFFUSERS_TRANSFORMER.find_blocks(network).values()))
+    return next(layer for layer in block.modules() if isinstance(layer, torch.nn.Linear))
 
 
 def compute_device(network: Any) -> torch.device:
     """Under CPU offload, that is not where the weights lie."""
-    hooks = (getattr(vars(layer).get("_hf_hook"), "execution_device", None) for layer in (network, network.conv_in))
-    device = torch.device(next((each for each in hooks if each is not None), network.conv_in.weight.device))
+    layer = first_layer(network)
+    device = torch.device(execution_device(network) or execution_device(layer) or layer.weight.device)
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
 def require_own_forward(network: Any) -> None:
-    inner = vars(network).get(_slot(network))
-    if inner not in (None, *(types.MethodType(code, network) for code in (_forward, type(network).forward))):
+    table, name = innermost(network)
+    if table.get(name) not in (None, *(types.MethodType(code, network) for code in (_forward, type(network).forward))):
         raise TRTBuilderError(
             f"Something else has replaced the forward of this {type(network).__name__}. Call accelerate() before it."
         )
@@ -71,23 +54,25 @@ class ForwardInterceptor(ModuleAttachment):
         if earlier := ForwardInterceptor.of(network):
             earlier.leave()
         self._architecture, self._store, self._preferences = architecture, store, preferences
-        self._accelerators: dict[tuple[torch.device, str], Accelerator] = {}
+        self._accelerators: dict[tuple[torch.device, str, bool], Accelerator] = {}
         self._fingerprint: Fingerprint | None = None
         self.in_pipeline = False
         """The pipeline says where images begin."""
         self.alone: Hashable = None
         """One value for each image, in which nothing but diffusers' own code runs."""
         super().__init__(network)
-        self.accelerator = self._accelerator_for(compute_device(network), architecture.dtype)
-        vars(network)[_slot(network)] = types.MethodType(_forward, network)
+        self.first_layer = first_layer(network)
+        self.accelerator = self._accelerator_for(compute_device(network), architecture.dtype, architecture)
+        table, name = innermost(network)
+        table[name] = types.MethodType(_forward, network)
 
     def leave(self) -> None:
         super().leave()
-        state, ours = vars(self.network), types.MethodType(_forward, self.network)
-        if state.get("_old_forward") == ours:
-            state["_old_forward"] = types.MethodType(type(self.network).forward, self.network)
-        elif state.get("forward") == ours:
-            del state["forward"]
+        table, name = innermost(self.network)
+        if table.get(name) == types.MethodType(_forward, self.network):
+            table[name] = types.MethodType(type(self.network).forward, self.network)
+            if table is vars(self.network) and name == "forward":
+                del table[name]
 
     def next_image(self) -> None:
         self._fingerprint = None
@@ -95,7 +80,7 @@ class ForwardInterceptor(ModuleAttachment):
 
     def follow(self, device: torch.device) -> None:
         """Keep up with `.to()`. SDXL's pipelines change their VAE's dtype twice for each image."""
-        dtype = dtype_name(self.network.conv_in.weight.dtype)
+        dtype = dtype_name(self.first_layer.weight.dtype)
         if dtype in DTYPES and (wanted := self._accelerator_for(device, dtype)) is not self.accelerator:
             self.release(plans_too=False)
             self.accelerator = wanted
@@ -103,10 +88,9 @@ class ForwardInterceptor(ModuleAttachment):
 
     def weights(self) -> Hashable:
         """As they were when the image began."""
-        if self._fingerprint is None and self.network.conv_in.weight.device == self.accelerator.network.device:
-            first, *others = weights_of(self.network)
-            alike = (each for each in others if each.dtype == first.dtype and each.device == first.device)
-            self._fingerprint = Fingerprint.of([first, *alike])
+        if self._fingerprint is None and (first := self.first_layer.weight).device == self.accelerator.network.device:
+            alike = [w for w in weights_of(self.network) if (w.dtype, w.device) == (first.dtype, first.device)]
+            self._fingerprint = Fingerprint.of(alike)
         return self._fingerprint
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,24 +99,23 @@ class ForwardInterceptor(ModuleAttachment):
     def own_forward(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.network).forward(self.network, *args, **kwargs)
 
-    def _accelerator_for(self, device: torch.device, dtype: str) -> Accelerator:
-        if (device, dtype) not in self._accelerators:
-            chooser = Chooser(
-                Target(replace(self._architecture, dtype=dtype), HOST, device, self._store), self._preferences
-            )
-            self._accelerators[device, dtype] = Accelerator.of(self.network, chooser)
-        return self._accelerators[device, dtype]
+    def architecture_at(self, dtype: str) -> Architecture:
+        return replace(self._architecture, dtype=dtype)
 
-
-def _slot(network: Any) -> str:
-    """The hook of CPU offload keeps the forward that it wraps under another name."""
-    return "_old_forward" if "_hf_hook" in vars(network) and "_old_forward" in vars(network) else "forward"
+    def _accelerator_for(self, device: torch.device, dtype: str, known: Architecture | None = None) -> Accelerator:
+        # Group offloading hooks the network too, and moves each block as that is called.
+        moves = "_diffusers_hook" in vars(self.network) and bool(execution_device(self.network))
+        if (key := (device, dtype, moves)) not in self._accelerators:
+            target = Target(known or self.architecture_at(dtype), HOST, device, self._store)
+            lender = MovingWeights(HOST, device) if moves else None
+            self._accelerators[key] = Accelerator.of(self.network, Chooser(target, self._preferences), lender)
+        return self._accelerators[key]
 
 
 def _forward(network: Any, *args: Any, **kwargs: Any) -> Any:
     if (interceptor := ForwardInterceptor.of(network)) is None:
         return type(network).forward(network, *args, **kwargs)
-    device = next((each.device for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)), None)
+    device = next((each.device for each in tensors_in([args, kwargs])), None)
     with turn_on(device or interceptor.accelerator.network.device):
         interceptor.follow(device or interceptor.accelerator.network.device)
         return interceptor.forward(*args, **kwargs)

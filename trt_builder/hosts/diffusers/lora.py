@@ -1,43 +1,132 @@
-"""PEFT's LoRA layers. One that is fused, or turned off, only passes its input to the layer inside."""
+"""PEFT's LoRA layers. For the length of a call, plain layers take their place."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch import nn
+
+from ...models.parts import stand_in
+
+Slot = tuple[dict[str, Any], str, Any]
 
 
 class LoraLayers:
     def __init__(self, network: Any) -> None:
         self._network = network
         self._adapters: list[Any] = []
-        self._slots: list[tuple[dict[str, Any], str, Any]] = []
+        self._slots: list[Slot] = []
+        self._merged: dict[Any, Any] = {}
+        self._merged_for: Hashable = None
+        self.scales: Hashable = None
+        """Of the LoRAs that were last merged."""
 
     @contextmanager
-    def bypassed(self) -> Iterator[bool]:
-        """For this long the network has the inner layers, and so is a plain one. Gives whether any LoRA still acts."""
+    def bypassed(self, every: bool = False) -> Iterator[bool]:
+        """Those that are fused or turned off give way to the layer inside. Gives whether any LoRA still acts."""
         slots = self._find()
-        idle = [slot for slot in slots if slot[0].get(slot[1]) is slot[2] and _is_idle(vars(slot[2]))]
-        try:
-            for table, name, layer in idle:
-                table[name] = layer._modules["base_layer"]
+        idle = [slot for slot in slots if every or _is_idle(slot[2])]
+        with _replaced(idle, [layer.base_layer for _, _, layer in idle]):
             yield len(idle) < len(slots)
-        finally:
-            for table, name, layer in idle:
-                table[name] = layer
 
-    def _find(self) -> list[tuple[dict[str, Any], str, Any]]:
+    @contextmanager
+    def merged(self, scale: float, device: torch.device, steady: Hashable) -> Iterator[bool]:
+        """As `bypassed`, and the others give way to copies with their LoRAs merged, if the card has room for those.
+
+        `steady` is as in `Call`.
+        """
+        with self.bypassed():
+            acting = self._find(anew=False)
+            slots = [slot for slot in acting if _can_be_merged(slot[2], device)]
+            if not self._make_room([layer for _, _, layer in slots], device):
+                slots = []
+            if steady is None or (steady, scale) != self._merged_for:
+                self._merge(scale)
+            self._merged_for = steady, scale
+            with _replaced(slots, list(self._merged.values())):
+                yield len(slots) < len(acting)
+
+    def drop(self) -> None:
+        self._merged, self._merged_for, self.scales = {}, None, None
+
+    def _make_room(self, layers: list[Any], device: torch.device) -> bool:
+        """Half of the free memory is left for the image."""
+        if layers == list(self._merged) and all(_is_copy_of(self._merged[x], x.base_layer) for x in layers):
+            return True
+        self.drop()
+        if device.type == "cuda" and 2 * sum(x.base_layer.weight.nbytes for x in layers) > _free_bytes(device):
+            return False
+        for layer in layers:
+            copy: Any = stand_in(layer.base_layer)
+            copy._parameters = copy._parameters | {"weight": nn.Parameter(torch.empty_like(copy.weight), False)}
+            self._merged[layer] = copy
+        return True
+
+    @torch.inference_mode()
+    def _merge(self, scale: float) -> None:
+        scales = []
+        for layer, copy in self._merged.items():
+            weight = copy.weight.copy_(layer.base_layer.weight)
+            for name in (name for name in layer.active_adapters if name in layer.lora_A):
+                up, down = (each[name].weight.flatten(1).to(weight.dtype) for each in (layer.lora_B, layer.lora_A))
+                scales.append((name, scale * layer.scaling[name]))
+                if weight.ndim == 2:
+                    weight.addmm_(up, down, alpha=scales[-1][1])
+                else:
+                    weight.add_((up @ down).view(weight.shape), alpha=scales[-1][1])
+        self.scales = tuple(scales)
+
+    def _find(self, anew: bool = True) -> list[Slot]:
         """The search is slow, so it is made when an adapter comes or goes. A layer that it misses counts as a patch."""
         adapters = list(vars(self._network).get("peft_config", {}).values())
-        if list(map(id, adapters)) != list(map(id, self._adapters)):
+        if anew and list(map(id, adapters)) != list(map(id, self._adapters)):
             peft = sys.modules.get("peft.tuners.lora.layer")
             kinds = (peft.Linear, peft.Conv2d) if peft else ()
             tables = [parent._modules for parent in self._network.modules()]
             self._slots = [(table, name, x) for table in tables for name, x in table.items() if type(x) in kinds]
             self._adapters = adapters
-        return self._slots
+        return [slot for slot in self._slots if slot[0].get(slot[1]) is slot[2]]
 
 
-def _is_idle(state: dict[str, Any]) -> bool:
-    patched = state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state
-    # One that is both fused and turned off unfuses itself at its next call.
-    return not patched and bool(state["merged_adapters"]) != bool(state["_disable_adapters"])
+@contextmanager
+def _replaced(slots: list[Slot], layers: list[Any]) -> Iterator[None]:
+    try:
+        for (table, name, _), layer in zip(slots, layers, strict=True):
+            table[name] = layer
+        yield
+    finally:
+        for table, name, layer in slots:
+            table[name] = layer
+
+
+def is_patched(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+
+
+def _is_idle(layer: Any) -> bool:
+    """One that is both fused and turned off unfuses itself at its next call."""
+    return not is_patched(layer) and bool(layer.merged_adapters) != bool(layer._disable_adapters)
+
+
+def _can_be_merged(layer: Any, device: torch.device) -> bool:
+    """It adds two products to a plain layer, and nothing else. DoRA, for one, does more."""
+    base, state = layer._modules["base_layer"], vars(layer)
+    unusual = state["merged_adapters"] or state["lora_variant"] or any(state["lora_bias"].values())
+    plain = type(base) in (nn.Linear, nn.Conv2d) and type(base.weight) is nn.Parameter and base.weight.device == device
+    return plain and not (unusual or is_patched(layer) or is_patched(base) or _drops_out(layer))
+
+
+def _drops_out(layer: Any) -> bool:
+    return any(each.training and getattr(each, "p", 0) for each in layer._modules["lora_dropout"]._modules.values())
+
+
+def _is_copy_of(copy: Any, layer: Any) -> bool:
+    ours, theirs = copy._parameters, layer._parameters
+    return ours["bias"] is theirs["bias"] and ours["weight"].dtype == theirs["weight"].dtype
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -11,7 +11,9 @@ from ...core.errors import NotFinite
 from ...cuda.torch_api import tree_leaves
 from ...runtime.guards.patches import foreign_origin
 from .denoisers import Denoiser
-from .interceptor import ForwardInterceptor, compute_device, turn_on
+from .describe import DENOISERS
+from .host import turn_on
+from .interceptor import ForwardInterceptor, compute_device
 from .text_encoders import TextEncoder
 from .vae import HALVES
 
@@ -41,8 +43,8 @@ def interceptors_in(networks: list[Any]) -> list[ForwardInterceptor]:
 
 
 def interceptors_of(pipeline_or_unet: Any) -> list[ForwardInterceptor]:
-    unet = getattr(pipeline_or_unet, "unet", pipeline_or_unet)
-    return interceptors_in([unet, *controlnets_of(pipeline_or_unet), *halves_of(pipeline_or_unet)])
+    denoisers = [pipeline_or_unet, *(getattr(pipeline_or_unet, name, None) for name in DENOISERS)]
+    return interceptors_in([*denoisers, *controlnets_of(pipeline_or_unet), *halves_of(pipeline_or_unet)])
 
 
 def watch(pipeline: Any) -> None:
@@ -63,7 +65,7 @@ def _watched(plain: type) -> type:
         work, arguments = functools.partial(plain.__call__, pipeline, *args, **kwargs), tree_leaves((args, kwargs))
         if not (interceptors := interceptors_of(pipeline)):
             return work()
-        device = compute_device(pipeline.unet)
+        device = compute_device(interceptors[0].network)
         with turn_on(device), ExitStack() as stack:
             for encoder in text_encoders_of(pipeline):
                 stack.enter_context(encoder.image())

@@ -1,9 +1,9 @@
 """One image from a checkpoint on disk, with the time of each stage."""
 
 import argparse
+import inspect
 import io
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..targets import default_device
 from . import adapter
 from .checkpoints import Checkpoint
 
+_FOR_UNETS = {"num_inference_steps": 30, "guidance_scale": 7.0}
+
 
 def render(options: argparse.Namespace, size: tuple[int, int] | None, store: Store) -> dict[str, Any]:
     init_image = options.init_image and _read_image(options.init_image, size)
@@ -27,25 +29,25 @@ def render(options: argparse.Namespace, size: tuple[int, int] | None, store: Sto
     with stages.stage("load"):
         pipelines = _load(options, device)
     base, refiner = pipelines[0], pipelines[-1] if options.refiner else None
-    usual = adapter.usual_profile(base.unet)
-    width, height = init_image.size if init_image else size or (usual.width.opt, usual.height.opt)
+    size = init_image.size if init_image else size
+    if hasattr(base, "unet") and not size:
+        size = adapter.usual_profile(base.unet).width.opt, adapter.usual_profile(base.unet).height.opt
+    settings = _settings_for(base, options)
     try:
         with stages.stage("build"):
             for pipeline in pipelines:
-                settings = options.backend, True, store, options.precision
-                adapter.accelerate(pipeline, Profile.of(width, height), *settings, tune=options.tune)
+                how = size and Profile.of(*size), options.backend, True, store, options.precision
+                adapter.accelerate(pipeline, *how, tune=options.tune)
                 stages.watch(pipeline, "encode_prompt", "encode prompt")
         stages.watch(base.vae, "encode", "encode image")
         stages.watch(base.vae, "decode", "decode")
-        common = {"prompt": options.prompt, "negative_prompt": options.negative_prompt, "output_type": "np"}
-        common |= {"num_inference_steps": options.steps, "guidance_scale": options.guidance}
-        common |= {"generator": torch.Generator().manual_seed(seed)}
-        start = (
-            {"image": init_image, "strength": options.strength} if init_image else {"width": width, "height": height}
-        )
+        common = settings | {"output_type": "np", "generator": torch.Generator().manual_seed(seed)}
+        start = dict(zip(("width", "height"), size or (), strict=False))
+        if init_image:
+            start = {"image": init_image, "strength": options.strength} | ({} if hasattr(base, "unet") else start)
         handover = {"output_type": "latent", "denoising_end": options.refiner_start} if refiner else {}
         with stages.stage("denoise"):
-            images = base(**common | start | handover).images
+            images = base(**common | start | handover)[0]
         reports = [str(adapter.report(base))]
         if refiner:
             with stages.stage("refine"):
@@ -54,7 +56,7 @@ def render(options: argparse.Namespace, size: tuple[int, int] | None, store: Sto
     finally:
         JOBS.cancel_all(store)
     with stages.stage("save"):
-        _save(base.image_processor.numpy_to_pil, images, options, seed)
+        height, width = _save(images, settings, seed, options.output)
     seconds = {name: round(value, 3) for name, value in stages.seconds.items()}
     facts = {"output": str(options.output), "width": width, "height": height, "seed": seed}
     return facts | {"seconds": seconds, "report": "\n".join(reports)}
@@ -63,8 +65,17 @@ def render(options: argparse.Namespace, size: tuple[int, int] | None, store: Sto
 def _load(options: argparse.Namespace, device: torch.device) -> list[Any]:
     import diffusers
 
-    dtype = getattr(torch, options.dtype or ("float16" if device.type == "cuda" else "float32"))
-    base = Checkpoint(options.checkpoint, options.config).pipeline(dtype)
+    checkpoint = Checkpoint(options.checkpoint, options.config, transformers=True)
+    narrow = "bfloat16" if checkpoint.has_a_transformer else "float16"
+    dtype = getattr(torch, options.dtype or (narrow if device.type == "cuda" else "float32"))
+    if checkpoint.has_a_transformer and options.refiner:
+        raise UnsupportedModel("Only SDXL has a refiner. Leave out --refiner.")
+    base = checkpoint.pipeline(dtype)
+    if checkpoint.has_a_transformer:
+        try:
+            return [(diffusers.AutoPipelineForImage2Image.from_pipe(base) if options.init_image else base).to(device)]
+        except ValueError as error:
+            raise UnsupportedModel(f"{type(base).__name__} starts from no image. Leave out --init-image.") from error
     is_xl, config = hasattr(base, "text_encoder_2"), base.unet.config
     if config.in_channels != config.out_channels:
         raise UnsupportedModel("This is an inpainting or editing model. Use it from Python, with accelerate().")
@@ -79,6 +90,17 @@ def _load(options: argparse.Namespace, device: torch.device) -> list[Any]:
         refiner = Checkpoint(options.refiner, options.refiner_config).pipeline(dtype, **shared)
         pipelines.append(diffusers.AutoPipelineForImage2Image.from_pipe(refiner))
     return [pipeline.to(device) for pipeline in pipelines]
+
+
+def _settings_for(pipeline: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """What is not given is the pipeline's own for a transformer, since those differ widely. A video has one frame."""
+    taken = inspect.signature(pipeline.__call__).parameters
+    if options.negative_prompt and "negative_prompt" not in taken:
+        raise UnsupportedModel(f"{type(pipeline).__name__} takes no negative prompt. Leave out --negative-prompt.")
+    wanted = {"prompt": options.prompt, "negative_prompt": options.negative_prompt, "num_frames": 1}
+    wanted |= {"num_inference_steps": options.steps, "guidance_scale": options.guidance}
+    usual = _FOR_UNETS if hasattr(pipeline, "unet") else {name: each.default for name, each in taken.items()}
+    return {name: usual.get(name) if value is None else value for name, value in wanted.items() if name in taken}
 
 
 def _read_image(path: Path, size: tuple[int, int] | None) -> Any:
@@ -98,14 +120,17 @@ def _read_image(path: Path, size: tuple[int, int] | None) -> Any:
     return ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
 
 
-def _save(to_pictures: Callable[[Any], Any], images: Any, options: argparse.Namespace, seed: int) -> None:
+def _save(images: Any, settings: dict[str, Any], seed: int, output: Path) -> tuple[int, int]:
+    """Gives its height and width."""
+    from diffusers.utils import numpy_to_pil
     from PIL.PngImagePlugin import PngInfo
 
     if not torch.from_numpy(images).isfinite().all():
         raise NotFinite("The image has values that are not finite. Try --dtype bfloat16, or float32.")
-    text, file = PngInfo(), io.BytesIO()
-    settings = f"Steps: {options.steps}, CFG scale: {options.guidance:g}, Seed: {seed}"
-    lines = [options.prompt, options.negative_prompt and f"Negative prompt: {options.negative_prompt}", settings]
+    text, file, negative = PngInfo(), io.BytesIO(), settings.get("negative_prompt")
+    numbers = f"Steps: {settings['num_inference_steps']}, CFG scale: {settings.get('guidance_scale') or 1:g}"
+    lines = [settings["prompt"], negative and f"Negative prompt: {negative}", f"{numbers}, Seed: {seed}"]
     text.add_text("parameters", "\n".join(filter(None, lines)).encode(errors="replace").decode())
-    to_pictures(images)[0].save(file, "PNG", pnginfo=text)
-    write_atomically(options.output, file.getvalue())
+    numpy_to_pil(images.reshape(-1, *images.shape[-3:]))[0].save(file, "PNG", pnginfo=text)
+    write_atomically(output, file.getvalue())
+    return images.shape[-3:-1]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...weights.seeded import seed_weights
+from ...weights.seeded import seed_weights, weights_on_meta
 
 _ATTENDING = {"down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D")}
 _ATTENDING |= {"up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D")}
@@ -30,9 +30,9 @@ CLIP_L, CLIP_G = (768, 12, 12), (1280, 32, 20)
 def model(class_name: str, config: dict[str, Any], device: torch.device, dtype: torch.dtype, seed: int = 0) -> Any:
     import diffusers
 
-    with torch.device("meta"):
+    with weights_on_meta():
         empty = getattr(diffusers, class_name)(**config)
-    return seed_weights(torch.nn.Module.to(empty, dtype), device, seed).eval()
+    return torch.nn.Module.to(seed_weights(torch.nn.Module.to(empty, dtype), device, seed), device).eval()
 
 
 def vae(config: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Any:

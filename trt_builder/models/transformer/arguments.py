@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.records import dtype_name
+from .complex_numbers import Pairs
 
 OPTIONS = "transformer_options"
 Signature = tuple[Any, ...]
@@ -55,6 +56,8 @@ class Leaves:
 
     def split(self, value: Any, depth: int = 0) -> Signature:
         kind, inner = type(value), functools.partial(self.split, depth=depth + 1)
+        if kind is Pairs or (isinstance(value, Tensor) and value.is_complex()):
+            return "complex", inner(torch.view_as_real(value))
         if isinstance(value, Tensor):
             if (at := _index(self.tensors, value)) is not None:
                 return "again", at
@@ -110,6 +113,8 @@ def join(
                 return next(fresh)
             case ("again", at):
                 return tensors[at]
+            case ("complex", pairs):
+                return torch.view_as_complex(made(pairs))
             case ("size",):
                 return next(sizes)
             case ("list", *items):

@@ -88,7 +88,8 @@ class BlockwiseFamily(Family):
         plain = {
             name: value for name, value in vars(layer).items() if _is_plain(value) and not _NO_SETTING.search(name)
         }
-        return {name: x for name, x in plain.items() if not _PLACE.fullmatch(name) or _reads(type(layer), name)}
+        read = {name: x for name, x in plain.items() if not _PLACE.fullmatch(name) or _reads(type(layer), name)}
+        return read | super().settings_of(layer)
 
 
 def _reads(kind: type, attribute: str) -> bool:

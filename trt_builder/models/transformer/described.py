@@ -80,3 +80,4 @@ WAN = BlockwiseFamily(
 )
 UNKNOWN = BlockwiseFamily(name="unknown")
 """Any other model. Its calls are learnt from a real image."""
+DIFFUSERS_TRANSFORMER = BlockwiseFamily(name="diffusers-transformer", settings=("processor",))

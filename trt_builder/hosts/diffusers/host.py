@@ -1,0 +1,42 @@
+"""diffusers as a host. It has no queue, so threads take turns here."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...core.host import Host
+from ...models.transformer.replica import StoredLinear
+from . import attention
+
+# Nothing says when a script has finished, so it counts as busy for this long after each call.
+_BUSY_SECONDS = 2.0
+
+_busy_until: dict[torch.device, float] = {}
+_locks: dict[torch.device, Any] = {}
+
+# The attention processors and hooks in the rest of diffusers keep state, so they count as patches.
+HOST = Host(
+    ("diffusers.models", "diffusers.utils", StoredLinear.__module__, attention.__name__),
+    busy=lambda: time.monotonic() < max(_busy_until.values(), default=0),
+    builder="accelerate()",
+    attention=lambda options: attention.chosen.get(),
+    cutting=attention.cutting,
+    is_attention=lambda function: function is attention.attention,
+)
+
+
+@contextmanager
+def turn_on(device: torch.device) -> Iterator[None]:
+    """Threads take turns on each device."""
+    with _locks.setdefault(device, threading.RLock()):
+        outermost, _busy_until[device] = _busy_until.get(device) != math.inf, math.inf
+        try:
+            yield
+        finally:
+            if outermost:
+                _busy_until[device] = time.monotonic() + _BUSY_SECONDS

@@ -1,0 +1,68 @@
+"""The calls of a transformer, whose blocks are traced."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import NotCovered
+from ...core.host import Architecture
+from ...core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
+from ...core.tree_spec import tensors_in
+from ...runtime.call import Call
+from . import attention
+from .denoisers import Denoiser
+from .describe import describe_transformer
+from .hooks import HookedBlocks, execution_device
+
+_PIXELS_PER_TOKEN = 2 * PIXELS_PER_LATENT
+_BY_LAYER = "Each layer is offloaded by itself. Offload by block, or the whole model, to use engines."
+
+
+class Transformer(Denoiser):
+    def __init__(self, network: Any, *args: Any) -> None:
+        super().__init__(network, *args)
+        self._hooked = HookedBlocks()
+
+    def next_image(self) -> None:
+        super().next_image()
+        vars(self).pop("_attending", None)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given, network = self.arguments_of(args, kwargs), self.accelerator.network
+        latent, timestep = tensors_in(list(given.values()))[0], given.get("timestep", given.get("t", 0))
+        # Z-Image counts its time upwards.
+        self.notice_new_image(latent.shape[1:], timestep if "timestep" in given else -torch.as_tensor(timestep))
+        original = functools.partial(self.own_forward, *args, **kwargs)
+        if execution_device(self.first_layer):
+            return self.accelerator.in_pytorch(original, _BY_LAYER)
+        try:
+            backend = attention.backend_of(self._attending)
+        except NotCovered as error:
+            return self.accelerator.in_pytorch(original, str(error))
+        attention_set = attention.chosen.set(backend)
+        try:
+            with self.loras_merged(given), self._hooked.opened(network.first_blocks):
+                inputs, size = {"latent": latent}, _size_of(latent)
+                call = Call(None, inputs, self.weights(), original=original, size=size, attention=backend)
+                return self.accelerator.run(call)
+        finally:
+            attention.chosen.reset(attention_set)
+
+    @functools.cached_property
+    def _attending(self) -> list[Any]:
+        return [layer for layer in self.network.modules() if hasattr(layer, "processor")]
+
+    def architecture_at(self, dtype: str) -> Architecture:
+        with self._loras.bypassed(every=True):
+            return describe_transformer(self.network)
+
+
+def _size_of(latent: Tensor) -> CallShape:
+    """For names and reports. Of an image that comes as tokens, only the area is known."""
+    if latent.ndim == 3:
+        side = math.isqrt(latent.shape[1]) * _PIXELS_PER_TOKEN
+        return CallShape(len(latent), side, side, USUAL_TOKENS)
+    return CallShape(1, latent.shape[-1] * PIXELS_PER_LATENT, latent.shape[-2] * PIXELS_PER_LATENT, USUAL_TOKENS)
