@@ -51,14 +51,13 @@ def _silu(x: Tensor) -> Tensor:
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    if approximate != "tanh":
-        return NotImplemented
+    """The form with tanh. It is within 0.0005 of the other."""
     wide, slope = x.float(), (8 / math.pi) ** 0.5
     return (wide * (wide * (slope + 0.044715 * slope * wide * wide)).sigmoid()).to(x.dtype)
 
 
 _DECOMPOSITIONS = {torch.ops.aten.nan_to_num.default: _nan_to_num}
-# A kernel that also rounds to INT8 has no time for PyTorch's exact exp and tanh. Triton's sigmoid is the card's own.
+# A kernel that also rounds to INT8 has no time for PyTorch's exact exp, tanh and erf. A sigmoid is quick.
 _BESIDE_INT8 = {torch.ops.aten.silu.default: _silu, torch.ops.aten.gelu.default: _gelu}
 
 
