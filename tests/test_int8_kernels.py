@@ -49,7 +49,7 @@ def test_the_product_is_exact_but_for_its_last_rounding(height, width, inner, sc
 
 
 @pytest.mark.parametrize(
-    "tile", [products.USUAL[0], products.LARGE_RESIDENT[0], products.Tile(64, 64, 64, 4, 2, 0, True)]
+    "tile", [products.USUAL[0], products.TWO_RESIDENT[1], products.USUAL[3]._replace(sums_apart=True)]
 )
 @pytest.mark.parametrize(("gates", "run"), [(0, 50), (1, 50), (2, 50), (2, 257)])
 def test_the_epilogue_gates_the_product_and_adds_it(gates, run, tile):

@@ -1,5 +1,6 @@
 """Inductor's plans around our INT8 kernels. Without a GPU, Triton's interpreter runs the kernels that it writes."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -100,6 +101,23 @@ def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest
     actual = int8.TiledPlan(plan, cache, DEVICE).kernel(())(operands)
     assert max(map(relative_error, actual, part(*operands, linear=exact))) < 0.005
     assert launches == ["kernel", *[(tiles[-2], False, False)] * 2]
+
+
+def test_a_prompt_and_an_image_each_get_their_own_tile(launches, monkeypatch):
+    def run(*heights):
+        for height in heights:
+            x, rows = quantized(noise(height, 32), 1)
+            products.product(x, rows, weight, scales, None, torch.float16)
+
+    tiles, (weight, scales) = products._tiles_for(DEVICE, True), layer(32, 32, 1)
+    monkeypatch.setattr(int8, "best_ms", lambda turns, _: turns[0].args[-1] != tiles[1 + (len(turns[0].args[1]) > 99)])
+    monkeypatch.setattr(inductor.LoadedPlan, "__init__", lambda *_: None)
+    for timed, expected in (((90, 1100), tiles[1:3]), ((1100,), [tiles[2]] * 2)):
+        plan = int8.TiledPlan(b"", int8.fastest_tiles(functools.partial(run, *timed), DEVICE), DEVICE)
+        launches.clear()
+        with products.picking(plan._pick):
+            run(70, 1200)
+        assert [each[0] for each in launches] == expected
 
 
 SUMS = {

@@ -1,7 +1,5 @@
 """LoRAs, ControlNets, patches, FP8 and small cards, for the models that run block by block."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
@@ -18,7 +16,6 @@ from small_models import (
 )
 from workflow import assert_honoured, loader, report
 
-from trt_builder.backends.registry import TACTICS
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
@@ -78,16 +75,6 @@ def test_whether_a_block_gets_a_graph_follows_its_size(flux, monkeypatch):
     assert report(fast).block_replays
     assert_same(sample, fast, flux, width=64 * 40, steps=1)
     assert not report(fast).block_replays
-
-
-def test_a_tactic_that_takes_more_python_gets_graphs_for_longer_blocks(flux, monkeypatch):
-    monkeypatch.setattr("trt_builder.runtime.engine.Engine.typical_ms", lambda *_: traced_block.MAX_GRAPH_MS)
-    assert_same(sample, fast := loader(flux), flux)
-    assert not report(fast).block_replays
-    for name, tactic in TACTICS.items():
-        monkeypatch.setitem(TACTICS, name, replace(tactic, python_cost=2))
-    assert_same(sample, fast, flux)
-    assert report(fast).block_replays
 
 
 def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):

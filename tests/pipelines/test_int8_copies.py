@@ -6,6 +6,7 @@ from machine import DEVICE, ON_GPU, assert_ran_on_plans
 from small_pipelines import fast, lora, render, sd
 
 import trt_builder
+from trt_builder.hosts.diffusers import int8_copies
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.unet.int8_layers import rounded_layers
 from trt_builder.runtime.dispatch import Dispatch
@@ -43,17 +44,30 @@ def test_plans_get_int8_and_the_originals_wait_in_ram_until_they_are_restored(mo
     assert torch.equal(render(pipeline, **LATENTS), before) and set(vars(pipeline.unet)) == attributes
 
 
-def test_loras_load_fuse_and_go_as_ever():
+def test_loras_load_fuse_and_go_as_ever(monkeypatch):
+    """Without a card, it notes where each weight would lie."""
+    ram, places, move = int8_copies._RAM, {}, int8_copies._move
+
+    def noting(weights, device):
+        places.update(dict.fromkeys(weights := list(weights), device is ram))
+        move(weights, device)
+
+    monkeypatch.setattr(int8_copies, "_move", noting)
     ours, plain = in_int8(sd()), sd()
-    last = assert_near(ours, plain)
+    without = assert_near(ours, plain)
     steps = (
-        lambda each: each.load_lora_weights(lora(sd(), 1), adapter_name="one"),
-        lambda each: each.fuse_lora(lora_scale=2.0),
-        lambda each: (each.unfuse_lora(), each.unload_lora_weights()),
+        (lambda each: each.load_lora_weights(lora(sd(), 1), adapter_name="one"), False),
+        (lambda each: each.fuse_lora(lora_scale=2.0), True),
+        (lambda each: each.unfuse_lora(), False),
+        (lambda each: each.fuse_lora(lora_scale=2.0), True),
     )
-    for step in steps:
+    for step, fused in steps:
         step(ours), step(plain)
-        last = assert_near(ours, plain, far_from=last)
+        with_lora = assert_near(ours, plain, far_from=without)
+        layer = ours.unet.mid_block.attentions[0].transformer_blocks[0].attn1.to_q
+        assert places[layer.base_layer.weight] and places[layer.lora_A["one"].weight] == fused
+    ours.disable_lora(), plain.disable_lora()
+    assert_near(ours, plain, far_from=with_lora)
 
 
 def test_changed_weights_and_a_hooked_layer_are_honoured():

@@ -72,7 +72,10 @@ class TiledPlan(inductor.LoadedPlan):
         return run if self._tiles else plain
 
     def _pick(self, shape: str, tiles: list[Any], product: Any) -> Any:
-        return next((tile for tile in tiles if list(tile) == self._tiles.get(shape)), tiles[0])
+        """For a number of rows that was not timed, that of the other."""
+        alike = (tile for name, tile in self._tiles.items() if name.split()[0] == shape.split()[0])
+        wanted = self._tiles.get(shape) or next(alike, None)
+        return next((tile for tile in tiles if list(tile) == wanted), tiles[0])
 
 
 def _suits_attention(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
@@ -88,7 +91,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 _compile = functools.partial(inductor.compile_part, own_int8=True)
 TACTICS = (
-    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True, python_cost=2),
+    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True, product_ms=0.17),
     Tactic("triton_int8", _suits_toolkit, toolkit=_toolkit),
     Tactic("int8_attention", _suits_attention, attend=_attend, precision=INT8.precision),
 )

@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     stages: int
     resident: int = 0
     """So many programs stay on each processor, and copy tiles in the background. With 0, each tile has its own."""
+    pieces: int = 2
+    """A resident tile is stored in 2 or 4. With a sum in its epilogue, two programs fit only with 4."""
     sums_apart: bool = False
     """A second kernel gates and adds. In the epilogue that takes shared memory, so fewer programs may fit."""
 
@@ -33,10 +35,13 @@ FEW_ROWS = Tile(16, 64, 256, 4, 3)
 USUAL = Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3), Tile(64, 128, 128, 4, 3)
 LARGE = Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)
 USUAL_RESIDENT = (Tile(128, 128, 64, 4, 4, 1),)
-LARGE_RESIDENT = Tile(128, 256, 128, 8, 3, 1), Tile(256, 128, 128, 8, 3, 1), Tile(128, 128, 128, 4, 3, 2)
+TWO_RESIDENT = Tile(128, 128, 128, 4, 3, 2), Tile(128, 128, 128, 4, 3, 2, 4)
+LARGE_RESIDENT = Tile(128, 256, 128, 8, 3, 1), Tile(256, 128, 128, 8, 3, 1), *TWO_RESIDENT
+# A prompt and an image often meet weights of one shape, and want other tiles.
+_LONG = 1024
 
 Pick = Callable[[str, list[Tile], Callable[[Tile], Any]], Tile]
-"""From the name of a weight's shape, the tiles that suit it, and a function that runs the product with one of them."""
+"""From a name for the weight's shape and then the rows, the tiles that suit, and a function that runs one of them."""
 _pick: ContextVar[Pick] = ContextVar("pick", default=lambda shape, tiles, run: tiles[0])
 
 
@@ -72,7 +77,8 @@ def product(
     else:
         sums, tiles = residual is not None, _tiles_for(x.device, not (width % 16 or inner % 16))
         apart = [tile._replace(sums_apart=True) for tile in tiles if sums]
-        run(_pick.get()(f"{width}x{inner}{'+' * sums}", tiles + apart, run))
+        shape = f"{width}x{inner}{'+' * sums} {'short' if height < _LONG else 'long'}"
+        run(_pick.get()(shape, tiles + apart, run))
     return out.view(*x.shape[:-1], width)
 
 
@@ -100,12 +106,17 @@ def _run(operands: list[Any], out: Any, tile: Tile) -> None:
     if tile.resident:
         kernel, count = _resident_product, min(count, tile.resident * processors(x.device))
         x, weight = products.tiles(x, tile.rows, tile.depth), products.tiles(weight, tile.columns, tile.depth)
-        out = products.tiles(out, tile.rows, tile.columns // 2)
+        out = products.tiles(out, tile.rows, tile.columns // tile.pieces)
     else:
         kernel = _product
         settings |= {"down": tile.rows, "across": tile.columns, "depth": tile.depth, "ragged": inner % tile.depth > 0}
     sizes = height, width, inner, height // gates
     launch(kernel, (count,), x, rows, weight, columns, bias, gate, residual, out, *sizes, **settings)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple:
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
@@ -210,6 +221,7 @@ def _resident_product(
     down: tl.constexpr = x.block_shape[0]
     depth: tl.constexpr = x.block_shape[1]
     across: tl.constexpr = weight.block_shape[0]
+    narrow: tl.constexpr = out.block_shape[1]
     count = tl.cdiv(height, down) * tl.cdiv(width, across)
     for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
         top, first = corner(tile, height, width, down, across, 8)
@@ -217,12 +229,12 @@ def _resident_product(
         for step in range(tl.cdiv(inner, depth)):
             a, b = x.load([top, step * depth]), weight.load([first, step * depth])
             total = tl.dot(a, b.T, total, out_dtype=tl.int32)
-        # It is stored in halves, which takes half of the shared memory.
-        halves = total.reshape(down, 2, across // 2).permute(0, 2, 1).split()
+        halves = _halves(total)
+        pieces = _halves(halves[0]) + _halves(halves[1]) if narrow < across // 2 else halves
         row, sizes = top + tl.arange(0, down), (height, width, run)
         of_rows = tl.load(rows + row, row < height, 0.0)
-        for half in tl.static_range(2):
-            start = first + half * (across // 2)
-            at = start + tl.arange(0, across // 2)
-            result = _epilogue(halves[half], of_rows, top, at, columns, bias, gate, residual, sizes, by_column, by_row)
+        for piece in tl.static_range(across // narrow):
+            start = first + piece * narrow
+            at = start + tl.arange(0, narrow)
+            result = _epilogue(pieces[piece], of_rows, top, at, columns, bias, gate, residual, sizes, by_column, by_row)
             out.store([top, start], result.to(out.dtype))

@@ -13,6 +13,7 @@ from ..backends.tactic import Kernel, Plan
 from ..core.lru import keep_recent
 from ..core.open_sizes import Constraints
 from ..models.transformer.arguments import Signature, from_json
+from ..models.transformer.graph import part_named
 from ..store import Manifest, Store
 from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
 from .guards.sources import is_current
@@ -71,10 +72,11 @@ class Engine:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
-    def python_cost(self, kind: str, part: str) -> float:
-        """See `Tactic.python_cost`."""
+    def added_python_ms(self, kind: str, part: str) -> float:
+        """See `Tactic.product_ms`."""
         names = (choice.tactic for choice in self._choices.get((kind, part), ()))
-        return max((TACTICS[name].python_cost for name in names if name in TACTICS), default=1.0)
+        each = max((TACTICS[name].product_ms for name in names if name in TACTICS), default=0.0)
+        return each and each * sum(name.endswith("weight_scale") for name in part_named(part).layers)
 
     def why_no_plan(self, kind: str) -> str:
         if kind not in self.kinds:

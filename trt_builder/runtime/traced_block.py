@@ -97,8 +97,9 @@ class TracedBlock(Segment):
         if not (using.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES):
             return False
         timed = sum(using.engine.typical_ms(self._kind, name) for name in program.timed)
-        python = sum(using.engine.python_cost(self._kind, step.part) for step in program.steps if step.part)
-        return timed * program.growth(self._call.sizes) < MAX_GRAPH_MS * python
+        parts = (step.part for step in program.steps if step.part)
+        python_ms = sum(MAX_GRAPH_MS + using.engine.added_python_ms(self._kind, part) for part in parts)
+        return timed * program.growth(self._call.sizes) < python_ms
 
     def replay(self, graph: Any) -> Outputs | None:
         self._is_replayed = True

@@ -144,7 +144,7 @@ class Int8UNet(UNet):
     @contextmanager
     def loras_merged(self, given: dict[str, Any]) -> Iterator[bool]:
         """A merged copy would be in 16 bits, so LoRAs that are not fused stay as they are."""
-        with self._loras.bypassed() as loras_act, self._copies.in_place(given["sample"].device):
+        with self._copies.in_place(given["sample"].device), self._loras.bypassed() as loras_act:
             yield loras_act
 
 

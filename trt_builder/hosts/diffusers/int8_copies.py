@@ -16,6 +16,8 @@ from ...runtime.guards.fingerprint import sample_of
 from ...weights.formats.int8 import quantized
 from .lora import is_patched
 
+_RAM = torch.device("cpu")
+
 
 class Int8Copies:
     def __init__(self, network: Any, release: Callable[[], None]) -> None:
@@ -59,6 +61,8 @@ class Int8Copies:
     def _refresh(self, outer: list[Any], layers: list[Any], device: torch.device) -> None:
         if self._is_looked_at and layers == list(self._copies):
             return
+        for layer in (layer for layer in outer if getattr(layer, "merged", False) and layer.disable_adapters):
+            layer.unmerge()  # As it would do in its call, to the copy.
         values = sample_of([each for layer in layers for each in (layer.weight, layer.bias) if each is not None])
         if (values, layers) != (self.values, list(self._copies)):
             self.drop()
@@ -66,10 +70,12 @@ class Int8Copies:
                 copy = self._copies[layer] = empty_like(layer)
                 pair = quantized(layer.weight.detach().to(device), group_for(layer.in_features))
                 copy.weight, copy.weight_scale = (nn.Parameter(each, requires_grad=False) for each in pair)
-                _move([layer.weight], torch.device("cpu"))
-        # PEFT puts a new LoRA where the weight under it lies, and a layer that has got a hook needs its own weight.
-        originals = {id(layer.weight) for layer in layers}
-        _move((w for x in outer if x not in self._copies for w in x.parameters() if id(w) not in originals), device)
+                _move([layer.weight], _RAM)
+        for layer in (layer for layer in outer if layer not in self._copies):
+            # A LoRA that acts, and a layer with a hook, compute on the card. One that is fused is unfused in RAM.
+            fused = getattr(layer, "merged", False) and layer.base_layer in self._copies
+            own = (x for x in layer.modules() if x not in self._copies)
+            _move((weight for x in own for weight in x.parameters(recurse=False)), _RAM if fused else device)
         self.values, self._is_looked_at = values, True
 
 
