@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # Python compiles the little that is imported of several GB of packages, and must keep it: tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-zoo test-trained test-install lint
+.PHONY: demo test test-thorough test-zoo test-trained test-install lint
 
 demo: .venv/.demo
 	@$(BIN)/trt-builder demo $(ARGS)
@@ -13,6 +13,10 @@ demo: .venv/.demo
 test: .venv/.test
 	@requirements="$$($(BIN)/python tests/host_requirements.py)" && { [ -z "$$requirements" ] || echo "$$requirements" | $(PIP) -r /dev/stdin; }
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# Further cases, for which `test` has no time.
+test-thorough: .venv/.test
+	TEST_THOROUGH=1 $(MAKE) test ARGS="-m thorough $(ARGS)"
 
 # Every transformer, of which `test` takes a third. BACKEND may also be torch, or tensorrt.
 test-zoo: .venv/.test

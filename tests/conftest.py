@@ -36,6 +36,8 @@ def pytest_collection_modifyitems(items):
 
     Groups with few tests start last, so a long test in a group of its own would leave one process idle.
     """
+    for item in (item for item in items if item.get_closest_marker("thorough") and "TEST_THOROUGH" not in os.environ):
+        item.add_marker(pytest.mark.skip("`make test-thorough` runs these."))
     for item in (item for item in items if item.path.stem != "test_zoo"):
         folder = item.path.parent.name
         group = folder if folder in ("comfyui", "faults", "webui") else "diffusers"

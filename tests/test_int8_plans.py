@@ -84,7 +84,9 @@ def test_a_feed_forward_layer_is_two_kernels_and_two_products_at_any_size(launch
     assert kernel(operands)[0].isfinite().any(-1).tolist() == [[True, True, False, True, True]]
 
 
-@pytest.mark.parametrize(("width", "group"), [(48, 16), (128, 1), (4096 + 256, 256)])
+@pytest.mark.parametrize(
+    ("width", "group"), [(48, 16), (128, 1), pytest.param(4096 + 256, 256, marks=pytest.mark.thorough)]
+)
 def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest_tile(
     width, group, launches, monkeypatch
 ):

@@ -4,6 +4,7 @@ import gc
 
 import onnxruntime  # noqa: F401
 import torch
+import torch._inductor.compile_fx
 from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
 
 from trt_builder.compiler.trace import trace

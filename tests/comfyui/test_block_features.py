@@ -179,7 +179,7 @@ def fp8_files(tmp_path_factory):
 
 
 @NEWER_FLUX
-@pytest.mark.parametrize("form", ["plain", "scaled"])
+@pytest.mark.parametrize("form", [pytest.param("plain", marks=pytest.mark.thorough), "scaled"])
 def test_fp8_weights_are_bound_as_they_are_stored(classic_vram, fp8_files, monkeypatch, form):
     import comfy.sd
 

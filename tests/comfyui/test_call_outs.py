@@ -97,6 +97,7 @@ def test_comfyuis_normalized_attention_guidance():
     assert_stays_on_plans(FLUX, lambda model: NAGuidance.execute(model, 5.0, 0.5, 1.5)[0])
 
 
+@pytest.mark.thorough
 def test_comfyuis_cache_of_reference_keys():
     """The first step has the reference's tokens. In the others, the patch gives more keys than it is given."""
     from comfy_extras.nodes_flux import FluxKVCache

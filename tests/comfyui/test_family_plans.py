@@ -22,9 +22,10 @@ from trt_builder.store.manifest import ATTENTION, Environment
 pytestmark = pytest.mark.skipif(tensorrt_library.installed() != tensorrt_library.RTX, reason="TENSORRT-RTX IS ABSENT.")
 MODELS = {small.name: small for small in (FLUX, SD3, AURAFLOW, WAN, SVD, QWEN)}
 MODELS |= {name: ZOO[name] for name in ("Z-Image", "MiniMax H3")}
+USUAL = FLUX.name, WAN.name, "Z-Image"
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [x if x in USUAL else pytest.param(x, marks=pytest.mark.thorough) for x in MODELS])
 def test_each_part_builds_for_a_wide_range_in_bfloat16_with_flux_in_fp8_and_z_image_in_int8(
     name, tmp_path, monkeypatch
 ):
@@ -35,7 +36,7 @@ def test_each_part_builds_for_a_wide_range_in_bfloat16_with_flux_in_fp8_and_z_im
         pytest.skip(f"This ComfyUI is too old for {name}.")
     model = small.load(torch.bfloat16, *[torch.float8_e4m3fn] * (small is FLUX))
     model = with_int8_blocks(model) if name == "Z-Image" else model
-    monkeypatch.setattr(Target, "extend", lambda target, spec, examples: orders.append((spec, examples)) or "")
+    monkeypatch.setattr(Target, "extend", lambda target, *order: orders.append(order[:2]) or "")
     small.sample(with_engines(model, Preferences(backend="torch")))
     (ordered, examples), architecture = orders[0], orders[0][0].architecture
     spec = Spec(architecture, ordered.profile, ordered.call, Environment("tensorrt", "", "", ""), block_by_block=True)

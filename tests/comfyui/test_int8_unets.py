@@ -37,7 +37,7 @@ def assert_as_from_the_file(fast, narrow, **changes):
     return actual
 
 
-def test_the_copy_runs_as_one_graph_and_the_original_leaves_the_card(either_vram, checkpoint_file, narrow_file, bound):
+def test_the_copy_runs_as_one_graph_and_the_original_leaves_the_card(dynamic_vram, checkpoint_file, narrow_file, bound):
     model, narrow = load_checkpoint(checkpoint_file), load_checkpoint(narrow_file)
     before, fast = sample(model), rounded(model)
     plain = assert_as_from_the_file(fast, narrow)

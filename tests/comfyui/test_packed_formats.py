@@ -131,6 +131,7 @@ def test_a_gguf_file_larger_than_the_card(classic_vram, gguf_file, monkeypatch):
     assert model.model.model_lowvram
 
 
+@pytest.mark.thorough
 def test_a_layer_of_an_unknown_gguf_type_is_a_call_out(classic_vram, gguf_file, bound):
     FLUX.build(model := seeded_files.load_gguf(gguf_file(linear2="IQ4_NL")))
     assert_near(loader(model), model)

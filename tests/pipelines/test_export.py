@@ -18,6 +18,7 @@ from trt_builder.models.accuracy import LIMIT, relative_error
 OPTIMUM = Path(sys.prefix, "optimum")
 
 
+@pytest.mark.thorough
 def test_optimum_makes_the_same_image_from_the_files(command, folders, tmp_path):
     if not OPTIMUM.is_dir():
         pytest.skip("OPTIMUM IS ABSENT, so no image was made from exported files. `make test` installs it.")
