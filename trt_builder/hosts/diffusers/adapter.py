@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.errors import BadProfile, TRTBuilderError
-from ...core.host import Architecture
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...models.unet.int8_layers import is_in_int8
@@ -21,15 +20,13 @@ from .describe import (
     at_precision,
     decodes_in_float32,
     denoisers_in,
-    describe,
-    describe_transformer,
+    describe_denoiser,
     describe_vae,
     is_diffusers_own,
     is_transformer,
 )
 from .host import HOST, turn_on
 from .interceptor import compute_device, require_own_forward
-from .lora import LoraLayers
 from .text_encoders import TextEncoder
 from .traced import Transformer
 from .vae import Half
@@ -53,7 +50,7 @@ def accelerate(
     halves = describe_vae(own_vae) if vae and any(is_diffusers_own(own_vae, name) for name in VAES) else {}
     for network in (*denoisers, *controlnets, *(getattr(own_vae, name) for name in halves)):
         require_own_forward(network)
-    architectures = {network: at_precision(_described(network), precision) for network in denoisers}
+    architectures = {network: at_precision(describe_denoiser(network), precision) for network in denoisers}
     target = Target(architectures[first], HOST, compute_device(first), store or Store.default())
     target.store.tidy_soon()
     if traced:  # Its blocks are learnt from its first call. Mistakes show now.
@@ -106,11 +103,6 @@ def report(pipeline_or_unet: Any) -> Report:
     ours.vae = that_ran(pipelines.halves_of(pipeline_or_unet))
     ours.text_encoder_replays = sum(encoder.replays for encoder in pipelines.text_encoders_of(pipeline_or_unet))
     return ours
-
-
-def _described(network: Any) -> Architecture:
-    with LoraLayers(network).bypassed(every=True):
-        return describe_transformer(network) if is_transformer(network) else describe(network)
 
 
 def usual_profile(unet: Any) -> Profile:

@@ -48,7 +48,7 @@ class Denoiser(ForwardInterceptor):
         super().release(plans_too)
 
     def before_a_move(self, convert: Callable[[Tensor], Tensor]) -> None:
-        if self._loras.scales:
+        if self._loras.holds_copies:
             self.release(plans_too=False)
         super().before_a_move(convert)
 

@@ -20,6 +20,7 @@ from ...weights.resident import ResidentWeights
 from ..config import DTYPES, LABELS, plain_config, require_plain_weights
 from .host import HOST
 from .interceptor import first_layer
+from .lora import LoraLayers
 
 DENOISERS = "unet", "transformer", "transformer_2"
 VAES = "AutoencoderKL", "AutoencoderKLFlux2"
@@ -61,8 +62,13 @@ def is_transformer(network: Any) -> bool:
     return own and hasattr(network, "config") and bool(DIFFUSERS_TRANSFORMER.find_blocks(network))
 
 
-def describe_transformer(network: Any) -> Architecture:
-    """With its LoRAs out of the way."""
+def describe_denoiser(network: Any) -> Architecture:
+    """As it is without its LoRAs."""
+    with LoraLayers(network).bypassed(every=True):
+        return _describe_transformer(network) if is_transformer(network) else describe(network)
+
+
+def _describe_transformer(network: Any) -> Architecture:
     name, dtype = type(network).__name__, dtype_name(first_layer(network).weight.dtype)
     if dtype not in DTYPES:
         raise UnsupportedModel(f"This {name} has {dtype} weights. Load it in float16, bfloat16 or float32.")

@@ -14,7 +14,7 @@ from ...cuda.int8_operators import group_for
 from ...models.unet.int8_layers import empty_like, rounded_layers
 from ...runtime.guards.fingerprint import sample_of
 from ...weights.formats.int8 import quantized
-from .lora import is_patched
+from .lora import is_patched, with_layers
 
 _RAM = torch.device("cpu")
 
@@ -38,14 +38,10 @@ class Int8Copies:
         outer = [table[name] for table, name in self._places]
         inner = (_inside_a_lora(table[name]) or (table, name) for table, name in self._places)
         slots = [(table, name, table[name]) for table, name in inner if _is_plain(table[name])]
-        self._refresh(outer, [layer for _, _, layer in slots], device)
-        try:
-            for table, name, layer in slots:
-                table[name] = self._copies[layer]
+        layers = [layer for _, _, layer in slots]
+        self._refresh(outer, layers, device)
+        with with_layers(slots, [self._copies[layer] for layer in layers]):
             yield
-        finally:
-            for table, name, layer in slots:
-                table[name] = layer
 
     def drop(self) -> None:
         if self._copies:

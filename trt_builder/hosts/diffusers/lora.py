@@ -20,15 +20,17 @@ class LoraLayers:
         self._slots: list[Slot] = []
         self._merged: dict[Any, Any] = {}
         self._merged_for: Hashable = None
-        self.scales: Hashable = None
-        """Of the LoRAs that were last merged."""
+
+    @property
+    def holds_copies(self) -> bool:
+        return bool(self._merged)
 
     @contextmanager
     def bypassed(self, every: bool = False) -> Iterator[bool]:
         """Those that are fused or turned off give way to the layer inside. Gives whether any LoRA still acts."""
         slots = self._find()
         idle = [slot for slot in slots if every or _is_idle(slot[2])]
-        with _replaced(idle, [layer.base_layer for _, _, layer in idle]):
+        with with_layers(idle, [layer.base_layer for _, _, layer in idle]):
             yield len(idle) < len(slots)
 
     @contextmanager
@@ -38,18 +40,18 @@ class LoraLayers:
         `steady` is as in `Call`.
         """
         with self.bypassed():
-            acting = self._find(anew=False)
+            acting = self._find()
             slots = [slot for slot in acting if _can_be_merged(slot[2], device)]
             if not self._make_room([layer for _, _, layer in slots], device):
                 slots = []
             if steady is None or (steady, scale) != self._merged_for:
                 self._merge(scale)
             self._merged_for = steady, scale
-            with _replaced(slots, list(self._merged.values())):
+            with with_layers(slots, list(self._merged.values())):
                 yield len(slots) < len(acting)
 
     def drop(self) -> None:
-        self._merged, self._merged_for, self.scales = {}, None, None
+        self._merged, self._merged_for = {}, None
 
     def _make_room(self, layers: list[Any], device: torch.device) -> bool:
         """Half of the free memory is left for the image."""
@@ -66,22 +68,20 @@ class LoraLayers:
 
     @torch.inference_mode()
     def _merge(self, scale: float) -> None:
-        scales = []
         for layer, copy in self._merged.items():
             weight = copy.weight.copy_(layer.base_layer.weight)
             for name in (name for name in layer.active_adapters if name in layer.lora_A):
                 up, down = (each[name].weight.flatten(1).to(weight.dtype) for each in (layer.lora_B, layer.lora_A))
-                scales.append((name, scale * layer.scaling[name]))
+                strength = scale * layer.scaling[name]
                 if weight.ndim == 2:
-                    weight.addmm_(up, down, alpha=scales[-1][1])
+                    weight.addmm_(up, down, alpha=strength)
                 else:
-                    weight.add_((up @ down).view(weight.shape), alpha=scales[-1][1])
-        self.scales = tuple(scales)
+                    weight.add_((up @ down).view(weight.shape), alpha=strength)
 
-    def _find(self, anew: bool = True) -> list[Slot]:
+    def _find(self) -> list[Slot]:
         """The search is slow, so it is made when an adapter comes or goes. A layer that it misses counts as a patch."""
         adapters = list(vars(self._network).get("peft_config", {}).values())
-        if anew and list(map(id, adapters)) != list(map(id, self._adapters)):
+        if list(map(id, adapters)) != list(map(id, self._adapters)):
             peft = sys.modules.get("peft.tuners.lora.layer")
             kinds = (peft.Linear, peft.Conv2d) if peft else ()
             tables = [parent._modules for parent in self._network.modules()]
@@ -91,7 +91,7 @@ class LoraLayers:
 
 
 @contextmanager
-def _replaced(slots: list[Slot], layers: list[Any]) -> Iterator[None]:
+def with_layers(slots: list[Slot], layers: list[Any]) -> Iterator[None]:
     try:
         for (table, name, _), layer in zip(slots, layers, strict=True):
             table[name] = layer

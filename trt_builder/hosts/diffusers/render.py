@@ -31,7 +31,8 @@ def render(options: argparse.Namespace, size: tuple[int, int] | None, store: Sto
     base, refiner = pipelines[0], pipelines[-1] if options.refiner else None
     size = init_image.size if init_image else size
     if hasattr(base, "unet") and not size:
-        size = adapter.usual_profile(base.unet).width.opt, adapter.usual_profile(base.unet).height.opt
+        usual = adapter.usual_profile(base.unet)
+        size = usual.width.opt, usual.height.opt
     settings = _settings_for(base, options)
     try:
         with stages.stage("build"):

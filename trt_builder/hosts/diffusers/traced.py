@@ -14,7 +14,7 @@ from ...core.tree_spec import tensors_in
 from ...runtime.call import Call
 from . import attention
 from .denoisers import Denoiser
-from .describe import describe_transformer
+from .describe import describe_denoiser
 from .hooks import HookedBlocks, execution_device
 
 _PIXELS_PER_TOKEN = 2 * PIXELS_PER_LATENT
@@ -56,8 +56,7 @@ class Transformer(Denoiser):
         return [layer for layer in self.network.modules() if hasattr(layer, "processor")]
 
     def architecture_at(self, dtype: str) -> Architecture:
-        with self._loras.bypassed(every=True):
-            return describe_transformer(self.network)
+        return describe_denoiser(self.network)
 
 
 def _size_of(latent: Tensor) -> CallShape:
