@@ -113,7 +113,8 @@ def _is_idle(layer: Any) -> bool:
 def _can_be_merged(layer: Any, device: torch.device) -> bool:
     """It adds two products to a plain layer, and nothing else. DoRA, for one, does more."""
     base, state = layer._modules["base_layer"], vars(layer)
-    unusual = state["merged_adapters"] or state["lora_variant"] or any(state["lora_bias"].values())
+    extras = (state.get(name, {}) for name in ("lora_variant", "use_dora", "lora_bias"))  # Older PEFTs lack some.
+    unusual = state["merged_adapters"] or any(any(each.values()) for each in extras)
     plain = type(base) in (nn.Linear, nn.Conv2d) and type(base.weight) is nn.Parameter and base.weight.device == device
     return plain and not (unusual or is_patched(layer) or is_patched(base) or _drops_out(layer))
 
