@@ -28,6 +28,7 @@ from trt_builder.core.precisions import PRECISIONS
 from trt_builder.hosts.comfyui import checkpoints, dynamic_weights, running
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
+from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.executor import Executor
@@ -243,7 +244,7 @@ def test_a_controlnet(unet):
 
 
 def test_a_vae(dynamic_vram):
-    vae, latent = checkpoints.seeded_vae(), seeded_tensor((2, 4, 3, 7), torch.float32, CPU)
+    vae, latent = seeded_vae(), seeded_tensor((2, 4, 3, 7), torch.float32, CPU)
     fast = node("TensorRTVAELoader").load(vae, wait=True)[0]
     assert relative_error(fast.decode(latent), vae.decode(latent)) < (0.05 if ON_GPU else 1e-4)
     assert_ran_on_plans(fast.trt_builder_halves["decoder"].accelerator.report)

@@ -6,14 +6,14 @@ import errno
 import pytest
 import torch
 from machine import LATENT_TOLERANCE
-from small_models import FLUX, noise
+from small_models import FLUX
 from workflow import CPU, build, load_checkpoint, loader, node, report, sample
 
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
-from trt_builder.hosts.comfyui import checkpoints, running
+from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
-from trt_builder.weights.seeded import seed_weights
 
 LENIENT = ["build in background", "use PyTorch"]
 
@@ -59,28 +59,12 @@ def test_a_build_that_fails_while_the_node_waits(checkpoint_file, own_store, mon
     assert "The disk is gone" in running.statuses["5"]
 
 
-def wan_vae():
-    from comfy.ldm.wan.vae import WanVAE
-    from comfy.sd import VAE
-
-    network = WanVAE(dim=96, z_dim=16, attn_scales=[], temperal_downsample=[False, True, True])
-    return VAE(sd=seed_weights(network, CPU).state_dict())
-
-
-def tiny_vae():
+def test_another_kind_of_vae():
     from comfy.taesd.taesd import TAESD
 
-    vae = copy.copy(checkpoints.seeded_vae())
+    vae = copy.copy(seeded_vae())
     vae.first_stage_model = TAESD()
-    return vae
-
-
-@pytest.mark.parametrize(("make", "said"), [(wan_vae, "WanVAE"), (tiny_vae, "TAESD")])
-def test_another_kind_of_vae(make, said):
-    vae = make()
-    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and said in running.statuses["9"]
-    if make is wan_vae:
-        assert vae.decode(noise(1, 16, 2, 4, 4)).shape == (1, 5, 32, 32, 3)
+    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and "TAESD" in running.statuses["9"]
 
 
 @pytest.mark.parametrize("policy", LENIENT)

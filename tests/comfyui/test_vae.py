@@ -7,7 +7,8 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
 from workflow import CPU, node
 
-from trt_builder.hosts.comfyui import checkpoints, running
+from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seeded_tensor
@@ -20,7 +21,7 @@ LATENT = seeded_tensor((2, 4, 4, 6), torch.float32, CPU)
 @pytest.fixture(scope="module")
 def vae():
     with torch.inference_mode():
-        return checkpoints.seeded_vae()
+        return seeded_vae()
 
 
 def on_engines(vae, **inputs):
@@ -38,7 +39,7 @@ def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae):
     finish_builds()
     assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert_ran_on_plans(report(fast, "decoder"))
-    assert running.statuses["9"].startswith("Engine vaedecoder-48x32-") and report(fast, "decoder").plan_runs >= 2 * 18
+    assert running.statuses["9"].startswith("Engine vaedecoder-") and report(fast, "decoder").plan_runs >= 2 * 18
     assert torch.equal(vae.decode(LATENT), expected), "the VAE that went in has changed"
     assert fast.get_sd().keys() == vae.get_sd().keys()
     assert "vae" not in str(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
@@ -50,16 +51,36 @@ def test_encoding_waits_for_its_engine_on_request(vae):
     assert_ran_on_plans(report(fast, "encoder"))
 
 
-def test_tiles_order_no_engines(vae, shared_store):
-    fast, tiles = on_engines(vae), {"tile_x": 4, "tile_y": 4, "overlap": 1}
-    latent = LATENT[:1, :, :3, :5]
-    assert relative_error(fast.decode_tiled(latent, **tiles), vae.decode_tiled(latent, **tiles)) < TOLERANCE
-    assert not JOBS.pending(shared_store)
+def test_crops_and_tiles_run_on_the_same_engine_with_one_check(vae, shared_store, monkeypatch):
+    from trt_builder.runtime.network_segment import NetworkSegment
+
+    fast, tiles = on_engines(vae, wait=True), {"tile_x": 4, "tile_y": 4, "overlap": 1}
+    fast.decode(LATENT)
+    monkeypatch.setattr(NetworkSegment, "check", None)
+    for height, width in [(2, 9), (7, 3), (7, 3), (7, 3), (7, 3)]:
+        crop = seeded_tensor((1, 4, height, width), torch.float32, CPU)
+        assert relative_error(fast.decode(crop), vae.decode(crop)) < TOLERANCE
+        assert_ran_on_plans(report(fast, "decoder"))
+    monkeypatch.undo()
+    assert relative_error(fast.decode_tiled(LATENT[:1], **tiles), vae.decode_tiled(LATENT[:1], **tiles)) < TOLERANCE
+    assert report(fast, "decoder").plan_runs and not JOBS.pending(shared_store)
 
 
-def test_a_wrong_engine_is_set_aside(vae, monkeypatch):
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["flux", "flux2"])
+def test_the_vaes_of_flux(kind):
+    plain = seeded_vae(kind)
+    fast, latent = on_engines(plain, wait=True), seeded_tensor((1, plain.latent_channels, 2, 3), torch.float32, CPU)
+    assert relative_error(fast.decode(latent), image := plain.decode(latent)) < TOLERANCE
+    assert relative_error(fast.encode(image), plain.encode(image)) < TOLERANCE
+    for half in ("decoder", "encoder"):
+        assert_ran_on_plans(report(fast, half))
+
+
+def test_a_wrong_engine_is_set_aside(monkeypatch):
     from trt_builder.runtime.dispatch import Dispatch
 
+    vae = seeded_vae()
     fast, part = on_engines(vae, wait=True), Dispatch.part
     monkeypatch.setattr(Dispatch, "part", lambda *arguments: tuple(x * 1.3 for x in part(*arguments)))
     assert relative_error(fast.decode(LATENT), vae.decode(LATENT)) < TOLERANCE
@@ -67,7 +88,7 @@ def test_a_wrong_engine_is_set_aside(vae, monkeypatch):
 
 
 def test_seamless_tiling_is_honoured():
-    plain = checkpoints.seeded_vae()
+    plain = seeded_vae()
     fast = on_engines(plain, wait=True)
     before = fast.decode(LATENT)
     for model in (plain, fast):

@@ -91,6 +91,8 @@ def warm_up(device: torch.device) -> None:
 
 
 class LoadedPlan:
+    is_cache_refused = False
+
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inductor.bin")

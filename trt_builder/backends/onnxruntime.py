@@ -38,6 +38,8 @@ def profile_options(ranges: InputRanges) -> dict[str, str]:
 
 
 class LoadedPlan:
+    is_cache_refused = False
+
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
         import onnxruntime
 

@@ -19,6 +19,9 @@ Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 class Plan(Protocol):
+    is_cache_refused: bool
+    """So its kernels are compiled again, as after an update of the driver."""
+
     def kernel(self, shapes: Shapes) -> Kernel:
         """A kernel for operands of exactly these shapes. A CUDA graph that captured it must keep it alive."""
 
@@ -65,6 +68,14 @@ class Tactic:
     def keeps_copies(self) -> bool:
         """Of a part's weights, at its precision."""
         return self.toolkit is not None and self.precision != DEFAULT_PRECISION
+
+    def compile_kernels(self, family: Family, block: nn.Module, choice: Choice, dtype: torch.dtype) -> None:
+        """For a tactic with a `toolkit`. `block` is on the meta device, so this takes no memory, and nothing runs."""
+        inputs: Any = [torch.empty(shape, dtype=dtype, device="meta") for shape in choice.usual]
+        if choice.part == ATTENTION and self.attend:
+            self.attend(inputs[0], inputs[1], inputs[2], family.heads(block))
+        elif self.toolkit and (function := family.part(choice.part).fused):
+            function(self.toolkit({}, lambda key, compute: compute()), block, *inputs)
 
 
 def operand_name(index: int) -> str:

@@ -61,6 +61,8 @@ def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path)
 class LoadedPlan:
     """Owns one deserialised plan. Scratch memory comes from PyTorch's allocator, for one call at a time."""
 
+    is_cache_refused = False
+
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
         trt = library()
         self.runtime = trt.Runtime(_logger())
@@ -78,8 +80,8 @@ class LoadedPlan:
                 trt.DynamicShapesKernelSpecializationStrategy.NONE
             )
             self._cache = self._settings.create_runtime_cache()
-            if cache:
-                self._cache.deserialize(cache)  # If a new driver refuses it, the kernels are compiled again.
+            if cache and not self._cache.deserialize(cache):
+                self._cache, self.is_cache_refused = self._settings.create_runtime_cache(), True
             _checked(self._settings.set_runtime_cache(self._cache), "use its runtime cache")
 
     def kernel(self, shapes: Shapes) -> Kernel:

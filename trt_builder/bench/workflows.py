@@ -8,7 +8,7 @@ import torch
 
 from ..core.errors import EngineError
 from ..hosts.comfyui import features, running
-from ..hosts.comfyui.checkpoints import seeded_vae
+from ..hosts.comfyui.seeded_vaes import seeded_vae
 from ..weights.seeded import seeded_tensor
 from .compare import in_turns, time_models
 from .meters import measuring, say

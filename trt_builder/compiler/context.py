@@ -15,6 +15,7 @@ from ..backends.tactic import Plan, Tactic
 from ..core.errors import UnsupportedModel
 from ..cuda.graphs import give_back_memory, own_stream
 from ..models import FAMILIES
+from ..models.transformer.blockwise import BlockwiseFamily
 from ..runtime.engine import Engine, load_plan
 from ..store import Manifest, Store
 from ..store.manifest import Choice, PlanRecord, Trace
@@ -39,7 +40,7 @@ class BuildContext:
         forward = functools.partial(source.call, self.network, architecture)
         self.survey: Survey | TracedSurvey = (
             TracedSurvey(self.network, self.family, self.host, forward)
-            if self.family.block_by_block
+            if isinstance(self.family, BlockwiseFamily)
             else Survey(self.network, self.family, forward, source.can_share_halves(self.network))
         )
         if not self.survey.kinds:

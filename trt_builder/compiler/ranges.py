@@ -1,16 +1,17 @@
 """How far a program's sizes can move from those of its example, found by trying its guards."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.open_sizes import Expression, Symbols, holds, symbols_in
+from ..core.open_sizes import Expression, Symbols, holds, shape_under, symbols_in
 from ..models.transformer.program import Program
 
 # A range is at least this many doublings wide. Short sizes, such as a prompt's, go on up to `_AMPLE`.
 _DOUBLINGS, _BATCH_DOUBLINGS, _AMPLE = 4, 3, 4096
 _MAX_TRIES = 200
-_SMALL = 64
+_SMALL, _LEAST_HALVED = 64, 16
 
 Move = frozenset[str]
 """Symbols that can be doubled together."""
@@ -44,6 +45,21 @@ def with_ranges(program: Program) -> Program:
             low = next((each for each in smaller if _all_hold(guards, each)), low)
     bounds = [bound for name in low for bound in (["LessThan", low[name], name], ["LessThan", name, high[name]])]
     return replace(program, limits=(*program.limits, *bounds), low=low, high=high)
+
+
+def with_smaller_example(program: Program, elements: int) -> Program:
+    """Its longest axes are halved until no argument has more than `elements`, as far as its guards allow."""
+    sizes, moves = program.example, _moves(program)
+    shapes = [shape for step in program.steps for shape in step.shapes]
+    while moves and max((math.prod(shape_under(shape, sizes)) for shape in shapes), default=0) > elements:
+        move = max(moves, key=lambda move: min(sizes[name] for name in move))
+        least = min(sizes[name] for name in move)
+        half = sizes | {name: least // 4 * 2 * round(sizes[name] / least) for name in move}
+        if least >= _LEAST_HALVED and _all_hold(program.constraints.guards, half):
+            sizes = half
+        else:
+            moves.remove(move)
+    return replace(program, example=sizes)
 
 
 def _moves(program: Program) -> list[Move]:

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from ..core.errors import NotCovered
 from ..core.host import Host
 from ..core.records import dtype_name
+from ..cuda.channels_last import dense
 from ..cuda.symbolic import SymbolicSizes, current, example_of, expression_of, writable, writes_in_place
 from ..models.family import lies_under
-from ..models.parts import own_forward, with_weights
+from ..models.parts import with_weights
 from ..models.transformer.arguments import OPTIONS, Leaves, Opaque, Options, Signature, filled, from_json, join
 from ..models.transformer.complex_numbers import Pairs
 from ..models.transformer.graph import LINEAR
@@ -75,8 +76,8 @@ class Recorder:
         for result in example.results:
             self._results[result.target].append(result)
 
-    def record(self, fixed: Collection[int]) -> None:
-        """`fixed` has the places of the sizes that stay as they are.
+    def record(self, forward: Callable[..., Any], fixed: Collection[int]) -> None:
+        """`forward` takes the block and its arguments. `fixed` has the places of the sizes that stay as they are.
 
         Sets `result`, `leaves`, `results`, `written` and `returned`, as in `Program`.
         """
@@ -101,7 +102,7 @@ class Recorder:
                 inputs, numbers = self._new(signature, sizes)
                 args, kwargs = given = join(signature, inputs, numbers, self._object, self._own_options)
                 before = self._state_of(given)
-                self._finish(own_forward(block, *args, **kwargs), inputs)
+                self._finish(forward(block, *args, **kwargs), inputs)
                 if self._state_of(given) != before:
                     raise NotCovered("they keep state in their arguments")
         except Exception as error:
@@ -151,12 +152,14 @@ class Recorder:
         if name == "aten.slice_scatter.default" and len(args) == 5:
             self._writes[id(result)] = args
         random = torch.Tag.nondeterministic_seeded in operator.tags
-        if not name.startswith("aten.") or "strided" in name or random or writes_in_place(operator):
+        if not name.startswith(("aten.", "trt_builder.")) or "strided" in name or random or writes_in_place(operator):
             raise NotCovered(f"they use an operator that plans do not have ({name})")
         settings = {key: self._encode(each) for key, each in kwargs.items() if key not in _PLACEMENT}
         given, outputs = self._encode(args), [result] if isinstance(result, Tensor) else result
         is_view = (operator.is_view and "full" not in name) or "_unsafe_view" in name
-        self.operations.append(Operation(name[5:], given, settings, list(map(self._add, outputs)), is_view))
+        self.operations.append(
+            Operation(name.partition(".")[2], given, settings, list(map(self._add, outputs)), is_view)
+        )
 
     def _origin_of_slice(self, source: Tensor, *place: Any) -> tuple[Any, Any] | None:
         """A tensor whose slices are written in place, and then read apart, need never be put together."""
@@ -249,9 +252,7 @@ class Recorder:
         split, split_result, heads = bound.get("skip_reshape"), bound.get("skip_output_reshape"), int(bound["heads"])
         leaves = self._leaves()
         signature = leaves.split(tuple(bound[key] for key in "qkv"))
-        laid_out = [
-            _dense(x.transpose(1, 2)).transpose(1, 2) if split else _dense(x.flatten(2)) for x in leaves.tensors
-        ]
+        laid_out = [dense(x.transpose(1, 2)).transpose(1, 2) if split else dense(x.flatten(2)) for x in leaves.tensors]
         q, k, v = inputs = join(signature, laid_out, leaves.numbers, self._object)
         q, k, v = (getattr(each, "tensor", each) for each in inputs)
         batch, tokens = q.shape[0], q.shape[2 if split else 1]
@@ -331,10 +332,6 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         ours = {F.scaled_dot_product_attention: self._call_out, torch.view_as_complex: Pairs}
         return ours.get(func, func)(*args, **(kwargs or {}))
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _differ(now: dict[str, Any], before: dict[str, Any]) -> bool:

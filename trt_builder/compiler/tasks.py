@@ -18,7 +18,7 @@ from ..models import FAMILIES
 from ..models.parts import WeightFree
 from ..models.transformer.graph import TracedPart
 from ..store.files import write_atomically
-from ..store.manifest import ATTENTION, Choice, PlanRecord, Shapes
+from ..store.manifest import Choice, PlanRecord, Shapes
 from ..store.staging import StagingDir
 from .blueprint import blueprint
 from .request import Request, starts_on_inductor
@@ -94,17 +94,12 @@ def compile_part(request: Request, staging: StagingDir, key: str, choice: Choice
 
 
 def compile_kernels(request: Request, choice: Choice, tactic: str) -> None:
-    """Fills Triton's cache, side by side with the other workers. Meta tensors take no memory, and nothing runs."""
-    if request.device == "cpu":
-        return
-    architecture = request.spec.architecture
-    block: Any = _block(request, choice.block)
-    ours: Any = TACTICS[tactic]
-    inputs = [torch.empty(shape, dtype=getattr(torch, architecture.dtype), device="meta") for shape in choice.usual]
-    if choice.part == ATTENTION:
-        ours.attend(*inputs, FAMILIES[architecture.family].heads(block))
-    elif function := FAMILIES[architecture.family].part(choice.part).fused:
-        function(ours.toolkit({}, lambda key, compute: compute()), block, *inputs)
+    """Fills Triton's cache, side by side with the other workers."""
+    if request.device != "cpu":
+        architecture, block = request.spec.architecture, _block(request, choice.block)
+        TACTICS[tactic].compile_kernels(
+            FAMILIES[architecture.family], block, choice, getattr(torch, architecture.dtype)
+        )
 
 
 def _block(request: Request, path: str) -> nn.Module:

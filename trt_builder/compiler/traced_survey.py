@@ -14,7 +14,7 @@ from ..core.host import Host
 from ..core.open_sizes import LONGEST, shape_under
 from ..core.profiles import CallShape
 from ..core.records import to_json
-from ..models.family import Family
+from ..models.transformer.blockwise import BlockwiseFamily
 from ..models.transformer.graph import part_named
 from ..models.transformer.program import TOO_LARGE, Program, program_from
 from ..runtime.engine import OTHER_SETTINGS
@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 
 
 class TracedSurvey:
-    def __init__(self, network: nn.Module, family: Family, host: Host, forward: Callable[[CallShape], Any]) -> None:
-        self._family, self._host, self._forward = family, host, forward
+    def __init__(
+        self, network: nn.Module, family: BlockwiseFamily, host: Host, forward: Callable[[CallShape], Any]
+    ) -> None:
+        self.family, self._host, self._forward = family, host, forward
         self._blocks = family.find_blocks(network)
         self.kinds = {block: family.kind(block) for block in self._blocks.values()}
         self.counts = Counter(self.kinds.values())
@@ -59,6 +61,7 @@ class TracedSurvey:
     def choices(self, spec: Spec, exact_too: bool = False) -> list[Choice]:
         """One for each part at all sizes, and perhaps one at its example's. None has a plan yet."""
         found: dict[tuple[Any, ...], Choice] = {}
+        exact_too &= not self.family.trial_elements
         for trace, program in self.programs():
             for choice in self._choices_of(trace, program):
                 exact = replace(choice, low=choice.usual, high=choice.usual)
@@ -96,13 +99,13 @@ class TracedSurvey:
         return len(of_its_kind) < MAX_TRACES and not any(_answers(trace, example) for trace in alike)
 
     def _traced(self, example: Example, bounded: bool) -> Trace:
-        kinds = ((path, self._family.kind(block, without=example.layers)) for path, block in self._blocks.items())
+        kinds = ((path, self.family.kind(block, without=example.layers)) for path, block in self._blocks.items())
         if (path := next((path for path, kind in kinds if kind == example.kind), None)) is None:
             return Trace(example, source_of(()), cause=OTHER_SETTINGS)
         block = self._blocks[path]
         trace = Trace(example, source_of(self._code(block).modules), self.kinds[block], path)
         try:
-            return replace(trace, program=to_json(program_for(block, example, self._host, bounded)))
+            return replace(trace, program=to_json(program_for(block, example, self.family, self._host, bounded)))
         except NotCovered as error:
             log.warning("%s cannot be traced", path, exc_info=True)
             return replace(trace, cause=str(error))
@@ -112,8 +115,9 @@ class TracedSurvey:
         found: dict[Example, None] = {}
 
         def record(block: nn.Module, args: Any, kwargs: Any) -> None:
-            words = self._code(block).words - set(self._family.idle_options)
-            found[TracedCall(block, args, kwargs, words, self._host.packages).example(self.kinds[block], ())] = None
+            words = self._code(block).words - set(self.family.idle_options)
+            call = TracedCall(self.family.forward, block, args, kwargs, words, self._host.packages)
+            found[call.example(self.kinds[block], ())] = None
 
         hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in self.kinds]
         for call in dict.fromkeys(

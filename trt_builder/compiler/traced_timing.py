@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.open_sizes import shape_under
 from ..cuda.timing import best_ms
-from ..models.parts import own_forward
 from ..models.transformer.arguments import filled, from_json, join, named
 from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut, Program
 from ..models.transformer.taps import tapped
@@ -37,7 +37,7 @@ def speedup_of(context: BuildContext, survey: TracedSurvey, choices: Sequence[Ch
     """Over the host's own blocks, by the first trace of each kind. Both are timed with their Python."""
     engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
     for trace, program in {trace.kind: (trace, each) for trace, each in reversed(list(survey.programs()))}.values():
-        turns = _turns(context, engine, trace, program)
+        turns = _turns(context, survey.family.forward, engine, trace, program)
         # By turns, since a ratio under 1 sets the engine aside, and other programs come and go on the card.
         times = [link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns * _TURNS]
         host, own = min(times[0::2]), min(times[1::2])
@@ -51,7 +51,9 @@ def _ms(choice: Choice) -> float:
     return choice.timings.get(choice.tactic, 0.0)
 
 
-def _turns(context: BuildContext, engine: Engine, trace: Trace, program: Program) -> list[Callable[[], Any]]:
+def _turns(
+    context: BuildContext, forward: Callable[..., Any], engine: Engine, trace: Trace, program: Program
+) -> list[Callable[[], Any]]:
     """The host's block, and its program. In both, a patch takes no time, and gives tensors like those it gave."""
     block, example = context.seeded_block(trace.block), trace.example
 
@@ -64,9 +66,10 @@ def _turns(context: BuildContext, engine: Engine, trace: Trace, program: Program
 
     returned = [(each.target, seeded(each.signature, each.sizes)) for each in example.results]
     results = {target: itertools.cycle([x for own, x in returned if own == target]) for target, _ in returned}
-    args, kwargs = seeded(example.arguments, example.sizes)
+    sizes = shape_under(program.sizes[: len(example.sizes)], program.example)
+    args, kwargs = seeded(example.arguments, sizes)
     words = code_of(frozenset(map(type, block.modules())), context.host).words
-    call = TracedCall(block, args, kwargs, words, context.host.packages)
+    call = TracedCall(forward, block, args, kwargs, words, context.host.packages)
     dispatch = Dispatch(engine, {block: trace.kind}, context.dtype)
 
     def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
@@ -78,11 +81,11 @@ def _turns(context: BuildContext, engine: Engine, trace: Trace, program: Program
 
     def hosts() -> Any:
         with torch.inference_mode(), tapped(block, [each for each in results if each.startswith(LAYER)], given):
-            return own_forward(block, *args, **kwargs)
+            return forward(block, *args, **kwargs)
 
     def ours() -> Any:
         inputs = [call.leaves.tensors[at] for at in program.inputs]
         with torch.inference_mode():
-            return program.run(inputs, example.sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
+            return program.run(inputs, sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
 
     return [hosts, ours]

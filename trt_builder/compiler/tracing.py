@@ -1,6 +1,6 @@
 """From one call of a block to a program that takes as many other sizes as it can."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,28 +10,36 @@ from ..core.errors import NotCovered
 from ..core.host import Host
 from ..core.open_sizes import bind
 from ..models.transformer.arguments import from_json, tensor_types
+from ..models.transformer.blockwise import BlockwiseFamily
 from ..models.transformer.program import TOO_LARGE, Program
 from ..store.manifest import Example
 from .cut import cut
-from .ranges import rigid_symbols, with_ranges
+from .ranges import rigid_symbols, with_ranges, with_smaller_example
 from .recorder import Recorder, Untraceable
 
 _MAX_UNTRACEABLE = 8
 _WIDE = 1024
 
 
-def program_for(block: nn.Module, example: Example, host: Host, bounded: bool) -> Program:
+def program_for(block: nn.Module, example: Example, family: BlockwiseFamily, host: Host, bounded: bool) -> Program:
     """Raises NotCovered. With `bounded`, each size gets a range, for backends that need one."""
     layers: list[str] = []
+    closed = _closed_axes(example, family)
+
+    def traced(call: Example, fixed: Collection[int]) -> Program:
+        recorder = Recorder(block, call, layers, host)
+        recorder.record(family.traced, {*fixed, *closed})
+        return _without_ones(cut(block, recorder)) if closed else cut(block, recorder)
+
     # A batch of one would be fixed in the trace. What call-outs give for another batch is not known.
-    lifted = example if example.results else _with_a_batch(example)
+    lifted = example if example.results or closed else _with_a_batch(example)
     while True:
         program = None
         if lifted != example:
             with suppress(NotCovered):
-                program = _taking(example, lifted, block, layers, host)
+                program = _taking(example, lifted, block, traced)
         try:
-            program = program or _taking(example, example, block, layers, host)
+            program = program or _taking(example, example, block, traced)
             break
         except Untraceable as error:
             if error.layer in (None, *layers, *example.layers) or len(layers) == _MAX_UNTRACEABLE:
@@ -39,24 +47,33 @@ def program_for(block: nn.Module, example: Example, host: Host, bounded: bool) -
             layers = [*(path for path in layers if not path.startswith(f"{error.layer}.")), str(error.layer)]
     if program is None:
         raise NotCovered(TOO_LARGE)
-    return with_ranges(program) if bounded else program
+    program = with_ranges(program) if bounded else program
+    return with_smaller_example(program, family.trial_elements) if family.trial_elements else program
 
 
-def _taking(example: Example, traced: Example, block: nn.Module, layers: list[str], host: Host) -> Program | None:
-    """The program from the call `traced`, if it takes `example` too."""
-    programs = [first := _traced(block, traced, layers, host, _pairs(traced) | _widths(traced, block))]
+def _taking(
+    example: Example, call: Example, block: nn.Module, traced: Callable[[Example, Collection[int]], Program]
+) -> Program | None:
+    """The program from `call`, if it takes `example` too."""
+    programs = [first := traced(call, _pairs(call) | _widths(call, block))]
     if rigid := rigid_symbols(first):
-        fixed = {at for at, size in enumerate(first.sizes[: len(traced.sizes)]) if _is_fixed(size, rigid)}
+        fixed = {at for at, size in enumerate(first.sizes[: len(call.sizes)]) if _is_fixed(size, rigid)}
         with suppress(NotCovered):
-            programs.insert(0, _traced(block, traced, layers, host, fixed))
+            programs.insert(0, traced(call, fixed))
     moved = (replace(each, example=each.example | bind(each.sizes, example.sizes)) for each in programs)
     return next((each for each in moved if each.solve(example.sizes) is not None), None)
 
 
-def _traced(block: nn.Module, example: Example, layers: list[str], host: Host, fixed: Collection[int]) -> Program:
-    recorder = Recorder(block, example, layers, host)
-    recorder.record(fixed)
-    return cut(block, recorder)
+def _closed_axes(example: Example, family: BlockwiseFamily) -> set[int]:
+    ranks = enumerate(rank for rank, _ in tensor_types(from_json(example.arguments)))
+    axes = [(axis, family.open_axes(place)) for place, rank in ranks for axis in range(rank)]
+    return {at for at, (axis, opened) in enumerate(axes) if opened is not None and axis not in opened}
+
+
+def _without_ones(program: Program) -> Program:
+    """Code that slices frames off a chunk means another thing at such a length."""
+    least = (["GreaterThan", name, 2] for name in program.example)
+    return replace(program, guards=(*program.guards, *program.assumptions, *least), assumptions=())
 
 
 def _is_fixed(size: object, rigid: set[str]) -> bool:

@@ -26,6 +26,11 @@ class Architecture:
     def id(self) -> str:
         return digest(self.host, self.family, self.dtype, self.config)
 
+    @property
+    def is_vae(self) -> bool:
+        """Its decoder or its encoder."""
+        return "half" in self.config
+
     def __str__(self) -> str:
         return f"{self.label} ({self.dtype}, {self.host})"
 

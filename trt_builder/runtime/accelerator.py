@@ -25,6 +25,7 @@ from .executor import OUT_OF_MEMORY, Outcome
 from .guards.finite import FiniteCheck
 from .network import BoundNetwork, EngineInUse
 from .network_segment import NetworkSegment
+from .preloading import load_in_background
 from .report import Report, as_sentence
 from .traced_run import TracedRun
 
@@ -55,6 +56,9 @@ class Accelerator:
     @property
     def holds_memory(self) -> bool:
         return self.network.executor.holds_memory
+
+    def load_ahead(self) -> None:
+        load_in_background(self.network, self.chooser.target.store, self.chooser.likely_engine)
 
     def next_image(self) -> None:
         self.report, self.suspended, self._finite = Report(), None, FiniteCheck()
@@ -182,6 +186,9 @@ class Accelerator:
     def _record(self, output: Any, using: EngineInUse | str | None, outcome: Outcome, whole: bool) -> Any:
         """The call is the engine's if a plan or a CUDA graph of its ran."""
         if isinstance(using, EngineInUse) and (outcome.tally.plan_runs or outcome.replays):
+            if using.manifest.name not in self.report.engines and (caches := using.engine.new_caches()):
+                log.info("TRT Builder: TensorRT compiled the kernels of %s again. They are kept.", using.manifest.name)
+                self.chooser.target.store.replace_caches(using.manifest.name, caches)
             self.report.add(using.manifest, outcome, whole)
             if self.network.executor.out_of_memory:
                 self.report.note(as_sentence(OUT_OF_MEMORY))

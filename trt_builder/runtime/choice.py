@@ -94,6 +94,14 @@ class Chooser:
             self._engines = [engine for engine in self._store.summaries()[0] if self._is_for_this_model(engine.spec)]
         return self._engines
 
+    def likely_engine(self) -> Manifest | None:
+        """Before any call is known: the one that is named, or else was used last. Any thread may ask."""
+        name, backend = self.preferences.engine, self.preferences.backend
+        specs = (each.spec for each in self._store.summaries()[0] if self._is_for_this_model(each.spec))
+        wanted = (x for x in specs if name in (None, x.name) and backend in (backends.AUTO, x.environment.backend))
+        usable = [spec.name for spec in wanted if not backends.mismatch(spec, self.target.device)]
+        return self._store.open(max(usable, key=functools.partial(automatic.last_use, self._store))) if usable else None
+
     def being_built(self, call: CallShape) -> str | None:
         """The name of an engine for `call`."""
         return next((spec.name for spec in self.target.being_built() if self._serves(spec, call)), None)
@@ -249,7 +257,7 @@ class Chooser:
     def _order_exact(self, engine: Manifest, call: CallShape) -> None:
         """Give a size that keeps coming its own plans."""
         preferences = self.preferences
-        may_build = preferences.when_no_engine_fits == BUILD and not preferences.engine
+        may_build = preferences.when_no_engine_fits == BUILD and not (preferences.engine or self._architecture.is_vae)
         if may_build and not (engine.spec.block_by_block or engine.spec.is_exact(call)):
             key = self._architecture.id, replace(call, tokens=0)
             _images_on_ranged_plans[key] += 1

@@ -44,8 +44,10 @@ class Engine:
         for choice in sorted(choices, key=lambda choice: not choice.exact):
             usable = replace(choice, tactic=PYTORCH, plan=None) if is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
+        self.choices = [choice for some in self._choices.values() for choice in some]
+        self._renewed: set[str] = set()
         self.kinds = frozenset(kind for kind, _ in self._choices)
-        self.can_be_captured, self.is_outdated = can_be_captured, False
+        self.can_be_captured, self.is_outdated, self.is_loaded_ahead = can_be_captured, False, False
         self.traces: dict[tuple[str, tuple[str, ...], Signature], list[Trace]] = {}
         """By the kind of block, its patched layers, and the signature of its arguments."""
 
@@ -87,12 +89,21 @@ class Engine:
 
     def kernel(self, tactic: str, record: PlanRecord, shapes: Shapes) -> Kernel:
         """Each may own a context, so only those that were used last are kept."""
+        kernel = self._kernels.get((record.key, shapes)) or self.plan(tactic, record).kernel(shapes)
+        return keep_recent(self._kernels, (record.key, shapes), kernel, self._max_kernels)
+
+    def plan(self, tactic: str, record: PlanRecord) -> Plan:
         if record.key not in self._plans:
             for own, each in [(tactic, record), *self._behind(record)]:
                 if each.key not in self._plans:
                     self._plans[each.key] = self._load(own, each)
-        kernel = self._kernels.get((record.key, shapes)) or self._plans[record.key].kernel(shapes)
-        return keep_recent(self._kernels, (record.key, shapes), kernel, self._max_kernels)
+        return self._plans[record.key]
+
+    def new_caches(self) -> dict[str, bytes]:
+        """By key, of the plans that have run after their stored cache was refused. Each is given once."""
+        keys = {key for key, _ in self._kernels if self._plans[key].is_cache_refused} - self._renewed
+        self._renewed |= keys
+        return {key: cache for key in keys if (cache := self._plans[key].cache())}
 
     def _behind(self, record: PlanRecord) -> list[tuple[str, PlanRecord]]:
         """A traced part's plans for open sizes are loaded with its exact one. The next prompt would wait for them."""

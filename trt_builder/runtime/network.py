@@ -50,6 +50,7 @@ class BoundNetwork:
         """For a block's call, the traces that expect other results of its patches than those gave last."""
         self.unequal_halves: set[Hashable] = set()
         """The keys of calls that looked like CFG batches, and whose halves differed."""
+        self.sizes_met: dict[Hashable, None] = {}
         self.images, self.open_images = 0, 0
         # A step cache may swap the list that holds these, and still call them.
         self.first_blocks = list(self.family.find_blocks(module).values()) if self.family.block_by_block else []
@@ -168,7 +169,7 @@ class EngineInUse:
     def __init__(self, network: BoundNetwork, manifest: Manifest, store: Store, call: Call) -> None:
         self.network, self.manifest, self.engine = network, manifest, network.engines.get(manifest, store)
         self.precision, self.weights, self.attention = PRECISIONS[manifest.spec.precision], call.weights, call.attention
-        self.id = manifest.name, manifest.written, call.attention
+        self.id, self.worth_a_graph = (manifest.name, manifest.written, call.attention), call.worth_a_graph
 
     @property
     def can_be_captured(self) -> bool:

@@ -32,7 +32,9 @@ class NetworkSegment(Segment):
         self._call, self._using, self._in_image = call, using, in_image
         self.set_aside = f"engine {using.manifest.name} was set aside"
         self.refusals, self.refusal_key = using.network.refusals, (using.manifest.written, call.weights)
-        if isinstance(call.weights, Fingerprint):
+        if call.miniature:  # For a VAE, a check at each size would cost more than the engine gains.
+            self.check_key = using.id, using.manifest.spec.is_exact(call.shape), call.weights
+        if call.miniature or isinstance(call.weights, Fingerprint):
             self.checks, self.check_key = using.network.lasting_checks, (self.check_key, *binding.kinds.values())
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:

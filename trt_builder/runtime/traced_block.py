@@ -94,7 +94,9 @@ class TracedBlock(Segment):
 
     def wants_a_graph(self) -> bool:
         using, program = self._using, self._program
-        if not (using.can_be_captured and sum(each.nbytes for each in self.inputs) < MAX_GRAPH_BYTES):
+        if not (using.worth_a_graph and using.can_be_captured):
+            return False
+        if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
         timed = sum(using.engine.typical_ms(self._kind, name) for name in program.timed)
         parts = (step.part for step in program.steps if step.part)

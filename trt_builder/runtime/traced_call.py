@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..core.host import Host
-from ..models.parts import own_forward
 from ..models.transformer.arguments import Leaves, Options, Signature, join, named_in, options_in
 from ..models.transformer.program import FUNCTION, LAYER, OBJECT
 from ..models.transformer.taps import Tap, tapped, with_entries
@@ -33,10 +32,16 @@ def code_of(classes: frozenset[type], host: Host) -> BytecodeScanner:
 
 class TracedCall:
     def __init__(
-        self, block: nn.Module, args: Any, kwargs: Any, words: Collection[str], packages: tuple[str, ...]
+        self,
+        forward: Callable[..., Any],
+        block: nn.Module,
+        args: Any,
+        kwargs: Any,
+        words: Collection[str],
+        packages: tuple[str, ...],
     ) -> None:
-        """Of its options, those count that have one of `words` as their name."""
-        self.block, self._given, self._packages = block, (args, kwargs), packages
+        """`forward` is the family's. Of the call's options, those count that have one of `words` as their name."""
+        self._code, self.block, self._given, self._packages = forward, block, (args, kwargs), packages
         self.options = options = options_in(args, kwargs)
         named = named_in(options or {}, words)
         self.leaves = Leaves(packages, [], lambda table: (0, named) if table is options else None)
@@ -140,7 +145,7 @@ class TracedCall:
             given = self.leaves.tensors if tensors is None else tensors
             args, kwargs = join(self.signature, given, self.leaves.numbers, objects.__getitem__, options)
         with tapped(block, targets, tap), with_entries({} if self.options is None else self.options, entries):
-            return own_forward(block, *args, **kwargs)
+            return self._code(block, *args, **kwargs)
 
     def _sample(self, args: Any, kwargs: Any) -> list[Tensor]:
         names = (self.options or {}).keys()

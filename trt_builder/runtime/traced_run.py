@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from ..core.errors import NotCovered
 from ..core.lru import keep_recent
-from ..models.parts import own_forward
+from ..models.transformer.blockwise import BlockwiseFamily
 from ..models.transformer.program import TOO_LARGE, program_from
 from ..store.manifest import MAX_TRACES, Example, Trace
 from .choice import Chooser, Order
@@ -29,10 +29,21 @@ class TracedRun:
     ) -> None:
         """`choose` is called when the first block is, and after each build that is waited for."""
         self._network, self._chooser, self._choose, self._outcome = network, chooser, choose, outcome
+        self._family = cast(BlockwiseFamily, network.family)
         self.using: EngineInUse | str | None = None
         self._missing: Counter[Example] = Counter()
 
     def enter_block(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return self._family.enter(self._enter, block, *args, **kwargs)
+
+    def finish(self) -> None:
+        """Order what was missing."""
+        if self._missing:
+            reason, order = self._why_missing(), self._order()
+            said = self._place(list(self._missing), order) if order else ""
+            self._outcome.left_out[f"{reason}. {said}".rstrip(". ")] += self._missing.total()
+
+    def _enter(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         try:
             binding, call = self._describe(block, args, kwargs)
             trace = self._trace_for(binding, call)
@@ -44,14 +55,7 @@ class TracedRun:
             self._outcome.left_out[str(error)] += 1
         else:
             return self._run(binding, call, trace) if trace else self._learn(binding, call)
-        return own_forward(block, *args, **kwargs)
-
-    def finish(self) -> None:
-        """Order what was missing."""
-        if self._missing:
-            reason, order = self._why_missing(), self._order()
-            said = self._place(list(self._missing), order) if order else ""
-            self._outcome.left_out[f"{reason}. {said}".rstrip(". ")] += self._missing.total()
+        return self._family.forward(block, *args, **kwargs)
 
     def _describe(self, block: nn.Module, args: Any, kwargs: Any) -> tuple[TracedBinding, TracedCall]:
         network, using = self._network, self.using or self._choose()
@@ -66,7 +70,7 @@ class TracedRun:
         if code.foreign:
             raise NotCovered(code.foreign)
         words = code.words.difference(network.family.idle_options)
-        call = TracedCall(block, args, kwargs, words, network.host.packages)
+        call = TracedCall(self._family.forward, block, args, kwargs, words, network.host.packages)
         if not call.leaves.tensors:
             raise NotCovered("they are called without a tensor")
         return binding, call

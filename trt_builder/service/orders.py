@@ -11,7 +11,7 @@ from ..compiler.request import Request
 from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuilderError
 from ..core.host import Architecture, Host
 from ..core.precisions import DEFAULT_PRECISION
-from ..core.profiles import USUAL_TOKENS, CallShape, Profile
+from ..core.profiles import MIN_SIDE, USUAL_TOKENS, CallShape, Profile
 from ..store import Manifest, Spec, Store
 from ..store.manifest import Example
 from .jobs import JOBS, Job
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 MAX_PENDING_BUILDS = 4
 """A loader orders no more while this many are."""
+MAX_VAE_SIDE = 2560
+"""It keeps a decoder's largest tensor below 2**31 elements."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Target:
     store: Store
     usual_call: Callable[[Profile], CallShape] | None = None
     """Where the profile alone does not tell it."""
+
+    @property
+    def any_image(self) -> Profile:
+        """For a VAE. Its plans are tried on a small image, which leaves the card to the host."""
+        sides = MIN_SIDE, 512 if self.device.type == "cuda" else 32, MAX_VAE_SIDE
+        return Profile.of(sides, sides)
 
     def request(
         self,
@@ -80,6 +88,10 @@ class Target:
         try:
             if examples:
                 return self.extend(self.request(_to_name(call), backend, precision, call=call).spec, examples, wait)
+            if self.architecture.is_vae:
+                if not self.any_image.covers(call):
+                    return f"None can be built: a VAE's engine takes sides of {self.any_image.width} pixels."
+                return self.extend(self.request(self.any_image, backend).spec, ())
             profile = Profile.around(call)
             if not profile.covers(call):
                 return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."

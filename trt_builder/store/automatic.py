@@ -22,6 +22,11 @@ def note_use(store: Catalog, name: str) -> None:
         os.utime(mark_of(store, name))
 
 
+def last_use(store: Catalog, name: str) -> float:
+    """For an engine that is not automatic, when it was written."""
+    return max(path.stat().st_mtime for path in mark_of(store, name).parent.iterdir())
+
+
 def surplus(store: Catalog, newest: str) -> list[str]:
     """Those beyond the bounds. `newest` stays in any case, or the loader would only order it again."""
     marked = []

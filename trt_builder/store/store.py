@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
@@ -101,6 +102,16 @@ class Store(Catalog):
                 files.move(staged, target)
             for name in automatic.surplus(self, manifest.name):
                 self._delete(name)
+
+    def replace_caches(self, name: str, caches: dict[str, bytes]) -> None:
+        """Of an engine's plans, by their keys. A store that cannot be written stays as it is."""
+        with suppress(OSError, EngineError), self.staging() as staging:
+            engine, new = self.open(name), {key: staging.add(cache, ".cache") for key, cache in caches.items()}
+            choices = (
+                replace(x, plan=replace(x.plan, cache=new[x.plan.key])) if x.plan and x.plan.key in new else x
+                for x in engine.choices
+            )
+            self.publish(replace(engine, choices=tuple(choices)), staging, is_wanted=lambda: self.find(name) == engine)
 
     def keep(self, name: str) -> None:
         """The user has asked for this engine, so it is never evicted."""

@@ -41,11 +41,14 @@ class Blueprint:
 
         dtype = getattr(torch, architecture.dtype)
         format_code.load(architecture, self._settings)
-        if family_of(architecture):
-            module, _, name = architecture.config["network"].removeprefix("comfy.").rpartition(".")
+        if path := architecture.config.get("network"):
+            module, _, name = path.removeprefix("comfy.").rpartition(".")
             make = getattr(importlib.import_module(f"comfy.{module}"), name)
             with weights_on_meta():
-                network = make(**arguments_of(architecture), dtype=dtype, device="cpu", operations=manual_cast)
+                if architecture.is_vae:
+                    network = getattr(make(**architecture.config["arguments"]), architecture.config["half"])
+                else:
+                    network = make(**arguments_of(architecture), dtype=dtype, device="cpu", operations=manual_cast)
             network.to("meta")
         elif architecture.family == LDM_VAE.name:
             config = dict(architecture.config)

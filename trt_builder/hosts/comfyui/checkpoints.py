@@ -75,16 +75,6 @@ def lora_weights(network: torch.nn.Module, seed: int, strength: float = 0.2) -> 
     return tensors
 
 
-def seeded_vae() -> Any:
-    """The VAE of SD 1.x and SDXL, as Load VAE gives it."""
-    from comfy.ldm.models.autoencoder import AutoencoderKL
-    from comfy.sd import VAE
-
-    sizes = {"z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "num_res_blocks": 2}
-    config = {**sizes, "double_z": True, "ch_mult": [1, 2, 4, 4], "attn_resolutions": []}
-    return VAE(sd=seed_weights(AutoencoderKL(ddconfig=config, embed_dim=4), torch.device("cpu")).state_dict())
-
-
 def write_checkpoint(path: Path, config: dict[str, Any], device: torch.device, seed: int = 0) -> None:
     """It has the UNet alone: no text encoder and no VAE."""
     weights = seed_weights(empty_unet(config), device, seed).state_dict(prefix="model.diffusion_model.")

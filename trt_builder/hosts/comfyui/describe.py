@@ -7,7 +7,6 @@ from ...core.host import Architecture
 from ...core.records import dtype_name
 from ...models.unet.int8_layers import in_int8, rounded_layers, settings_for
 from ...models.unet.ldm_unet import LDM_UNET
-from ...models.vae.ldm_vae import LDM_VAE
 from ...weights.formats import settings_of
 from ...weights.lease import stored
 from ..config import DTYPES, plain_config
@@ -52,26 +51,3 @@ def _is_as_we_round_it(network: Any) -> bool:
     except NotCovered:
         return False
     return found == {path: settings_for(layer) for path, layer in rounded_layers(network).items()}
-
-
-def describe_vae(vae: Any) -> dict[str, Architecture]:
-    """Its "decoder" and its "encoder"."""
-    from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
-
-    vae.throw_exception_if_invalid()
-    model = vae.first_stage_model
-    decoder: Any = getattr(model, "decoder", None)
-    encoder: Any = getattr(model, "encoder", None)
-    if type(decoder) is not Decoder or type(encoder) is not Encoder or decoder.conv_in.weight.ndim != 4:
-        raise UnsupportedModel(
-            f"This VAE ({type(model).__name__}) is not supported. Engines are for the image VAEs of SD 1.x, SD 2.x "
-            "and SDXL, and others of their layout."
-        )
-    shared = {"z_channels": decoder.conv_in.in_channels, "in_channels": encoder.in_channels}
-    shared |= {"out_ch": decoder.conv_out.out_channels, "resolution": 256, "attn_resolutions": []}
-    architectures = {}
-    for name, half, levels in (("decoder", decoder, decoder.up), ("encoder", encoder, encoder.down)):
-        multipliers = [level.block[-1].out_channels // half.ch for level in levels]
-        config = shared | {"half": name, "ch": half.ch, "ch_mult": multipliers, "num_res_blocks": half.num_res_blocks}
-        architectures[name] = Architecture("comfyui", LDM_VAE.name, f"VAE {name}", dtype_name(vae.vae_dtype), config)
-    return architectures

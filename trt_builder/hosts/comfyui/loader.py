@@ -49,6 +49,7 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
             clone.remove_wrappers_with_key(kind, KEY)
             clone.add_wrapper_with_key(kind, KEY, wrapper)
         clone.set_attachments(KEY, accelerator)
+        accelerator.load_ahead()
         return clone
     return patcher
 

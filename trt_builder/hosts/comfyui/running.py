@@ -29,7 +29,7 @@ def store() -> Store:
 
 def is_for_a_unet(engine: Manifest | Summary) -> bool:
     """Or for a transformer in its place."""
-    return engine.spec.architecture.host == "comfyui" and engine.spec.architecture.family != "ldm-vae"
+    return engine.spec.architecture.host == "comfyui" and not engine.spec.architecture.is_vae
 
 
 def host() -> Host:

@@ -2,28 +2,31 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.errors import BuildFailed
-from ...core.policy import USE_PYTORCH
 from ...models.parts import stand_in
 from ...runtime.accelerator import Accelerator
-from ...runtime.autoencoder import image_size, run_each_image
+from ...runtime.autoencoder import image_size, run_chunks, run_each_image
 from ...runtime.choice import Chooser, Preferences
 from ...runtime.guards.patches import patch_on
 from ...service.jobs import JOBS
 from ...service.orders import Target
 from . import running
 from .building import wait_for
-from .describe import describe_vae
+from .describe_vae import describe_vae
 from .memory import bound_network, releasing_clone
 from .status import Status, passing_through
+from .wrappers import replaced
+
+# For each value of the result: the decoder's own, and ComfyUI's two copies in float32.
+_FINISHING_BYTES = 10
 
 
 def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
@@ -35,14 +38,18 @@ def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: st
 
 def _on_engines(vae: Any, preferences: Preferences, wait: bool, status: Status) -> Any:
     architectures, ours, halves = describe_vae(vae), copy.copy(vae), {}
-    patcher = releasing_clone(vae.patcher)
+    patcher, changes = releasing_clone(vae.patcher), dict[str, Any]()
     for name, architecture in architectures.items():
         chooser = Chooser(Target(architecture, running.host(), vae.device, running.store()), preferences)
         network = bound_network(patcher, getattr(patcher.model, name), chooser)
-        halves[name] = _Half(Accelerator(network, chooser), name, wait, status)
-    # Other VAEs share these layers, so only stand-ins get another forward.
-    stand_ins = {name: stand_in(half.accelerator.network.module, forward=half.call) for name, half in halves.items()}
-    ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **stand_ins)
+        half = halves[name] = _Half(Accelerator(network, chooser), name, wait, status)
+        if network.family.block_by_block:
+            changes[name[:-1]] = functools.partial(half.call_in_chunks, patcher.model)
+        else:
+            changes[name] = stand_in(network.module, forward=half.call)
+        half.accelerator.load_ahead()
+    # Other VAEs share these layers, so only stand-ins get other methods.
+    ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **changes)
     ours.__class__ = _with_images(vae.__class__)
     ours.trt_builder_halves, ours.trt_builder_source = halves, vae
     return ours
@@ -54,42 +61,63 @@ def _with_images(base: type) -> type:
 
     def method(name: str, half: str) -> Callable[..., Any]:
         def run(vae: Any, *args: Any, **kwargs: Any) -> Any:
-            work = functools.partial(getattr(base, name), vae, *args, **kwargs)
-            return vae.trt_builder_halves[half].image(work, tiled="tiled" in name)
+            def work() -> Any:
+                # ComfyUI turns to tiles when the card is full, and those must not stay there.
+                with replaced(vae, output_device=vae.device if on_the_card else outside):
+                    return getattr(base, name)(vae, *args, **kwargs).to(outside)
+
+            outside = vars(vae).get("trt_builder_output", vae.output_device)
+            on_the_card = name == "decode" and bool(args) and _can_finish_on_the_card(vae, args[0].shape)
+            with replaced(vae, trt_builder_output=outside):
+                return vae.trt_builder_halves[half].image(work)
 
         return run
 
-    names = {f"{verb}{end}": f"{verb}r" for verb in ("decode", "encode") for end in ("", "_tiled", "_tiled_")}
-    methods = {name: method(name, half) for name, half in names.items()}
+    ends = "", "_tiled", "_tiled_", "_tiled_3d"
+    methods = {verb + end: method(verb + end, f"{verb}r") for verb in ("decode", "encode") for end in ends}
     # A node that copies a VAE means to change it, so the copy runs in PyTorch.
     methods["__deepcopy__"] = lambda vae, memo: copy.deepcopy(vae.trt_builder_source, memo)
     return type(base.__name__, (base,), methods)
 
 
+def _can_finish_on_the_card(vae: Any, latent: torch.Size) -> bool:
+    """In RAM, ComfyUI's passes over the pixels take long. On the card they must fit in what the decoder has freed."""
+    if latent[0] != 1 or getattr(vae.first_stage_model, "comfy_has_chunked_io", False):
+        return False
+    pixels = math.prod(latent[2:]) * vae.spacial_compression_decode() ** 2 * (vae.temporal_compression_decode() or 1)
+    return 4 * _FINISHING_BYTES * vae.output_channels * pixels <= vae.memory_used_decode(latent, vae.vae_dtype)
+
+
 class _Half:
     def __init__(self, accelerator: Accelerator, name: str, wait: bool, status: Status) -> None:
-        self.accelerator, self._wait, self._status = accelerator, wait, status
-        self._name = name
+        self.accelerator, self._name, self._wait, self._status = accelerator, name, wait, status
 
-    def image(self, work: Callable[[], Any], tiled: bool) -> Any:
-        chooser = self.accelerator.chooser
-        preferences = chooser.preferences
-        if tiled:  # Tiles come in many sizes, none of which is worth a build.
-            chooser.preferences = replace(preferences, when_no_engine_fits=USE_PYTORCH)
-        try:
-            return self._status.render(self.accelerator, work)
-        finally:
-            chooser.preferences = preferences
+    def image(self, work: Callable[[], Any]) -> Any:
+        result = self._status.render(self.accelerator, work)
+        if not self.accelerator.in_image:
+            self._wait_for_builds()
+        return result
 
     def call(self, x: Tensor, **rest: Any) -> Tensor:
         accelerator, network = self.accelerator, self.accelerator.network.module
         if rest or x.ndim != 4 or patch_on(network, "comfy"):
             return accelerator.in_pytorch(lambda: network.forward(x, **rest), "The VAE is patched, or has options.")
-        size, chooser = image_size(self._name, x), accelerator.chooser
-        if self._wait and isinstance(chooser.choose(size), str) and (name := chooser.being_built(size)):
-            for job in [job for job in JOBS.pending(chooser.target.store) if job.name == name]:
-                with suppress(BuildFailed):  # The next choice names the failure.
-                    wait_for(job)
-            chooser.next_image()
+        if isinstance(accelerator.chooser.choose(image_size(self._name, x)), str) and self._wait_for_builds():
+            accelerator.chooser.next_image()
         with torch.no_grad():
             return run_each_image(accelerator, self._name, network, x)
+
+    def call_in_chunks(self, model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        work = functools.partial(getattr(model, self._name[:-1]), x, *args, **kwargs)
+        with torch.no_grad():
+            return run_chunks(self.accelerator, self._name, work, x)
+
+    def _wait_for_builds(self) -> bool:
+        """If the user has asked for that. Gives whether there were any."""
+        target = self.accelerator.chooser.target
+        pending = JOBS.pending(target.store) if self._wait else []
+        own = [job for job in pending if job.request.spec.architecture.id == target.architecture.id]
+        for job in own:
+            with suppress(BuildFailed):  # The next choice names the failure.
+                wait_for(job)
+        return bool(own)

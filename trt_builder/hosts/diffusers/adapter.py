@@ -8,6 +8,7 @@ from ...core.errors import BadProfile, TRTBuilderError
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...models.unet.int8_layers import is_in_int8
+from ...models.vae.diffusers_vae import DIFFUSERS_VAE
 from ...runtime.choice import Preferences
 from ...runtime.report import Report
 from ...service.jobs import JOBS
@@ -57,9 +58,10 @@ def accelerate(
         target.request(Profile.of(1024, 1024), backend, precision)
     profile = profile if traced else profile or usual_profile(first)
     jobs = [target.build(profile, backend, precision)] if profile and not traced else []
-    if halves and profile:  # The encoder, and other sizes, get their engines when they are first needed.
+    # The encoder, and a VAE whose blocks are traced, get their engines when they are first needed.
+    if halves and profile and halves["decoder"].family == DIFFUSERS_VAE.name:
         decoder = replace(halves["decoder"], dtype="float32") if decodes_in_float32(pipeline) else halves["decoder"]
-        jobs.append(replace(target, architecture=decoder).build(profile.usual_size, backend))
+        jobs.append(replace(target, architecture=decoder).build(target.any_image, backend))
     try:
         for job in jobs if wait or tune else ():
             job.wait()

@@ -1,4 +1,4 @@
-"""diffusers' UNet or VAE without weights, for the build process."""
+"""diffusers' networks without weights, for the build process."""
 
 from typing import Any
 
@@ -27,7 +27,8 @@ class Blueprint:
         if name := architecture.config.get("network"):
             with weights_on_meta():
                 network = getattr(diffusers, name)(**architecture.config["arguments"])
-            return nn.Module.to(network, "meta").eval()
+            half = architecture.config.get("half")
+            return nn.Module.to(getattr(network, half) if half else network, "meta").eval()
         config = arguments_of(architecture)
         half = config.pop("half", None)
         with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""What kind of UNet a diffusers model is."""
+"""What kind of network a diffusers model is."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,9 @@ from ...core.records import dtype_name
 from ...models.transformer.described import DIFFUSERS_TRANSFORMER
 from ...models.unet.diffusers_unet import DIFFUSERS_UNET
 from ...models.unet.int8_layers import in_int8
+from ...models.vae.causal_vae import WAN_VAE
 from ...models.vae.diffusers_vae import DIFFUSERS_VAE
+from ...runtime.autoencoder import HALVES
 from ...runtime.traced_binding import storage_of
 from ...weights.formats import INT8
 from ...weights.resident import ResidentWeights
@@ -23,8 +25,9 @@ from .interceptor import first_layer
 from .lora import LoraLayers
 
 DENOISERS = "unet", "transformer", "transformer_2"
-VAES = "AutoencoderKL", "AutoencoderKLFlux2"
-"""Those whose encoder and decoder are of the same classes."""
+_IMAGE_VAES = "AutoencoderKL", "AutoencoderKLFlux2"
+_CAUSAL_VAES = "AutoencoderKLWan", "AutoencoderKLQwenImage"
+VAES = *_IMAGE_VAES, *_CAUSAL_VAES
 _SUPPORTED = {
     "addition_embed_type": (None, "text_time"),
     "class_embed_type": (None, "projection", "timestep"),
@@ -72,9 +75,8 @@ def _describe_transformer(network: Any) -> Architecture:
     name, dtype = type(network).__name__, dtype_name(first_layer(network).weight.dtype)
     if dtype not in DTYPES:
         raise UnsupportedModel(f"This {name} has {dtype} weights. Load it in float16, bfloat16 or float32.")
-    blocks, lender = DIFFUSERS_TRANSFORMER.find_blocks(network), ResidentWeights(HOST, torch.device("cpu"))
     config: Any = {"network": name, "arguments": plain_config(network.config, type(network), ())}
-    config["storage"] = storage_of(blocks, dtype, HOST, lender)
+    config["storage"] = _storage_of(DIFFUSERS_TRANSFORMER.find_blocks(network), dtype)
     label = re.sub(r"Transformer(\dD)?Model$", "", name) or name
     return Architecture("diffusers", DIFFUSERS_TRANSFORMER.name, label, dtype, config)
 
@@ -105,12 +107,25 @@ def at_precision(unet: Architecture, precision: str) -> Architecture:
 def describe_vae(vae: Any) -> dict[str, Architecture]:
     """Its "decoder" and its "encoder"."""
     require_plain_weights(vae, "Load it in float16, bfloat16 or float32.")
+    if type(vae).__name__ in _CAUSAL_VAES:
+        return {half: _describe_causal_vae(vae, half) for half in HALVES}
     config = {name: value for name, value in plain_config(vae.config, type(vae), ()).items() if name in _SHAPE_A_VAE}
     both = Architecture("diffusers", DIFFUSERS_VAE.name, "VAE", dtype_name(vae.decoder.conv_in.weight.dtype), config)
-    return {half: replace(both, label=f"VAE {half}", config=config | {"half": half}) for half in ("decoder", "encoder")}
+    return {half: replace(both, label=f"VAE {half}", config=config | {"half": half}) for half in HALVES}
+
+
+def _describe_causal_vae(vae: Any, half: str) -> Architecture:
+    name, dtype = type(vae).__name__, dtype_name(vae.decoder.conv_in.weight.dtype)
+    config = {"network": name, "arguments": plain_config(vae.config, type(vae), ()), "half": half}
+    config["storage"] = _storage_of(WAN_VAE.find_blocks(getattr(vae, half)), dtype)
+    return Architecture("diffusers", WAN_VAE.name, f"{name.removeprefix('AutoencoderKL')} VAE {half}", dtype, config)
+
+
+def _storage_of(blocks: dict[str, Any], dtype: str) -> Any:
+    return storage_of(blocks, dtype, HOST, ResidentWeights(HOST, torch.device("cpu")))
 
 
 def decodes_in_float32(pipeline: Any) -> bool:
     """SDXL's own VAE overflows in float16, so its pipelines widen it for each image."""
     vae = pipeline.vae
-    return hasattr(pipeline, "text_encoder_2") and vae.config.force_upcast and dtype_name(vae.dtype) == "float16"
+    return hasattr(pipeline, "text_encoder_2") and vae.config.get("force_upcast") and dtype_name(vae.dtype) == "float16"

@@ -32,9 +32,9 @@ def first_layer(network: Any) -> Any:
     return next(layer for layer in block.modules() if isinstance(layer, torch.nn.Linear))
 
 
-def compute_device(network: Any) -> torch.device:
-    """Under CPU offload, that is not where the weights lie."""
-    layer = first_layer(network)
+def compute_device(network: Any, layer: Any = None) -> torch.device:
+    """Under CPU offload, that is not where the weights lie. `layer` spares the search for the `first_layer`."""
+    layer = layer or first_layer(network)
     device = torch.device(execution_device(network) or execution_device(layer) or layer.weight.device)
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
@@ -62,9 +62,14 @@ class ForwardInterceptor(ModuleAttachment):
         """One value for each image, in which nothing but diffusers' own code runs."""
         super().__init__(network)
         self.first_layer = first_layer(network)
-        self.accelerator = self._accelerator_for(compute_device(network), architecture.dtype, architecture)
+        self.accelerator = self._accelerator_for(self.device, architecture.dtype, architecture)
+        self.accelerator.load_ahead()
         table, name = innermost(network)
         table[name] = types.MethodType(_forward, network)
+
+    @property
+    def device(self) -> torch.device:
+        return compute_device(self.network, self.first_layer)
 
     def leave(self) -> None:
         super().leave()

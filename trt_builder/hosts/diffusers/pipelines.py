@@ -9,13 +9,13 @@ import torch
 
 from ...core.errors import NotFinite
 from ...cuda.torch_api import tree_leaves
+from ...runtime.autoencoder import HALVES
 from ...runtime.guards.patches import foreign_origin
 from .denoisers import Denoiser
 from .describe import DENOISERS
 from .host import turn_on
-from .interceptor import ForwardInterceptor, compute_device
+from .interceptor import ForwardInterceptor
 from .text_encoders import TextEncoder
-from .vae import HALVES
 
 _PLAIN_CLASS = "_trt_builder_plain_class"
 
@@ -65,7 +65,7 @@ def _watched(plain: type) -> type:
         work, arguments = functools.partial(plain.__call__, pipeline, *args, **kwargs), tree_leaves((args, kwargs))
         if not (interceptors := interceptors_of(pipeline)):
             return work()
-        device = compute_device(interceptors[0].network)
+        device = interceptors[0].device
         with turn_on(device), ExitStack() as stack:
             for encoder in text_encoders_of(pipeline):
                 stack.enter_context(encoder.image())

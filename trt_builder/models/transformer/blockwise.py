@@ -16,7 +16,7 @@ from ...core.profiles import USUAL_TOKENS
 from ...core.records import from_plain
 from ...store import Spec
 from ..family import Block, DtypeOf, Family
-from ..parts import Part
+from ..parts import Part, own_forward
 from .graph import part_named
 from .replica import Storage, replica_of
 
@@ -52,6 +52,24 @@ class BlockwiseFamily(Family):
     """Whether it is usually sampled with CFG, and so at twice the batch."""
     frames_in_batch: str | None = None
     """If each frame is an item of the batch, the argument that counts them."""
+    trial_elements: int | None = None
+    """Where tensors are large: a build tries its plans on inputs of this size, and makes none for exact shapes."""
+
+    def enter(self, run: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """The host has called `block`. `run` takes it and the arguments of `forward`."""
+        return run(block, *args, **kwargs)
+
+    def forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """The host's code, as a function of its arguments and weights alone."""
+        return own_forward(block, *args, **kwargs)
+
+    def traced(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """`forward`, as it is recorded."""
+        return self.forward(block, *args, **kwargs)
+
+    def open_axes(self, place: int) -> tuple[int, ...] | None:
+        """Of a tensor among the arguments, if they are known. A length of 1 then gets a trace of its own."""
+        return None
 
     def part(self, name: str) -> Part:
         return part_named(name)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.open_sizes import Expression, Symbols, bind, evaluate, shape_under
+from ...cuda.channels_last import convolve
 from ...store.manifest import Shapes
 from ..parts import Part, Tensors
 
@@ -29,6 +30,7 @@ _OWN: dict[str, Any] = {
     # The trace's strides are not those of a part's inputs.
     **dict.fromkeys(("view.default", "_unsafe_view.default"), torch.reshape),
     "copy.default": _copy,
+    "convolve.default": convolve,
 }
 
 

@@ -1,1 +1,1 @@
-"""Stable Diffusion's VAE, as each host has it."""
+"""VAEs: those of Stable Diffusion's layout, as each host has it, and the causal ones of video models."""

@@ -1,0 +1,62 @@
+"""Loading the engine that a network will probably use, while the host does other work before its first call."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from ..backends.registry import TACTICS
+from ..cuda.graphs import LOCK
+from ..models.transformer.replica import Storage, replica_of
+from ..store import Manifest, Store
+from ..store.manifest import Choice
+from .engine import Engine
+from .network import BoundNetwork
+
+_NAME = "TRT Builder loads plans"
+log = logging.getLogger(__name__)
+
+
+def load_in_background(network: BoundNetwork, store: Store, find: Callable[[], Manifest | None]) -> None:
+    """A call that comes sooner waits for one plan at most, and loads what is left by itself."""
+
+    def load() -> None:
+        try:
+            if manifest := find():
+                with torch.cuda.device(network.device) if network.device.type == "cuda" else nullcontext():
+                    _load(network, store, manifest)
+        except Exception:  # The call meets the same fault, and reports it.
+            log.debug("An engine could not be loaded ahead", exc_info=True)
+
+    threading.Thread(target=load, name=_NAME).start()
+
+
+def wait_for_loads() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join()
+
+
+def _load(network: BoundNetwork, store: Store, manifest: Manifest) -> None:
+    with LOCK:
+        engine, images = network.engines.get(manifest, store), network.images
+        is_new, engine.is_loaded_ahead = not engine.is_loaded_ahead, True
+    one_size = manifest.spec.profile.is_static and not manifest.spec.block_by_block
+    for choice in (choice for choice in engine.choices if is_new and (choice.exact or not one_size)):
+        with LOCK:
+            if network.images != images or not threading.main_thread().is_alive():
+                return
+            _prepare(network, engine, choice)
+
+
+def _prepare(network: BoundNetwork, engine: Engine, choice: Choice) -> None:
+    """Our own kernels come from Triton's cache on disk."""
+    tactic = TACTICS.get(choice.tactic)
+    if choice.plan:
+        engine.plan(choice.tactic, choice.plan)
+    elif tactic and tactic.name == "triton" and network.device.type == "cuda":
+        drop = network.lender.bookkeeping | network.lender.patch_lists
+        block = replica_of(network.module.get_submodule(choice.block), Storage({}, {}), network.dtype, "", drop)
+        tactic.compile_kernels(network.family, block, choice, getattr(torch, network.dtype))
