@@ -7,7 +7,7 @@ import peft
 import pytest
 import small_transformers as small
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
+from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds
 from PIL import Image
 from small_pipelines import assert_differs
 from small_transformers import flux, render
@@ -97,11 +97,33 @@ def test_a_chosen_attention_runs_between_the_plans(monkeypatch):
         assert_differs(assert_same(ours, flux()), without)
 
 
-def test_what_engines_do_not_take_runs_in_pytorch_or_is_refused():
+@pytest.mark.parametrize("use_stream", [False, True][: 1 + ON_GPU])
+def test_offloading_by_layer(use_stream):
+    ours, plain = accelerate(flux()), flux()
+    ours.transformer.enable_group_offload(DEVICE, offload_type="leaf_level", use_stream=use_stream)
+    render(ours)
+    assert_same(ours, plain)
+    assert bool(report(ours).streamed) == ON_GPU and ours.transformer.transformer_blocks[0].ff.net[2].weight.is_cpu
+    assert relative_error(render(trt_builder.restore(ours)), render(plain)) < LATENT_TOLERANCE
+
+
+def test_what_engines_do_not_take_runs_in_pytorch_or_is_refused(tmp_path):
     with pytest.raises(trt_builder.TRTBuilderError, match="is for UNets"):
         accelerate(flux(), precision="int8")
-    (ours := accelerate(flux())).transformer.enable_group_offload(DEVICE, offload_type="leaf_level")
-    assert torch.equal(render(ours), render(flux())) and "Offload by block" in str(report(ours))
+    on_disk = {"offload_type": "leaf_level", "offload_to_disk_path": str(tmp_path)}
+    (ours := accelerate(flux())).transformer.enable_group_offload(DEVICE, **on_disk)
+    assert relative_error(render(ours), render(flux())) < LATENT_TOLERANCE and "wait on disk" in str(report(ours))
+
+
+@pytest.mark.parametrize("name", [name for name in OTHERS if name in ("qwen", "wan")])
+def test_a_causal_vae_decodes_on_plans(name):
+    make, backend = getattr(small, name), os.environ["TRT_BUILDER_TEST_ZOO"]
+    ours, more = accelerate(make(), backend=backend), {"num_frames": 13} if name == "wan" else {}
+    render(ours, output_type="pt", **more)
+    finish_builds()
+    assert_same(ours, make(), side=96, output_type="pt", **more)
+    assert_ran_on_plans(*report(ours).vae)
+    assert not report(ours).vae[0].notes
 
 
 def test_pixels_come_from_the_vaes_engine():

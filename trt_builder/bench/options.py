@@ -41,6 +41,7 @@ class Options:
     blocks: int | None = None
     restart: bool = True
     file: str | None = None
+    pixels: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--restart", action=argparse.BooleanOptionalAction, default=True, help="also time each way in a new process"
     )
     parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, nodes and the VAE")
+    parser.add_argument("--pixels", action="store_true", help="also time decoding, and the sampler's start to pixels")
 
 
 def from_arguments(given: argparse.Namespace) -> Options:
@@ -89,6 +91,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
     if given.file and (given.arch not in REQUESTS or {OURS_FP8, OURS_INT8} & set(given.also)):
         raise TRTBuilderError("--file is for transformers. Name one, and list no way at another precision in --also.")
+    if given.pixels and given.arch in REQUESTS and not REQUESTS[given.arch].vae:
+        raise TRTBuilderError(f"The VAE of {given.arch} gets no engine. Leave out --pixels.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
     return Options(
         arch=given.arch,
@@ -109,4 +113,5 @@ def from_arguments(given: argparse.Namespace) -> Options:
         blocks=given.blocks,
         restart=given.restart,
         file=given.file,
+        pixels=given.pixels,
     )

@@ -12,11 +12,13 @@ from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
 from ..hosts.comfyui.features import with_int8_attention
+from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
 from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import FIRST_START, Options
+from .pixels import Decoders
 from .workflows import workflows
 from .workload import Result, Workload, hold_the_tuner
 
@@ -64,9 +66,13 @@ def _first_start(work: Workload) -> Result:
     if work.is_unet:
         result["step_overhead"] = round(result["ways"][names.OURS]["step_ms"] / result["network_call_ms"] - 1, 3)
     result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
+    decoders = Decoders(work, work.video_or_image(stock, 2)) if work.options.pixels else None
+    result |= decoders.figures(models) if decoders else {}
     with measuring("the card's own time"):  # The profiler slows all later launches.
         for way, times in card_times(work, models).items():
             result["ways"][way] |= times
+        for way, times in decoders.card_times().items() if decoders else ():
+            result["decode"]["ways"][way] |= times
         if row := result.get("workflows", {}).get("int8_attention"):
             for way, times in card_times(work, {names.OURS: with_int8_attention(models[names.OURS])}).items():
                 row[way] |= times
@@ -84,10 +90,13 @@ def _restart(work: Workload, way: str) -> Result:
     with measuring("the first image after a restart"):
         before, stock = vram_in_use(work.device), work.load()
         loader_ms, model = work.timed(lambda: work.accelerate(stock, engines[way]))
+        ahead_ms = work.timed(wait_for_loads)[0]
         with work.first_call(model) as calls:
             first = work.first_image(model, before)
     result = {
         "engine_ready_s": round((loader_ms + calls[0][1]) / 1000, 2),
+        "loading_ahead_s": round(ahead_ms / 1000, 2),
+        "restart_first_image_s": round(loader_ms / 1000 + first["first_image_s"], 2),
         "loader_node_s": round(loader_ms / 1000, 3),
         "restart_first_step_s": round(loader_ms / 1000 + first["first_step_s"], 2),
         "peak_vram_gib": first["peak_vram_gib"],

@@ -15,34 +15,40 @@ from ..hosts.diffusers import adapter
 from ..hosts.diffusers import seeded_pipelines as seeded
 from ..service.jobs import JOBS
 from ..store import Store
+from . import transformer_pipelines
 from .meters import measuring, say, take_turns
-from .options import OURS, STOCK, Options
+from .options import COMPILE_GRAPH, OURS, STOCK, Options
 
 COMPILED = "compile_reduce_overhead"
 REFINER_START = 0.8
 
 
 def run(options: Options) -> dict[str, Any]:
-    if options.arch != "sdxl" or not torch.cuda.is_available():
-        raise TRTBuilderError("diffusers is timed with --arch sdxl, on a GPU.")
+    if options.arch not in ("sdxl", *transformer_pipelines.MODELS) or not torch.cuda.is_available():
+        raise TRTBuilderError("diffusers is timed with --arch sdxl, flux or wan, on a GPU.")
     device = torch.device("cuda", 0)
+    if options.arch != "sdxl":
+        return transformer_pipelines.run(options, device)
     encoders = [
         seeded.text_encoder(*kind, device, torch.float16) for kind in ((seeded.CLIP_L, False), (seeded.CLIP_G, True))
     ]
-    ways = {way: _base_and_refiner(encoders, device) for way in (STOCK, COMPILED, OURS)}
+    wanted = STOCK, *[COMPILED] * (COMPILE_GRAPH in options.ways), OURS
+    ways = {way: _base_and_refiner(encoders, device) for way in wanted}
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as folder:
         store, profile = Store(Path(folder)), Profile.of(options.width, options.height, options.batch_size)
         for pipeline in ways[OURS]:
             adapter.accelerate(pipeline, profile, options.backend, wait=False, store=store)
-        say("compiling the baseline, while our engines build")
-        _compile(*ways[COMPILED])
-        for _ in range(3):
-            _image(options, *ways[COMPILED])
+        if COMPILED in ways:
+            say("compiling the baseline, while our engines build")
+            _compile(*ways[COMPILED])
+            for _ in range(3):
+                _image(options, *ways[COMPILED])
         for job in JOBS.pending(store):
             job.wait()
         say("waiting for the tuner")
         JOBS.wait_for_tuning(store) if options.tune else JOBS.cancel_all(store)
         rows = {name: _compare(options, ways, count, device) for name, count in (("base", 1), ("with_refiner", 2))}
+        rows["base"] |= _with_a_lora(options, ways[OURS][0], device) if options.workflows else {}
         _add_stages(options, ways, rows, device)
         environment = store.engines()[0].spec.environment
         JOBS.cancel_all(store)
@@ -78,6 +84,26 @@ def _image(options: Options, base: Any, refiner: Any = None) -> Tensor:
     return torch.from_numpy(refiner(**common, image=latents, denoising_start=REFINER_START).images)
 
 
+def _with_a_lora(options: Options, pipeline: Any, device: torch.device) -> dict[str, float]:
+    """One of rank 16 on every linear layer of the transformer blocks, loaded and not fused."""
+    from peft import LoraConfig
+
+    def median_ms() -> float:
+        runs = {OURS: functools.partial(_image, options, pipeline)}
+        return take_turns(runs, options.rounds, device, lambda way: runs[way]())[OURS]["image_ms"]
+
+    layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
+    with measuring("the workflows"):
+        plain = median_ms()
+        pipeline.unet.add_adapter(LoraConfig(r=16, lora_alpha=2, target_modules=layers, init_lora_weights=False))
+        with_lora, report = median_ms(), adapter.report(pipeline)
+    pipeline.unload_lora_weights()
+    _image(options, pipeline)
+    if report.pytorch or report.notes:
+        raise EngineError(f"The engine did not run every block. {report}")
+    return {"unfused_lora_ms": with_lora, "unfused_lora_over_plain": round(with_lora / plain, 3)}
+
+
 def _add_stages(options: Options, ways: dict[str, list[Any]], rows: dict[str, Any], device: torch.device) -> None:
     """Of one more image each, last of all: the card is waited for around each stage."""
     for way, (base, refiner) in ways.items():
@@ -103,8 +129,6 @@ def _compare(options: Options, ways: dict[str, list[Any]], count: int, device: t
         raise EngineError(f"The engines did not run every step. {' '.join(map(str, reports))}")
     if not all(each.text_encoder_replays for each in reports):
         raise EngineError("The text encoders did not run as CUDA graphs.")
-    speedups = {
-        f"speedup_vs_{way}": round(rows[way]["image_ms"] / rows[OURS]["image_ms"], 3) for way in (STOCK, COMPILED)
-    }
+    speedups = {f"speedup_vs_{x}": round(rows[x]["image_ms"] / rows[OURS]["image_ms"], 3) for x in ways if x != OURS}
     say(f"{'with the refiner' if count > 1 else 'base alone'}: {rows}")
     return {"ways": rows, **speedups, "repeats_exactly": torch.equal(runs[OURS](), runs[OURS]())}

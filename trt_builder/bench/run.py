@@ -37,6 +37,8 @@ def run_bench(options: Options) -> dict[str, Any]:
         for way in (way for way in ("", f"{OURS_TORCH}_", f"{OURS_INT8}_") if way + key in result):
             ours = result[way + key]
             result[f"{way}{name}_above_stock_gib"] = ours and round(ours - result[f"stock_{key}"], 3)
+    if "restart_first_image_s" in result:
+        result["restart_overhead_s"] = round(result["restart_first_image_s"] - result["stock_first_image_s"], 2)
     return {"options": options, **result}
 
 

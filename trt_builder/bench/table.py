@@ -8,10 +8,13 @@ _FIGURES = {
     "further_size_s": "A further size (s)",
     "new_prompt_overhead": "First image with a new prompt length, over the second",
     "engine_ready_s": "After a restart, engine ready (s)",
+    "loading_ahead_s": "Loading plans in the background before that (s)",
+    "restart_overhead_s": "The first image after a restart, over stock's (s)",
     "loader_node_s": "The loader node (s)",
     "ram_above_stock_gib": "RAM above stock (GiB)",
     "engine_mb": "Engine on disk (MB)",
     "vram_above_stock_gib": "Peak VRAM above stock (GiB)",
+    "unfused_lora_over_plain": "An image with a LoRA that is not fused, over one without",
     "network_call_ms": "One network call alone (ms)",
     "sampler_step_ms": "One step in the sampler (ms)",
     "share_of_arithmetic_limit": "Share of the arithmetic limit",
@@ -26,8 +29,8 @@ def as_table(result: dict[str, Any]) -> str:
         f"{'way':<24}{'ms an image':>12}{'spread':>18}{'on the card':>13}{'x stock':>9}{'error':>9}",
     ]
     lines += _rows(ways)
-    if "with_refiner" in result:
-        lines += ["With the refiner:", *_rows(result["with_refiner"]["ways"])]
+    for key, title in (("with_refiner", "With the refiner:"), ("decode", "Decoding:"), ("to_pixels", "To pixels:")):
+        lines += [title, *_rows(result[key]["ways"])] if key in result else []
     if "small_card" in result:
         lines += [f"With {options.vram:g} GiB:", *_rows(result["small_card"]["ways"])]
     for name, row in result.get("workflows", {}).items():

@@ -17,6 +17,7 @@ class Request:
     """Frames to a latent's. With 0, the latent has no such axis."""
     sound: tuple[int, ...] = ()
     """A second latent, after the batch. Its open axis is given as minus its length for 24 frames."""
+    vae: str | None = "flux"
 
     def latent_shapes(self, batch: int, width: int, height: int, frames: int) -> list[tuple[int, ...]]:
         over_time = [(frames - 1) // self.span + 1] if self.span else []
@@ -28,11 +29,11 @@ class Request:
 REQUESTS = {
     "flux": Request((1024, 1024, 1), (256, 4096)),
     "sd35": Request((1024, 1024, 1), (154, 4096), cfg=4.5),
-    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4),
+    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4, vae="wan21"),
     "zimage": Request((1024, 1024, 1), (90, 2560)),
-    "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16),
-    "qwen": Request((1280, 1280, 1), (90, 3584), span=4),
-    "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4),
-    "h3": Request((832, 480, 73), (90, 5120), channels=24, scale=16, span=4, sound=(32, 2, -40)),
-    "ltx2": Request((768, 512, 97), (128, 2 * 3840), channels=128, scale=32, span=8, sound=(8, -25, 16)),
+    "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2"),
+    "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21"),
+    "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21"),
+    "h3": Request((832, 480, 73), (90, 5120), channels=24, scale=16, span=4, sound=(32, 2, -40), vae=None),
+    "ltx2": Request((768, 512, 97), (128, 2 * 3840), channels=128, scale=32, span=8, sound=(8, -25, 16), vae="ltx"),
 }

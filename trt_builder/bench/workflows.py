@@ -4,15 +4,11 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from ..core.errors import EngineError
-from ..hosts.comfyui import features, running
-from ..hosts.comfyui.seeded_vaes import seeded_vae
-from ..weights.seeded import seeded_tensor
-from .compare import in_turns, time_models
+from ..hosts.comfyui import features
+from .compare import time_models
 from .meters import measuring, say
 from .options import COMPILE_GRAPH, EAGER_GRAPH, OURS, OURS_TORCH, STOCK
+from .pixels import Decoders
 from .workload import Result, Workload
 
 _PATCHES = {
@@ -32,15 +28,7 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
             return _with_an_attention_node(work, both)
     ours, loras = {way: model for way, model in both.items() if way != STOCK}, features.two_loras(stock)
     controlled = work.with_prompts(features.with_controlnet(work.prompts, work.config, work.device))
-    vae = seeded_vae()
-    fast_vae, latent = (
-        work.accelerate_vae(vae),
-        seeded_tensor(work.latent_shapes[0], torch.float32, torch.device("cpu")),
-    )
-    fast_vae.decode(latent)
-    for decoder in running.store().engines():
-        if not running.is_for_a_unet(decoder):
-            work.tune(decoder.name)
+    decoders = Decoders(work, work.video_or_image(stock, 2))
 
     def changed(change: Callable[[Any], Any], some: dict[str, Any]) -> dict[str, Any]:
         return {way: change(model) for way, model in some.items()}
@@ -60,10 +48,7 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
         for way in reversed(ours):
             row |= (changes := _change_of_weights(work, source, loras, engines[way]))
             row[way] = row.get(way, {}) | changes
-        ways = in_turns(work, {STOCK: lambda steps: vae.decode(latent), OURS: lambda steps: fast_vae.decode(latent)})
-        if (report := fast_vae.trt_builder_halves["decoder"].accelerator.report).pytorch or not report.engines:
-            raise EngineError(f"The engine did not decode. {report}")
-        rows["vae_decode"] = _with_speedup(ways)
+        rows["vae_decode"] = _with_speedup(decoders.in_turns())
     return rows
 
 

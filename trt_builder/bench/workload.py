@@ -52,7 +52,7 @@ class Workload:
         self._engines = folder / "engines.json"
         self.config, self._request = checkpoints.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
         self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), sampling.device()
-        self.prompts = self.seeded_prompts()
+        self.prompts, self.vae = self.seeded_prompts(), (self._request and self._request.vae) or "sd"
         self._first: Any = None
         self.first_image_ended = 0.0
 
@@ -160,12 +160,18 @@ class Workload:
         return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
 
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
-        latent = self._sample(model, steps, on_step)
+        return sampling.streams_of(self._checked(model, self._sample(model, steps, on_step)))
+
+    def video_or_image(self, model: Any, steps: int | None = None) -> Tensor:
+        latent = self._checked(model, self._sample(model, steps))
+        return latent.unbind()[0] if latent.is_nested else latent
+
+    def _checked(self, model: Any, latent: Any) -> Any:
         if accelerator := model.get_attachment(KEY):
             report = accelerator.report
             if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
                 raise EngineError(f"The engine did not run every step. {report}")
-        return sampling.streams_of(latent)
+        return latent
 
     def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
         (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
@@ -176,8 +182,9 @@ class Workload:
         started, steps = self.now(), []
         with peak_of(lambda: vram_in_use(self.device), 0.002) as peak:
             self.sample(model, on_step=lambda step: steps.append(self.now()))
+            whole = round(self.now() - started, 2)
         vram = peak.gib_above(before) if self.device.type == "cuda" else None
-        return {"first_step_s": round(steps[0] - started, 2), "peak_vram_gib": vram}
+        return {"first_step_s": round(steps[0] - started, 2), "first_image_s": whole, "peak_vram_gib": vram}
 
     @contextmanager
     def first_call(self, model: Any, merged: bool = False) -> Iterator[list[tuple[Any, float]]]:

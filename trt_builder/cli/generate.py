@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.errors import BadProfile
 from ..core.paths import existing
+from ..core.profiles import UNET_STEPS
 from ..core.sizes import parse_profile
 from . import arguments
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--negative-prompt")
     parser.add_argument("--size", help="such as 1024x1024 (default: the init image's, or else the model's own)")
-    parser.add_argument("--steps", type=int, help="default: 30, or a transformer's own")
+    parser.add_argument("--steps", type=int, help=f"default: {UNET_STEPS}, or a transformer's own")
     parser.add_argument("--guidance", type=float, help="the CFG scale (default: 7, or a transformer's own)")
     parser.add_argument("--seed", type=int, help="default: a random one")
     parser.add_argument("--init-image", type=Path, metavar="FILE", help="start from this image")
@@ -50,7 +51,7 @@ def _check(options: argparse.Namespace) -> None:
     for path in filter(None, (options.checkpoint, options.refiner)):
         existing(path)
     first = 1 - options.strength if options.init_image else 0
-    steps = 30 if options.steps is None else options.steps
+    steps = UNET_STEPS if options.steps is None else options.steps
     mistakes = arguments.output_mistakes(options.output, ".png", options.overwrite) | {
         "Give --steps from 1 to 1000.": not 1 <= steps <= 1000,
         "Give --guidance as a finite number.": not math.isfinite(options.guidance or 0),

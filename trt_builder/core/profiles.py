@@ -9,7 +9,7 @@ from .records import optional
 PIXELS_PER_LATENT = 8
 MIN_SIDE, MAX_SIDE = 16, 8192
 MAX_IMAGES = 64
-USUAL_TOKENS = 77
+USUAL_TOKENS, UNET_STEPS = 77, 30
 MAX_TOKENS = 64 * USUAL_TOKENS
 # Keeps the largest tensor of a CFG batch below 2**31 elements.
 MAX_PIXELS = 24 * 1024 * 1024

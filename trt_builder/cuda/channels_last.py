@@ -33,8 +33,7 @@ class ChannelsLast(TorchFunctionMode):
     """For a trace of code that has its channels first. Its tensors become views of others that have them last."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        ours: dict[Any, Any] = {F.conv2d: _convolution, F.conv3d: _convolution, torch.cat: _cat}
-        return (ours | {F.interpolate: _interpolate}).get(func, func)(*args, **(kwargs or {}))
+        return _OWN.get(func, func)(*args, **(kwargs or {}))
 
 
 def _convolution(
@@ -51,6 +50,21 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return channels_first(torch.cat(list(map(channels_last, tensors)), axis))
 
 
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return _cat([each.unsqueeze(dim) for each in tensors], dim)
+
+
+def _normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor:
+    """A division for each value would make the kernel wait for its instructions, not for memory."""
+    wide = x.float()
+    length = (wide * wide).sum(dim, keepdim=True).sqrt() if p == 2 else wide.norm(p, dim, keepdim=True)
+    return (wide * length.clamp_min(eps).reciprocal()).to(x.dtype)
+
+
+def _silu(x: Tensor, inplace: bool = False) -> Tensor:
+    return F.silu(x, inplace) if inplace else (x.float() * x.float().sigmoid()).to(x.dtype)
+
+
 def _interpolate(x: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **rest: Any) -> Tensor:
     """Doubling needs no arithmetic on sizes in floating point."""
     if x.ndim != 4 or scale_factor not in (2, (2, 2)) or not mode.startswith("nearest"):
@@ -58,6 +72,10 @@ def _interpolate(x: Tensor, size: Any = None, scale_factor: Any = None, mode: st
     batch, channels, height, width = x.shape
     doubled = channels_last(x)[:, :, None, :, None].expand(batch, height, 2, width, 2, channels)
     return channels_first(doubled.reshape(batch, 2 * height, 2 * width, channels))
+
+
+_OWN: dict[Any, Any] = {F.conv2d: _convolution, F.conv3d: _convolution, torch.cat: _cat, torch.stack: _stack}
+_OWN |= {F.normalize: _normalize, F.silu: _silu, F.interpolate: _interpolate}
 
 
 def _plainly(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:

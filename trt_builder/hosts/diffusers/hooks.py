@@ -1,7 +1,7 @@
 """Getting inside the hooks with which diffusers offloads a module, or caches its results."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ import torch
 from ...cuda.torch_api import CALL_OVERRIDE
 from ...models.transformer.taps import with_entries
 from ...runtime.interception import OurForward, with_forwards
+
+_GROUP = "group_offloading"
 
 
 def innermost(module: Any) -> tuple[dict[str, Any], str]:
@@ -19,12 +21,24 @@ def innermost(module: Any) -> tuple[dict[str, Any], str]:
     return state, "_old_forward" if "_hf_hook" in state and "_old_forward" in state else "forward"
 
 
+def group_of(module: Any) -> Any:
+    """What group offloading moves when the module is called, if anything."""
+    return getattr(_hooks_of(module).get(_GROUP), "group", None)
+
+
 def execution_device(module: Any) -> torch.device | None:
     """Where its hooks bring it."""
-    state = vars(module)
-    hooks = getattr(state.get("_diffusers_hook"), "hooks", {}).values()
-    devices = [hook.group.onload_device for hook in hooks if hasattr(hook, "group")]
-    return next(iter(devices), getattr(state.get("_hf_hook"), "execution_device", None))
+    group = group_of(module)
+    return group.onload_device if group else getattr(vars(module).get("_hf_hook"), "execution_device", None)
+
+
+def is_learning_the_order(network: Any) -> bool:
+    """Offloading on a stream notes which layers its first call runs, and then prefetches in that order."""
+    return f"lazy_prefetch_{_GROUP}" in _hooks_of(network)
+
+
+def _hooks_of(module: Any) -> dict[str, Any]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
 
 
 class HookedBlocks:
@@ -38,9 +52,19 @@ class HookedBlocks:
             for block in blocks:
                 (table, name), hooked = innermost(block), vars(block).get("forward")
                 if table is not vars(block) and hooked and table[name] == type(block).forward.__get__(block):
-                    if hooked not in self._calls:  # Guards look for the same object at each call.
-                        self._calls[hooked] = OurForward(lambda call, *args, **kwargs: call(*args, **kwargs), hooked)
                     stack.enter_context(with_forwards({block: None}))
-                    stack.enter_context(with_entries(vars(block), {CALL_OVERRIDE: self._calls[hooked]}))
+                    stack.enter_context(with_entries(vars(block), {CALL_OVERRIDE: self._as_ours(hooked)}))
                     stack.enter_context(with_entries(table, {name: block._call_impl}))
             yield
+
+    def without_layers_hooks(self, blocks: Iterable[Any]) -> AbstractContextManager[None]:
+        """Meanwhile, guards take no layer for patched that is only offloaded. In PyTorch its hook still moves it."""
+        layers = (layer for block in blocks for layer in list(block.modules())[1:])
+        offloaded = (layer for layer in layers if _hooks_of(layer).keys() == {_GROUP})
+        return with_forwards({layer: self._as_ours(vars(layer)["forward"]) for layer in offloaded})
+
+    def _as_ours(self, hooked: Any) -> OurForward:
+        """Guards look for the same object at each call."""
+        if hooked not in self._calls:
+            self._calls[hooked] = OurForward(lambda call, *args, **kwargs: call(*args, **kwargs), hooked)
+        return self._calls[hooked]

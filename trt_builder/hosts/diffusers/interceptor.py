@@ -19,9 +19,11 @@ from ...runtime.guards.fingerprint import Fingerprint, weights_of
 from ...service.orders import Target
 from ...store import Store
 from ...weights.moving import MovingWeights
+from ...weights.resident import ResidentWeights
 from ..config import DTYPES
-from .hooks import execution_device, innermost
+from .hooks import execution_device, group_of, innermost
 from .host import HOST, turn_on
+from .offloaded_weights import OffloadedWeights
 
 
 def first_layer(network: Any) -> Any:
@@ -54,7 +56,7 @@ class ForwardInterceptor(ModuleAttachment):
         if earlier := ForwardInterceptor.of(network):
             earlier.leave()
         self._architecture, self._store, self._preferences = architecture, store, preferences
-        self._accelerators: dict[tuple[torch.device, str, bool], Accelerator] = {}
+        self._accelerators: dict[tuple[torch.device, str, type], Accelerator] = {}
         self._fingerprint: Fingerprint | None = None
         self.in_pipeline = False
         """The pipeline says where images begin."""
@@ -108,12 +110,14 @@ class ForwardInterceptor(ModuleAttachment):
         return replace(self._architecture, dtype=dtype)
 
     def _accelerator_for(self, device: torch.device, dtype: str, known: Architecture | None = None) -> Accelerator:
-        # Group offloading hooks the network too, and moves each block as that is called.
-        moves = "_diffusers_hook" in vars(self.network) and bool(execution_device(self.network))
-        if (key := (device, dtype, moves)) not in self._accelerators:
-            target = Target(known or self.architecture_at(dtype), HOST, device, self._store)
-            lender = MovingWeights(HOST, device) if moves else None
-            self._accelerators[key] = Accelerator.of(self.network, Chooser(target, self._preferences), lender)
+        # Group offloading hooks the network too, and moves each block, or each layer, as that is called.
+        by_layer = group_of(self.first_layer) and self._architecture.family == DIFFUSERS_TRANSFORMER.name
+        kind = OffloadedWeights if by_layer else MovingWeights if group_of(self.network) else ResidentWeights
+        if (key := (device, dtype, kind)) not in self._accelerators:
+            chooser = Chooser(
+                Target(known or self.architecture_at(dtype), HOST, device, self._store), self._preferences
+            )
+            self._accelerators[key] = Accelerator.of(self.network, chooser, kind(HOST, device))
         return self._accelerators[key]
 
 

@@ -19,6 +19,7 @@ class LoraLayers:
         self._adapters: list[Any] = []
         self._slots: list[Slot] = []
         self._merged: dict[Any, Any] = {}
+        self._merged_slots: list[Slot] = []
         self._merged_for: Hashable = None
 
     @property
@@ -41,14 +42,13 @@ class LoraLayers:
         """
         with self.bypassed():
             acting = self._find()
-            slots = [slot for slot in acting if _can_be_merged(slot[2], device)]
-            if not self._make_room([layer for _, _, layer in slots], device):
-                slots = []
             if steady is None or (steady, scale) != self._merged_for:
+                slots = [slot for slot in acting if _can_be_merged(slot[2], device)]
+                self._merged_slots = slots if self._make_room([layer for _, _, layer in slots], device) else []
                 self._merge(scale)
             self._merged_for = steady, scale
-            with with_layers(slots, list(self._merged.values())):
-                yield len(slots) < len(acting)
+            with with_layers(self._merged_slots, list(self._merged.values())):
+                yield len(self._merged_slots) < len(acting)
 
     def drop(self) -> None:
         self._merged, self._merged_for = {}, None

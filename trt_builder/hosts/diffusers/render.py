@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...core.errors import NotFinite, TRTBuilderError, UnsupportedModel, summary
-from ...core.profiles import PIXELS_PER_LATENT, Profile
+from ...core.profiles import PIXELS_PER_LATENT, UNET_STEPS, Profile
 from ...cuda.timing import Stages
 from ...service.jobs import JOBS
 from ...store import Store
@@ -19,7 +19,7 @@ from ..targets import default_device
 from . import adapter
 from .checkpoints import Checkpoint
 
-_FOR_UNETS = {"num_inference_steps": 30, "guidance_scale": 7.0}
+_FOR_UNETS = {"num_inference_steps": UNET_STEPS, "guidance_scale": 7.0}
 
 
 def render(options: argparse.Namespace, size: tuple[int, int] | None, store: Store) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from ...runtime.call import Call
 from . import attention
 from .denoisers import Denoiser
 from .describe import describe_denoiser
-from .hooks import HookedBlocks, execution_device
+from .hooks import HookedBlocks, execution_device, group_of, is_learning_the_order
 
 _PIXELS_PER_TOKEN = 2 * PIXELS_PER_LATENT
-_BY_LAYER = "Each layer is offloaded by itself. Offload by block, or the whole model, to use engines."
+_NOT_IN_RAM = "Its layers wait on disk, or are offloaded sequentially. Use group offloading to RAM, or the model's."
+_LEARNING = "Group offloading notes the order of the layers in its first call."
 
 
 class Transformer(Denoiser):
@@ -36,18 +38,25 @@ class Transformer(Denoiser):
         # Z-Image counts its time upwards.
         self.notice_new_image(latent.shape[1:], timestep if "timestep" in given else -torch.as_tensor(timestep))
         original = functools.partial(self.own_forward, *args, **kwargs)
-        if execution_device(self.first_layer):
-            return self.accelerator.in_pytorch(original, _BY_LAYER)
+        by_layer = group_of(self.first_layer)
+        if by_layer.offload_to_disk_path if by_layer else execution_device(self.first_layer):
+            return self.accelerator.in_pytorch(original, _NOT_IN_RAM)
+        if by_layer and is_learning_the_order(self.network):
+            return self.accelerator.in_pytorch(original, _LEARNING)
         try:
             backend = attention.backend_of(self._attending)
         except NotCovered as error:
             return self.accelerator.in_pytorch(original, str(error))
         attention_set = attention.chosen.set(backend)
         try:
-            with self.loras_merged(given), self._hooked.opened(network.first_blocks):
-                inputs, size = {"latent": latent}, _size_of(latent)
-                call = Call(None, inputs, self.weights(), original=original, size=size, attention=backend)
-                return self.accelerator.run(call)
+            blocks = network.first_blocks
+            with (
+                self.loras_merged(given),
+                self._hooked.opened(blocks),
+                self._hooked.without_layers_hooks(blocks if by_layer else ()),
+            ):
+                call = Call(None, {"latent": latent}, self.weights(), original=original, size=_size_of(latent))
+                return self.accelerator.run(replace(call, attention=backend, worth_a_graph=not by_layer))
         finally:
             attention.chosen.reset(attention_set)
 

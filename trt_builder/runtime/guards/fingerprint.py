@@ -24,10 +24,12 @@ class Fingerprint:
             return cls(hash(largest_magnitudes(weights).float().cpu().numpy().tobytes()))
 
 
-def sample_of(weights: Iterable[Tensor]) -> tuple[tuple[float, ...], ...]:
-    """A few values of each, which show what was merged into it. It is quick also where they lie in RAM."""
-    rows = (weight.detach().flatten() for weight in weights)
-    return tuple(tuple(row[:: len(row) // _SAMPLED + 1].tolist()) for row in rows)
+def sample_of(weights: Iterable[Tensor]) -> tuple[float, ...]:
+    """A few values of each, which show what was merged into it. It is the same, and quick, wherever they lie."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for row in (weight.detach().flatten() for weight in weights):
+        by_device.setdefault(row.device, []).append(row[:: len(row) // _SAMPLED + 1])
+    return tuple(sorted(value for rows in by_device.values() for value in torch.cat(rows).nan_to_num().tolist()))
 
 
 def weights_of(network: nn.Module) -> list[Tensor]:

@@ -1,0 +1,67 @@
+"""Decoding, and the whole wait from the sampler's start to pixels."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from ..core.errors import EngineError
+from ..cuda.graphs import give_back_memory
+from ..hosts.comfyui import running
+from ..hosts.comfyui.seeded_vaes import seeded_vae
+from .compare import in_turns
+from .meters import card_time, measuring, peak_of, say, take_turns, vram_in_use
+from .options import OURS, STOCK
+from .workload import Result, Workload
+
+
+class Decoders:
+    """Stock ComfyUI's and ours, each from a file of its own."""
+
+    def __init__(self, work: Workload, latent: Tensor) -> None:
+        say("building the VAE's engine")
+        self._work = work
+        stock, source = (seeded_vae(work.vae, work.checkpoint.with_name(f"{way}.safetensors")) for way in (STOCK, OURS))
+        self._vaes = {STOCK: stock, OURS: work.accelerate_vae(source)}
+        self._vaes[OURS].decode(latent)
+        for engine in running.store().summaries()[0]:
+            if engine.spec.architecture.is_vae:
+                work.tune(engine.name)
+        self._runs = {way: functools.partial(self._decode, way, latent) for way in self._vaes}
+        for run in [*self._runs.values()] * 2:
+            run()
+
+    def in_turns(self) -> dict[str, Result]:
+        return take_turns(self._runs, max(3, self._work.options.rounds), self._work.device)
+
+    def figures(self, models: dict[str, Any]) -> Result:
+        work = self._work
+        with measuring("all ways to pixels"):
+            rows = self.in_turns()
+            for way, run in self._runs.items():
+                give_back_memory(work.device)
+                before = vram_in_use(work.device)
+                with peak_of(lambda: vram_in_use(work.device), 0.002) as peak:
+                    run()
+                rows[way]["peak_vram_gib"] = peak.gib_above(before)
+            whole = in_turns(work, {way: functools.partial(self._image, way, model) for way, model in models.items()})
+        say(f"decoding: {rows}. To pixels: {whole}")
+        speedup = round(rows[STOCK]["image_ms"] / rows[OURS]["image_ms"], 3)
+        return {"decode": {"ways": rows, "speedup_vs_stock": speedup}, "to_pixels": {"ways": whole}}
+
+    def card_times(self) -> dict[str, Result]:
+        return {way: card_time(run) for way, run in self._runs.items() if self._work.device.type == "cuda"}
+
+    def _image(self, way: str, model: Any, steps: int | None) -> Tensor:
+        latent = self._work.video_or_image(model, steps)
+        return latent if steps else self._decode(OURS if way.startswith(OURS) else STOCK, latent)
+
+    def _decode(self, way: str, latent: Tensor) -> Tensor:
+        pixels = self._vaes[way].decode(latent)
+        if way == OURS:
+            report = self._vaes[way].trt_builder_halves["decoder"].accelerator.report
+            if report.pytorch or not report.engines:
+                raise EngineError(f"The engine did not decode. {report}")
+            for note in report.notes:
+                say(note)
+        return pixels
