@@ -3,6 +3,7 @@ from typing import Any
 from ..trt_builder.core.policy import BUILD, POLICIES
 from ..trt_builder.core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..trt_builder.hosts.comfyui import running
+from ..trt_builder.hosts.comfyui.node_states import version
 
 AUTO = "auto"
 PRECISION = (
@@ -12,7 +13,8 @@ PRECISION = (
 
 
 class TensorRTUNetLoader:
-    DESCRIPTION = "Runs the model on engines. Whatever an engine cannot honour runs in PyTorch, and the node says why."
+    DESCRIPTION = "Speeds up any diffusion model. It builds its own engine in the background, and says what it gains."
+    SEARCH_ALIASES = ("accelerate", "speed", "speed up", "faster", "diffusion model", "transformer", "compile")
     CATEGORY = "TensorRT"
     FUNCTION = "load"
     RETURN_TYPES = ("MODEL",)
@@ -21,9 +23,9 @@ class TensorRTUNetLoader:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         names = [engine.name for engine in running.store().summaries()[0] if running.is_for_a_unet(engine)]
         return {
-            "required": {"model": ("MODEL",)},
+            "required": {"model": ("MODEL", {"tooltip": "Any diffusion model, with its LoRAs or before them."})},
             "optional": {
-                "engine": ([AUTO, *names], {"default": AUTO, "tooltip": "auto picks the best engine for each call."}),
+                "engine": ([AUTO, *names], {"default": AUTO, "tooltip": "auto picks the best engine for each image."}),
                 "when_no_engine_fits": (
                     list(POLICIES),
                     {"default": BUILD, "tooltip": "While an engine is built in the background, PyTorch runs."},
@@ -34,9 +36,16 @@ class TensorRTUNetLoader:
         }
 
     @classmethod
-    def VALIDATE_INPUTS(cls, engine: str = AUTO) -> bool:
-        """The engine may be built earlier in the same workflow, so its name is checked when the node runs."""
-        return True
+    def VALIDATE_INPUTS(cls, engine: str = AUTO, input_types: dict[str, str] | None = None) -> bool | str:
+        """The engine may come from a Build node in the same workflow, so its name is checked when the node runs."""
+        from comfy_execution.validation import validate_node_input
+
+        given = (input_types or {}).get("model", "MODEL")
+        return validate_node_input(given, "MODEL") or f"model takes a MODEL, and is given {given}."
+
+    @classmethod
+    def IS_CHANGED(cls, node_id: str | None = None, **inputs: Any) -> str:
+        return version(node_id, inputs)
 
     def load(
         self,

@@ -4,21 +4,19 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, TRTBuilderError, summary
+from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, summary
 from ..trt_builder.hosts.comfyui import panel, running
 from ..trt_builder.service.jobs import JOBS
 
-
-def _status() -> dict[str, Any]:
-    return {"nodes": dict(running.statuses), "jobs": [panel.job_row(job) for job in JOBS.all()]}
-
-
 _ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
-    ("GET", "status"): _status,
+    ("GET", "status"): panel.status,
     ("GET", "jobs/{id}/log"): lambda job: {"log": panel.find_job(job).log},
     ("POST", "jobs/{id}/cancel"): lambda job: panel.find_job(job).cancel(),
+    ("POST", "jobs/clear"): lambda: JOBS.clear(running.store()),
     ("GET", "engines"): lambda: {"engines": panel.engine_rows()},
     ("POST", "check"): panel.check,
+    ("POST", "measure"): panel.measure,
+    ("POST", "report"): panel.report,
     ("POST", "engines/{id}/delete"): panel.delete,
     ("POST", "engines/{id}/rebuild"): lambda engine: panel.job_row(panel.rebuild(engine)),
 }
@@ -39,7 +37,7 @@ def _handler(action: Callable[..., Any]) -> Callable[[Any], Any]:
         try:
             # These read the disk or wait for a process, which must not hold up the server.
             return web.json_response(await asyncio.to_thread(action, *request.match_info.values()) or {})
-        except (TRTBuilderError, OSError) as error:
+        except Exception as error:  # Measuring runs the user's model, which may raise anything.
             status = 404 if isinstance(error, NoEngineFits | NoSuchJob) else 409
             return web.json_response({"error": summary(error)}, status=status)
 

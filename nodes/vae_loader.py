@@ -1,10 +1,12 @@
 from typing import Any
 
 from ..trt_builder.core.policy import BUILD, USE_PYTORCH
+from ..trt_builder.hosts.comfyui.node_states import version
 
 
 class TensorRTVAELoader:
-    DESCRIPTION = "Decodes and encodes on engines, which it builds by itself for each size that it meets."
+    DESCRIPTION = "Speeds up decoding and encoding. It builds its own engines in the background."
+    SEARCH_ALIASES = ("accelerate", "speed", "faster decode")
     CATEGORY = "TensorRT"
     FUNCTION = "load"
     RETURN_TYPES = ("VAE",)
@@ -12,7 +14,7 @@ class TensorRTVAELoader:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
-            "required": {"vae": ("VAE",)},
+            "required": {"vae": ("VAE", {"tooltip": "One that gets no engine passes through."})},
             "optional": {
                 "when_no_engine_fits": (
                     [BUILD, USE_PYTORCH],
@@ -22,6 +24,10 @@ class TensorRTVAELoader:
             },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
+
+    @classmethod
+    def IS_CHANGED(cls, node_id: str | None = None, **inputs: Any) -> str:
+        return version(node_id, inputs)
 
     def load(
         self, vae: Any, when_no_engine_fits: str = BUILD, wait: bool = False, node_id: str | None = None

@@ -118,3 +118,17 @@ def test_a_store_that_cannot_be_written_says_so(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(BuildFailed, match=r"cannot be written.*TRT_BUILDER_HOME"):
         submit(Store(tmp_path / "file" / "store")).wait()
+
+
+def test_asking_for_an_engine_again_resumes_its_tuning(own_store, monkeypatch):
+    from engines import probe
+
+    from trt_builder.service import jobs
+
+    target = replace(probe(own_store), host=replace(HOST, busy=lambda: True))
+    monkeypatch.setattr(jobs, "is_tunable", lambda spec: True)
+    target.build(Profile.of(32, 32)).wait()
+    JOBS.cancel_all(own_store)
+    assert [job.state for job in JOBS.shown(own_store)] == ["cancelled", "done"]
+    assert target.build(Profile.of(32, 32)).state == "done"
+    assert [(job.task, job.state) for job in JOBS.shown(own_store)] == [("tune", "queued"), ("build", "done")]

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, TypeVar
 
 from .core.errors import TRTBuilderError
+from .core.names import canonical
 from .core.profiles import Profile
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def accelerate(
     """
     from .hosts.diffusers import adapter
 
+    backend, precision = canonical(backend), canonical(precision)
     adapter.accelerate(pipeline_or_unet, profile, backend, wait, precision=precision, vae=vae, tune=tune)
     return pipeline_or_unet
 

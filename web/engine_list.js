@@ -24,6 +24,9 @@ app.registerExtension({
     const { options } = node.widgets.find((widget) => widget.name === "engine");
     // ComfyUI's own refresh assigns a new list.
     Object.defineProperty(options, "values", { get: () => names, set() {}, enumerable: true, configurable: true });
+    // The Build node gives the name as text.
+    const socket = node.inputs.find((input) => input.name === "engine");
+    if (socket) socket.type = "COMBO,STRING";
   },
 
   setup() {

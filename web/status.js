@@ -1,23 +1,29 @@
-// Shows on each TRT Builder node what it last did.
-import { api } from "../../scripts/api.js";
+// Shows on each TRT Builder node what the server says of it now. Nothing is remembered here.
 import { app } from "../../scripts/app.js";
+import { watchStatus } from "./server.js";
 
 const NODES = {
-  BuildTRTEngine: "Nothing has been built yet.",
+  BuildTRTEngine: "Run the workflow to build an engine.",
   TensorRTUNetLoader: "Nothing has run yet.",
   TensorRTVAELoader: "Nothing has run yet.",
 };
 const boxes = new WeakMap();
 
 // A node inside subgraphs has an id such as "7:3".
-function findNode(id) {
-  let graph = app.rootGraph ?? app.graph;
-  let node = null;
-  for (const part of String(id).split(":")) {
-    node = graph?.getNodeById(part);
-    graph = node?.subgraph;
+function* ourNodes(graph = app.rootGraph ?? app.graph, prefix = "") {
+  for (const node of graph?.nodes ?? []) {
+    if (boxes.has(node)) yield [`${prefix}${node.id}`, node];
+    if (node.subgraph) yield* ourNodes(node.subgraph, `${prefix}${node.id}:`);
   }
-  return node;
+}
+
+function show(box, text) {
+  if (box.dataset.text === text) return;
+  const [first, ...rest] = text.split("\n");
+  box.dataset.text = text;
+  box.firstChild.textContent = first;
+  box.lastChild.textContent = rest.join(" ");
+  box.firstChild.style.fontWeight = first.endsWith(".") ? "normal" : "bold";
 }
 
 app.registerExtension({
@@ -28,18 +34,24 @@ app.registerExtension({
     const box = document.createElement("div");
     box.className = "trt-builder-status";
     box.style.cssText =
-      "overflow:auto;white-space:pre-wrap;overflow-wrap:anywhere;user-select:text;font:11px sans-serif;" +
-      "padding:4px 6px;box-sizing:border-box;border-radius:4px;color:var(--input-text);background:var(--comfy-input-bg)";
-    box.textContent = NODES[node.comfyClass];
-    const widget = node.addDOMWidget("status", "trt_builder_status", box, { serialize: false, getMinHeight: () => 110 });
+      "overflow:auto;overflow-wrap:anywhere;user-select:text;font:12px/1.4 sans-serif;padding:4px 6px;" +
+      "box-sizing:border-box;border-radius:4px;color:var(--input-text);background:var(--comfy-input-bg)";
+    box.append(document.createElement("div"), document.createElement("div"));
+    show(box, NODES[node.comfyClass]);
+    const widget = node.addDOMWidget("status", "trt_builder_status", box, { serialize: false, getMinHeight: () => 90 });
     widget.serialize = false;
     boxes.set(node, box);
   },
 
   setup() {
-    api.addEventListener("trt_builder.status", ({ detail }) => {
-      const box = boxes.get(findNode(detail.node));
-      if (box) box.textContent = detail.text;
-    });
+    watchStatus(
+      () => !ourNodes().next().done,
+      (status) => {
+        const texts = status?.workflows[(app.rootGraph ?? app.graph).id ?? ""] ?? {};
+        for (const [id, node] of ourNodes()) {
+          show(boxes.get(node), status ? (texts[id] ?? NODES[node.comfyClass]) : "ComfyUI does not answer.");
+        }
+      },
+    );
   },
 });

@@ -7,7 +7,7 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
 from workflow import CPU, node
 
-from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.hosts.comfyui.vae import vae_with_engines
 from trt_builder.models.accuracy import relative_error
@@ -56,7 +56,7 @@ def test_one_engine_decodes_any_size_length_batch_and_tile(shared_store):
     fast, first = on_engines(vae, wait=False), latent(vae, 1, 5, 4, 6)
     expected = vae.decode(first)
     assert relative_error(fast.decode(first), expected) < TOLERANCE
-    assert "is being built in the background" in running.statuses["9"] and len(JOBS.pending(shared_store)) == 1
+    assert "is being built in the background" in text_of("9") and len(JOBS.pending(shared_store)) == 1
     finish_builds()
     assert_same(fast, vae, "decode", first)
     assert_same(fast, vae, "decode", latent(vae, 2, 7, 7, 5))

@@ -5,7 +5,7 @@ import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 from workflow import CPU, assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.hosts.comfyui import checkpoints, running
+from trt_builder.hosts.comfyui import checkpoints
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
@@ -39,7 +39,7 @@ def test_two_controlnets_of_which_one_ends_halfway(model, shared_store):
     assert report(fast).replays == 4 and [each.replays for each in reports] == [2, 4]
     for each in reports:
         assert_ran_on_plans(each)
-    assert shared_store.engines() == engines and running.statuses["7"].count("ControlNet: Engine") == 2
+    assert shared_store.engines() == engines and str(report(fast)).count("ControlNet: Engine") == 2
     assert first.control_model is theirs and all(weight.is_contiguous() for weight in theirs.parameters())
 
 

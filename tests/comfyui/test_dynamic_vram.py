@@ -25,8 +25,9 @@ from workflow import (
 )
 
 from trt_builder.core.precisions import PRECISIONS
-from trt_builder.hosts.comfyui import checkpoints, dynamic_weights, running
+from trt_builder.hosts.comfyui import checkpoints, dynamic_weights
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
@@ -266,7 +267,7 @@ def test_a_host_whose_cast_code_is_unknown_runs_by_itself(unet, monkeypatch):
     monkeypatch.setattr(dynamic_weights, "_CAST", "other arguments")
     fast = loader(unet, "use PyTorch")
     assert relative_error(sample(fast), sample(unet)) < LATENT_TOLERANCE
-    assert not report(fast).engines and "Update the pack" in running.statuses["7"]
+    assert not report(fast).engines and "Update the pack" in text_of("7")
 
 
 def test_a_dropped_model_is_freed(dynamic_vram, checkpoint_file):

@@ -22,7 +22,7 @@ from small_models import (
 from workflow import loader, report
 
 from trt_builder.core.errors import BadProfile
-from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
@@ -78,7 +78,7 @@ def test_a_loader_keeps_to_the_engine_that_was_last_built_for_it():
 
 def test_a_model_that_no_family_describes_is_built_from_its_next_image(own_store):
     model = PIXART.load()
-    assert PIXART.build(model, node_id="6") == "auto" and "from its next image" in running.statuses["6"]
+    assert PIXART.build(model, node_id="6") == "auto" and "from its next image" in text_of("6")
     fast = loader(model)
     for request in ({}, {"tokens": 7}):
         assert_same(PIXART.sample, fast, model, width=512, **request)
@@ -114,7 +114,7 @@ def test_an_architecture_that_cannot_be_built_is_not_tried_again_for_each_prompt
     job.ended.wait()
     for tokens in (7, 9):
         assert relative_error(QWEN.sample(fast, tokens=tokens), QWEN.sample(model, tokens=tokens)) < LATENT_TOLERANCE
-        assert "None can be built. No block" in running.statuses["7"] and "again" not in running.statuses["7"]
+        assert "None can be built. No block" in text_of("7") and "again" not in text_of("7")
     assert JOBS.of(own_store) == [job]
 
 

@@ -7,7 +7,8 @@ import torch
 from machine import LATENT_TOLERANCE, ON_GPU, VISIBLE, assert_ran_on_plans
 from workflow import load_checkpoint, loader, report, sample, settled, with_lora, write_small
 
-from trt_builder.hosts.comfyui import memory, running
+from trt_builder.hosts.comfyui import memory
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.engine import Engine
@@ -113,7 +114,7 @@ def test_running_out_of_memory_frees_the_graphs_and_finishes_the_image_in_pytorc
     with monkeypatch.context() as patch:
         patch.setattr(Dispatch, "part", greedy)
         assert relative_error(sample(fast), sample(model.clone())) < LATENT_TOLERANCE
-    assert "ran out of memory" in running.statuses["7"] and not fast.get_attachment("trt_builder").holds_memory
+    assert "ran out of memory" in text_of("7") and not fast.get_attachment("trt_builder").holds_memory
     sample(fast)
     assert_ran_on_plans(report(fast))
 
@@ -131,6 +132,6 @@ def test_weights_that_cannot_be_laid_out_cost_the_engine_and_not_the_image(
     with monkeypatch.context() as patch:
         patch.setattr(Layout, "arrange", fail)
         assert relative_error(sample(fast), sample(model)) < LATENT_TOLERANCE
-    assert not report(fast).engines and said in running.statuses["7"]
+    assert not report(fast).engines and said in text_of("7")
     sample(fast)
     assert_ran_on_plans(report(fast))

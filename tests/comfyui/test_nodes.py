@@ -13,6 +13,7 @@ from trt_builder import __version__
 from trt_builder.core.errors import BadProfile, NoEngineFits
 from trt_builder.hosts.comfyui import checkpoints, running
 from trt_builder.hosts.comfyui.headless import PACK
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
@@ -53,31 +54,31 @@ def test_a_build_does_not_depend_on_the_hosts_attention(model, monkeypatch, kind
 
 def test_when_no_engine_fits(model, shared_store):
     expected = sample(model, width=160)
-    with pytest.raises(NoEngineFits, match=r"No engine fits 160x64 .* covers 48-128 x 48-128"):
+    with pytest.raises(NoEngineFits, match=r"No engine fits 160x64\. .* covers 48-128 x 48-128"):
         sample(loader(model), width=160)
     patient = loader(model, "use PyTorch")
     assert relative_error(sample(patient, width=160), expected) < LATENT_TOLERANCE
-    assert "PyTorch: 3 calls. No engine fits" in running.statuses["7"] and not JOBS.pending(shared_store)
+    assert text_of("7").startswith("Ran in PyTorch\nNo engine fits 160x64.") and not JOBS.pending(shared_store)
 
     eager = loader(model, "build in background")
     for _ in range(2):
         assert relative_error(sample(eager, width=160), expected) < LATENT_TOLERANCE
-        assert "is being built in the background" in running.statuses["7"] and len(JOBS.pending(shared_store)) == 1
+        assert "is being built in the background" in text_of("7") and len(JOBS.pending(shared_store)) == 1
     finish_builds()
-    assert "is ready" in running.statuses["7"]
+    assert "is ready" in text_of("7")
     for fast in (eager, patient):
         assert relative_error(sample(fast, width=160), expected) < LATENT_TOLERANCE
         assert_ran_on_plans(report(fast))
-        assert running.statuses["7"].startswith("Engine sd1-160x64-")
+        assert "% on the engine" in text_of("7") and "Engine sd1-160x64-" in str(report(fast))
 
 
 def test_auto_picks_for_each_call_and_a_name_is_obeyed(model):
     ranged = build(model)
     returned, static = node("BuildTRTEngine").build(model, width=96, height=96, node_id="5")
-    assert returned is model and "is ready" not in running.statuses["5"], "it did not return at once"
+    assert returned is model and "is ready" not in text_of("5"), "it did not return at once"
     named_early = loader(model, engine=static)
     finish_builds()
-    assert "is ready" in running.statuses["5"]
+    assert "is ready" in text_of("5")
     assert {ranged, static} < set(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
     auto = loader(model)
     for fast, side, engine in [(auto, 64, ranged), (auto, 96, static), (loader(model, engine=ranged), 96, ranged)]:
@@ -105,7 +106,7 @@ def test_an_engine_from_another_card_is_refused_with_the_reason(model, shared_st
 
 
 def test_an_impossible_profile_is_refused_before_any_work(model, own_store):
-    with pytest.raises(BadProfile, match="min 96, opt 64"):
+    with pytest.raises(BadProfile, match="min_width 96 is above width 64"):
         build(model, min_width=96)
     assert not own_store.home.exists()
 
@@ -113,7 +114,7 @@ def test_an_impossible_profile_is_refused_before_any_work(model, own_store):
 def test_waiting_shows_progress_and_obeys_cancel(checkpoint_file, own_store, monkeypatch):
     import comfy.model_management as management
 
-    progress, before = [], node("BuildTRTEngine").IS_CHANGED()
+    progress, before = [], node("BuildTRTEngine").IS_CHANGED(node_id="5")
 
     def on_progress(value, total, *args, **kwargs):
         progress.append(value)
@@ -122,8 +123,8 @@ def test_waiting_shows_progress_and_obeys_cancel(checkpoint_file, own_store, mon
     monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", on_progress)
     with pytest.raises(management.InterruptProcessingException):
         build(load_checkpoint(checkpoint_file), node_id="5")
-    assert progress and "cancelled" in running.statuses["5"] and files_in(own_store) == []
-    assert node("BuildTRTEngine").IS_CHANGED() != before, "the same workflow would not try again"
+    assert progress and "cancelled" in text_of("5") and files_in(own_store) == []
+    assert node("BuildTRTEngine").IS_CHANGED(node_id="5") != before, "the same workflow would not try again"
 
 
 def test_cancel_during_the_first_call_keeps_the_engine(model, monkeypatch):

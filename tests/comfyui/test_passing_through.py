@@ -11,6 +11,8 @@ from workflow import CPU, build, load_checkpoint, loader, node, report, sample
 
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
 from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.node_states import STATES
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -19,12 +21,12 @@ LENIENT = ["build in background", "use PyTorch"]
 
 
 def assert_passes_through(model, said, **inputs):
-    running.statuses.clear()
+    STATES.clear()
     assert node("BuildTRTEngine").build(model, wait=True, node_id="5", **inputs) == (model, "auto")
-    assert running.statuses["5"].startswith("No engine is built.") and said in running.statuses["5"]
+    assert text_of("5").startswith("No engine is built.") and said in text_of("5")
     for policy in LENIENT:
         assert loader(model, policy, engine="auto", **inputs) is model
-        assert running.statuses["7"].startswith("PyTorch runs.") and said in running.statuses.pop("7")
+        assert text_of("7").startswith("PyTorch runs.") and said in text_of("7")
     with pytest.raises(TRTBuilderError, match=said):
         loader(model, "stop with an error", **inputs)
     assert not JOBS.pending(running.store())
@@ -56,7 +58,7 @@ def test_a_build_that_fails_while_the_node_waits(checkpoint_file, own_store, mon
 
     monkeypatch.setattr("trt_builder.service.process._start", fail)
     assert build(load_checkpoint(checkpoint_file), node_id="5") == "auto"
-    assert "The disk is gone" in running.statuses["5"]
+    assert "The disk is gone" in text_of("5")
 
 
 def test_another_kind_of_vae():
@@ -64,7 +66,7 @@ def test_another_kind_of_vae():
 
     vae = copy.copy(seeded_vae())
     vae.first_stage_model = TAESD()
-    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and "TAESD" in running.statuses["9"]
+    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and "TAESD" in text_of("9")
 
 
 @pytest.mark.parametrize("policy", LENIENT)

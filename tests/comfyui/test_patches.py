@@ -9,7 +9,7 @@ from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans
 from paging import AsOnACard
 from workflow import assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.unet import ldm_patches
 from trt_builder.weights.seeded import seed_weights
@@ -145,7 +145,7 @@ def test_a_patch_before_or_after_the_loader(model, plain, patch, cost, said):
         actual = seeded(fast)
         assert_honoured(fast, actual, expected, plain[0])
         assert report(fast).plan_runs == report(fast).engines.total() * (plain[1] - cost)
-        assert said in running.statuses["7"]
+        assert said in text_of("7")
 
 
 @pytest.mark.parametrize("patch", [ip_adapter, on_every_cross_attention, attention_couple])
@@ -193,7 +193,7 @@ def test_seamless_tiling_after_an_image_on_the_engine(model, plain):
             if isinstance(layer, torch.nn.Conv2d):
                 layer.padding_mode = "circular"
     assert_honoured(fast, sample(fast), sample(model), plain[0])
-    assert report(fast).plan_runs == 3 * 3 * TRANSFORMERS and "settings differ" in running.statuses["7"]
+    assert report(fast).plan_runs == 3 * 3 * TRANSFORMERS and "settings differ" in text_of("7")
 
 
 def test_a_custom_sampler_that_changes_a_setting_between_steps(model, plain):
@@ -262,7 +262,7 @@ def test_host_code_that_another_pack_has_replaced(model, plain, monkeypatch, tar
     ours = (lambda self, x: -3 * self.net(x)) if "." in target else (lambda q, *args, **kwargs: q)
     monkeypatch.setattr(f"comfy.ldm.modules.attention.{target}", ours)
     assert_honoured(fast, sample(fast), sample(model), plain[0])
-    assert target.partition(".")[0] in running.statuses["7"]
+    assert target.partition(".")[0] in text_of("7")
 
 
 def test_a_faulty_piece_is_set_aside_without_repeating_a_patch(model, plain, monkeypatch):
@@ -277,7 +277,7 @@ def test_a_faulty_piece_is_set_aside_without_repeating_a_patch(model, plain, mon
     fast = counting_block_patch(loader(model))
     assert_honoured(fast, sample(fast), sample(counting_block_patch(model)), plain[0])
     assert report(fast).plan_runs == 3 * (plain[1] - 1)
-    assert "1 blocks ran in PyTorch: they were set aside" in running.statuses["7"]
+    assert "1 blocks ran in PyTorch: they were set aside" in text_of("7")
 
 
 def test_weights_that_a_patch_replaces_in_mid_call(either_vram, model, plain, with_middle):
@@ -326,7 +326,7 @@ def test_a_node_that_copies_the_network(classic_vram, model, plain):
     duplicate.wrappers = copy.deepcopy(fast.wrappers)
     duplicate.add_object_patch("diffusion_model", copy.deepcopy(fast.model.diffusion_model))
     assert relative_error(sample(duplicate), plain[0]) < LATENT_TOLERANCE
-    assert not report(duplicate).engines and "another network" in running.statuses["7"]
+    assert not report(duplicate).engines and "another network" in text_of("7")
 
 
 def test_torch_compile_takes_over(model):
@@ -335,4 +335,4 @@ def test_torch_compile_takes_over(model):
     fast = loader(model, "use PyTorch").clone()
     set_torch_compile_wrapper(fast, backend="eager")
     assert relative_error(sample(fast, steps=1), sample(model, steps=1)) < LATENT_TOLERANCE
-    assert not report(fast).engines and "torch.compile" in running.statuses["7"]
+    assert not report(fast).engines and "torch.compile" in text_of("7")

@@ -7,7 +7,7 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
 from workflow import CPU, node
 
-from trt_builder.hosts.comfyui import running
+from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -35,11 +35,11 @@ def report(vae, half):
 def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae):
     fast, expected = on_engines(vae), vae.decode(LATENT)
     assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
-    assert "is being built in the background" in running.statuses["9"]
+    assert "is being built in the background" in text_of("9")
     finish_builds()
     assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert_ran_on_plans(report(fast, "decoder"))
-    assert running.statuses["9"].startswith("Engine vaedecoder-") and report(fast, "decoder").plan_runs >= 2 * 18
+    assert "% on the engine" in text_of("9") and report(fast, "decoder").plan_runs >= 2 * 18
     assert torch.equal(vae.decode(LATENT), expected), "the VAE that went in has changed"
     assert fast.get_sd().keys() == vae.get_sd().keys()
     assert "vae" not in str(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
@@ -84,7 +84,7 @@ def test_a_wrong_engine_is_set_aside(monkeypatch):
     fast, part = on_engines(vae, wait=True), Dispatch.part
     monkeypatch.setattr(Dispatch, "part", lambda *arguments: tuple(x * 1.3 for x in part(*arguments)))
     assert relative_error(fast.decode(LATENT), vae.decode(LATENT)) < TOLERANCE
-    assert "was set aside" in running.statuses["9"] and not report(fast, "decoder").engines
+    assert "was set aside" in text_of("9") and not report(fast, "decoder").engines
 
 
 def test_seamless_tiling_is_honoured():

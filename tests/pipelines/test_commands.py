@@ -1,5 +1,8 @@
 """`trt-builder build` and `generate`."""
 
+import socket
+import time
+
 import diffusers
 import numpy
 import pytest
@@ -10,7 +13,8 @@ from safetensors.torch import save_file
 from small_pipelines import picture, render, sd, sdxl
 
 import trt_builder
-from trt_builder import Profile
+from trt_builder import Profile, cli
+from trt_builder.core.errors import BuildFailed
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
@@ -69,6 +73,41 @@ def test_files_that_are_no_checkpoint(command, folders, tmp_path):
     assert "no unet/config.json" in command("build", tmp_path)
     assert "There is nothing at" in command("build", tmp_path / "absent")
     assert "no ComfyUI" in command("build", folders / "sd", "--comfyui", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.SAFETENSORS", "a.sft", "old.ckpt"])
+def test_an_intact_file_loads_whatever_its_suffix(folders, tmp_path, name):
+    from trt_builder.hosts.diffusers.checkpoints import Checkpoint
+
+    weights = {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(4, dtype=torch.bfloat16)}
+    if name.endswith("ckpt"):
+        torch.save({"state_dict": weights}, tmp_path / name, _use_new_zipfile_serialization=False)
+    else:
+        save_file(weights, tmp_path / name)
+    assert Checkpoint(tmp_path / name, folders / "sd" / "model_index.json").stored_dtype() == torch.bfloat16
+
+
+def test_options_as_people_type_them(command, folders, own_store, tmp_path):
+    assert "There is no store at" in command("verify", "--store", tmp_path / "absent")
+    (tmp_path / "file").touch()
+    assert "cannot be read" in command("verify", "--store", tmp_path / "file")
+    assert command("verify", "--store", f'"{tmp_path}" ') == {"store": str(tmp_path), "ok": True, "engines": []}
+    options = cli._parser().parse_args(["build", "x", "--backend", "TensorRT", "--precision=FP8", "--dtype", "fp16"])
+    assert (options.backend, options.precision, options.dtype) == ("tensorrt", "fp8", "float16")
+    for config in (tmp_path / "absent", tmp_path):
+        assert "--config" in command("build", folders / "sd", "--config", config)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another with --port" in command("ui", "--port", taken.getsockname()[1])
+
+
+def test_a_failed_build_tells_its_error_once(command, folders, own_store, monkeypatch, caplog):
+    def full(*arguments):
+        time.sleep(0.5)
+        raise BuildFailed("The disk is gone.")
+
+    monkeypatch.setattr("trt_builder.service.jobs.run_child", full)
+    assert "The disk is gone" in command("build", folders / "sd")
+    assert (command.stderr + caplog.text).count("The disk is gone") == 1
 
 
 @pytest.mark.parametrize(

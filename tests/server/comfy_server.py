@@ -50,17 +50,17 @@ def workflow(side=64, seed=1, build=None, loader=None):
 
 
 @contextmanager
-def serve(root, base, checkpoint, with_pack, python=sys.executable):
+def serve(root, base, checkpoint, with_pack, python=sys.executable, port=None):
     for folder in ("models/checkpoints", "custom_nodes", "user"):
         (base / folder).mkdir(parents=True, exist_ok=True)
     shutil.copy(checkpoint, base / "models/checkpoints")
     shutil.copy(Path(__file__).with_name("latent_nodes.py"), base / "custom_nodes")
-    if with_pack:
+    if with_pack and not (base / "custom_nodes" / PACK_NAME).exists():
         (base / "custom_nodes" / PACK_NAME).mkdir()
         for name in PACK_FILES:
             copy = shutil.copytree if (PACK / name).is_dir() else shutil.copy
             copy(PACK / name, base / "custom_nodes" / PACK_NAME / name)
-    port = free_port()
+    port = port or free_port()
     command = [python, root / "main.py", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]
     command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", *([] if ON_GPU else ["--cpu"])]
     environment = {name: value for name, value in os.environ.items() if name != "TRT_BUILDER_HOME"}

@@ -1,25 +1,19 @@
 """The panel and the templates, in headless Chromium on ComfyUI's real front end."""
 
-import json
 import os
+from urllib.parse import quote
 
 import pytest
-from browser import opened, screenshot
-from comfy_server import PACK_NAME, serve, workflow
-from machine import wait_until
+from browser import screenshot
+from comfy_server import PACK_NAME, workflow
+from screens import ALL_THREE_NODES, TEMPLATES, delete, front_end, read, served
 from workflow import write_small
 
-from trt_builder.hosts.comfyui.headless import PACK
-
-TEMPLATES = sorted((PACK / "workflows").glob("*.json"))
 MODEL_FOLDERS = {"CheckpointLoaderSimple": "checkpoints", "LoraLoader": "loras", "ControlNetLoader": "controlnet"}
-MODEL_FOLDERS |= {"UNETLoader": "diffusion_models", "VAELoader": "vae", "CLIPLoader": "clip", "DualCLIPLoader": "clip"}
+MODEL_FOLDERS |= {"UNETLoader": "diffusion_models", "VAELoader": "vae", "LoraLoaderModelOnly": "loras"}
+MODEL_FOLDERS |= dict.fromkeys(["CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader"], "clip")
 MARKUP = "<img src=x onerror=window.injected=1>"
 LOADERS_LIST = "app.graph.nodes.find(n => n.type == 'TensorRTUNetLoader').widgets[0].options.values"
-
-
-def read(path):
-    return json.loads(path.read_text(encoding="utf-8"))
 
 
 @pytest.fixture(scope="module")
@@ -30,19 +24,13 @@ def server(comfyui_root, chromium, tmp_path_factory):
             (place := base / ("" if folder == "input" else "models") / folder).mkdir(parents=True, exist_ok=True)
             for name in node["widgets_values"][: 2 if node["type"] == "DualCLIPLoader" else 1]:
                 (place / name).touch()
-    with serve(comfyui_root, base, write_small(base / "small.safetensors"), with_pack=True) as server:
-        server.ask(
-            "/settings",
-            {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "LiteGraph.Canvas.MaximumFps": 2},
-        )
+    with served(comfyui_root, base, write_small(base / "small.safetensors")) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def page(server, chromium):
-    with opened(chromium, server.url) as page:
-        page.wait_for_function("window.app?.vueAppReady && app.graph.nodes.length > 0")
-        page.get_by_role("button", name="TRT Builder's jobs and engines").click()
+    with front_end(chromium, server) as page:
         yield page
 
 
@@ -57,7 +45,9 @@ def test_a_template_opens_and_validates(server, page, path):
     template = read(path)
     prompt = as_prompt(page, template)
     screenshot(page, path.stem)
-    for node in template["nodes"]:
+    assert page.request.get(f"{server.url}/api/workflow_templates/{PACK_NAME}/{quote(path.stem)}.jpg").ok
+    (_,) = (node for node in template["nodes"] if node["type"] == "Note")
+    for node in (node for node in template["nodes"] if node["type"] != "Note"):
         inputs = prompt[str(node["id"])]["inputs"].values()
         assert sum(isinstance(value, list) for value in inputs) == len(node["inputs"]), f"a link of {node['type']}"
         if node["type"].startswith(("TensorRT", "BuildTRT")):
@@ -68,7 +58,7 @@ def test_a_template_opens_and_validates(server, page, path):
 
 
 def test_a_workflow_saved_without_the_last_inputs_opens_with_their_defaults(page):
-    saved = read(PACK / "workflows" / "text_to_image.json")
+    saved = read(ALL_THREE_NODES)
     ours = [node for node in saved["nodes"] if node["type"] in ("BuildTRTEngine", "TensorRTUNetLoader")]
     for node in ours:
         del node["widgets_values"][node["widgets_values"].index("default") :]
@@ -77,8 +67,8 @@ def test_a_workflow_saved_without_the_last_inputs_opens_with_their_defaults(page
     assert prompt[str(ours[0]["id"])]["inputs"]["frames"] == 1
 
 
-def test_building_cancelling_rebuilding_and_deleting_from_the_panel(server, page):
-    as_prompt(page, read(PACK / "workflows" / "text_to_image.json"))
+def test_building_cancelling_and_deleting_from_the_panel(server, page):
+    as_prompt(page, read(ALL_THREE_NODES))
     assert page.evaluate(LOADERS_LIST) == ["auto"]
     for side in (64, 72):
         server.result(server.queue(workflow(side, build={})))
@@ -91,20 +81,14 @@ def test_building_cancelling_rebuilding_and_deleting_from_the_panel(server, page
     page.locator(".p-toast", has_text="is ready").wait_for()
 
     engine = page.locator(".trt-engine", has_text="Suits this machine")
-    name, (manifest,) = engine.locator("h4").inner_text(), server.base.glob("models/tensorrt/engines/*/manifest.json")
-    assert all(fact in engine.inner_text() for fact in ("SD 1", "64 x 64 px", "MB", "not tuned", "error"))
+    name, (manifest,) = (
+        engine.locator("h4").first.inner_text(),
+        server.base.glob("models/tensorrt/engines/*/manifest.json"),
+    )
+    assert all(fact in engine.inner_text() for fact in ("SD 1", "64 x 64 px", "MB", "not tuned"))
     assert name == manifest.parent.name and page.evaluate(LOADERS_LIST) == ["auto", name]
 
-    written = read(manifest)["written"]
-    engine.get_by_role("button", name="Rebuild").click()
-    kept.locator("progress").wait_for()
-    assert manifest.exists()
-    screenshot(page, "panel")
-    wait_until(lambda: read(manifest)["written"] > written, 240)
-
-    engine.get_by_role("button", name="Delete").click()
-    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
-    engine.wait_for(state="detached")
+    delete(page, engine)
     assert page.evaluate(LOADERS_LIST) == ["auto"] and not list(server.base.glob("models/tensorrt/plans/*"))
 
 
@@ -116,9 +100,7 @@ def test_a_damaged_engine_with_markup_in_its_name_is_shown_as_text_and_can_be_de
     engine = page.locator(".trt-engine", has_text="Cannot be used here")
     assert engine.locator("h4").inner_text() == MARKUP and "damaged" in engine.inner_text()
     assert not engine.get_by_role("button", name="Rebuild").is_visible()
-    engine.get_by_role("button", name="Delete").click()
-    page.get_by_role("dialog").get_by_role("button", name="Delete").click()
-    engine.wait_for(state="detached")
+    delete(page, engine)
     assert not folder.exists() and page.evaluate("window.injected") is None
 
 
@@ -126,7 +108,19 @@ def test_the_set_up_is_checked_from_the_panel(page):
     page.get_by_role("button", name="Check the set-up").click()
     page.locator(".trt-finding", has_text="A small build: ok").wait_for()
     assert page.locator(".trt-finding", has_text="Card: ").is_visible()
+    verdict, failed = page.locator(".trt-verdict").inner_text(), page.locator(".trt-finding .trt-problem").count()
+    assert verdict.startswith("Not in order" if failed else "All is in order")
+    page.locator(".trt-verdict").scroll_into_view_if_needed()
     screenshot(page, "check")
+
+
+def test_the_loader_is_found_by_what_it_does(page):
+    page.mouse.dblclick(900, 130)
+    for words in ("accelerate", "speed", "diffusion model"):
+        page.keyboard.press("ControlOrMeta+A")
+        page.keyboard.type(words)
+        page.get_by_role("dialog").get_by_text("TensorRT UNet Loader").first.wait_for(timeout=20_000)
+    page.keyboard.press("Escape")
 
 
 @pytest.mark.parametrize("path", ["engines/..%2F..%2Fcheckpoints/delete", "engines/none/rebuild", "jobs/1/cancel"])

@@ -1,14 +1,13 @@
 """The pack in custom_nodes of a real ComfyUI server: the one under test, and each ComfyUI-* beside it."""
 
-import json
-
 import pytest
 import torch
 from comfy_server import serve, workflow
 from machine import BACKEND, LATENT_TOLERANCE, wait_until
+from screens import ALL_THREE_NODES, read
 from workflow import write_small
 
-from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
+from trt_builder.hosts.comfyui.headless import find_comfyui
 from trt_builder.models.accuracy import relative_error
 
 MAIN = find_comfyui()
@@ -51,18 +50,19 @@ def test_build_load_and_sample_gives_the_latent_of_stock_comfyui(without_the_pac
     actual = latent(server, build={"wait": True}, loader={"when_no_engine_fits": "stop with an error"})
     assert relative_error(actual, without_the_pack[64, 1]) < LATENT_TOLERANCE
     (manifest,) = server.base.glob(f"models/tensorrt/engines/sd1-64x64-{BACKEND}-*/manifest.json")
-    assert status(server, "loader").startswith(f"Engine {manifest.parent.name}: 4 calls")
-    assert "PyTorch:" not in status(server, "loader")
+    details = server.ask("/trt_builder/status")["last_image"]["details"]
+    assert details.startswith(f"Engine {manifest.parent.name}: 4 calls") and "PyTorch:" not in details
     assert relative_error(latent(server, loader={"engine": manifest.parent.name}), actual) < LATENT_TOLERANCE
 
 
 def test_the_queue_renders_during_a_build_and_picks_the_engine_up(without_the_pack, server):
     request = {"side": 96, "build": {}, "loader": {}}
     assert relative_error(latent(server, **request), without_the_pack[96, 1]) < LATENT_TOLERANCE
-    assert status(server, "loader").startswith("PyTorch: 4 calls") and "being built" in status(server, "loader")
+    assert status(server, "loader").startswith("Ran in PyTorch") and "being built" in status(server, "loader")
     wait_until(lambda: "is ready" in status(server, "build"), 600)
+    assert "The engine is ready" in status(server, "loader")
     assert relative_error(latent(server, seed=2, **request), without_the_pack[96, 2]) < LATENT_TOLERANCE
-    assert status(server, "loader").startswith("Engine sd1-96x96-")
+    assert "% on the engine" in status(server, "loader")
 
 
 def test_cancel_ends_a_build_that_the_queue_waits_for(server):
@@ -75,8 +75,8 @@ def test_cancel_ends_a_build_that_the_queue_waits_for(server):
     assert not list(server.base.glob("models/tensorrt/work/*"))
 
 
-def test_the_first_templates_widgets_are_the_nodes_defaults(server):
-    template = json.loads((PACK / "workflows" / "text_to_image.json").read_text(encoding="utf-8"))
+def test_a_templates_widgets_are_the_nodes_defaults(server):
+    template = read(ALL_THREE_NODES)
     widgets = {node["type"]: node["widgets_values"] for node in template["nodes"]}
     for name in ("BuildTRTEngine", "TensorRTUNetLoader"):
         inputs = server.ask(f"/object_info/{name}")[name]["input"]

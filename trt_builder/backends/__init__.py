@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 AUTO, TENSORRT, ONNXRUNTIME, TORCH = "auto", "tensorrt", "onnxruntime", "torch"
 NAMES = (AUTO, TENSORRT, ONNXRUNTIME, TORCH)
 INDUCTOR = "inductor"
-LEAST_CAPABILITY = (7, 5)
+LEAST_CAPABILITY, HOPPER = (7, 5), (9, 0)
 HOPPER_FAULT = "On this card TensorRT-RTX now and then gives wrong values while another process uses the card."
 
 
@@ -46,6 +46,11 @@ def mismatch(spec: Spec, device: "torch.device") -> str | None:
     except BackendUnavailable as error:
         return f"It was built with {built_for}. {error}"
     return None if built_for.suits(here) else f"It was built with {built_for}, and this is {here}."
+
+
+def least_capability(dtype: str) -> tuple[int, int]:
+    """For TensorRT."""
+    return (8, 0) if dtype == "bfloat16" else LEAST_CAPABILITY
 
 
 def tensorrt_problem() -> str | None:
@@ -82,7 +87,7 @@ def _library(backend: str, device: "torch.device", dtype: str) -> str:
                 "Put the model on a GPU, or set the backend to 'auto'."
             )
         card = torch.cuda.get_device_properties(device)
-        if (card.major, card.minor) < (least := (8, 0) if dtype == "bfloat16" else LEAST_CAPABILITY):
+        if (card.major, card.minor) < (least := least_capability(dtype)):
             raise BackendUnavailable(
                 f"TensorRT needs compute capability {least[0]}.{least[1]} for {dtype}, and {card.name} has "
                 f"{card.major}.{card.minor}. Set the backend to 'auto' or 'torch'."

@@ -63,7 +63,7 @@ def crash_remedy() -> str:
     """For a process that died without a word."""
     torch = sys.modules.get("torch")
     clash = conflict(torch.version.cuda) if torch else None
-    return clash or "Check that memory is free, and run `trt-builder doctor`."
+    return clash or "See that memory is free, and check the set-up."
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .. import backends
 from ..core.errors import TRTBuilderError
+from ..core.names import canonical
 from ..core.profiles import Profile
 from .transformers import REQUESTS
 
@@ -46,20 +47,22 @@ class Options:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--arch", choices=[*SIDES, *REQUESTS], help="'small' is a cut-down SD 1.5, for the CPU")
+    what.add_argument(
+        "--arch", type=canonical, choices=[*SIDES, *REQUESTS], help="'small' is a cut-down SD 1.5, for the CPU"
+    )
     what.add_argument("--engines", type=int, metavar="N", help="time the pack's import, and a store of N engines")
-    parser.add_argument("--host", choices=HOSTS, default=HOSTS[0])
+    parser.add_argument("--host", type=canonical, choices=HOSTS, default=HOSTS[0])
     parser.add_argument("--width", type=int, help="in pixels (default: the model's own)")
     parser.add_argument("--height", type=int, help="in pixels (default: the model's own)")
     parser.add_argument("--frames", type=int, help="for video (default: the model's own)")
     parser.add_argument("--cfg", type=float, help="in ComfyUI (default: the model's own)")
     parser.add_argument("--blocks", type=int, metavar="N", help="cut a transformer to N blocks of each kind")
-    parser.add_argument("--file", choices=FILES, help="a transformer's format (default: bfloat16)")
+    parser.add_argument("--file", type=canonical, choices=FILES, help="a transformer's format (default: bfloat16)")
     parser.add_argument("--vram", type=float, default=0.0, metavar="GIB", help="also time a smaller card")
     parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
     parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")
     parser.add_argument("--rounds", type=int, default=5, help="timed images for each way (default: 5)")
-    parser.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
+    parser.add_argument("--backend", type=canonical, choices=backends.NAMES, default=backends.AUTO)
     parser.add_argument(
         "--also",
         nargs="*",

@@ -18,6 +18,7 @@ from ..core.errors import EngineError
 from ..core.profiles import PIXELS_PER_LATENT
 from ..cuda.timing import now
 from ..hosts.comfyui import checkpoints, features, headless, running, sampling, seeded_files
+from ..hosts.comfyui.node_texts import text_of
 from ..hosts.comfyui.obstacles import KEY
 from ..hosts.comfyui.quantizing import int8_state_dict
 from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
@@ -116,7 +117,7 @@ class Workload:
             self._learn(model, **{key: inputs[key] for key in inputs.keys() & {"precision"}})
             engine = build()[1]
         if running.store().find(engine) is None:
-            raise EngineError(running.statuses["bench"])
+            raise EngineError(text_of("bench"))
         return engine
 
     def _learn(self, model: Any, **inputs: Any) -> None:
@@ -153,7 +154,7 @@ class Workload:
         precision = running.store().open(engine).spec.precision
         fast = self._nodes["TensorRTUNetLoader"]().load(model, engine, node_id="bench", precision=precision)[0]
         if fast is model:
-            raise EngineError(running.statuses["bench"])
+            raise EngineError(text_of("bench"))
         return fast
 
     def accelerate_vae(self, vae: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from .. import __version__, backends
 from ..bench import options as bench_options
 from ..core.errors import summary
+from ..core.names import canonical
 from ..core.records import to_json
 from ..service.listing import as_text, listing
 from . import arguments as shared
@@ -75,10 +76,12 @@ def _bench(options: argparse.Namespace) -> tuple[Any, str]:
 
 def _doctor(options: argparse.Namespace) -> tuple[Any, str]:
     from ..hosts.targets import default_device
-    from ..service.doctor import examine
+    from ..service.doctor import examine, verdict
 
     findings = examine(shared.store_of(options), default_device())
-    return {"ok": all(each.ok for each in findings), "findings": findings}, "\n".join(map(str, findings))
+    return {"ok": all(each.ok for each in findings), "findings": findings}, "\n".join(
+        [verdict(findings), *map(str, findings)]
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -94,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     demo = add("demo", _demo, "build an engine for a small seeded UNet, and run it beside PyTorch")
-    demo.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
+    demo.add_argument("--backend", type=canonical, choices=backends.NAMES, default=backends.AUTO)
     show = add("list", _list, "list the engines in the store")
     show.add_argument("--choices", action="store_true", help="show how each part runs, and its timings")
     remove = add("remove", _remove, "delete an engine, and the files that no other engine uses")

@@ -5,34 +5,38 @@ from pathlib import Path
 
 from .. import backends
 from ..core.errors import TRTBuilderError
+from ..core.names import canonical
+from ..core.paths import as_typed
 from ..core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..hosts.config import DTYPES
 from ..store import Store
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a .safetensors or .ckpt file, or a diffusers folder")
+    parser.add_argument("checkpoint", type=as_typed, help="a .safetensors or .ckpt file, or a diffusers folder")
     add_config(parser)
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     purpose = "for a single file: a diffusers folder of the same architecture (default: its configuration on the Hub)"
-    parser.add_argument("--config", type=Path, metavar="FOLDER", help=purpose)
+    parser.add_argument("--config", type=as_typed, metavar="FOLDER", help=purpose)
 
 
 def add_comfyui(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--comfyui", type=Path, metavar="FOLDER", help="build for this ComfyUI, and into its store")
+    parser.add_argument("--comfyui", type=as_typed, metavar="FOLDER", help="build for this ComfyUI, and into its store")
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=backends.NAMES, default=backends.AUTO)
-    parser.add_argument("--precision", choices=PRECISIONS, default=DEFAULT_PRECISION)
-    parser.add_argument("--dtype", choices=DTYPES, help="of diffusers' weights (default: float16 on a GPU)")
+    parser.add_argument("--backend", type=canonical, choices=backends.NAMES, default=backends.AUTO)
+    parser.add_argument("--precision", type=canonical, choices=PRECISIONS, default=DEFAULT_PRECISION)
+    parser.add_argument(
+        "--dtype", type=canonical, choices=DTYPES, help="of diffusers' weights (default: float16 on a GPU)"
+    )
     add_store(parser)
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--store", type=Path, metavar="FOLDER", help="in place of the default store")
+    parser.add_argument("--store", type=as_typed, metavar="FOLDER", help="in place of the default store")
 
 
 def output_mistakes(output: Path, suffix: str, overwrite: bool) -> dict[str, object]:

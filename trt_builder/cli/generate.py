@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import BadProfile
-from ..core.paths import existing
+from ..core.paths import as_typed, existing
 from ..core.profiles import UNET_STEPS
 from ..core.sizes import parse_profile
 from . import arguments
@@ -17,17 +17,17 @@ PURPOSE = "render a prompt to a PNG with diffusers, on engines"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_checkpoint(parser)
     parser.add_argument("prompt")
-    parser.add_argument("--output", "-o", type=Path, default=Path("image.png"), help="default: image.png")
+    parser.add_argument("--output", "-o", type=as_typed, default=Path("image.png"), help="default: image.png")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--negative-prompt")
     parser.add_argument("--size", help="such as 1024x1024 (default: the init image's, or else the model's own)")
     parser.add_argument("--steps", type=int, help=f"default: {UNET_STEPS}, or a transformer's own")
     parser.add_argument("--guidance", type=float, help="the CFG scale (default: 7, or a transformer's own)")
     parser.add_argument("--seed", type=int, help="default: a random one")
-    parser.add_argument("--init-image", type=Path, metavar="FILE", help="start from this image")
+    parser.add_argument("--init-image", type=as_typed, metavar="FILE", help="start from this image")
     parser.add_argument("--strength", type=float, default=0.75, help="how much of it is redrawn (default: 0.75)")
-    parser.add_argument("--refiner", type=Path, metavar="CHECKPOINT", help="SDXL's refiner, for the last steps")
-    parser.add_argument("--refiner-config", type=Path, metavar="FOLDER", help="as --config")
+    parser.add_argument("--refiner", type=as_typed, metavar="CHECKPOINT", help="SDXL's refiner, for the last steps")
+    parser.add_argument("--refiner-config", type=as_typed, metavar="FOLDER", help="as --config")
     parser.add_argument("--refiner-start", type=float, default=0.8, help="where it takes over (default: 0.8)")
     parser.add_argument("--tune", action="store_true", help="wait for the tuner first")
     arguments.add_engine(parser)

@@ -1,7 +1,6 @@
 """`trt-builder quantize`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from ..core.paths import as_typed, existing
@@ -13,7 +12,7 @@ _SUFFIX = ".safetensors"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="a .safetensors or .ckpt file in 16 or 32 bits")
+    parser.add_argument("checkpoint", type=as_typed, help="a .safetensors or .ckpt file in 16 or 32 bits")
     parser.add_argument("--output", "-o", type=as_typed, help=f"default: beside it, ending in _int8{_SUFFIX}")
     parser.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
     parser.add_argument("--comfyui", type=as_typed, metavar="FOLDER", help="default: the one that holds the pack")

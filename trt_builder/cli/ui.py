@@ -7,6 +7,7 @@ from typing import Any
 from ..backends.tensorrt_library import install_command
 from ..core.errors import TRTBuilderError
 from ..core.host import Host
+from ..core.paths import config_folder
 from ..service.jobs import JOBS
 from ..service.orders import Target
 from . import arguments
@@ -26,6 +27,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         raise TRTBuilderError(f"The page needs Gradio. Run: {install_command('gradio')}")
     if options.port is not None and not 0 < options.port < 65536:
         raise TRTBuilderError(f"There is no port {options.port}. Choose one from 1 to 65535.")
+    options.config = options.config and config_folder(options.config)
     store = arguments.store_of(options)
     from ..hosts import targets
     from ..hosts.comfyui import running
@@ -42,6 +44,9 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     blocks = page(Actions(store, targets.default_device(), target, lambda: state, name, host), asks_for_checkpoint=True)
     try:
         blocks.launch(server_name="127.0.0.1", server_port=options.port, share=False)
+    except OSError as error:
+        taken = f"Port {options.port} is" if options.port else "The ports from 7860 on are"
+        raise TRTBuilderError(f"{taken} in use, or not allowed. Choose another with --port.") from error
     finally:
         JOBS.cancel_all(store)
     return {}, "Stopped."

@@ -1,22 +1,26 @@
 """Paths as users give them."""
 
+import os
 from pathlib import Path
 
 from .errors import BadCheckpoint
 
 
 def as_typed(path: Path | str) -> Path:
-    return Path(_unquoted(str(path))).expanduser()
+    """Without the quotes that Windows' "Copy as path" adds, unless they are part of a name that exists."""
+    typed = os.path.expanduser(path)
+    return Path(typed if os.path.exists(typed) else os.path.expanduser(typed.strip().strip("\"'")))
 
 
-def existing(path: Path | str) -> Path:
-    typed = str(path)
-    for text in (typed, _unquoted(typed)):
-        if text.strip() and (found := Path(text).expanduser()).exists():
-            return found.absolute()
-    raise BadCheckpoint(f"There is nothing at {typed!r}. Name a .safetensors file, or a diffusers folder.")
+def existing(path: Path | str, remedy: str = "Name a .safetensors file, or a diffusers folder.") -> Path:
+    """The index of a diffusers folder stands for that folder."""
+    if not (str(path).strip(" \"'") and os.path.exists(found := as_typed(path).absolute())):
+        raise BadCheckpoint(f"There is nothing at {str(path)!r}. {remedy}")
+    return found.parent if found.name.lower() == "model_index.json" else found
 
 
-def _unquoted(text: str) -> str:
-    """Windows' "Copy as path" adds quotes."""
-    return text.strip().strip("\"'")
+def config_folder(path: Path | str) -> Path:
+    remedy = "Give --config a diffusers folder of the same architecture, or leave it out."
+    if not ((found := existing(path, remedy)) / "unet" / "config.json").is_file():
+        raise BadCheckpoint(f"There is no unet/config.json in {found}. {remedy}")
+    return found

@@ -32,8 +32,8 @@ class CallShape:
     """As JSON, the tree specs of further arguments that shape the blocks' inputs, such as reference images."""
 
     def __str__(self) -> str:
-        size = f"{self.width}x{self.height}" + f" and {self.frames} frames" * (self.frames > 1)
-        return f"{size} at network batch {self.batch} with {self.tokens} tokens"
+        frames = f" with {self.frames} frames" * (self.frames > 1)
+        return f"{self.width}x{self.height}{frames}" + f" and {self.tokens} tokens" * (self.tokens != USUAL_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,9 @@ class Profile:
 def _range(name: str, size: Size) -> Range:
     values = list(size) if isinstance(size, Sequence) else [size] * 3
     if len(values) != 3 or any(type(value) is not int for value in values):
-        raise BadProfile(f"{name} is {size!r}. Give one whole number, or three: min, opt and max.")
+        raise BadProfile(
+            f"{name} is {size!r}. Give one whole number, or three: the smallest, the usual and the largest."
+        )
     return Range(*values)
 
 
@@ -159,7 +161,7 @@ def _check(name: str, span: Range, low: int, high: int, step: int = 1) -> None:
         if value % step:
             below = value - value % step
             raise BadProfile(f"{name} {value} is not a multiple of {step}. Use {below} or {below + step}.")
-    if not span.min <= span.opt <= span.max:
-        raise BadProfile(
-            f"{name} has min {span.min}, opt {span.opt} and max {span.max}. Order them as min <= opt <= max."
-        )
+    if span.min > span.opt:
+        raise BadProfile(f"min_{name} {span.min} is above {name} {span.opt}. Lower it, or raise {name}.")
+    if span.max < span.opt:
+        raise BadProfile(f"max_{name} {span.max} is below {name} {span.opt}. Raise it, or lower {name}.")

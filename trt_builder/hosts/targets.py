@@ -38,7 +38,7 @@ def for_diffusers(
 
 def start_comfyui(root: Path) -> Store:
     """Before torch is imported. Returns the store that this ComfyUI uses."""
-    if not headless.is_comfyui(root := root.expanduser().absolute()):
+    if not headless.is_comfyui(root := root.absolute()):
         raise TRTBuilderError(f"There is no ComfyUI in {root}. Name the folder that holds comfy/.")
     try:
         headless.start(root, cpu=not headless.has_gpu())

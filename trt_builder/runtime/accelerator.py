@@ -13,6 +13,7 @@ from ..core.errors import NoEngineFits, NotFinite, is_out_of_memory, summary
 from ..core.policy import STOP
 from ..core.tree_spec import tensors_in
 from ..cuda.graphs import LOCK, keep_in_order
+from ..cuda.timeline import PYTORCH
 from ..cuda.torch_api import autocast_dtype
 from ..weights.lease import Lender
 from ..weights.resident import OFFLOADED, ResidentWeights
@@ -107,7 +108,7 @@ class Accelerator:
             return work()
 
     def run(self, call: Call) -> Any:
-        with LOCK:
+        with LOCK, self.network.executor.timeline.on(PYTORCH):
             keep_in_order(call.device)
             try:
                 return self._run(call)
@@ -125,13 +126,13 @@ class Accelerator:
         def choose() -> EngineInUse | str:
             return call if isinstance(call := like(), str) else self._usable(self._choose(call))
 
-        with LOCK:
+        with LOCK, self.network.executor.timeline.on(PYTORCH):
             return self._by_block(work, choose, Outcome(), _BY_ITSELF)
 
     def in_pytorch(self, work: Callable[[], Any], reason: str) -> Any:
         """Run and record a call that uses no engine."""
         self.allow(reason)
-        with self.network.intercepted(None):
+        with self.network.executor.timeline.on(PYTORCH), self.network.intercepted(None):
             output = work()
         self.report.pytorch[reason] += 1
         return self._expect_finite(output, None)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import NotCovered
+from ..cuda.timeline import CALL_OUTS, PYTORCH
 from ..models.parts import Piece, Run, Tensors, own_forward
 from .binding import Binding
 from .block_segments import BlockPiece
@@ -38,8 +39,10 @@ class BlockRun(Run):
                 self._outcome.left_out[str(error)] += 1
         else:
             self._bindings[block] = binding
-            return network.family.rule(block).forward(self, block, *args, **kwargs)
-        return own_forward(block, *args, **kwargs)
+            with network.executor.timeline.on(CALL_OUTS):  # Patches run between its pieces.
+                return network.family.rule(block).forward(self, block, *args, **kwargs)
+        with network.executor.timeline.on(PYTORCH):
+            return own_forward(block, *args, **kwargs)
 
     def piece(self, function: Piece, block: nn.Module, *inputs: Tensor, layers: tuple[str, ...] = ("",)) -> Tensors:
         def run(*given: Tensor) -> Tensors:

@@ -16,6 +16,7 @@ from ..core.host import Host
 from ..core.lru import keep_recent
 from ..cuda.graphed import BufferPool, GraphedCallable
 from ..cuda.graphs import fill, give_back_memory, no_collection, own_stream
+from ..cuda.timeline import ENGINE, Untimed
 from ..weights.lease import Lease
 from .binding import Binding
 from .dispatch import Dispatch, Tally
@@ -102,6 +103,7 @@ class Executor:
         self.bindings: dict[Hashable, Binding] = {}
         self.copies: dict[Any, Tensor] = {}
         """See `Dispatch`."""
+        self.timeline = Untimed()
         self.next_image()
 
     @property
@@ -151,7 +153,7 @@ class Executor:
     def _run(self, segment: Segment, outcome: Outcome) -> Any:
         unchecked = segment.check_key not in segment.checks
         reference = segment.reference() if unchecked and segment.reference_first else None
-        with torch.inference_mode(), segment.lease.held(outcome.alone):
+        with self.timeline.on(ENGINE), torch.inference_mode(), segment.lease.held(outcome.alone):
             outputs, tally, replayed = self._compute(segment, outcome)
         if unchecked:
             checked = segment.check(outputs, reference if segment.reference_first else segment.reference())

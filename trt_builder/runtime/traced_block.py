@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.errors import NotCovered
 from ..core.open_sizes import Symbols, evaluate, holds
+from ..cuda.timeline import CALL_OUTS
 from ..models import accuracy
 from ..models.parts import Run
 from ..models.transformer.arguments import named
@@ -76,8 +77,10 @@ class TracedBlock(Segment):
             if out.heads and out.target not in self._foreign and self._host.is_attention(function):
                 return call.split(attention(dispatch, binding.replica, out, tensors))
             args, kwargs = call.join(out.arguments, tensors, numbers)
-            foreign = out.target in self._foreign
-            return call.split(tap(out.target, function, *args, **kwargs) if foreign else function(*args, **kwargs))
+            if out.target not in self._foreign:
+                return call.split(function(*args, **kwargs))
+            with self._using.network.executor.timeline.on(CALL_OUTS):
+                return call.split(tap(out.target, function, *args, **kwargs))
 
         def run(*given: Tensor) -> Outputs:
             try:

@@ -55,11 +55,16 @@ def examine(store: Store, device: torch.device) -> list[Finding]:
     return [
         Finding("PyTorch", True, versions),
         _card(device),
-        _tensorrt(),
+        _tensorrt(device),
         Finding("Triton", True, triton),
         _disk(store),
         _small_build(device),
     ]
+
+
+def verdict(findings: list[Finding]) -> str:
+    failed = [each.subject for each in findings if not each.ok]
+    return f"Not in order: {', '.join(failed)}." if failed else "All is in order."
 
 
 def _card(device: torch.device) -> Finding:
@@ -97,7 +102,10 @@ def _driver() -> str | None:
     return found[1].decode() if found else None
 
 
-def _tensorrt() -> Finding:
+def _tensorrt(device: torch.device) -> Finding:
+    card = torch.cuda.get_device_capability(device) if device.type == "cuda" else backends.LEAST_CAPABILITY
+    if backends.tensorrt_problem() and (card < backends.LEAST_CAPABILITY or card == backends.HOPPER):
+        return Finding("TensorRT", True, "Absent, and not used on this card.")
     if problem := tensorrt_library.conflict(torch.version.cuda) or backends.tensorrt_problem():
         return Finding("TensorRT", False, problem)
     library = tensorrt_library.library()
@@ -138,4 +146,4 @@ def _small_build(device: torch.device) -> Finding:
             return Finding("A small build", False, str(error))
         (engine,) = target.store.engines()
     facts = f"{len(engine.plans)} plans on {engine.spec.environment.backend} in {time.perf_counter() - started:.0f} s"
-    return Finding("A small build", True, f"{facts}, with an error of {engine.error:.1e}.")
+    return Finding("A small build", True, f"{facts}.")

@@ -1,6 +1,7 @@
 """The host's queue of builds. Tuning has a queue of its own, because it waits for the host and a build must not."""
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -41,36 +42,30 @@ class Job:
         """Until its last process has ended."""
         self.engine: Manifest | None = None
         self.ended = threading.Event()
-        self.cancelled = threading.Event()
-        self.listeners: dict[object, Callable[[Job], None]] = {}
+        self.cancelled, self.starting = threading.Event(), threading.Lock()
+        self.is_awaited = self.is_cleared = False
+        self._ended_at = math.inf
 
     @property
     def log(self) -> str:
         return "\n".join([*self._stages, self.error or "", self.output]).strip() or "It has not started."
-
-    def listen(self, key: object, listener: Callable[["Job"], None]) -> None:
-        """Call `listener` now, and from the job's thread at each change. It replaces any of the same key."""
-        self.listeners[key] = listener
-        listener(self)
 
     def update(self, state: str, stage: str = "", progress: float = 1.0) -> None:
         if stage != self.stage:
             log.debug("%s %s: %s", self.task, self.name, stage or state)
             self._stages.append(f"{time.strftime('%H:%M:%S')} {stage or state}")
         self.state, self.stage, self.progress = state, stage, progress
-        self.tell(list(self.listeners.values()))
         if state not in (QUEUED, RUNNING):
+            self._ended_at = min(self._ended_at, time.time())
             self.ended.set()
 
-    def tell(self, listeners: list[Callable[["Job"], None]]) -> None:
-        for listener in listeners:
-            try:
-                listener(self)
-            except Exception:
-                log.exception("TRT Builder could not show a job's progress")
+    def was_pending_at(self, moment: float) -> bool:
+        """Or has been ordered since."""
+        return self._ended_at >= moment
 
     def wait(self, poll: Callable[["Job"], None] = lambda job: None) -> Manifest:
         """Block until the engine is stored. Whatever `poll` or Ctrl-C raises cancels the job."""
+        self.is_awaited = True
         try:
             while not self.ended.wait(0.1):
                 poll(self)
@@ -83,9 +78,11 @@ class Job:
 
     def cancel(self) -> None:
         """Returns once the build process is gone and its files with it."""
-        self.cancelled.set()
-        if self.state == RUNNING:
-            self.ended.wait()
+        with self.starting:
+            self.cancelled.set()
+            if self.state == QUEUED:
+                self.update(CANCELLED)
+        self.ended.wait()
 
     @property
     def is_pending(self) -> bool:
@@ -94,22 +91,21 @@ class Job:
     def __str__(self) -> str:
         action = f"{'Building' if self.task == BUILD else 'Tuning'} {self.name}"
         if self.state == DONE and self.engine:
-            speedup = self.engine.speedup
-            tuned = f" Tuned: its blocks are {speedup:.2f}x as fast as PyTorch's." if speedup else ""
-            return (
-                f"{self.name} is ready. It covers {self.request.spec.coverage}.{tuned} {vram_cost(self.engine)}".strip()
-            )
+            return readiness(self.engine)
         if self.state == FAILED:
             return f"{action} failed. {self.error}"
         if self.state == RUNNING:
             return f"{action}: {self.stage} ({self.progress:.0%})"
-        return f"{action} is {self.state}."
+        return f"{action} {'was cancelled' if self.state == CANCELLED else 'is waiting for its turn'}."
+
+
+def readiness(engine: Manifest) -> str:
+    tuned = f" Tuned: its blocks are {engine.speedup:.2f}x as fast as PyTorch's." if engine.speedup else ""
+    return f"{engine.name} is ready. It covers {engine.spec.coverage}.{tuned} {vram_cost(engine)}".strip()
 
 
 class Jobs:
     def __init__(self) -> None:
-        self.failures = 0
-        """How many builds have ended without an engine."""
         self.on_end: list[Callable[[Job], None]] = []
         self._lock = threading.RLock()
         self._jobs: dict[tuple[str, str, str], Job] = {}
@@ -139,6 +135,8 @@ class Jobs:
             self._remember(job)
             if job.engine:
                 job.update(DONE)
+                if not request.automatic:
+                    self._resume_tuning(job.engine, request, host)
             else:
                 if tuning := self._jobs.pop(_key(TUNE, request), None):
                     tuning.cancelled.set()
@@ -172,6 +170,19 @@ class Jobs:
     def of(self, store: Store) -> list[Job]:
         return [job for job in self.all() if job.request.home == str(store.home)]
 
+    def shown(self, store: Store) -> list[Job]:
+        """Those that run, those that wait, and then the latest that have ended and whose outcome still holds."""
+        jobs = [job for job in self.of(store) if not job.is_cleared]
+        ended = [
+            job for job in reversed(jobs) if job.ended.is_set() and (job.state != DONE or store.find_intact(job.name))
+        ]
+        return [*sorted((job for job in jobs if not job.ended.is_set()), key=lambda job: job.state != RUNNING), *ended]
+
+    def clear(self, store: Store) -> None:
+        """Those that have ended are shown no more."""
+        for job in self.of(store):
+            job.is_cleared = job.ended.is_set()
+
     def pending(self, store: Store) -> list[Job]:
         return [job for job in self.of(store) if job.task == BUILD and job.is_pending]
 
@@ -201,6 +212,11 @@ class Jobs:
         job = self._jobs.get(_key(BUILD, request))
         return str(job) if job and job.state == FAILED else None
 
+    def _resume_tuning(self, engine: Manifest, request: Request, host: Host) -> None:
+        if (tuning := self._jobs.get(_key(TUNE, request))) and tuning.ended.is_set():
+            del self._jobs[_key(TUNE, request)]
+        self.tune_if_needed(engine, replace(request, examples=()), host)
+
     def _is_full(self, task: str) -> bool:
         return sum(job.task == task and job.is_pending for job in self.all()) >= MAX_PENDING
 
@@ -228,10 +244,14 @@ class Jobs:
                 state, job.error = FAILED, summary(error)
                 if job.request.automatic and isinstance(error, UnsupportedModel):  # A real call has no wrong size.
                     self._unsupported[_model_of(job.request)] = job.error
-            self.failures += job.task == BUILD and state != DONE
             job.update(state)
-            log.log(logging.ERROR if state == FAILED else logging.INFO, "TRT Builder: %s", job)
-            job.tell(self.on_end)
+            unheard = state == FAILED and not job.is_awaited  # Whoever waits for it gets the error, and tells of it.
+            log.log(logging.ERROR if unheard else logging.INFO, "TRT Builder: %s", job)
+            for listener in self.on_end:
+                try:
+                    listener(job)
+                except Exception:
+                    log.exception("TRT Builder could not tell of a job's end")
 
     def _run(self, job: Job) -> None:
         def busy() -> bool:
@@ -241,9 +261,10 @@ class Jobs:
         # The process holds VRAM, so it does not even start while it could only wait.
         while job.task == TUNE and not idleness.poll() and not job.cancelled.is_set():
             time.sleep(POLL_SECONDS)
-        if job.cancelled.is_set():
-            raise Cancelled
-        job.update(RUNNING, "starting", 0.0)
+        with job.starting:
+            if job.cancelled.is_set():
+                raise Cancelled
+            job.update(RUNNING, "starting", 0.0)
         while job.takes_examples:
             request = job.request
             run_child(
@@ -263,7 +284,7 @@ class Jobs:
         if job.engine is None:
             raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
         if job.task == BUILD and is_tunable(job.request.spec):
-            self.tune(replace(job.request, again=False, examples=()), job.host).listeners.update(job.listeners)
+            self.tune(replace(job.request, again=False, examples=()), job.host)
 
 
 def _with_examples(request: Request, more: Sequence[Example]) -> Request:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .. import backends
+from ..core.errors import EngineError
 from ..core.precisions import DEFAULT_PRECISION
 from ..store import Manifest, Store, Summary
 from ..store.manifest import NEEDS_REBUILD
@@ -9,11 +11,21 @@ from ..store.manifest import NEEDS_REBUILD
 
 def listing(store: Store, with_choices: bool = True) -> dict[str, Any]:
     """Choices take a reading of every manifest."""
+    store.require_readable(may_be_absent=True)
     engines, unreadable = store.summaries()
     rows = [_row(engine) for engine in engines]
     for row in rows if with_choices else ():
         row["choices"] = _choices(store.find(row["name"]))
     return {"store": str(store.home), "engines": rows, "unreadable": unreadable}
+
+
+def problem_of(store: Store, engine: Summary, device: Any) -> str | None:
+    """Why an engine cannot be used on this machine, as of now."""
+    try:
+        store.require_intact(store.open(engine.name))
+    except EngineError as error:
+        return str(error)
+    return backends.mismatch(engine.spec, device)
 
 
 def _row(engine: Summary) -> dict[str, Any]:

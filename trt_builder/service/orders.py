@@ -78,6 +78,19 @@ class Target:
     ) -> Job:
         return JOBS.build(self.request(profile, backend, precision, whole_blocks, call), self.host)
 
+    def advice(self) -> str:
+        """On installing TensorRT, if `auto` would then use it for this model."""
+        import torch
+
+        from ..weights.formats import exports, formats_in
+
+        if self.device.type != "cuda" or not (problem := backends.tensorrt_problem()):
+            return ""
+        card, architecture = torch.cuda.get_device_capability(self.device), self.architecture
+        suits_the_card = card >= backends.least_capability(architecture.dtype) and card != backends.HOPPER
+        widens_well = exports(architecture) and all(form.gains_when_widened for form in formats_in(architecture))
+        return problem * (suits_the_card and widens_well)
+
     def being_built(self) -> list[Spec]:
         return [job.request.spec for job in JOBS.pending(self.store)]
 
@@ -137,7 +150,7 @@ def spec_to_rebuild(store: Store, name: str) -> Spec:
         return spec
     if name in store.names():
         raise NoEngineFits(f"Nothing tells what {name!r} was built for. Delete it, and build a new engine.")
-    raise NoEngineFits(f"There is no engine named {name!r} in {store.home}. See `trt-builder list`.")
+    raise NoEngineFits(f"There is no engine named {name!r} in {store.home}. Pick one from the list.")
 
 
 def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.device") -> Job:

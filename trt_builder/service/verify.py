@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def verify(store: Store, device: "torch.device") -> dict[str, Any]:
+    store.require_readable()
     engines, unreadable = store.scan()
     files = {file: _damage(store, file) for file in {file for engine in engines for file in engine.files}}
     graphs = {name for engine in engines for name in engine.graphs}

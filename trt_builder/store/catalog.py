@@ -40,7 +40,7 @@ def forget() -> None:
 
 class Catalog:
     def __init__(self, home: Path) -> None:
-        self.home = home.expanduser().absolute()
+        self.home = Path(os.path.expanduser(home)).absolute()
         self._memory = _memories.setdefault(self.home, _Memory())
 
     def names(self) -> list[str]:
@@ -49,6 +49,18 @@ class Catalog:
             return sorted(os.listdir(self.home / "engines"))
         except OSError:
             return []
+
+    def require_readable(self, may_be_absent: bool = False) -> None:
+        """Else it would pass for a store without engines."""
+        remedy = "Name the store's folder with --store: ComfyUI's is models/tensorrt."
+        try:
+            if "engines" in os.listdir(self.home):
+                os.listdir(self.home / "engines")
+        except FileNotFoundError as error:
+            if not may_be_absent:
+                raise EngineError(f"There is no store at {self.home}. {remedy}") from error
+        except OSError as error:
+            raise EngineError(f"The store at {self.home} cannot be read ({error.strerror}). {remedy}") from error
 
     def scan(self) -> tuple[list[Manifest], dict[str, str]]:
         """The engines that can be read, and what is wrong with each of the others."""

@@ -86,6 +86,8 @@ class Spec:
 
     @property
     def coverage(self) -> str:
+        if self.architecture.is_vae:
+            return "any size" if self.block_by_block else f"{self.profile.width} x {self.profile.height} px"
         return "any size and prompt" if self.block_by_block else str(self.profile)
 
     def is_exact(self, call: CallShape) -> bool:

@@ -13,6 +13,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from ..core.errors import DamagedManifest, EngineError, NoEngineFits, StoreUnwritable
+from ..core.paths import as_typed
 from ..core.records import to_json
 from . import automatic, files
 from .catalog import MANIFEST, SPEC, Catalog
@@ -28,8 +29,8 @@ class Store(Catalog):
     @classmethod
     def default(cls, host_folder: Path | None = None) -> "Store":
         """`TRT_BUILDER_HOME`, else the host's folder, else the user's data folder."""
-        # Windows' `set` keeps quotes and trailing spaces.
-        chosen = os.environ.get("TRT_BUILDER_HOME", "").strip().strip('"') or host_folder
+        named = os.environ.get("TRT_BUILDER_HOME", "")
+        chosen = as_typed(named) if named.strip(' "') else host_folder
         return cls(Path(chosen or platformdirs.user_data_dir("trt-builder", appauthor=False)))
 
     def lock(self, name: str) -> FileLock:
@@ -123,7 +124,7 @@ class Store(Catalog):
     def remove(self, name: str) -> None:
         """Delete an engine, and the plans and graphs that no other engine uses."""
         if name not in self.names() or not (self.home / "engines" / name / MANIFEST).exists():
-            raise NoEngineFits(f"There is no engine named {name!r} in {self.home}. See `trt-builder list`.")
+            raise NoEngineFits(f"There is no engine named {name!r} in {self.home}. Pick one from the list.")
         try:
             with self._changing():
                 self._delete(name)

@@ -1,21 +1,25 @@
 """What the page's buttons do, and what it shows. All text is escaped here, and nothing here needs Gradio."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from .. import backends
-from ..core.errors import NoEngineFits, TRTBuilderError, summary
+from ..core.errors import NoEngineFits, summary
 from ..core.host import Host
 from ..core.profiles import Profile
 from ..core.sizes import parse_span
-from ..service.jobs import FAILED, JOBS, Job
+from ..service.jobs import FAILED, JOBS, RUNNING, Job
+from ..service.listing import problem_of
 from ..service.orders import Target, rebuild
 from ..store import Store, Summary
 
-_JOBS_SHOWN = 6
+DECLINED = "/"
+"""In place of an engine's name, when the user has answered no."""
+_ENDED_SHOWN = 3
+_CANCELLED, _USABLE = "Cancelled. Nothing was left behind.", "usable"
 
 
 def _reported(action: Callable[..., str]) -> Callable[..., str]:
@@ -23,7 +27,7 @@ def _reported(action: Callable[..., str]) -> Callable[..., str]:
     def run(*arguments: Any) -> str:
         try:
             return f"<p>{escape(action(*arguments))}</p>"
-        except (TRTBuilderError, OSError) as error:
+        except Exception as error:  # Gradio would show a bare "Error".
             return f'<p class="trt-failed" role="alert">{escape(summary(error))}</p>'
 
     return run
@@ -38,22 +42,42 @@ class Actions:
     state: Callable[[], str]
     host_name: str
     host: Callable[[], Host]
+    _ordering: set[threading.Event] = field(default_factory=set)
+    """For each order whose checkpoint is still being read, whether it has been cancelled."""
 
     @_reported
     def build(self, checkpoint: str, width: str, height: str, images: str, backend: str) -> str:
         spans = parse_span("The width", width), parse_span("The height", height), parse_span("The batch size", images)
         profile = Profile.of(*spans)
-        job = self.target(checkpoint).build(profile, backend)
-        return f"{job.name} is being built in the background." if job.is_pending else str(job)
+        self._ordering.add(cancelled := threading.Event())
+        try:
+            target = self.target(checkpoint)
+            request = target.request(profile, backend)
+            if not cancelled.is_set():
+                job = JOBS.build(request, target.host)
+                if cancelled.is_set():
+                    job.cancel()
+        finally:
+            self._ordering.discard(cancelled)
+        return _CANCELLED * cancelled.is_set()
 
     @_reported
     def cancel(self) -> str:
-        count = sum(job.is_pending for job in JOBS.of(self.store))
+        ordering = list(self._ordering)
+        for cancelled in ordering:
+            cancelled.set()
+        any_work = ordering or any(job.is_pending for job in JOBS.of(self.store))
         JOBS.cancel_all(self.store)
-        return "Cancelled. Nothing was left behind." if count else "Nothing is being built."
+        return _CANCELLED if any_work else "There was nothing to cancel."
+
+    def clear(self) -> str:
+        JOBS.clear(self.store)
+        return ""
 
     @_reported
     def delete(self, engine: str | None) -> str:
+        if engine == DECLINED:
+            return ""
         if not engine:
             raise NoEngineFits("Choose the engine to delete.")
         JOBS.cancel(self.store, engine)
@@ -64,39 +88,47 @@ class Actions:
     def rebuild(self, engine: str | None) -> str:
         if not engine:
             raise NoEngineFits("Choose the engine to rebuild.")
-        job = rebuild(self.store, engine, self.host_name, self.host(), self.device)
-        return f"{job.name} is being built in the background."
+        rebuild(self.store, engine, self.host_name, self.host(), self.device)
+        return ""
 
     def check(self) -> str:
-        from ..service.doctor import examine
+        from ..service.doctor import examine, verdict
 
-        rows = [(each.subject, "ok" if each.ok else "Failed", each.text) for each in examine(self.store, self.device)]
-        return _table(("Check", "Result", "Details"), rows)
+        findings = sorted(examine(self.store, self.device), key=lambda each: each.ok)
+        rows = [(each.subject, "ok" if each.ok else "Failed", each.text) for each in findings]
+        table = _table(("Check", "Result", "Details"), rows, [not each.ok for each in findings])
+        return f"<p><b>{escape(verdict(findings))}</b></p>{table}"
 
     def jobs(self) -> str:
-        return f"<p>{escape(self.state())}</p>" + "".join(map(_job, JOBS.of(self.store)[-_JOBS_SHOWN:]))
+        jobs, ordering = JOBS.shown(self.store), any(not each.is_set() for each in list(self._ordering))
+        shown = jobs[: sum(job.is_pending for job in jobs) + _ENDED_SHOWN]
+        return (
+            f"<p>{escape(self.state())}</p>" + "<p>Reading the checkpoint.</p>" * ordering + "".join(map(_job, shown))
+        )
 
     def engines(self) -> tuple[str, list[str]]:
         """The table, and the names in it."""
         engines, unreadable = self.store.summaries()
         rows = [self._row(engine) for engine in sorted(engines, key=lambda engine: -engine.written)]
-        rows += [(name, "", "", "", "", "", problem) for name, problem in unreadable.items()]
-        header = "Engine", "Model", "Ranges", "Size", "Speed-up", "Error", "On this machine"
-        return _table(header, rows) if rows else "<p>No engines yet.</p>", [row[0] for row in rows]
+        rows += [(name, "", "", "", "", problem) for name, problem in unreadable.items()]
+        header = "Engine", "Model", "Ranges", "Size", "Speed-up", "On this machine"
+        table = _table(header, rows, [row[-1] != _USABLE for row in rows])
+        return table if rows else "<p>No engines yet.</p>", [row[0] for row in rows]
 
     def _row(self, engine: Summary) -> tuple[str, ...]:
         spec, speedup = engine.spec, f"{engine.speedup:.2f}x" if engine.speedup else "not tuned"
-        facts = str(spec.architecture), spec.coverage, f"{engine.size / 1e6:.1f} MB", speedup, f"{engine.error:.1e}"
-        return engine.name, *facts, backends.mismatch(spec, self.device) or "usable"
+        facts = str(spec.architecture), spec.coverage, f"{engine.size / 1e6:.1f} MB", speedup
+        return engine.name, *facts, problem_of(self.store, engine, self.device) or _USABLE
 
 
 def _job(job: Job) -> str:
-    bar = f'<progress max="1" value="{job.progress:.2f}"></progress>' if job.is_pending else ""
+    bar = f'<progress max="1" value="{job.progress:.2f}"></progress>' if job.state == RUNNING else ""
     return f'<p class="{"trt-failed" if job.state == FAILED else ""}">{escape(str(job))}</p>{bar}'
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], failed: Iterable[bool]) -> str:
+    def line(tag: str, cells: Sequence[str], is_failed: bool = False) -> str:
+        own = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
+        return f'<tr class="{"trt-failed" * is_failed}">{own}</tr>'
 
-    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+    return f"<table>{line('th', header)}{''.join(map(functools.partial(line, 'td'), rows, failed))}</table>"

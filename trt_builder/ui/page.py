@@ -1,11 +1,12 @@
 """The page's layout. It uses only what Gradio has had from 3.41 to today."""
 
+import functools
 from typing import Any
 
 import gradio
 
 from .. import backends
-from .actions import Actions
+from .actions import DECLINED, Actions
 
 PRESETS = {
     "512x512": ("512", "512", "1"),
@@ -22,7 +23,7 @@ _STYLE = """<style>
 .trt-text th, .trt-text td { padding: 6px 10px; text-align: left; border: 1px solid var(--border-color-primary); }
 .trt-text p { margin: 6px 0; overflow-wrap: anywhere; }
 .trt-text progress { width: 100%; }
-.trt-text p.trt-failed { color: var(--error-text-color, #d33); }
+.trt-text p.trt-failed, .trt-text .trt-failed td { color: var(--error-text-color, #d33); }
 </style>"""
 
 # Gradio's own timers differ from release to release, and in 3.41 each holds a worker of the queue for good.
@@ -32,6 +33,8 @@ _KEEP_REFRESHING = """() => {
         if (button?.offsetParent && !document.hidden) button.click();
     }, 1500);
 }"""
+_ASK_FIRST = f"""engine => !engine || confirm("Delete " + engine + "?") ? engine : "{DECLINED}" """
+_JS = "_js" if gradio.__version__.startswith("3.") else "js"
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "queue": False}
 
 
@@ -44,6 +47,7 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
                 message, jobs = _text("trt_message"), _text("trt_jobs")
                 with gradio.Row():
                     cancel = gradio.Button("Cancel", elem_id="trt_cancel")
+                    clear = gradio.Button("Clear finished", elem_id="trt_clear")
                     refresh = gradio.Button("Refresh", elem_id="trt_refresh")
         engines = _text("trt_engines")
         with gradio.Row():
@@ -62,13 +66,14 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
             pairs = zip(updates, now, before or (None,) * 3, strict=True)
             return now, *(gradio.update() if new == old else update for update, new, old in pairs)
 
-        build.click(actions.build, inputs, message, show_progress="minimal")
+        build.click(actions.build, inputs, message, **_QUIET)  # In the queue, a cancel could overtake it.
+        clear.click(actions.clear, None, message, **_QUIET)
         cancel.click(actions.cancel, None, message, **_QUIET)
         rebuild.click(actions.rebuild, chosen, message, **_QUIET)
-        delete.click(actions.delete, chosen, message, **_QUIET)
+        delete.click(actions.delete, chosen, message, **_QUIET, **{_JS: _ASK_FIRST})
         check.click(actions.check, None, findings)
         refresh.click(look, shown, [shown, jobs, engines, chosen], **_QUIET)
-        blocks.load(None, **{"_js" if gradio.__version__.startswith("3.") else "js": _KEEP_REFRESHING})
+        blocks.load(None, **{_JS: _KEEP_REFRESHING})
     return blocks
 
 
@@ -76,15 +81,17 @@ def _build_form(asks_for_checkpoint: bool) -> tuple[list[Any], Any]:
     where = "A .safetensors file, or a diffusers folder"
     checkpoint = gradio.Textbox(label="Checkpoint", info=where, visible=asks_for_checkpoint, elem_id="trt_checkpoint")
     first = next(iter(PRESETS))
-    preset = gradio.Radio(list(PRESETS), value=first, label="Preset", elem_id="trt_preset")
+    with gradio.Row(elem_id="trt_preset"):
+        presets = {name: gradio.Button(name, size="sm", min_width=90) for name in PRESETS}
     with gradio.Row():
         spans = [
             gradio.Textbox(value, label=label, elem_id=f"trt_{label.split()[0].lower()}", min_width=100, max_lines=1)
             for label, value in zip(("Width", "Height", "Batch size"), PRESETS[first], strict=True)
         ]
         backend = gradio.Dropdown(list(backends.NAMES), value=backends.AUTO, label="Backend", min_width=100)
-    gradio.Markdown("Each takes a number, a range such as 512-1024, or min-usual-max. One size runs fastest.")
-    preset.change(lambda name: PRESETS[name], preset, spans, **_QUIET)
+    gradio.Markdown("Each takes a number, a range such as 512-1024, or smallest-usual-largest. One size runs fastest.")
+    for name, button in presets.items():
+        button.click(functools.partial(PRESETS.get, name), None, spans, **_QUIET)
     label = "Build engine" if asks_for_checkpoint else "Build engine for the loaded checkpoint"
     return [checkpoint, *spans, backend], gradio.Button(label, variant="primary", elem_id="trt_build")
 

@@ -19,6 +19,7 @@ from . import int8_copy, running
 from .block_calls import usual_call
 from .describe import describe
 from .describe_blocks import family_of, require_stored_at
+from .node_states import state_of
 from .status import passing_through
 
 NO_ENGINE = "No engine is built."
@@ -49,7 +50,8 @@ def build_engine(
     None for a model that no family describes: its build starts at its next call through a loader.
     """
     wanted = target(int8_copy.at_precision(patcher, precision))
-    without_tensorrt = backend == backends.AUTO and patcher.load_device.type == "cuda" and backends.tensorrt_problem()
+    state = state_of(node_id)
+    state.advice = wanted.advice() * (backend == backends.AUTO)
     require_stored_at(precision, wanted.architecture)
     family = family_of(wanted.architecture)
     if family is None and reference_images:
@@ -64,7 +66,7 @@ def build_engine(
 
     def build(examples: Sequence[Example]) -> Job:
         job = JOBS.build(replace(request, examples=tuple(examples)), wanted.host)
-        job.listen(node_id, lambda job: running.show(node_id, f"{job} {without_tensorrt or ''}".strip()))
+        state.engine = job.name
         if wait:
             wait_for(job)
         return job
@@ -79,7 +81,7 @@ def build_engine(
         _asked_for.setdefault(wanted.architecture.id, {})[node_id] = request.spec, Order(place, wait)
     if not learns or ((stored := wanted.store.find_intact(request.spec.name)) and not stored.is_outdated):
         return build(())
-    running.show(node_id, f"The blocks of {wanted.architecture.label} are found from its next image. Connect a loader.")
+    state.message = f"The blocks of {wanted.architecture.label} are found from its next image. Connect a loader."
     return None
 
 

@@ -31,7 +31,7 @@ def describe(patcher: Any) -> Architecture:
     if getattr(config, "custom_operations", None) or (quantised and not _is_as_we_round_it(model.diffusion_model)):
         raise UnsupportedModel(
             f"This {name} model is quantised or has another pack's layers. Its engines take 16 bits, and INT8 as "
-            "precision 'int8' or trt-builder quantize makes it."
+            "precision 'int8' makes it."
         )
     computed = dtype_name(model.manual_cast_dtype or model.get_dtype())
     if dtype not in DTYPES or computed != dtype:

@@ -1,6 +1,7 @@
 """A clone of a MODEL whose network calls go through an accelerator."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,13 +14,14 @@ from ...models.parts import ATTENTION_OPTION
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call, fresh
 from ...runtime.choice import Chooser, Preferences
-from . import int8_copy, obstacles
+from . import int8_copy, obstacles, race
 from .attention import attention_under, own_attention
 from .block_interceptor import block_call, caught
 from .building import learning, target
 from .control import ControlNets
 from .describe_blocks import require_stored_at
 from .memory import bound_network, load_with_room, releasing_clone
+from .node_states import begin
 from .obstacles import KEY
 from .status import Status, passing_through
 from .wrappers import innermost
@@ -31,6 +33,7 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
     """The model itself, if engines can do nothing for it."""
     from comfy.patcher_extension import WrappersMP
 
+    begin(node_id, engine=preferences.engine)
     with passing_through(node_id, stop=preferences.when_no_engine_fits == STOP):
         if (model := int8_copy.at_precision(patcher, preferences.precision)) is patcher:
             int8_copy.forget(patcher)
@@ -38,7 +41,8 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
         require_stored_at(preferences.precision, chooser.target.architecture)
         chooser.check_named_engine()
         accelerator = Accelerator(bound_network(model, model.model.diffusion_model, chooser), chooser)
-        clone, ours = releasing_clone(model), ForwardInterceptor(accelerator, node_id)
+        source = None if model is patcher else weakref.ref(patcher)
+        clone, ours = releasing_clone(model), ForwardInterceptor(accelerator, node_id, source)
         wrappers: dict[str, Any] = {WrappersMP.OUTER_SAMPLE: ours.sample}
         wrappers[WrappersMP.PREPARE_SAMPLING] = ours.load
         if ours.by_block:
@@ -57,8 +61,9 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
 class ForwardInterceptor:
     """Shared by the loader's MODEL and all that later nodes clone from it."""
 
-    def __init__(self, accelerator: Accelerator, node_id: str | None) -> None:
-        self.accelerator, self._status = accelerator, Status(node_id)
+    def __init__(self, accelerator: Accelerator, node_id: str | None, source: Any = None) -> None:
+        """`source` refers weakly to the model that came in, if the accelerator's is a rounded copy."""
+        self.accelerator, self._status, self._source = accelerator, Status(node_id), source
         self.by_block = accelerator.network.family.block_by_block
         self._controlnets = ControlNets(accelerator.chooser)
         self._patcher: Any = None
@@ -104,7 +109,10 @@ class ForwardInterceptor:
         self._alone = self._steady_image if plain else None
         try:
             with learning(accelerator.chooser):
-                return self._status.render(accelerator, image)
+                result = self._status.render(accelerator, image, args[0].shape if args else None)
+            if len(args) > 3 and hasattr(guider, "original_conds"):
+                race.remember_sampling(guider, self._source, args[0], args[1], args[3], kwargs.get("latent_shapes"))
+            return result
         finally:
             self._patcher, self._steady_image, self._alone = outer
 

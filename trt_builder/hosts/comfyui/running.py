@@ -1,17 +1,15 @@
 """The ComfyUI that is running: its store, its queue and its browser."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...core.host import Host
 from ...store import Manifest, Store, Summary
 
-STATUS_EVENT = "trt_builder.status"
 PACKAGES = ("comfy", "comfy_kitchen", "einops")
 
-statuses: dict[str, str] = {}
-"""The last text shown on each node, by node id."""
 sampling: set[object] = set()
 """A token for each image that is being sampled through a loader."""
 
@@ -19,6 +17,14 @@ sampling: set[object] = set()
 def server() -> Any:
     """None when ComfyUI is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def workflow() -> str:
+    """The id that the browser has given the workflow that is running. A prompt from a script has none."""
+    with suppress(AttributeError, LookupError, TypeError):
+        prompt = list(server().prompt_queue.currently_running.values())[0]  # noqa: RUF015
+        return str(prompt[3]["extra_pnginfo"]["workflow"]["id"])
+    return ""
 
 
 def store() -> Store:
@@ -59,14 +65,6 @@ def host() -> Host:
         raise_if_cancelled=throw_exception_if_processing_interrupted,
         after_error=after_error,
     )
-
-
-def show(node_id: str | None, text: str) -> None:
-    """Put `text` on a node. Any thread may call this."""
-    if node_id is not None and statuses.get(node_id) != text:
-        statuses[node_id] = text
-        if server():
-            server().send_sync(STATUS_EVENT, {"node": node_id, "text": text})
 
 
 def _is_busy() -> bool:

@@ -1,15 +1,16 @@
-"""What a node shows: after each image, and when it can do nothing for a model."""
+"""Noting what a node does: each image, and that it can do nothing for a model."""
 
 import logging
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ... import backends
 from ...core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption, is_interrupt, summary
+from ...cuda.timeline import Timeline, Untimed
 from ...runtime.accelerator import Accelerator
-from ...service.jobs import JOBS, Job
-from . import running
+from . import race, running
+from .node_states import Image, state_of
 
 log = logging.getLogger(__name__)
 
@@ -22,45 +23,44 @@ def passing_through(node_id: str | None, outcome: str = "PyTorch runs.", stop: b
     except Exception as error:  # A model may be anyone's, and raise anything as it is looked at.
         if is_interrupt(error):
             raise
+        state = state_of(node_id)
         if stop or isinstance(error, BadProfile | UnknownOption | NoEngineFits):
-            running.show(node_id, summary(error))
+            state.message, state.has_raised = summary(error), True
             raise
         log.info("TRT Builder: %s %s", outcome, summary(error), exc_info=not isinstance(error, TRTBuilderError))
-        running.show(node_id, f"{outcome} {summary(error)}")
+        state.message = f"{outcome} {summary(error)}"
 
 
 class Status:
     def __init__(self, node_id: str | None) -> None:
         self.node_id, self._logged = node_id, ""
 
-    def render(self, accelerator: Accelerator, work: Callable[[], Any]) -> Any:
+    def render(self, accelerator: Accelerator, work: Callable[[], Any], size: Hashable = None) -> Any:
         """One image. The host counts as busy meanwhile."""
-        token = object()
+        if accelerator.in_image:
+            return work()
+        token, executor, started = object(), accelerator.network.executor, time.time()
+        timeline = executor.timeline = Timeline(accelerator.network.device)
         running.sampling.add(token)
         try:
             result = accelerator.render(work)
-            self._show(accelerator)
-            return result
         except TRTBuilderError as error:
-            running.show(self.node_id, str(error))
+            state_of(self.node_id).message = str(error)
             raise
         finally:
             running.sampling.discard(token)
+            executor.timeline = Untimed()
+        if not race.is_running():
+            self._note(accelerator, timeline, started, size)
+        return result
 
-    def _show(self, accelerator: Accelerator) -> None:
-        target, report, node_id = accelerator.chooser.target, accelerator.report, self.node_id
-        if target.device.type == "cuda" and (problem := backends.tensorrt_problem()):
-            report.note(problem)
-        text = str(report)
-        if text != self._logged:
-            log.info("TRT Builder: %s", text.replace("\n", " "))
-        self._logged = text
-        running.show(node_id, text)
-
-        def show_job(job: Job) -> None:
-            if not job.is_pending:
-                running.show(node_id, f"{running.statuses.get(node_id or '', text)}\n{job}")
-
-        for job in JOBS.pending(target.store):
-            if job.request.spec.architecture.id == target.architecture.id:
-                job.listen(node_id, show_job)
+    def _note(self, accelerator: Accelerator, timeline: Timeline, started: float, size: Hashable) -> None:
+        target, report, state = accelerator.chooser.target, accelerator.report, state_of(self.node_id)
+        key = size, *((name, report.speedups.get(name)) for name in report.engines)
+        state.image = Image(target.architecture, report, timeline, started, key)
+        state.message, state.advice = "", target.advice()
+        if size is not None:
+            race.remember_image(state.image)
+        if str(report) != self._logged:
+            log.info("TRT Builder: %s", str(report).replace("\n", " "))
+        self._logged = str(report)

@@ -22,6 +22,7 @@ from . import running
 from .building import wait_for
 from .describe_vae import describe_vae
 from .memory import bound_network, releasing_clone
+from .node_states import begin
 from .status import Status, passing_through
 from .wrappers import replaced
 
@@ -31,6 +32,7 @@ _FINISHING_BYTES = 10
 
 def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
     """The VAE itself, if engines can do nothing for it."""
+    begin(node_id)
     with passing_through(node_id):
         return _on_engines(getattr(vae, "trt_builder_source", vae), preferences, wait, Status(node_id))
     return vae

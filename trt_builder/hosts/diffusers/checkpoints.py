@@ -3,11 +3,13 @@
 import importlib
 import json
 import pickle
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from ...backends.tensorrt_library import install_command
 from ...core.errors import BadCheckpoint, TRTBuilderError, UnsupportedModel, summary
 from ...core.host import Architecture
-from ...core.paths import existing
+from ...core.paths import config_folder, existing
 from .describe import describe, describe_vae
 
 _PIPELINES = {"xl_base": "StableDiffusionXLPipeline", "xl_refiner": "StableDiffusionXLImg2ImgPipeline"}
@@ -30,7 +32,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, config: Path | None = None, transformers: bool = False) -> None:
         """With `transformers`, a folder may hold one of those in place of a UNet."""
-        self.path, self._config = existing(path), config and existing(config)
+        self.path, self._config = existing(path), config and config_folder(config)
         try:
             self._diffusers: Any = importlib.import_module("diffusers")
         except ImportError as error:
@@ -61,7 +63,7 @@ class Checkpoint:
             if self.path.is_dir():
                 return kind.from_pretrained(self.path, subfolder="unet", torch_dtype=dtype, variant=self._variant())
             config = {"config": str(self._config), "subfolder": "unet"} if self._config else {}
-            return kind.from_single_file(str(self.path), torch_dtype=dtype, **config).eval()
+            return kind.from_single_file(self._tensors(), torch_dtype=dtype, **config).eval()
 
     def pipeline(self, dtype: torch.dtype, **components: Any) -> Any:
         with self._loading():
@@ -77,7 +79,9 @@ class Checkpoint:
                 from diffusers.loaders.single_file_utils import infer_diffusers_model_type
 
                 name = _PIPELINES.get(infer_diffusers_model_type(self._tensors()), "StableDiffusionPipeline")
-            return getattr(self._diffusers, name).from_single_file(str(self.path), torch_dtype=dtype, **components)
+            # diffusers would go by the file's suffix, of which it knows fewer.
+            with mock.patch("diffusers.loaders.single_file.load_single_file_checkpoint", return_value=self._tensors()):
+                return getattr(self._diffusers, name).from_single_file(str(self.path), torch_dtype=dtype, **components)
 
     def stored_dtype(self) -> torch.dtype:
         if self.path.is_file():
@@ -90,14 +94,14 @@ class Checkpoint:
         return torch.float32
 
     def _tensors(self) -> dict[str, Any]:
-        """Mapped, so that nothing is read. A pickle may hold tensors and plain data, and no code."""
+        """Mapped, unless it is an old pickle. A pickle may hold tensors and plain data, and no code."""
         with self._loading():
-            if self.path.suffix.lower() == ".safetensors":
+            if self.path.suffix.lower() in (".safetensors", ".sft"):
                 from safetensors.torch import load_file
 
                 tensors: Any = load_file(self.path)
             else:
-                tensors = torch.load(self.path, "cpu", weights_only=True, mmap=True)
+                tensors = torch.load(self.path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
             tensors = tensors.get("state_dict", tensors)
         if not any(name.startswith(f"{_UNET_PREFIX}input_blocks.") for name in tensors):
             raise UnsupportedModel(f"{self.path.name} has no UNet of SD 1.x, SD 2.x or SDXL. Name a whole checkpoint.")
@@ -127,5 +131,6 @@ class Checkpoint:
         except (SafetensorError, OSError, ValueError, RuntimeError, KeyError, AttributeError) as error:
             needs_hub = self.path.is_file() and not self._config and isinstance(error, OSError)
             offline = "Without the Hub, pass --config with a diffusers folder of the same architecture."
-            remedy = offline if needs_hub else "Check that it is whole, or download it again."
+            unsuited = ", and that --config is of its architecture" * bool(self._config)
+            remedy = offline if needs_hub else f"Check that it is whole{unsuited}, or download it again."
             raise BadCheckpoint(f"{self.path.name} cannot be loaded ({summary(error)}). {remedy}") from error

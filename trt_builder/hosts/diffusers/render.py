@@ -109,7 +109,7 @@ def _read_image(path: Path, size: tuple[int, int] | None) -> Any:
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(path.expanduser()) as stored:
+        with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
     except (OSError, Image.DecompressionBombError) as error:
         raise TRTBuilderError(f"The init image cannot be read ({summary(error)}). Name a PNG or a JPEG.") from error

@@ -1,0 +1,52 @@
+"""What the loader says of its speed. Without a GPU, the tuner's figure is written into the engine."""
+
+import re
+import time
+
+import pytest
+from machine import ON_GPU, copy_store, rewrite
+from workflow import build, loader, node, sample
+
+from trt_builder.hosts.comfyui import node_texts, panel, race
+from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.service.jobs import JOBS
+
+
+def test_the_gain_comes_from_the_tuner_until_a_race_has_measured_it(model, shared_store, own_store):
+    copy_store(shared_store, own_store)
+    for engine in own_store.engines():
+        rewrite(own_store, engine, speedup=40.0)
+    fast = loader(model)
+    for _ in range(2):
+        sample(fast)
+    speedup, share, saved = re.fullmatch(r"(.*)x faster · (.*)% on the engine · saved (.*) s", text_of("7")).groups()
+    assert 20 < float(speedup) < 50 and int(share) > 70 and float(saved) > 0
+    image, measured = race.last_image(), race.run()
+    assert race.last_image() is image and 0 < measured.error < 0.03 and measured.speedup > ON_GPU
+    assert not text_of("7").startswith(speedup)
+    assert panel.status()["last_image"]["measured"]["speedup"] == measured.speedup
+
+
+def test_a_patchs_time_is_shown_apart(model):
+    def slow(q, k, v, options):
+        time.sleep(0.1)
+        return q, k, v
+
+    (fast := loader(model)).set_model_attn2_patch(slow)
+    sample(fast)
+    split = node_texts.split_of(race.last_image())
+    assert split["call_outs"] > 0.8 and split["engine"] > 0
+
+
+@pytest.mark.parametrize("name", ["BuildTRTEngine", "TensorRTUNetLoader", "TensorRTVAELoader"])
+def test_every_input_has_a_tooltip(name):
+    inputs = node(name).INPUT_TYPES()
+    assert all(options["tooltip"] for _, options in (inputs["required"] | inputs["optional"]).values())
+
+
+def test_an_older_job_does_not_speak_for_a_newer_order(model, shared_store):
+    first = node("BuildTRTEngine").build(model, width=56, height=56, node_id="5")[1]
+    assert first in text_of("5")
+    assert build(model, node_id="5") in text_of("5")
+    JOBS.cancel(shared_store, first)
+    assert "is ready" in text_of("5") and first not in text_of("5")

@@ -1,0 +1,63 @@
+// Where the last image's time went, and the race of its model with and without engines.
+import { button, element, setText } from "./elements.js";
+import { ask, notify } from "./server.js";
+
+const KINDS = { engine: "Engine", call_outs: "Other nodes' code", pytorch: "PyTorch" };
+
+function timeBar() {
+  const rows = Object.entries(KINDS).map(([kind, label]) => {
+    return { kind, label, piece: element("div", { className: `trt-${kind}-time` }), key: element("span") };
+  });
+  function update(seconds) {
+    for (const { kind, label, piece, key } of rows) {
+      piece.style.flexGrow = seconds[kind] * 1000;
+      setText(key, seconds[kind] >= 0.005 ? `${label} ${seconds[kind].toFixed(2)} s` : "");
+      key.className = `trt-key trt-${kind}-time`;
+    }
+  }
+  const bar = element("div", { className: "trt-bar" }, ...rows.map((row) => row.piece));
+  return { update, view: element("div", {}, bar, element("p", {}, ...rows.map((row) => row.key))) };
+}
+
+function raceBars() {
+  const bars = ["pytorch", "engine"].map((kind) => ({ kind, bar: element("div", { className: `trt-${kind}-time` }) }));
+  const text = element("p");
+  const view = element("div", { className: "trt-race" }, ...bars.map(({ bar }) => bar), text);
+  function update(measured) {
+    view.hidden = !measured;
+    if (!measured) return;
+    for (const { kind, bar } of bars) {
+      bar.style.width = `${(100 * measured[`${kind}_ms`]) / Math.max(measured.pytorch_ms, measured.engine_ms)}%`;
+      setText(bar, KINDS[kind]);
+    }
+    setText(text, measured.text);
+  }
+  return { update, view };
+}
+
+export function lastImageSection() {
+  const [title, details, time, race] = [element("h4"), element("pre"), timeBar(), raceBars()];
+  const more = element("details", {}, element("summary", {}, "Details"), details);
+  const image = element("div", { className: "trt-last-image" }, title, time.view, more, race.view);
+  const none = element("p", {}, "None since ComfyUI started.");
+  const measure = button("Measure on this card", () => ask("POST", "measure"), "Measuring…");
+  const report = element("textarea", { className: "trt-report", readOnly: true, hidden: true, rows: 8 });
+  async function copyReport() {
+    Object.assign(report, { value: (await ask("POST", "report")).text, hidden: false });
+    // Browsers grant the clipboard only to secure pages, and only soon after a click.
+    const copied = await navigator.clipboard?.writeText(report.value).then(() => true, () => false);
+    if (!copied) report.select();
+    notify("info", copied ? "The report is copied." : "The report is selected in the panel. Copy it from there.");
+  }
+  function update(last) {
+    [image.hidden, measure.hidden, none.hidden] = [!last, !last, Boolean(last)];
+    if (!last) return;
+    setText(title, `${last.model}: ${last.headline}`);
+    setText(details, last.details);
+    time.update(last.seconds);
+    race.update(last.measured);
+  }
+  update(null);
+  const copy = button("Copy report", copyReport, "Checking the set-up…");
+  return { update, section: element("section", {}, element("h3", {}, "Last image"), none, image, measure, copy, report) };
+}
