@@ -1,5 +1,6 @@
 // Shows on each TRT Builder node what the server says of it now. Nothing is remembered here.
 import { app } from "../../scripts/app.js";
+import "./advanced.js"; // Its button comes above the text.
 import { watchStatus } from "./server.js";
 
 const NODES = {
@@ -41,6 +42,7 @@ app.registerExtension({
     const widget = node.addDOMWidget("status", "trt_builder_status", box, { serialize: false, getMinHeight: () => 90 });
     widget.serialize = false;
     boxes.set(node, box);
+    node.setSize([Math.max(node.size[0], 320), node.computeSize()[1]]);
   },
 
   setup() {

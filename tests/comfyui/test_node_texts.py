@@ -19,7 +19,8 @@ def test_the_gain_comes_from_the_tuner_until_a_race_has_measured_it(model, share
     fast = loader(model)
     for _ in range(2):
         sample(fast)
-    speedup, share, saved = re.fullmatch(r"(.*)x faster · (.*)% on the engine · saved (.*) s", text_of("7")).groups()
+    first = text_of("7").splitlines()[0]
+    speedup, share, saved = re.fullmatch(r"(.*)x faster · (.*)% on the engine · saved (.*) s", first).groups()
     assert 20 < float(speedup) < 50 and int(share) > 70 and float(saved) > 0
     image, measured = race.last_image(), race.run()
     assert race.last_image() is image and 0 < measured.error < 0.03 and measured.speedup > ON_GPU

@@ -32,7 +32,9 @@ def report(vae, half):
     return vae.trt_builder_halves[half].accelerator.report
 
 
-def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae):
+def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae, shared_store):
+    for engine in (each for each in shared_store.engines() if each.spec.architecture.label == "VAE decoder"):
+        shared_store.remove(engine.name)
     fast, expected = on_engines(vae), vae.decode(LATENT)
     assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert "is being built in the background" in text_of("9")

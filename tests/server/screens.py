@@ -47,7 +47,9 @@ def open_workflow(page, name, **request):
         node["inputs"] = {key: [ids[x[0]], x[1]] if type(x) is list else x for key, x in node["inputs"].items()}
     script = """async ([nodes, name]) => {
         await app.loadApiJson(nodes, name);
+        app.graph.id = crypto.randomUUID(); // As each has that is opened from a workflow's file.
         app.graph.nodes.find(node => node.type == 'KSampler').widgets[1].value = 'increment';
+        app.extensionManager.workflow.activeWorkflow.changeTracker.reset(app.graph.serialize());
     }"""
     page.evaluate(script, [{ids[old]: node for old, node in nodes.items()}, name])
 
@@ -71,7 +73,7 @@ def run(page, server):
 def says(page, kind, text):
     """Waits until the node shows `text`, and gives all that it shows."""
     shown = f"{_NODE % kind}?.widgets.find(each => each.name == 'status').element.dataset.text"
-    page.wait_for_function(f"text => {shown}?.includes(text)", arg=text, polling=200, timeout=120_000)
+    page.wait_for_function(f"text => {shown}?.includes(text)", arg=text, polling=200, timeout=90_000)
     return page.evaluate(shown)
 
 

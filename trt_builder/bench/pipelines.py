@@ -85,17 +85,13 @@ def _image(options: Options, base: Any, refiner: Any = None) -> Tensor:
 
 
 def _with_a_lora(options: Options, pipeline: Any, device: torch.device) -> dict[str, float]:
-    """One of rank 16 on every linear layer of the transformer blocks, loaded and not fused."""
-    from peft import LoraConfig
-
     def median_ms() -> float:
         runs = {OURS: functools.partial(_image, options, pipeline)}
         return take_turns(runs, options.rounds, device, lambda way: runs[way]())[OURS]["image_ms"]
 
-    layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
     with measuring("the workflows"):
         plain = median_ms()
-        pipeline.unet.add_adapter(LoraConfig(r=16, lora_alpha=2, target_modules=layers, init_lora_weights=False))
+        seeded.add_lora(pipeline.unet)
         with_lora, report = median_ms(), adapter.report(pipeline)
     pipeline.unload_lora_weights()
     _image(options, pipeline)

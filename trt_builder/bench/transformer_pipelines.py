@@ -1,6 +1,5 @@
 """Flux and Wan in diffusers, from a prompt's embeddings to the latent: stock, with compiled blocks, and ours."""
 
-import copy
 import functools
 import tempfile
 from pathlib import Path
@@ -30,7 +29,7 @@ def run(options: Options, device: torch.device) -> dict[str, Any]:
     name, config = MODELS[options.arch]
     config = config | {key: options.blocks for key in config if options.blocks and key.endswith("layers")}
     network = seeded.model(name, config, device, torch.bfloat16)
-    pipelines = {way: _pipeline(options.arch, network) for way in (STOCK, COMPILED, OURS)}
+    pipelines = {way: seeded.for_embeddings(network) for way in (STOCK, COMPILED, OURS)}
     runs = {way: functools.partial(_latent, options, each, device) for way, each in pipelines.items()}
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as folder:
         store = Store(Path(folder))
@@ -54,18 +53,6 @@ def run(options: Options, device: torch.device) -> dict[str, Any]:
     facts = {"device": environment.device, "library": environment.library, "torch": str(torch.__version__)}
     speedups = {f"speedup_vs_{x}": round(rows[x]["image_ms"] / rows[OURS]["image_ms"], 3) for x in (STOCK, COMPILED)}
     return {"options": options, **facts, "ways": rows, **speedups}
-
-
-def _pipeline(arch: str, network: Any) -> Any:
-    """With layers of its own, which share the weights."""
-    import diffusers
-
-    own = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
-    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", *["text_encoder_2", "tokenizer_2"] * (arch == "flux")])
-    make: Any = diffusers.FluxPipeline if arch == "flux" else diffusers.WanPipeline
-    pipeline = make(transformer=own, scheduler=diffusers.FlowMatchEulerDiscreteScheduler(), **absent)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
 
 
 def _latent(options: Options, pipeline: Any, device: torch.device, steps: int | None = None) -> Tensor:

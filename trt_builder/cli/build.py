@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     wanted = profiles(_USUAL_SIDES.get(label, 512))
     requests = [found["unet"].request(profile, options.backend, options.precision) for profile in wanted]
     if "decoder" in found:
-        requests += [found["decoder"].request(profile.usual_size, options.backend) for profile in wanted]
+        requests.append(found["decoder"].request(found["decoder"].any_image, options.backend))
     try:
         jobs = []
         for request in {request.spec.name: request for request in requests}.values():

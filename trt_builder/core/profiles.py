@@ -105,7 +105,7 @@ class Profile:
 
     @property
     def usual_size(self) -> "Profile":
-        """Of one image. A VAE's engine has no more: building it takes as much VRAM as decoding."""
+        """The static profile of one image."""
         return Profile.of(self.width.opt, self.height.opt)
 
     @property

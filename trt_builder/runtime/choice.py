@@ -56,6 +56,9 @@ class BuildTarget(Protocol):
     @property
     def store(self) -> Store: ...
 
+    def advice(self) -> str:
+        """What the user could install to make it faster."""
+
     def being_built(self) -> list[Spec]:
         """For this store."""
 

@@ -8,7 +8,7 @@ from ...service.jobs import CANCELLED, FAILED, JOBS, RUNNING, Job, readiness
 from . import race, running
 from .node_states import STATES, Image, NodeState, lacks_its_engine
 
-_NO_GAIN = 0.97, 1.05
+_NO_GAIN, _SLOW_START = (0.97, 1.05), 0.2
 _SAYS_A_BUILD_IS_COMING = "being built", "will be built"
 
 
@@ -97,7 +97,12 @@ def _in_the_way(state: NodeState) -> Iterator[str]:
     yield from filter(None, (_tuning(job) for job in jobs if job.task == TUNE and job.name in report.engines))
     if report.streamed:
         yield "The model does not fit on the card, which slows it. A file in 8 bits may fit."
-    yield state.advice
+    if (raced := race.RESULTS.get(image.key)) and raced.speedup < _NO_GAIN[0]:
+        yield "On this card, PyTorch is faster for this model. Bypass this node."
+    yield from filter(None, [state.advice])
+    calls = [call.total() for call in image.timeline.seconds()]
+    if report.engines and calls[0] - statistics.median(calls) > _SLOW_START * sum(calls):
+        yield "This image also had to load the model and the engine. The next ones are faster."
 
 
 def _after_an_order(builds: list[Job]) -> str:

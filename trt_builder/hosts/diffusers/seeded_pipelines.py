@@ -1,5 +1,6 @@
 """Pipelines of the real architectures with seeded random weights: full size for the benchmark, small for the tests."""
 
+import copy
 from typing import Any
 
 import torch
@@ -81,3 +82,24 @@ def pipeline(unet: Any, autoencoder: Any, first: Any, second: Any = None) -> Any
         )
     made.set_progress_bar_config(disable=True)
     return made
+
+
+def for_embeddings(network: Any) -> Any:
+    """A pipeline of Flux or Wan with no text encoder and no VAE. Its layers are its own, and share the weights."""
+    import diffusers
+
+    own = copy.deepcopy(network, {id(weight): weight for weight in network.parameters()})
+    is_flux = isinstance(network, diffusers.FluxTransformer2DModel)
+    absent = dict.fromkeys(["vae", "text_encoder", "tokenizer", *["text_encoder_2", "tokenizer_2"] * is_flux])
+    make = diffusers.FluxPipeline if is_flux else diffusers.WanPipeline
+    made = make(transformer=own, scheduler=diffusers.FlowMatchEulerDiscreteScheduler(), **absent)
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
+def add_lora(unet: Any) -> None:
+    """Of rank 16, on every linear layer of the transformer blocks."""
+    from peft import LoraConfig
+
+    layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
+    unet.add_adapter(LoraConfig(r=16, lora_alpha=2, target_modules=layers, init_lora_weights=False))
