@@ -42,11 +42,9 @@ def test_the_page_alone(chromium, folders, own_store, tmp_path):
         browser.wait_for_text(page, "message", "Cancelled")
 
         for side in range(256, 312, 8):
-            with page.expect_response(lambda response, side=side: f'"{side}"' in (response.request.post_data or "")):
-                browser.build(page, width=str(side), height="256", batch="1")
-        browser.wait_for_text(page, "jobs", "unet-304x256")
-        assert page.locator("#trt_jobs p").nth(1).inner_text().startswith("Building unet-256x256")
-        assert page.locator("#trt_jobs progress").count() == 1 and "768x768" not in text(page, "jobs")
+            browser.build(page, width=str(side), height="256", batch="1")
+            browser.wait_for_text(page, "jobs", f"unet-{side}x256")
+        assert "%" in text(page, "jobs").splitlines()[2] and "768x768" not in text(page, "jobs")
         page.locator("#trt_cancel").click()
         browser.wait_for_text(page, "jobs", "was cancelled")
         page.locator("#trt_clear").click()

@@ -34,7 +34,9 @@ _KEEP_REFRESHING = """() => {
     }, 1500);
 }"""
 _ASK_FIRST = f"""engine => !engine || confirm("Delete " + engine + "?") ? engine : "{DECLINED}" """
-_JS = "_js" if gradio.__version__.startswith("3.") else "js"
+_JS = "_js" if (_IS_3 := gradio.__version__.startswith("3.")) else "js"
+# Later releases drop a click while the last one is being answered.
+_EACH_CLICK: dict[str, Any] = {} if _IS_3 else {"trigger_mode": "multiple"}
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "queue": False}
 
 
@@ -66,7 +68,7 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
             pairs = zip(updates, now, before or (None,) * 3, strict=True)
             return now, *(gradio.update() if new == old else update for update, new, old in pairs)
 
-        build.click(actions.build, inputs, message, **_QUIET)  # In the queue, a cancel could overtake it.
+        build.click(actions.build, inputs, message, **_QUIET, **_EACH_CLICK)  # In a queue, Cancel could overtake it.
         clear.click(actions.clear, None, message, **_QUIET)
         cancel.click(actions.cancel, None, message, **_QUIET)
         rebuild.click(actions.rebuild, chosen, message, **_QUIET)
