@@ -71,14 +71,14 @@ def test_a_card_that_cannot_be_used(monkeypatch, machine, device, said):
 )
 def test_wheels_that_conflict_come_with_the_command(monkeypatch, wheels, said):
     pretend(monkeypatch, wheels=wheels)
-    finding = doctor._tensorrt()
+    finding = doctor._tensorrt(torch.device("cpu"))
     assert not finding.ok and said in finding.text
     assert f"uninstall -y {' '.join(wheels)} && " in finding.text and finding.text.endswith("rtx-cu13==1.6.1.120")
 
 
 def test_another_packs_tensorrt_is_named_and_left(monkeypatch):
     pretend(monkeypatch, wheels={RTX: "1.6", "tensorrt-cu12": "10.4"})
-    finding = doctor._tensorrt()
+    finding = doctor._tensorrt(torch.device("cpu"))
     assert finding.ok and "not used: tensorrt-cu12" in finding.text
 
 

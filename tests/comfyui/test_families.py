@@ -101,7 +101,7 @@ def test_blocks_that_cannot_be_traced_are_named_and_the_others_run():
     finish_builds()
     assert relative_error(CHROMA.sample(fast), CHROMA.sample(model)) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
-    assert "1 blocks ran in PyTorch: their code cannot be followed" in str(report(fast))
+    assert "1 block ran in PyTorch: their code cannot be followed" in str(report(fast))
 
 
 def test_an_architecture_that_cannot_be_built_is_not_tried_again_for_each_prompt(own_store):

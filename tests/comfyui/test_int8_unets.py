@@ -49,6 +49,7 @@ def test_the_copy_runs_as_one_graph_and_the_original_leaves_the_card(dynamic_vra
         assert relative_error(actual, plain) > 2 * relative_error(actual, sample(change(narrow)))
 
 
+@pytest.mark.thorough
 def test_the_file_needs_no_precision(classic_vram, narrow_file):
     narrow = load_checkpoint(narrow_file)
     assert build(narrow).startswith("sd1int8-")

@@ -113,6 +113,7 @@ def test_a_gguf_file_is_unpacked_inside_the_plans(classic_vram, gguf_file, bound
     assert_near(fast, model, width=112, tokens=5)
 
 
+@pytest.mark.thorough
 def test_a_lora_on_a_gguf_file_is_merged_by_its_pack_between_the_plans(classic_vram, gguf_file):
     FLUX.build(model := seeded_files.load_gguf(gguf_file()))
     without = assert_near(fast := loader(model), model)

@@ -145,7 +145,7 @@ def test_a_patch_before_or_after_the_loader(model, plain, patch, cost, said):
         actual = seeded(fast)
         assert_honoured(fast, actual, expected, plain[0])
         assert report(fast).plan_runs == report(fast).engines.total() * (plain[1] - cost)
-        assert said in text_of("7")
+        assert said in str(report(fast))
 
 
 @pytest.mark.parametrize("patch", [ip_adapter, on_every_cross_attention, attention_couple])
@@ -277,7 +277,7 @@ def test_a_faulty_piece_is_set_aside_without_repeating_a_patch(model, plain, mon
     fast = counting_block_patch(loader(model))
     assert_honoured(fast, sample(fast), sample(counting_block_patch(model)), plain[0])
     assert report(fast).plan_runs == 3 * (plain[1] - 1)
-    assert "1 blocks ran in PyTorch: they were set aside" in text_of("7")
+    assert "1 block ran in PyTorch: they were set aside" in text_of("7")
 
 
 def test_weights_that_a_patch_replaces_in_mid_call(either_vram, model, plain, with_middle):

@@ -112,11 +112,13 @@ def test_a_damaged_engine_is_shown_so_and_its_card_shows_its_rebuild(server, pag
     engine_card(page).get_by_role("button", name="Rebuild").click()
     engine_card(page).locator("progress").wait_for()
     screenshot(page, "rebuilding")
-    engine_card(page).get_by_text("Suits this machine").wait_for()
-    assert "error" not in engine_card(page).inner_text()
+    delete(page, engine_card(page))
 
 
 def test_a_deleted_engine_is_missed_and_built_again(server, page):
+    set_widget(page, BUILD, "backend", "torch")  # It exports nothing, and so is quick.
+    assert run(page, server) == "success"
+    assert "Suits this machine" in (card := engine_card(page).inner_text()) and "error" not in card
     set_widget(page, LOADER, "engine", name := engine_card(page).locator("h4").first.inner_text())
     assert run(page, server) == "success"
     delete(page, engine_card(page))

@@ -51,7 +51,7 @@ class Report:
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
         for reason, count in outcome.left_out.most_common(3):
-            self.note(f"{count} blocks ran in PyTorch: {reason}.")
+            self.note(f"{count} block{'s' * (count != 1)} ran in PyTorch: {reason}.")
         for note in sorted(outcome.notes):
             self.note(note)
         if not tally.plan_runs:
@@ -59,7 +59,7 @@ class Report:
         if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):
             self.note(f"{HOPPER_FAULT} Build an engine with the backend 'torch'.")
         if precision.is_lossy:
-            caveat = f"Each call may be off by up to {precision.call_limit:.0%}, so images differ in detail."
+            caveat = f"Each step may be off by up to {precision.call_limit:.0%}, so images differ in detail."
             self.note(f"{vram_cost(engine)} {caveat}".lstrip())
 
     def joined(self, other: "Report") -> "Report":

@@ -10,6 +10,7 @@ from .node_states import STATES, Image, NodeState, lacks_its_engine
 
 _NO_GAIN, _SLOW_START = (0.97, 1.05), 0.2
 _SAYS_A_BUILD_IS_COMING = "being built", "will be built"
+_PRESSING = "ran in PyTorch", "out of memory", "not finite", "wrong values"
 
 
 def text_of(node_id: str) -> str:
@@ -93,8 +94,10 @@ def _in_the_way(state: NodeState) -> Iterator[str]:
         yield _after_an_order([job for job in jobs if job.task == BUILD and job.was_pending_at(image.started)])
     if any(not store.find_intact(name) for name in report.engines):
         yield "Its engine has since been deleted or damaged. Run the workflow to get a new one."
-    yield from reasons
+    yield from report.pytorch
+    yield from (reason for reason in reasons if any(words in reason for words in _PRESSING))
     yield from filter(None, (_tuning(job) for job in jobs if job.task == TUNE and job.name in report.engines))
+    yield from reasons
     if report.streamed:
         yield "The model does not fit on the card, which slows it. A file in 8 bits may fit."
     if (raced := race.RESULTS.get(image.key)) and raced.speedup < _NO_GAIN[0]:
