@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# What pip says goes to a log, whose end is shown if it fails. A dot is printed every few seconds.
+QUIETLY := sh -c '(while sleep 3; do printf . >&2; done) >/dev/null & "$$@" >.venv/install.log 2>&1; code=$$?; kill $$!; \
+	[ $$code = 0 ] || tail -n 30 .venv/install.log >&2; exit $$code' sh
+PIP := $(QUIETLY) $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # Python compiles the little that is imported of several GB of packages, and must keep it: tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-thorough test-zoo test-trained test-install lint
+.PHONY: demo test test-thorough test-zoo test-trained test-install test-windows lint
 
 demo: .venv/.demo
 	@$(BIN)/trt-builder demo $(ARGS)
@@ -30,6 +33,11 @@ test-trained: .venv/.test
 test-install: .venv/.test
 	TEST_INSTALL=1 $(MAKE) test ARGS="tests/test_fresh_install.py $(ARGS)"
 
+# Windows' Python under Wine. The first run downloads about 1 GB.
+test-windows: .venv/.test
+	@$(PIP) uv
+	$(BIN)/python tests/windows/under_wine.py -m pytest tests/windows $(ARGS)
+
 # mypy needs the pack's folder to have the name of a package, as it has inside ComfyUI.
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -42,9 +50,11 @@ $(BIN)/python:
 	@$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/python
-	@echo "Installing into .venv. PyTorch is several GB, so this takes a few minutes." >&2
-	@$(PIP) --editable '.[demo]' >&2
-	@$(BIN)/python install.py >&2 || true
+	@printf '[1/2] Installing PyTorch and the rest into .venv. That is several GB, and takes a few minutes.' >&2
+	@$(PIP) --editable '.[demo]'
+	@printf '\n[2/2] Installing TensorRT.' >&2
+	@$(QUIETLY) $(BIN)/python install.py || true
+	@echo >&2
 	@touch $@
 
 .venv/.test: .venv/.demo tests/optimum-requirements.txt

@@ -26,14 +26,24 @@ LEAST = {"protobuf": (4, 25), "polygraphy": (0, 50)}
 # Embedded Pythons do not put a script's folder on the path.
 sys.path.insert(0, str(PACK))
 
+from trt_builder.core import triton_setup  # noqa: E402
+from trt_builder.core.packages import as_typed, has_pip, is_importable, pip, release  # noqa: E402
+
 
 def missing_package(cuda_version: str | None) -> str | None:
-    """A TensorRT that is already there is kept. A PyTorch without CUDA gets ONNX Runtime."""
+    """TensorRT-RTX, also beside another pack's classic TensorRT. A PyTorch without CUDA gets ONNX Runtime."""
     from trt_builder.backends import tensorrt_library
 
     if cuda_version is None:
-        return None if importlib.util.find_spec("onnxruntime") else "onnxruntime"
-    return None if tensorrt_library.installed() else tensorrt_library.requirement(cuda_version)
+        return None if is_importable("onnxruntime") else "onnxruntime"
+    wheel = tensorrt_library.requirement(cuda_version)
+    return None if is_importable(tensorrt_library.RTX if "rtx" in wheel else tensorrt_library.CLASSIC) else wheel
+
+
+def missing_triton(cuda_version: str | None) -> str | None:
+    """On Linux, PyTorch brings its own."""
+    wanted = sys.platform == "win32" and cuda_version and not is_importable("triton")
+    return triton_setup.requirement() if wanted else None
 
 
 def missing_for_builds() -> list[str]:
@@ -42,14 +52,7 @@ def missing_for_builds() -> list[str]:
     if OWN_PACKAGES.is_dir():
         return [] if all((OWN_PACKAGES / name).is_dir() for name in needed) else needed
     recent = all(release(name) >= least for name, least in LEAST.items())
-    return [] if recent and all(map(importlib.util.find_spec, needed)) else needed
-
-
-def release(package: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(int, re.findall(r"\d+", metadata.version(package))[:2]))
-    except metadata.PackageNotFoundError:
-        return ()
+    return [] if recent and all(map(is_importable, needed)) else needed
 
 
 def cuda_of(torch_folder: Path) -> str | None:
@@ -68,7 +71,8 @@ def pip_install(packages: list[str], constraints: str, *options: str) -> None:
     with TemporaryDirectory() as folder:
         file = Path(folder, "constraints.txt")
         file.write_text(constraints, encoding="utf-8")
-        subprocess.check_call([sys.executable, "-m", "pip", "install", "--constraint", str(file), *options, *packages])
+        # By its name alone, since uv splits this path at spaces.
+        subprocess.check_call(pip("install", "--constraint", file.name, *options, *packages), cwd=folder)
     importlib.invalidate_caches()
 
 
@@ -76,7 +80,8 @@ def install_for_builds(packages: list[str]) -> None:
     """The folder appears whole or not at all."""
     partial = OWN_PACKAGES.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    pip_install(packages, f"numpy=={metadata.version('numpy')}\n", "--no-warn-conflicts", "--target", str(partial))
+    options = *["--no-warn-conflicts"] * has_pip(), "--target", str(partial)
+    pip_install(packages, f"numpy=={metadata.version('numpy')}\n", *options)
     for copy in partial.glob("numpy*"):  # The host's PyTorch is built for the host's.
         shutil.rmtree(copy)
     shutil.rmtree(OWN_PACKAGES, ignore_errors=True)
@@ -91,18 +96,23 @@ def main() -> int:
         print(f"TRT Builder: {sys.executable} has no PyTorch. Run install.py with the Python that runs the host.")
         return 1
     try:
-        if small := [name for name in FOR_THE_HOST if not importlib.util.find_spec(name)]:
+        if small := [name for name in FOR_THE_HOST if not is_importable(name)]:
             pip_install(small, pinned_versions())
         if for_builds := missing_for_builds():
             install_for_builds(for_builds)
-        if backend := missing_package(cuda_of(Path(torch.origin).parent)):
-            pip_install([backend], pinned_versions())
+        cuda = cuda_of(Path(torch.origin).parent)
+        for_the_card = [name for name in (missing_triton(cuda), missing_package(cuda)) if name]
+        for name in for_the_card:
+            pip_install([name], pinned_versions())
     except (subprocess.CalledProcessError, OSError) as error:
         cause = f"{error}." if isinstance(error, OSError) else "pip says why above."
-        print(f'TRT Builder: the install did not finish: {cause} Then run: "{sys.executable}" "{PACK / "install.py"}"')
+        again = as_typed([sys.executable, str(PACK / "install.py")])
+        print(f"TRT Builder: the install did not finish: {cause} Then run: {again}")
         return 1
-    if not (small or for_builds or backend):
+    if not (small or for_builds or for_the_card):
         print("TRT Builder: nothing to install.")
+    if cuda and triton_setup.is_installed() and (problem := triton_setup.problem()):
+        print(f"TRT Builder: {problem}")
     return 0
 
 

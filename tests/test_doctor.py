@@ -31,6 +31,7 @@ def pretend(monkeypatch, cuda="13.0", driver="580.65", capability=(8, 9), wheels
     card = SimpleNamespace(name="Some Card", major=capability[0], minor=capability[1], total_memory=1 << 33)
     monkeypatch.setattr("torch.version.cuda", cuda)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda device: card)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
     monkeypatch.setattr(doctor, "_driver", lambda: driver)
     monkeypatch.setattr(tensorrt_library, "installed", lambda: tensorrt_library.RTX)
     monkeypatch.setattr(tensorrt_library, "wheels", lambda: wheels or {RTX: "1.6"})
@@ -43,6 +44,7 @@ def test_it_builds_and_leaves_the_store_alone(own_store, capsys):
     code = main(["doctor", "--json"])
     findings = {each["subject"]: each for each in json.loads(capsys.readouterr().out)["findings"]}
     assert findings["A small build"]["ok"] and f"plans on {BACKEND}" in findings["A small build"]["text"]
+    assert findings["Triton"]["ok"] and "has compiled and launched a kernel" in findings["Triton"]["text"]
     assert findings["Card"]["ok"] == ON_GPU and code == int(not ON_GPU) and not own_store.home.exists()
 
 
@@ -50,7 +52,7 @@ def test_it_builds_and_leaves_the_store_alone(own_store, capsys):
     ("machine", "device", "said"),
     [
         ({"driver": None}, "cpu", "No NVIDIA driver answers"),
-        ({"cuda": None}, "cpu", "-m pip install --force-reinstall torch"),
+        ({"cuda": None}, "cpu", "torchaudio --index-url https://download.pytorch.org/whl/cu130"),
         ({"driver": "552.22"}, "cpu", "Install 580 or later"),
         ({"driver": "528.02", "cuda": "12.1"}, "cuda", "Install 535 or later"),
         ({"capability": (6, 1)}, "cuda", "needs an RTX 20 or later"),
@@ -73,7 +75,7 @@ def test_wheels_that_conflict_come_with_the_command(monkeypatch, wheels, said):
     pretend(monkeypatch, wheels=wheels)
     finding = doctor._tensorrt(torch.device("cpu"))
     assert not finding.ok and said in finding.text
-    assert f"uninstall -y {' '.join(wheels)} && " in finding.text and finding.text.endswith("rtx-cu13==1.6.1.120")
+    assert f"uninstall -y {' '.join(wheels)}\n" in finding.text and finding.text.endswith("rtx-cu13==1.6.1.120")
 
 
 def test_another_packs_tensorrt_is_named_and_left(monkeypatch):

@@ -71,15 +71,15 @@ def test_an_fp8_engine_is_never_chosen_unasked(fast):
         Chooser(theirs.target, Preferences(engine.name)).check_named_engine()
 
 
-def test_fp8_is_retriton_library_with_the_reason_where_it_cannot_run(monkeypatch):
+def test_fp8_is_refused_with_the_reason_where_it_cannot_run(monkeypatch):
     card = torch.device("cuda", 0)
-    monkeypatch.setattr(triton_library, "is_installed", lambda: True)
+    monkeypatch.setattr("trt_builder.core.triton_setup.problem", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 3090")
     with pytest.raises(BackendUnavailable, match="RTX 3090 has no FP8"):
         triton_library.check_precision("fp8", card, "float16")
     with pytest.raises(BackendUnavailable, match="no precision 'int4'"):
         triton_library.check_precision("int4", card, "float16")
-    monkeypatch.setattr(triton_library, "is_installed", lambda: False)
-    with pytest.raises(BackendUnavailable, match="pip install triton"):
+    monkeypatch.setattr("trt_builder.core.triton_setup.problem", lambda: "Install it.")
+    with pytest.raises(BackendUnavailable, match=r"FP8 runs on Triton\. Install it"):
         triton_library.check_precision("fp8", card, "float16")

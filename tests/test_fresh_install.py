@@ -6,17 +6,18 @@ import re
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from comfy_server import PACK_NAME, serve, workflow
+from comfy_server import PACK_FILES, PACK_NAME, serve, workflow
 from machine import LATENT_TOLERANCE, ON_GPU
 
 from trt_builder.hosts.comfyui.headless import PACK
 from trt_builder.models.accuracy import relative_error
 
-OURS = re.compile(r"(__editable__.*)?(trt_builder|tensorrt|onnx|polygraphy|platformdirs|pip\b)")
+OURS = re.compile(r"(__editable__.*)?(trt_builder|tensorrt|onnx|polygraphy|platformdirs|pip\b|uv\b)")
 
 needs_the_index = pytest.mark.skipif("TEST_INSTALL" not in os.environ, reason="`make test-install` runs these.")
 
@@ -81,7 +82,33 @@ def test_as_the_manager_installs(comfyui_root, checkpoint, tmp_path):
         ]
         expected, actual = (torch.tensor(result["outputs"]["show"]["latent"]) for result in results)
         assert relative_error(actual, expected) < LATENT_TOLERANCE
-        assert re.match(r"Engine sd1-64x64-\S+: 4 calls", server.ask("/trt_builder/status")["nodes"]["loader"])
+        assert re.match(r"(.* )?\d+% on the engine", server.ask("/trt_builder/status")["nodes"]["loader"])
+
+
+@needs_the_index
+def test_with_uv_and_no_pip(tmp_path):
+    python, pack = fresh_python(tmp_path / "env ü", "--without-pip"), tmp_path / "the pack"
+    run("git", "clone", PACK, pack)
+    run(sys.executable, "-m", "pip", "install", "--target", tmp_path / "uv", "uv")
+    with_uv = os.environ | {"PATH": f"{tmp_path / 'uv' / 'bin'}{os.pathsep}{os.environ['PATH']}", "UV_NATIVE_TLS": "1"}
+    assert "installing tensorrt-rtx-cu" in run(python, pack / "install.py", env=with_uv)
+    assert "nothing to install" in run(python, pack / "install.py", env=with_uv)
+    code = "from trt_builder.core.packages import install_command; print(install_command('onnx'))"
+    assert run(python, "-c", code, cwd=pack, env=with_uv).startswith("uv pip install --python ")
+
+
+@needs_the_index
+def test_the_registrys_package_passes_its_checks_and_has_no_tests(tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "install", "comfy-cli")
+    run("git", "clone", PACK, pack := tmp_path / "pack")
+    comfy = tmp_path / "env/bin/comfy", "--skip-prompt", "--no-enable-telemetry", "node"
+    quiet = os.environ | {"HOME": str(tmp_path), "DO_NOT_TRACK": "1"}
+    said = subprocess.run([*comfy, "validate"], cwd=pack, env=quiet, capture_output=True, text=True, check=True)
+    assert "All validation checks passed" in said.stdout + said.stderr and "Warning" not in said.stdout + said.stderr
+    run(*comfy, "pack", cwd=pack, env=quiet)
+    packed = {name.partition("/")[0] for name in zipfile.ZipFile(pack / "node.zip").namelist()}
+    assert packed >= {*PACK_FILES, "install.py", "requirements.txt", "LICENSE"} and not packed & {"tests", ".ci"}
 
 
 @needs_the_index

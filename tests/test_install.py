@@ -24,13 +24,13 @@ def install(monkeypatch):
     [("11.8", "tensorrt-cu11"), ("12.8", "tensorrt-rtx-cu12==1.6.1.120"), ("13.0", "tensorrt-rtx-cu13==1.6.1.120")],
 )
 def test_the_wheel_follows_pytorchs_cuda(install, monkeypatch, cuda, package):
-    monkeypatch.setattr(tensorrt_library, "installed", lambda: None)
+    monkeypatch.setattr(install, "is_importable", lambda name: False)
     assert install.missing_package(cuda) == package
 
 
-def test_a_tensorrt_that_is_there_is_kept(install, monkeypatch):
-    monkeypatch.setattr(tensorrt_library, "installed", lambda: tensorrt_library.CLASSIC)
-    assert install.missing_package("13.0") is None
+def test_tensorrt_rtx_goes_beside_another_packs_classic_one(install, monkeypatch):
+    monkeypatch.setattr(install, "is_importable", lambda name: name == tensorrt_library.CLASSIC)
+    assert install.missing_package("13.0") == "tensorrt-rtx-cu13==1.6.1.120" and not install.missing_package("11.8")
 
 
 def test_the_hosts_packages_are_pinned(install):

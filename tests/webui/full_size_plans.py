@@ -8,8 +8,9 @@ import runpy
 import sys
 from pathlib import Path
 
+HOSTS_PACKAGES = "", "packages_3rdparty", "modules_forge/packages"
 pack, root = map(Path, sys.argv[1:])
-os.environ["TRT_BUILDER_SYS_PATH"] = json.dumps([*sys.path, str(root), str(root / "packages_3rdparty")])
+os.environ["TRT_BUILDER_SYS_PATH"] = json.dumps([*sys.path, *(str(root / name) for name in HOSTS_PACKAGES)])
 runpy.run_path(str(pack / "trt_builder/compiler/launch.py"))
 
 

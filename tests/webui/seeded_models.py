@@ -1,5 +1,6 @@
 """Writes small checkpoints, a LoRA and a hypernetwork with seeded weights. It runs in the host's own Python."""
 
+import inspect
 import json
 import runpy
 import sys
@@ -25,8 +26,8 @@ def weights(prefix, module, seed=0):
 
 
 def for_forge(root, folder):
-    sys.path[:0] = [str(root), str(root / "packages_3rdparty")]
-    sys.argv[1:] = ["--always-cpu"]
+    sys.path[:0] = [str(root), str(root / "packages_3rdparty"), str(root / "modules_forge/packages")]
+    sys.argv[1:] = ["--always-cpu", "--cpu"]
     from backend.nn.cnets.cldm import ControlNet
     from backend.nn.unet import IntegratedUNet2DConditionModel
     from backend.nn.vae import IntegratedAutoencoderKL
@@ -38,6 +39,7 @@ def for_forge(root, folder):
     depths = {"transformer_depth": [1, 0], "transformer_depth_output": [1, 1, 0, 0], "transformer_depth_middle": 1}
     shared = {name: value for name, value in (UNET | depths).items() if name != "out_channels"}
     (folder.parent / "ControlNet").mkdir()
+    shared |= {"hint_width": 16} if "hint_width" in inspect.signature(ControlNet).parameters else {}
     save_file(weights("", ControlNet(**shared, hint_channels=3), 7), folder.parent / "ControlNet/seeded.safetensors")
     for seed, (name, channels) in enumerate({"small": 4, "other": 4, "inpainting": 9}.items()):
         unet = IntegratedUNet2DConditionModel(**UNET | depths | {"in_channels": channels})

@@ -1,10 +1,11 @@
-"""WebUI and Forge, each started whole at its own versions, and worked through its page and its HTTP API."""
+"""WebUI, Forge and Forge Neo, each started whole at its own versions, and worked through its page and its HTTP API."""
 
 import base64
 import io
 import re
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import browser
@@ -159,7 +160,7 @@ def script(name, *arguments):
 DEEP_SHRINK = script("Kohya HRFix Integrated", True, 1, 2.0, 0.0, 0.6, True, "bicubic", "bicubic")
 # For each: the hosts that have it, the request, whether engines still run, and the notice.
 FEATURES = {
-    "token merging": ("webui forge", {"override_settings": {"token_merging_ratio": 0.6}}, True, "Python ran"),
+    "token merging": ("webui forge neo", {"override_settings": {"token_merging_ratio": 0.6}}, True, "Python ran"),
     "tiling": ("webui", {"tiling": True}, True, "settings differ"),
     "a hypernetwork": ("webui", {"prompt": "a cat<hypernet:seeded:1>"}, False, "hypernetwork"),
     "unmerged LoRAs": ("webui", LORA | {"override_settings": {"lora_functional": True}}, False, "old method"),
@@ -173,7 +174,7 @@ FEATURES = {
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_feature_is_honoured_and_named(host, without_extension, name):
     hosts, request, on_engine, notice = FEATURES[name]
-    if ("forge" if host.is_forge else "webui") not in hosts:
+    if host.kind not in hosts:
         pytest.skip("This host lacks it.")
     actual, info = compared(host, **request)
     assert distance(actual, without_extension[0]) > 0.5
@@ -191,21 +192,35 @@ def test_forges_controlnet_feeds_the_graph(host, without_extension):
     assert distance(actual[:1], without_extension[0]) > 0.5 and re.fullmatch(ON_ENGINE, what_ran(info))
 
 
-def test_forges_online_loras(host, without_extension):
-    """Forge has them only for weights of 8 bits or fewer."""
-    if not host.is_forge:
-        pytest.skip("This host lacks it.")
-
+@contextmanager
+def stored_as(host, dtype):
     def store_as(dtype):
         host.set(forge_unet_storage_dtype=dtype)
         for name in ("other", "small"):  # The API applies that setting only with a change of checkpoint.
             host.set(sd_model_checkpoint=f"{name}.safetensors")
 
-    store_as("float8-e4m3fn (fp16 LoRA)")
+    store_as(dtype)
     try:
-        actual, info = compared(host, **LORA)
+        yield
     finally:
         store_as("Automatic")
+
+
+def test_neos_online_loras_are_honoured_on_the_engine(host, without_extension):
+    if host.kind != "neo":
+        pytest.skip("This host lacks it.")
+    with stored_as(host, "Automatic (fp16 LoRA)"):
+        for request, expected in zip(({}, LORA, {}), (*without_extension, without_extension[0]), strict=True):
+            actual, info = compared(host, **request)
+            assert distance(actual, expected) < 0.5 and re.match(ON_ENGINE, what_ran(info)), info
+
+
+def test_forges_online_loras(host, without_extension):
+    """Forge has them only for weights of 8 bits or fewer."""
+    if not host.is_forge:
+        pytest.skip("This host lacks it.")
+    with stored_as(host, "float8-e4m3fn (fp16 LoRA)"):
+        actual, info = compared(host, **LORA)
     assert distance(actual, without_extension[1]) < distance(actual, without_extension[0])
     assert what_ran(info).startswith("PyTorch. This model keeps its weights in float8")
 

@@ -14,6 +14,7 @@ from loopback import Client, free_port, running
 from PIL import Image
 
 from trt_builder.hosts.comfyui.headless import PACK
+from trt_builder.hosts.webui.installs import kind_of
 
 EXTENSION = "TRT-Builder"
 SETTINGS = {"live_previews_enable": False, "samples_save": False, "grid_save": False, "return_grid": False}
@@ -21,12 +22,10 @@ SETTINGS = {"live_previews_enable": False, "samples_save": False, "grid_save": F
 SETTINGS |= {"token_merging_ratio": 0.0, "lora_functional": False}
 SETTINGS |= {"sd_model_checkpoint": "small.safetensors", "forge_preset": "sd", "auto_launch_browser": "Disable"}
 SETTINGS |= {"control_net_no_detectmap": True}
-FLAGS = "--skip-prepare-environment --skip-torch-cuda-test --do-not-download-clip --no-download-sd-model --no-half"
-FLAGS += " --use-cpu all --api --no-hashing"
-
-
-def is_forge(root):
-    return (root / "modules_forge").is_dir()
+SETTINGS |= {"VERSION_UID": "PY313"}  # Without it, Neo asks for a clean install.
+FLAGS = "--skip-prepare-environment --skip-torch-cuda-test --api --no-hashing"
+OLDER_FLAGS = "--do-not-download-clip --no-download-sd-model --no-half --use-cpu all"
+OWN_FLAGS = {"webui": OLDER_FLAGS, "forge": f"{OLDER_FLAGS} --always-cpu", "neo": "--cpu --skip-version-check"}
 
 
 def python_of(root):
@@ -52,7 +51,8 @@ def write_models(root, data):
 class Host(Client):
     def __init__(self, root, data):
         super().__init__(free_port())
-        self.is_forge, self.data = is_forge(root), data
+        self.kind, self.data = kind_of(root), data
+        self.is_forge = self.kind != "webui"
 
     def set(self, **settings):
         self.ask("/sdapi/v1/options", settings)
@@ -72,7 +72,7 @@ def serve(root, data, *flags):
     command = [python_of(root), "launch.py", *FLAGS.split(), "--port", str(host.port), "--data-dir", data, *flags]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TRT_BUILDER", "PYTHONP"))}
     environment |= {"HF_HUB_OFFLINE": "1", "GRADIO_ANALYTICS_ENABLED": "False", "SD_WEBUI_RESTARTING": "1"}
-    command += ["--always-cpu"] if host.is_forge else []
+    command += OWN_FLAGS[host.kind].split()
     log, environment["PYTHONUNBUFFERED"] = data / "server.log", "1"
     # A request that comes while the host is starting makes it fail.
     with running(command, log, lambda: b"Startup time" in log.read_bytes(), cwd=root, env=environment):

@@ -92,6 +92,7 @@ def _library(backend: str, device: "torch.device", dtype: str) -> str:
                 f"TensorRT needs compute capability {least[0]}.{least[1]} for {dtype}, and {card.name} has "
                 f"{card.major}.{card.minor}. Set the backend to 'auto' or 'torch'."
             )
+        tensorrt_library.check_card(card.name, (card.major, card.minor))
         return f"{trt.__name__} {trt.__version__}"
     if dtype == "bfloat16":
         raise BackendUnavailable("The onnxruntime backend cannot run bfloat16. Load the model in float16 or float32.")

@@ -3,16 +3,16 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.triton_setup import is_installed
 from ..cuda.epilogues import fuse_activations
 from ..cuda.int8_operators import use_own_kernels
-from ..cuda.torch_api import inductor
+from ..cuda.torch_api import inductor, sound_launcher
 from ..models.family import Family
 from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
 from .tactic import Kernel, Tactic
@@ -31,7 +31,7 @@ _FOR_OPEN_SIZES = {
 
 
 def suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
-    available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or bool(find_spec("triton")))
+    available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or is_installed())
     return (
         available and (choice.exact or family.block_by_block) and choice.part != ATTENTION and choice.tactic != IN_PARTS
     )
@@ -70,7 +70,7 @@ def compile_part(function: Callable[..., Any], operands: Sequence[Tensor], own_i
     examples: list[Any] = list(operands)
     is_open = any(isinstance(size, torch.SymInt) for operand in operands for size in operand.shape)
     shapes = "from_tracing_context" if is_open else "from_example_inputs"
-    with torch.no_grad(), own_tiles(), tempfile.TemporaryDirectory() as folder:
+    with torch.no_grad(), own_tiles(), sound_launcher(), tempfile.TemporaryDirectory() as folder:
         decompositions: Any = _DECOMPOSITIONS | (_BESIDE_INT8 if own_int8 else {})
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
         fuse_activations(graph)
@@ -94,7 +94,7 @@ class LoadedPlan:
     is_cache_refused = False
 
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
-        with tempfile.TemporaryDirectory() as folder:
+        with sound_launcher(), tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inductor.bin")
             path.write_bytes(plan)
             self._artifact = inductor().CompiledArtifact.load(path=str(path), format="binary")

@@ -15,14 +15,12 @@ from ..store.manifest import ATTENTION, Choice, Shapes, Spec
 from ..weights.formats import INT8, Kitchen, formats_in
 from . import inductor
 from .tactic import Kernel, Tactic
-from .triton_library import is_installed
 
 
 def _has_int8(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
     if choice.part == ATTENTION or INT8 not in formats_in(spec.architecture):
         return False
-    able = is_installed() and triton_multiplies_int8(device)
-    return able and (family.block_by_block or bool(family.part(choice.part).narrowed))
+    return triton_multiplies_int8(device) and (family.block_by_block or bool(family.part(choice.part).narrowed))
 
 
 def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:

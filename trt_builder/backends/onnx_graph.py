@@ -1,4 +1,4 @@
-"""Fitting an exported graph to the input ranges of one plan."""
+"""Fitting an exported graph to the input ranges of one plan, and to what runs it."""
 
 import onnx
 
@@ -21,11 +21,28 @@ def specialise(graph: bytes, ranges: InputRanges) -> bytes:
     return model.SerializeToString()
 
 
+def has_float16(graph: bytes) -> bool:
+    inputs = onnx.load_model_from_string(graph).graph.input
+    return any(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for value in inputs)
+
+
+def missing_on_turing(graph: bytes) -> str | None:
+    """What TensorRT-RTX builds for such a card all the same, and then cannot run."""
+    model = onnx.load_model_from_string(graph)
+    types = _types(model)
+    for node in model.graph.node:
+        operands = [types[name] for name in node.input if name in types]
+        if node.op_type in ("MatMul", "Gemm", "Einsum") and onnx.TensorProto.FLOAT in (x.elem_type for x in operands):
+            return "products in float32"
+        if node.op_type in ("Conv", "ConvTranspose") and any(len(x.shape.dim) == 5 for x in operands):
+            return "3D convolutions"
+    return None
+
+
 def for_classic(graph: bytes) -> bytes:
     """The parser of TensorRT 10.1 needs the size of each kernel that is an input, and has no norm in bfloat16."""
     model = onnx.load_model_from_string(graph)
-    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    types = {value.name: value.type.tensor_type for value in (*inferred.input, *inferred.value_info, *inferred.output)}
+    types = _types(model)
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
         if node.op_type == "Conv" and all(each.name != "kernel_shape" for each in node.attribute):
@@ -37,6 +54,11 @@ def for_classic(graph: bytes) -> bytes:
     model.graph.ClearField("node")
     model.graph.MergeFrom(changed)
     return model.SerializeToString()
+
+
+def _types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    return {value.name: value.type.tensor_type for value in (*inferred.input, *inferred.value_info, *inferred.output)}
 
 
 def _in_float32(node: onnx.NodeProto) -> list[onnx.NodeProto]:

@@ -18,13 +18,18 @@ from ..weights.formats import operand_of
 from .onnxruntime_providers import CPU, CUDA, TENSORRT, provider_for, require_in_use
 from .tactic import InputRanges, Kernel, Tactic, of_backend, operand_name
 
+# The cache of a plan that does not say was built with this.
+_UNLESS_STORED = {"trt_fp16_enable": True}
+
 
 def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
-    """A plan is plain ONNX. For the TensorRT provider, a line with its profile comes first."""
-    from .onnx_graph import specialise
+    """A plan is plain ONNX. For the TensorRT provider, a line with its options comes first."""
+    from .onnx_graph import has_float16, specialise
 
-    profile = json.dumps(profile_options(ranges)).encode() + b"\n" if provider_for(device.type) == TENSORRT else b""
-    return profile + specialise(graph, ranges)
+    if provider_for(device.type) != TENSORRT:
+        return specialise(graph, ranges)
+    options = profile_options(ranges) | {"trt_fp16_enable": has_float16(graph)}
+    return json.dumps(options).encode() + b"\n" + specialise(graph, ranges)
 
 
 def profile_options(ranges: InputRanges) -> dict[str, str]:
@@ -53,8 +58,8 @@ class LoadedPlan:
             tight = {"arena_extend_strategy": "kSameAsRequested", "cudnn_conv_algo_search": "HEURISTIC"}
             providers.insert(0, (CUDA, on_card | tight))
             if self._provider == TENSORRT:
-                profile, _, plan = plan.partition(b"\n")
-                providers.insert(0, (TENSORRT, on_card | json.loads(profile) | self._unpacked(cache)))
+                options, _, plan = plan.partition(b"\n")
+                providers.insert(0, (TENSORRT, on_card | _UNLESS_STORED | json.loads(options) | self._unpacked(cache)))
         self._session = onnxruntime.InferenceSession(plan, _session_options(), providers=providers)
         require_in_use(self._session, self._provider)
         self._results = [output.name for output in self._session.get_outputs()]
@@ -92,8 +97,7 @@ class LoadedPlan:
         self._engine_cache = tempfile.TemporaryDirectory(prefix="trt-builder-", ignore_cleanup_errors=True)
         if cache:
             zipfile.ZipFile(io.BytesIO(cache)).extractall(self._engine_cache.name)
-        enabled = {"trt_engine_cache_enable": True, "trt_fp16_enable": True}
-        return enabled | {"trt_engine_cache_path": self._engine_cache.name}
+        return {"trt_engine_cache_enable": True, "trt_engine_cache_path": self._engine_cache.name}
 
     def _run(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Any:
         binding, place = self._session.io_binding(), (self._device.type, self._device.index or 0)

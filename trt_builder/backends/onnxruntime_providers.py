@@ -1,12 +1,12 @@
 """Which of ONNX Runtime's providers runs on a device, and making sure that it really does."""
 
 import importlib
-import importlib.util
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from ..core.errors import BackendUnavailable
+from ..core.packages import install_command, is_importable
 from . import tensorrt_library
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -17,21 +17,21 @@ _HEAVY = ("Conv", "MatMul", "Gemm", "Normalization", "Softmax", "Resize", "Gelu"
 
 def provider_for(device_type: str) -> str:
     """The TensorRT provider is listed whether or not the classic TensorRT that it needs is there."""
-    if importlib.util.find_spec("onnxruntime") is None:
+    if not is_importable("onnxruntime"):
         where, package = ("CPU", "onnxruntime") if device_type == "cpu" else ("GPU", "onnxruntime-gpu")
-        command = tensorrt_library.install_command(package)
+        command = install_command(package)
         raise BackendUnavailable(
             f"The model runs on the {where}, where this backend needs ONNX Runtime. Run: {command}"
         )
     if device_type == "cpu":
         return CPU
     listed = importlib.import_module("onnxruntime").get_available_providers()
-    if TENSORRT in listed and importlib.util.find_spec(tensorrt_library.CLASSIC):
+    if TENSORRT in listed and is_importable(tensorrt_library.CLASSIC):
         with suppress(ImportError, OSError):
             importlib.import_module(tensorrt_library.CLASSIC)  # This loads its libraries, for the provider to find.
             return TENSORRT
     if CUDA not in listed:
-        command = tensorrt_library.install_command("onnxruntime-gpu")
+        command = install_command("onnxruntime-gpu")
         raise BackendUnavailable(f"This ONNX Runtime is for the CPU alone. Uninstall onnxruntime, and run: {command}")
     return CUDA
 

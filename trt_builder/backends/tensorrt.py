@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import BuildFailed, EngineError
+from ..core.errors import BuildFailed, EngineError, NotOnThisCard
+from ..core.packages import install_command
 from ..cuda.graphs import own_stream
 from ..store.manifest import Shapes
 from .tactic import InputRanges, Kernel, Tactic, of_backend, operand_name
-from .tensorrt_library import install_command, is_rtx, library
+from .tensorrt_library import is_rtx, library
 
 _DTYPES = {"HALF": torch.float16, "BF16": torch.bfloat16, "FLOAT": torch.float32, "BOOL": torch.bool}
 _DTYPES |= {"INT32": torch.int32, "INT64": torch.int64}
+_TURING = 7, 5
 
 
 def builder() -> Any:
@@ -38,8 +40,11 @@ def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path)
     polygraphy = builder()
     from polygraphy.exception import PolygraphyException
 
-    from .onnx_graph import for_classic, specialise
+    from .onnx_graph import for_classic, missing_on_turing, specialise
 
+    on_turing = is_rtx() and device.type == "cuda" and torch.cuda.get_device_capability(device) == _TURING
+    if on_turing and (missing := missing_on_turing(graph)):
+        raise NotOnThisCard(f"TensorRT-RTX has no {missing} on this card.")
     profile = polygraphy.Profile()
     for index, (low, usual, high) in enumerate(zip(ranges.low, ranges.usual, ranges.high, strict=True)):
         profile.add(operand_name(index), low, usual, high)

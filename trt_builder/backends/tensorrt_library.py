@@ -2,39 +2,29 @@
 
 import functools
 import importlib
-import importlib.util
 import re
-import shlex
-import subprocess
 import sys
 from importlib import metadata
 from typing import Any
 
 from ..core.errors import BackendUnavailable, summary
+from ..core.packages import as_typed, install_command, is_importable, pip
+from ..core.packages import python_command as python_command
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
 RTX_VERSION = "1.6.1.120"
 _LEAST = {RTX: (1, 4), CLASSIC: (10, 1)}
+_BLACKWELL, _FIRST_FOR_BLACKWELL = (10, 0), (10, 8)
 
 
 def installed() -> str | None:
-    return next((name for name in (RTX, CLASSIC) if importlib.util.find_spec(name)), None)
+    return next((name for name in (RTX, CLASSIC) if is_importable(name)), None)
 
 
 def requirement(cuda_version: str | None) -> str:
     """The TensorRT wheel that suits a PyTorch built for this CUDA. TensorRT-RTX has none for CUDA 11."""
     major = _major(cuda_version) or "13"
     return "tensorrt-cu11" if major == "11" else f"tensorrt-rtx-cu{major}=={RTX_VERSION}"
-
-
-def python_command(arguments: str) -> str:
-    """For the user's shell. PowerShell takes a quoted program for text, so there are quotes only where needed."""
-    quoted = subprocess.list2cmdline([sys.executable]) if sys.platform == "win32" else shlex.quote(sys.executable)
-    return f"{quoted} {arguments}"
-
-
-def install_command(package: str) -> str:
-    return python_command(f"-m pip install {package}")
 
 
 def wheels() -> dict[str, str]:
@@ -55,8 +45,8 @@ def conflict(cuda_version: str | None) -> str | None:
         cause = f"TensorRT's wheels are of different releases ({', '.join(releases)})."
     else:
         return None
-    removal = python_command(f"-m pip uninstall -y {' '.join(sorted(ours))}")  # They share files, so all must go.
-    return f"{cause} Run: {removal} && {install_command(requirement(cuda_version))}"
+    removal = as_typed(pip("uninstall", *sorted(ours)))  # They share files, so all must go.
+    return f"{cause} Run these two, one after the other:\n{removal}\n{install_command(requirement(cuda_version))}"
 
 
 def crash_remedy() -> str:
@@ -75,7 +65,7 @@ def library() -> Any:
         raise BackendUnavailable(f"TensorRT is not installed. Run: {install_command(wheel)}")
     try:
         module = importlib.import_module(name)
-        release = tuple(int(part) for part in module.__version__.split(".")[:2])
+        release = _release(module)
     except Exception as error:
         remedy = conflict(torch.version.cuda) or f"Run: {install_command(f'--force-reinstall {wheel}')}"
         raise BackendUnavailable(f"{name} is installed but does not load ({summary(error)}). {remedy}") from error
@@ -85,8 +75,23 @@ def library() -> Any:
     return module
 
 
+def check_card(name: str, capability: tuple[int, int]) -> None:
+    import torch
+
+    module = library()
+    if module.__name__ == CLASSIC and capability >= _BLACKWELL and _release(module) < _FIRST_FOR_BLACKWELL:
+        raise BackendUnavailable(
+            f"TensorRT {module.__version__} is too old for {name}, which takes 10.8. "
+            f"Add TensorRT-RTX beside it: {install_command(requirement(torch.version.cuda))}"
+        )
+
+
 def is_rtx() -> bool:
     return library().__name__ == RTX
+
+
+def _release(module: Any) -> tuple[int, ...]:
+    return tuple(int(part) for part in module.__version__.split(".")[:2])
 
 
 def _major(cuda_version: str | None) -> str:

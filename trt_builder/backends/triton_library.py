@@ -1,26 +1,16 @@
-"""Whether Triton is installed, and whether a precision can run on it here."""
+"""Whether a precision can run on Triton here."""
 
-import functools
 import os
-import sys
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from ..core import triton_setup
 from ..core.errors import BackendUnavailable, UnknownOption, UnsupportedModel
 from ..core.host import Architecture
 from ..core.precisions import PRECISIONS
-from .tensorrt_library import install_command
+from ..core.triton_setup import is_installed as is_installed
 
 if TYPE_CHECKING:
     import torch
-
-
-@functools.cache
-def is_installed() -> bool:
-    """Triton 3.4 brought the tensor descriptors that the matrix products use."""
-    triton = find_spec("triton")
-    folders = (triton.submodule_search_locations or ()) if triton else ()
-    return any(os.path.exists(os.path.join(folder, "tools", "tensor_descriptor.py")) for folder in folders)
 
 
 def check_precision_for(architecture: Architecture, name: str, device: "torch.device") -> None:
@@ -37,9 +27,8 @@ def check_precision(name: str, device: "torch.device", dtype: str) -> None:
     precision, remedy = PRECISIONS[name], "Set precision to 'default'."
     if not precision.is_lossy:
         return
-    if not is_installed():
-        command = install_command("triton-windows" if sys.platform == "win32" else "triton")
-        raise BackendUnavailable(f"{precision} needs Triton 3.4 or later. Run: {command}")
+    if problem := triton_setup.problem():
+        raise BackendUnavailable(f"{precision} runs on Triton. {problem}")
     if device.type != "cuda":
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise BackendUnavailable(f"{precision} needs an NVIDIA card, and the model runs on {device}. {remedy}")

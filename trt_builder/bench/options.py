@@ -43,6 +43,7 @@ class Options:
     restart: bool = True
     file: str | None = None
     pixels: bool = False
+    triton: bool = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--restart", action=argparse.BooleanOptionalAction, default=True, help="also time each way in a new process"
     )
+    parser.add_argument("--no-triton", dest="triton", action="store_false", help="as if it were not installed")
     parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, nodes and the VAE")
     parser.add_argument("--pixels", action="store_true", help="also time decoding, and the sampler's start to pixels")
 
@@ -96,6 +98,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("--file is for transformers. Name one, and list no way at another precision in --also.")
     if given.pixels and given.arch in REQUESTS and not REQUESTS[given.arch].vae:
         raise TRTBuilderError(f"The VAE of {given.arch} gets no engine. Leave out --pixels.")
+    if not given.triton and (given.host != "comfyui" or {COMPILE_NODE, COMPILE_GRAPH} & set(given.also)):
+        raise TRTBuilderError("--no-triton is for ComfyUI. List no way that compiles in --also.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
     return Options(
         arch=given.arch,
@@ -117,4 +121,5 @@ def from_arguments(given: argparse.Namespace) -> Options:
         restart=given.restart,
         file=given.file,
         pixels=given.pixels,
+        triton=given.triton,
     )

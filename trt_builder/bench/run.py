@@ -30,6 +30,8 @@ def run_bench(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")
+        if not options.triton:  # Each process of the run reads this as it starts.
+            (folder / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n", encoding="utf-8")
         result = _phase(FIRST_START, folder, comfyui)
         for way in (way for way in restarts if way not in result["skipped"]):
             result |= _phase(way, folder, comfyui)
@@ -65,6 +67,7 @@ def _comfyui() -> Path:
 def _phase(name: str, folder: Path, comfyui: Path) -> dict[str, Any]:
     command = [sys.executable, str(Path(__file__).with_name("launch.py")), name, str(folder), str(comfyui)]
     environment = dict(os.environ, TRT_BUILDER_HOME=str(folder / "store"))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     code = subprocess.run(command, stdout=sys.stderr, env=environment, check=False).returncode
     path = folder / f"{name}.json"
     result = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {"error": f"Exit code {code}."}

@@ -22,6 +22,7 @@ from ..hosts.comfyui.node_texts import text_of
 from ..hosts.comfyui.obstacles import KEY
 from ..hosts.comfyui.quantizing import int8_state_dict
 from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
+from ..runtime.choice import SLOWER
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .meters import measuring, peak_of, say, timed, vram_in_use
@@ -170,6 +171,8 @@ class Workload:
     def _checked(self, model: Any, latent: Any) -> Any:
         if accelerator := model.get_attachment(KEY):
             report = accelerator.report
+            if not self.options.triton and report.pytorch and all(SLOWER in reason for reason in report.pytorch):
+                return latent  # The tuner has found PyTorch to be faster, which `engine_calls` then shows.
             if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
                 raise EngineError(f"The engine did not run every step. {report}")
         return latent

@@ -1,12 +1,11 @@
 """`trt-builder ui`."""
 
 import argparse
-import importlib.util
 from typing import Any
 
-from ..backends.tensorrt_library import install_command
 from ..core.errors import TRTBuilderError
 from ..core.host import Host
+from ..core.packages import install_command, is_importable
 from ..core.paths import config_folder
 from ..service.jobs import JOBS
 from ..service.orders import Target
@@ -23,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str]:
-    if importlib.util.find_spec("gradio") is None:
+    if not is_importable("gradio"):
         raise TRTBuilderError(f"The page needs Gradio. Run: {install_command('gradio')}")
     if options.port is not None and not 0 < options.port < 65536:
         raise TRTBuilderError(f"There is no port {options.port}. Choose one from 1 to 65535.")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from .. import backends
 from ..backends.registry import TACTICS
 from ..backends.tensorrt_library import crash_remedy
-from ..core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
+from ..core.errors import BuildFailed, NotOnThisCard, UnsupportedModel, is_out_of_memory, summary
 from ..models.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..runtime.engine import is_stale
@@ -78,7 +78,7 @@ def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tacti
     except Exception as error:
         foreseen = choice.part == ATTENTION or context.family.part(choice.part).any_shape
         fatal = foreseen or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
-        if fatal and tactic != backends.INDUCTOR:
+        if fatal and tactic != backends.INDUCTOR and not isinstance(error, NotOnThisCard):
             raise
         loser = tactic if tactic == backends.INDUCTOR else context.spec.environment.backend
         choices[index] = replace(choice, tactic=PYTORCH, plan=None, rejected={loser: summary(error)})
@@ -110,7 +110,7 @@ def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
 def _plan_or_raise(choice: Choice, result: Result) -> PlanRecord | None:
     if not isinstance(result, BaseException):
         return result
-    if isinstance(result, OSError | ImportError | MemoryError):
+    if isinstance(result, OSError | ImportError | MemoryError | NotOnThisCard):
         raise result
     cause = summary(result)
     if isinstance(result, BrokenProcessPool):

@@ -3,20 +3,23 @@
 import errno
 import json
 import os
+import sys
 import traceback
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from ..backends import TORCH
-from ..backends.tensorrt_library import install_command
 from ..core.errors import UnsupportedModel, is_out_of_memory, summary
+from ..core.packages import install_command
 from ..core.records import from_plain
 from ..store import Manifest, Store
 from ..store.staging import StagingDir
 from .link import Link
-from .request import BUILD, Request, starts_on_inductor
+from .request import BUILD, TRY_TRITON, Request, starts_on_inductor
 from .watchdog import end_if_frozen
 from .workers import make_workers
 
@@ -24,11 +27,18 @@ from .workers import make_workers
 def main(order_file: Path) -> None:
     link = Link(order_file.parent)
     end_if_frozen()
-    if hasattr(os, "nice"):
-        os.nice(5)  # The host's sampler is bound by the CPU, and comes first.
+    # The host's sampler is bound by the CPU, and comes first. The workers inherit this.
+    if sys.platform == "win32":
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+    else:
+        os.nice(5)
     try:
         order = json.loads(order_file.read_text(encoding="utf-8"))
-        _work(order["task"], from_plain(Request, order["request"]), StagingDir(order_file.parent), link)
+        task, request = order["task"], from_plain(Request, order["request"])
+        if task == TRY_TRITON:
+            _try_triton(request)
+        else:
+            _work(task, request, StagingDir(order_file.parent), link)
     except Exception as error:
         with suppress(OSError):  # Its output goes to the disk that may be full.
             traceback.print_exc()
@@ -38,14 +48,25 @@ def main(order_file: Path) -> None:
     os._exit(0)
 
 
+def _try_triton(request: Request) -> None:
+    import torch
+
+    from ..backends.conditions import launch_a_kernel
+
+    launch_a_kernel(torch.device(request.device), through_inductor=request.device != "cpu")
+
+
 def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
-    store, spec = Store(Path(request.home)), request.spec
+    store, ordered = Store(Path(request.home)), request.spec
     # Another host may be at the same engine. Whoever comes second finds the work done.
-    with _turn(store.lock(f"{task}-{spec.name}"), link):
-        engine = None if request.again else store.find_intact(spec.name)
+    with _turn(store.lock(f"{task}-{ordered.name}"), link):
+        engine = None if request.again else store.find_intact(ordered.name)
         grows = engine is not None and (bool(request.examples) or engine.is_outdated)
         if (engine is None) if task != BUILD else (engine is not None and not grows):
             return
+        fell_back = request.fell_back or (engine.fell_back if engine else "")
+        request = request.on_torch() if fell_back else request
+        spec = request.spec
         exporters, compilers = make_workers(request)
         if spec.environment.backend != TORCH or task != BUILD or starts_on_inductor(spec):
             compilers.start()
@@ -64,12 +85,13 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
             context.survey.trace(request, engine, lambda: link.progress("tracing the blocks", 0.07))
         plans = Plans(context, exporters, compilers, reuse=not request.again)
         if engine and task != BUILD:
-            result = tune(context, plans, engine, link)
+            result = tune(context, plans, engine, link, request.conditions)
         elif engine and engine.traces == context.traces:
             return
         else:
             result = assemble(context, plans, link, engine)
         link.progress("storing", 0.98)
+        result = replace(result, spec=ordered, fell_back=fell_back)
         store.publish(result, staging, request.automatic, lambda: engine is None or _may_replace(store, engine, task))
 
 

@@ -1,6 +1,6 @@
 """What the build process is told. It gets no weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..backends import ONNXRUNTIME, TENSORRT, TORCH
@@ -11,7 +11,7 @@ from ..store.manifest import Example
 if TYPE_CHECKING:
     import torch
 
-BUILD, TUNE = "build", "tune"
+BUILD, TUNE, TRY_TRITON = "build", "tune", "try Triton"
 WAITING_FOR_IDLE = "waiting until the host is idle"
 """The tuner's stage between compiling and timing."""
 
@@ -28,10 +28,27 @@ class Request:
     """A loader ordered it, not the user, so the store may evict it."""
     examples: tuple[Example, ...] = ()
     """Calls of blocks to trace. An engine that is stored gains them."""
+    conditions: tuple[str, ...] = ()
+    """In the host: see `Manifest.tuned_with`."""
+    any_backend: bool = False
+    """The user has left the backend to us."""
+    fell_back: str = ""
+    """See `Manifest.fell_back`."""
 
     @classmethod
     def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":
-        return cls(spec, str(store.home), str(device), host.settings)
+        from ..backends.conditions import present
+
+        return cls(spec, str(store.home), str(device), host.settings, conditions=present(device.type == "cuda"))
+
+    @property
+    def may_fall_back(self) -> bool:
+        on_tensorrt = self.spec.environment.backend == TENSORRT and not (self.spec.whole_blocks or self.fell_back)
+        return on_tensorrt and (self.any_backend or self.automatic)
+
+    def on_torch(self) -> "Request":
+        environment = replace(self.spec.environment, backend=TORCH, library=TORCH, cuda="")
+        return replace(self, spec=replace(self.spec, environment=environment))
 
 
 def is_tunable(spec: Spec) -> bool:

@@ -1,9 +1,11 @@
 """The tuner: time every tactic for each part on this card, and keep the fastest that is accurate."""
 
 import functools
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from ..backends import conditions
 from ..backends.registry import TACTICS
 from ..core.errors import summary
 from ..runtime.engine import Engine, needs_tuning
@@ -31,13 +33,14 @@ class _Candidates:
     rejected: dict[str, str] = field(default_factory=dict)
 
 
-def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link) -> Manifest:
-    if not needs_tuning(engine):
+def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, in_host: Sequence[str] = ()) -> Manifest:
+    holding = conditions.that_hold(in_host, context.device)
+    if not needs_tuning(engine, holding):
         return engine
     pending, tuner = _prepare(context, plans, link), _Tuner(context, link)
     link.progress(WAITING_FOR_IDLE, 0.7)
     link.wait_for_idle()
-    with context.on_device():
+    with context.on_device(), conditions.imposed(holding):
         # A whole block competes with the sum of its parts, so those are settled first.
         for index, candidates in enumerate(sorted(pending, key=lambda each: each.choice.tactic == IN_PARTS)):
             link.progress("timing each tactic", 0.7 + 0.2 * index / len(pending))
@@ -53,7 +56,8 @@ def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link) -> M
             speedup = speedup_of(context, survey, choices, link)
         link.progress("comparing with the host's blocks", 0.95)
         error = check_blocks(context, choices)
-    return replace(context.manifest(choices, [*engine.graphs, *plans.graphs], error), speedup=speedup, tuner=TUNER)
+    tuned = context.manifest(choices, [*engine.graphs, *plans.graphs], error)
+    return replace(tuned, speedup=speedup, tuner=TUNER, tuned_with=holding)
 
 
 def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidates]:

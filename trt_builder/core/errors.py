@@ -37,6 +37,10 @@ class BuildFailed(TRTBuilderError):
     """A build ended without an engine."""
 
 
+class NotOnThisCard(BuildFailed):
+    """The backend lacks an operator of one part here. Another tactic runs that part."""
+
+
 class NoEngineFits(TRTBuilderError):
     """No engine in the store serves the request."""
 

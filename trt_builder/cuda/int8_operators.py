@@ -1,12 +1,12 @@
 """INT8 products as operators in a plan: a whole layer, or our rounding and our product in its place."""
 
 import functools
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from ..core import triton_setup
 from .epilogues import only_reader
 from .operators import define
 
@@ -51,7 +51,7 @@ def warps_for(values: int) -> int:
 
 @functools.cache
 def triton_multiplies_int8(device: torch.device) -> bool:
-    return device.type == "cuda" and bool(find_spec("triton")) and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cuda" and not triton_setup.problem() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def int8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, group: int) -> Tensor:

@@ -97,6 +97,12 @@ def inductor() -> Any:
     return importlib.import_module("torch._inductor")
 
 
+def sound_launcher() -> AbstractContextManager[Any]:
+    """Inductor's static launcher reads the stream as a C long in these releases. On Windows that has 32 bits."""
+    overflows = sys.platform == "win32" and (2, 8) <= VERSION < (2, 10)
+    return inductor().config.patch(use_static_cuda_launcher=False) if overflows else nullcontext()
+
+
 def inductor_kernel_class() -> Any:
     """None until a kernel of Inductor's has been loaded."""
     return getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)

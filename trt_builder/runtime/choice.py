@@ -20,6 +20,7 @@ from ..store import Manifest, Spec, Store, Summary, automatic
 from ..store.manifest import Example
 
 IMAGES_BEFORE_STATIC = 3
+SLOWER = "of PyTorch's speed on this card"
 
 # Outlives each chooser, because a change to the workflow makes a new one.
 _images_on_ranged_plans: Counter[tuple[str, CallShape]] = Counter()
@@ -197,7 +198,7 @@ class Chooser:
                 return engine
             slower.append(engine)
         if slower:
-            return f"Engine {slower[0].name} ran at {slower[0].speedup:.2f}x of PyTorch's speed on this card."
+            return f"Engine {slower[0].name} ran at {slower[0].speedup:.2f}x {SLOWER}."
         problems = problems or self._unreadable(call)
         if allowed and not problems:
             nearest = min(allowed, key=lambda e: abs(e.spec.call.width * e.spec.call.height - call.width * call.height))

@@ -118,8 +118,9 @@ def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], byte
     return keep_recent(_kept, key, plan, _MAX_KEPT) if own.leaks else plan
 
 
-def needs_tuning(engine: Manifest) -> bool:
+def needs_tuning(engine: Manifest, conditions: tuple[str, ...] | None = None) -> bool:
     untuned = engine.speedup is None or engine.tuner < TUNER or any(map(is_stale, engine.choices))
+    untuned |= conditions not in (None, engine.tuned_with)
     return untuned and not engine.is_outdated
 
 

@@ -17,14 +17,15 @@ from pathlib import Path
 import torch
 
 from .. import backends
-from ..backends import tensorrt_library, triton_library
-from ..backends.tensorrt_library import install_command
-from ..compiler.request import BUILD
+from ..backends import tensorrt_library
+from ..compiler.request import BUILD, TRY_TRITON
+from ..core import triton_setup
 from ..core.errors import BackendUnavailable, TRTBuilderError
 from ..core.host import Architecture, Host
+from ..core.packages import install_command, release
 from ..core.profiles import Profile
 from ..models.vae.ldm_vae import LDM_VAE
-from ..store import Store
+from ..store import Manifest, Store
 from .orders import Target
 from .process import Idleness, run_child
 
@@ -32,7 +33,7 @@ LEAST_FREE_BYTES = 1 << 30
 _ONE_AT_A_TIME = threading.Lock()
 # By CUDA's major release. Its minor ones run on the same driver.
 _LEAST_DRIVER = {"11": 452, "12": 535, "13": 580}
-_TORCH_FOR_CUDA = "--force-reinstall torch torchvision torchaudio --index-url https://download.pytorch.org/whl/cu128"
+_TORCH_FOR_CUDA = "--force-reinstall torch torchvision torchaudio --index-url https://download.pytorch.org/whl/cu130"
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,11 @@ class Finding:
 
 def examine(store: Store, device: torch.device) -> list[Finding]:
     versions = f"{torch.__version__} for CUDA {torch.version.cuda or 'none'}, on Python {platform.python_version()}"
-    triton = (
-        "Present."
-        if triton_library.is_installed()
-        else "Absent or older than 3.4. Engines work, without our own kernels."
-    )
     return [
         Finding("PyTorch", True, versions),
         _card(device),
         _tensorrt(device),
-        Finding("Triton", True, triton),
+        _triton(device),
         _disk(store),
         _small_build(device),
     ]
@@ -109,9 +105,27 @@ def _tensorrt(device: torch.device) -> Finding:
     if problem := tensorrt_library.conflict(torch.version.cuda) or backends.tensorrt_problem():
         return Finding("TensorRT", False, problem)
     library = tensorrt_library.library()
+    try:
+        tensorrt_library.check_card("this card", card)
+    except BackendUnavailable as error:
+        return Finding("TensorRT", False, str(error))
     idle = [name for name in sorted(tensorrt_library.wheels()) if ("rtx" in name) != tensorrt_library.is_rtx()]
     others = f" Installed too, and not used: {', '.join(idle)}." if idle else ""
     return Finding("TensorRT", True, f"{library.__name__} {library.__version__}.{others}")
+
+
+def _triton(device: torch.device) -> Finding:
+    if release("torch") < triton_setup.FIRST_TORCH:
+        return Finding("Triton", True, "Not used: that takes PyTorch 2.8 or later.")
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return Finding("Triton", True, "Not tried, since models run on the CPU.")
+    if problem := triton_setup.problem():
+        return Finding("Triton", False, f"Engines are much slower without it. {problem}")
+    try:
+        _in_the_build_process(TRY_TRITON, device, backends.TORCH)
+    except TRTBuilderError as error:
+        return Finding("Triton", False, str(error))
+    return Finding("Triton", True, f"{triton_setup.in_use()} has compiled and launched a kernel.")
 
 
 def _disk(store: Store) -> Finding:
@@ -131,19 +145,24 @@ def _disk(store: Store) -> Finding:
 
 
 def _small_build(device: torch.device) -> Finding:
-    """Through the build process, in a store of its own: export, build, load, run and compare."""
-    architecture = Architecture("probe", LDM_VAE.name, "probe", "float16" if device.type == "cuda" else "float32", {})
+    """Export, build, load, run and compare."""
     started = time.perf_counter()
+    try:
+        (engine,) = _in_the_build_process(BUILD, device, backends.AUTO)
+    except TRTBuilderError as error:
+        return Finding("A small build", False, str(error))
+    facts = f"{len(engine.plans)} plans on {engine.spec.environment.backend} in {time.perf_counter() - started:.0f} s"
+    return Finding("A small build", True, f"{facts}.")
+
+
+def _in_the_build_process(task: str, device: torch.device, backend: str) -> list[Manifest]:
+    """Gives what it has put in a store of its own."""
+    architecture = Architecture("probe", LDM_VAE.name, "probe", "float16" if device.type == "cuda" else "float32", {})
     with (
         _ONE_AT_A_TIME,
         tempfile.TemporaryDirectory(prefix="trt-builder-doctor-", ignore_cleanup_errors=True) as folder,
     ):
         target = Target(architecture, Host("torch"), device, Store(Path(folder)))
-        try:
-            request = target.request(Profile.of(32, 32))
-            run_child(BUILD, request, lambda stage, done: None, threading.Event(), Idleness(lambda: False))
-        except TRTBuilderError as error:
-            return Finding("A small build", False, str(error))
-        (engine,) = target.store.engines()
-    facts = f"{len(engine.plans)} plans on {engine.spec.environment.backend} in {time.perf_counter() - started:.0f} s"
-    return Finding("A small build", True, f"{facts}.")
+        request = target.request(Profile.of(32, 32), backend)
+        run_child(task, request, lambda stage, done: None, threading.Event(), Idleness(lambda: False))
+        return target.store.engines()

@@ -1,5 +1,6 @@
 """The host's queue of builds. Tuning has a queue of its own, because it waits for the host and a build must not."""
 
+import functools
 import logging
 import math
 import queue
@@ -11,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.request import BUILD, TUNE, Request, is_tunable
-from ..core.errors import BuildFailed, UnsupportedModel, summary
+from ..core.errors import BuildFailed, StoreUnwritable, UnsupportedModel, summary
 from ..core.host import Host
 from ..store import Manifest, Store
 from ..store.manifest import Example, vram_cost
@@ -101,7 +102,12 @@ class Job:
 
 def readiness(engine: Manifest) -> str:
     tuned = f" Tuned: its blocks are {engine.speedup:.2f}x as fast as PyTorch's." if engine.speedup else ""
-    return f"{engine.name} is ready. It covers {engine.spec.coverage}.{tuned} {vram_cost(engine)}".strip()
+    more = " ".join(filter(None, (vram_cost(engine), fallback_of(engine))))
+    return f"{engine.name} is ready. It covers {engine.spec.coverage}.{tuned} {more}".strip()
+
+
+def fallback_of(engine: Manifest) -> str:
+    return engine.fell_back and f"It runs on the 'torch' backend, because TensorRT failed: {engine.fell_back}"
 
 
 class Jobs:
@@ -159,9 +165,8 @@ class Jobs:
     def tune_if_needed(self, engine: Manifest, request: Request, host: Host) -> Job | None:
         from ..runtime.engine import needs_tuning
 
-        return (
-            self.tune(replace(request, again=False), host) if is_tunable(engine.spec) and needs_tuning(engine) else None
-        )
+        needed = is_tunable(engine.spec) and needs_tuning(engine, request.conditions)
+        return self.tune(replace(request, again=False), host) if needed else None
 
     def all(self) -> list[Job]:
         with self._lock:
@@ -267,14 +272,12 @@ class Jobs:
             job.update(RUNNING, "starting", 0.0)
         while job.takes_examples:
             request = job.request
-            run_child(
-                job.task,
-                request,
-                lambda stage, done: job.update(RUNNING, stage, done),
-                job.cancelled,
-                idleness,
-                lambda text: setattr(job, "output", text),
-            )
+            try:
+                _run_child(job, request, idleness)
+            except (BuildFailed, UnsupportedModel) as error:
+                if job.task != BUILD or not request.may_fall_back or isinstance(error, StoreUnwritable):
+                    raise
+                _run_child(job, replace(request, fell_back=str(error)), idleness)
             with self._lock:
                 job.takes_examples = job.request != request
         store = Store(Path(job.request.home))
@@ -285,6 +288,11 @@ class Jobs:
             raise BuildFailed("The engine was deleted from the store meanwhile. Build it again.")
         if job.task == BUILD and is_tunable(job.request.spec):
             self.tune(replace(job.request, again=False, examples=()), job.host)
+
+
+def _run_child(job: Job, request: Request, idleness: Idleness) -> None:
+    progress = functools.partial(job.update, RUNNING)
+    run_child(job.task, request, progress, job.cancelled, idleness, functools.partial(setattr, job, "output"))
 
 
 def _with_examples(request: Request, more: Sequence[Example]) -> Request:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from .. import backends
 from ..backends.triton_library import check_precision_for
 from ..compiler.request import Request
+from ..core import triton_setup
 from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuilderError
 from ..core.host import Architecture, Host
 from ..core.precisions import DEFAULT_PRECISION
@@ -66,7 +67,7 @@ class Target:
         call = call or (self.usual_call(profile) if self.usual_call else profile.usual_call)
         call = replace(call, batch=1) if family.one_image_at_a_time else call
         spec = Spec(self.architecture, profile, call, environment, whole_blocks, precision, family.block_by_block)
-        return Request.of(spec, self.store, self.host, self.device)
+        return replace(Request.of(spec, self.store, self.host, self.device), any_backend=backend == backends.AUTO)
 
     def build(
         self,
@@ -79,11 +80,13 @@ class Target:
         return JOBS.build(self.request(profile, backend, precision, whole_blocks, call), self.host)
 
     def advice(self) -> str:
-        """On installing TensorRT, if `auto` would then use it for this model."""
+        """On mending Triton. Or on installing TensorRT, if `auto` would then use it for this model."""
         import torch
 
         from ..weights.formats import exports, formats_in
 
+        if self.device.type == "cuda" and (problem := triton_setup.problem()):
+            return problem
         if self.device.type != "cuda" or not (problem := backends.tensorrt_problem()):
             return ""
         card, architecture = torch.cuda.get_device_capability(self.device), self.architecture
@@ -165,4 +168,4 @@ def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.
         environment = backends.environment(backends.AUTO, device, spec.architecture.dtype)
     request = Request.of(replace(spec, environment=environment), store, host, device)
     examples = tuple(trace.example for trace in engine.traces) if (engine := store.find(name)) else ()
-    return JOBS.build(replace(request, again=True, examples=examples), host)
+    return JOBS.build(replace(request, again=True, examples=examples, any_backend=True), host)

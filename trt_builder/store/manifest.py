@@ -227,6 +227,10 @@ class Manifest:
     """The VRAM that copies of weights at the engine's precision take."""
     traces: tuple[Trace, ...] = optional(())
     """For a model that runs block by block. An engine gains one for each new way in which a block is called."""
+    tuned_with: tuple[str, ...] = optional(())
+    """The Triton that worked, and the host's settings of PyTorch. With others, it is tuned again."""
+    fell_back: str = optional("")
+    """Why TensorRT could not build it. Its parts then run as on the `torch` backend."""
 
     @property
     def name(self) -> str:

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib.util
 import sys
 import tempfile
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Any
 import psutil
 import torch
 
-from ...backends.tensorrt_library import install_command
 from ...bench.meters import peak_of
 from ...compiler.trace import USES_TORCHSCRIPT
 from ...core.errors import TRTBuilderError, UnsupportedModel
+from ...core.packages import install_command, is_importable
 from ...core.records import dtype_name
 from ...hosts.diffusers.checkpoints import Checkpoint
 from ...hosts.diffusers.describe import describe, is_diffusers_own
@@ -26,7 +25,7 @@ _M_MMAP_THRESHOLD = -3
 def export(path: Path, config: Path | None, output: Path, dtype: str, text_encoders: bool, vae: bool) -> dict[str, Any]:
     if USES_TORCHSCRIPT:
         raise TRTBuilderError(f"Whole networks need PyTorch 2.8 or later, and this is {torch.__version__}. Update it.")
-    if importlib.util.find_spec("onnxruntime") is None:
+    if not is_importable("onnxruntime"):
         raise TRTBuilderError(f"The check of the result needs ONNX Runtime. Run: {install_command('onnxruntime')}")
     from .check import check
 

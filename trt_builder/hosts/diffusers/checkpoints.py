@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ...backends.tensorrt_library import install_command
 from ...core.errors import BadCheckpoint, TRTBuilderError, UnsupportedModel, summary
 from ...core.host import Architecture
+from ...core.packages import install_command
 from ...core.paths import config_folder, existing
 from .describe import describe, describe_vae
 

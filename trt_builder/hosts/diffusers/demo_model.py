@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.tensorrt_library import install_command
 from ...core.errors import TRTBuilderError
+from ...core.packages import install_command
 from ...weights.seeded import seed_weights, seeded_tensor
 
 SIDE, STEPS, GUIDANCE, PROMPT_WIDTH = 256, 20, 7.0, 64

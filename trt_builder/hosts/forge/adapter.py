@@ -19,6 +19,8 @@ from ..config import LABELS, plain_config, require_plain_weights
 
 _INPUTS = {"latent": "x", "timestep": "timesteps", "prompt": "context", "label": "y", "control": "control"}
 _KNOWN_ARGUMENTS = {*_INPUTS.values(), "transformer_options", "control_model"}
+# Neo's online LoRAs are the last two.
+_CHANGES_AT_USE = "parameters_manual_cast", "forge_online_loras", "weight_function", "bias_function"
 _REMEDY = "Set Diffusion in Low Bits to Automatic, and load a checkpoint in float16."
 
 
@@ -97,4 +99,4 @@ class Calls:
 
 def _is_altered(layer: Any) -> bool:
     scaled = getattr(layer, "scale_weight", None) is not None
-    return scaled or any(getattr(layer, name, None) for name in ("parameters_manual_cast", "forge_online_loras"))
+    return scaled or any(getattr(layer, name, None) for name in _CHANGES_AT_USE)

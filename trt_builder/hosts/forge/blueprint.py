@@ -16,6 +16,7 @@ class Blueprint:
 
         # Forge's memory management must not take the card: the build process only borrows its layers.
         args.always_cpu = args.attention_pytorch = args.disable_xformers = True
+        args.cpu = args.use_pytorch_cross_attention = True  # As Neo names them.
 
     def host(self) -> Host:
         return Host("backend")

@@ -9,11 +9,16 @@ from .interceptor import ForwardInterceptor
 from .passes import Pass
 
 ENABLED, WHEN_NO_ENGINE_FITS = "trt_builder_enabled", "trt_builder_when_no_engine_fits"
+_TAB = "TensorRT", "trt_builder"
 
 
 def register() -> None:
     from modules import script_callbacks
 
+    if refusal := running.refusal():
+        print(f"TRT Builder: {refusal}")
+        script_callbacks.on_ui_tabs(lambda: _tab_that_says(refusal))
+        return
     # Unlike a script's methods, these also see a refiner's switch, and the passes that other extensions start.
     steps = _Steps()
     script_callbacks.on_cfg_denoiser(steps.before)
@@ -63,6 +68,14 @@ def _add_settings() -> None:
     shared.opts.add_option(WHEN_NO_ENGINE_FITS, policy)
 
 
+def _tab_that_says(text: str) -> list[tuple[Any, str, str]]:
+    import gradio
+
+    with gradio.Blocks(analytics_enabled=False) as tab:
+        gradio.Markdown(text)
+    return [(tab, *_TAB)]
+
+
 def _tabs() -> list[tuple[Any, str, str]]:
     from modules import shared
 
@@ -77,4 +90,4 @@ def _tabs() -> list[tuple[Any, str, str]]:
     store, name = running.store(), "forge" if running.is_forge() else "webui"
     store.tidy_soon()
     actions = Actions(store, running.adapter().device(), lambda _: running.loaded_target(), state, name, running.host)
-    return [(page(actions, asks_for_checkpoint=False), "TensorRT", "trt_builder")]
+    return [(page(actions, asks_for_checkpoint=False), *_TAB)]

@@ -1,13 +1,14 @@
-"""Finding a WebUI or a Forge on disk: for the benchmark and the tests."""
+"""Finding a WebUI, a Forge or a Forge Neo on disk: for the benchmark and the tests."""
 
 import os
 from pathlib import Path
 
 from ...core.errors import TRTBuilderError
 
-VARIABLES = {"webui": "WEBUI_PATH", "forge": "FORGE_PATH"}
+VARIABLES = {"webui": "WEBUI_PATH", "forge": "FORGE_PATH", "neo": "FORGE_NEO_PATH"}
 
 _MARKS = {"webui": "repositories/stable-diffusion-stability-ai/ldm", "forge": "backend/nn/unet.py"}
+_MARKS |= {"neo": "modules_forge/packages"}
 _ENCLOSING = Path(__file__).parents[3].parent.parent
 
 
@@ -17,4 +18,9 @@ def find_install(host: str) -> Path | None:
         if not Path(named, _MARKS[host]).exists():
             raise TRTBuilderError(f"{VARIABLES[host]} is {named}, which has no {_MARKS[host]}. Name the host's folder.")
         return Path(named).absolute()
-    return _ENCLOSING if (_ENCLOSING / _MARKS[host]).exists() else None
+    return _ENCLOSING if kind_of(_ENCLOSING) == host else None
+
+
+def kind_of(folder: Path) -> str | None:
+    """Neo has Forge's mark too."""
+    return next((host for host in reversed(_MARKS) if (folder / _MARKS[host]).exists()), None)

@@ -16,6 +16,13 @@ def is_forge() -> bool:
     return "modules_forge" in sys.modules
 
 
+def refusal() -> str | None:
+    """These have neither WebUI's UNet nor Forge's."""
+    if is_forge() and "ldm_patched" in sys.modules and "backend" not in sys.modules:
+        return "Forge Classic and reForge are not supported, so no engine runs here. Use Forge Neo, Forge or WebUI."
+    return None
+
+
 def adapter() -> Any:
     return importlib.import_module("..forge.adapter" if is_forge() else ".adapter", __package__)
 

@@ -1,0 +1,69 @@
+"""Whether Triton is there, and has what it needs to launch kernels. It is never imported for that."""
+
+import functools
+import os
+import shutil
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+from .packages import install_command, is_importable, release
+
+FIRST_TORCH = 2, 8
+"""The first whose Triton, 3.4, has the tensor descriptors that our matrix products use."""
+_FOR_TORCH = {(2, 8): "3.4", (2, 9): "3.5", (2, 10): "3.6", (2, 11): "3.6", (2, 12): "3.7", (2, 13): "3.7"}
+_FOR_TORCH |= {(2, 14): "3.8"}
+
+
+@functools.cache
+def is_installed() -> bool:
+    """In release 3.4 or later."""
+    triton = find_spec("triton") if is_importable("triton") else None
+    folders = (triton.submodule_search_locations or ()) if triton else ()
+    return any(os.path.exists(os.path.join(folder, "tools", "tensor_descriptor.py")) for folder in folders)
+
+
+def package() -> str:
+    return "triton-windows" if sys.platform == "win32" else "triton"
+
+
+def requirement() -> str | None:
+    """The Triton that this PyTorch was made with. None if that is too old for us, or PyTorch is newer than this."""
+    wanted = _FOR_TORCH.get(release("torch"))  # type: ignore[arg-type]
+    return wanted and f"{package()}=={wanted}.*"
+
+
+def reinstall() -> str:
+    if wanted := requirement():
+        return f"Run: {install_command(f'--force-reinstall --no-deps {wanted}')}"
+    if release("torch") < FIRST_TORCH:
+        return "Update PyTorch to 2.8 or later."
+    return f"Install the {package()} that is made for this PyTorch."
+
+
+@functools.cache
+def problem() -> str | None:
+    """With its remedy. Triton compiles its launchers as modules of Python, in C."""
+    if not is_installed():
+        return f"Triton 3.4 or later is not installed. {reinstall()}"
+    include, version = Path(sysconfig.get_path("include")), sysconfig.get_python_version()
+    if sys.platform == "win32":  # It brings a C compiler there.
+        library = Path(sys.base_exec_prefix, "libs", f"python{version.replace('.', '')}.lib")
+        if (include / "Python.h").is_file() and library.is_file():
+            return None
+        return (
+            f"Triton needs two folders that this Python lacks. Install Python {version} from python.org, "
+            f"copy its include and libs folders into {sys.base_exec_prefix}, and restart."
+        )
+    if not (include / "Python.h").is_file():
+        return f"Triton needs Python's headers. Install your system's python{version}-dev, and restart."
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler. Install gcc, and restart."
+    return None
+
+
+@functools.cache
+def in_use() -> str | None:
+    """Its name and release, if nothing is known to be in its way."""
+    return None if problem() else f"triton {'.'.join(map(str, release(package())))}".strip()
