@@ -135,9 +135,9 @@ def test_a_request_runs_on_the_engine(host, name):
 
 
 def test_each_pass_of_a_hires_fix_gets_its_engine(host):
-    hires = {"enable_hr": True, "hr_scale": 2.5, "denoising_strength": 0.6, "hr_upscaler": "Latent"}
+    hires = {"enable_hr": True, "hr_scale": 3, "denoising_strength": 0.6, "hr_upscaler": "None"}
     info = compared(host, **hires, **({"hr_additional_modules": []} if host.is_forge else {}))[1]
-    assert what_ran(info).startswith("sd1-64x64-") and what_ran(info, "Hires TensorRT").startswith("sd1-160x160-")
+    assert what_ran(info).startswith("sd1-64x64-") and what_ran(info, "Hires TensorRT").startswith("sd1-192x192-")
 
 
 def test_an_inpainting_checkpoint(host):
@@ -229,7 +229,7 @@ def test_without_an_engine_the_setting_decides(host):
     host.set(trt_builder_enabled=True, trt_builder_when_no_engine_fits="stop with an error")
     try:
         with pytest.raises(AssertionError, match="with the TensorRT tab"):
-            host.generate(width=136)
+            host.generate(width=320)
     finally:
         host.set(trt_builder_when_no_engine_fits="build in background")
     assert re.fullmatch(ON_ENGINE, what_ran(host.generate()[1]))
@@ -257,13 +257,13 @@ def test_the_tab_cancels_checks_and_deletes(root, host, chromium):
         page.locator("#trt_check").click()
         browser.wait_for_text(page, "findings", "2 plans on onnxruntime")
         browser.screenshot(page, f"{root.name}-tab")
-        (manifest,) = host.data.glob("models/tensorrt/engines/sd1-160x160*/manifest.json")
+        (manifest,) = host.data.glob("models/tensorrt/engines/sd1-192x192*/manifest.json")
         manifest.write_text("{")
         browser.wait_for_text(page, "engines", "manifest is damaged")
-        browser.press(page, "rebuild", "sd1-160x160")
-        browser.wait_for_text(page, "engines", "160 x 160 px")
-        browser.delete(page, "sd1-160x160")
-    assert not list(host.data.glob("models/tensorrt/engines/sd1-[12][56]*"))
+        browser.press(page, "rebuild", "sd1-192x192")
+        browser.wait_for_text(page, "engines", "192 x 192 px")
+        browser.delete(page, "sd1-192x192")
+    assert not list(host.data.glob("models/tensorrt/engines/sd1-[12][59]*"))
 
 
 def test_plans_for_tensorrt_build_from_this_pytorchs_graphs(root, host):

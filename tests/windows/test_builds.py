@@ -32,7 +32,7 @@ def test_a_store_with_a_long_name_in_other_letters(tmp_path):
 @pytest.mark.parametrize("end", ["cancel", "kill"])
 def test_a_build_has_a_low_priority_and_leaves_nothing_when_it_is_ended(own_store, end):
     job = probe(own_store).build(NEW)
-    wait_until(lambda: job.stage.startswith("surveying"), 300)
+    wait_until(lambda: job.progress > 0, 300)
     processes = builders()
     assert {each.nice() for each in processes} == {psutil.BELOW_NORMAL_PRIORITY_CLASS}
     job.cancel() if end == "cancel" else processes[0].kill()

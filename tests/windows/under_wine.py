@@ -32,6 +32,7 @@ def set_up():
     for path in [*PYTHON.rglob("api-ms-win-*.dll"), PYTHON / "DLLs/_wmi.pyd"]:
         path.unlink()
     shutil.copy(PYTHON / "ucrtbase.dll", SYSTEM)
+    (PYTHON / "Lib/sitecustomize.py").write_text("import _winapi\ndel _winapi.CopyFile2  # Wine 8 lacks it.\n")
     # Wine 8 lacks this one, which wheels written in Rust load.
     (HOME / "random.def").write_text("LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n")
     run(LINKER, "--shared", "-e", "0", "-o", SYSTEM / "bcryptprimitives.dll", HOME / "random.def")
@@ -57,7 +58,7 @@ def set_up():
 if __name__ == "__main__":
     if not (HOME / "ready").exists():
         set_up()
-    ENVIRONMENT |= {"WINEDLLOVERRIDES": "ucrtbase=n,b", "WINEPATH": str(PYTHON / "Library/bin")}
+    ENVIRONMENT |= {"WINEDLLOVERRIDES": "ucrtbase=n,b;winedbg.exe=d", "WINEPATH": str(PYTHON / "Library/bin")}
     ENVIRONMENT |= {"COMFYUI_PATH": f"Z:{comfyui}"} if (comfyui := find_comfyui()) else {}
     # Python under Wine takes only pipes for its standard streams.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
