@@ -101,8 +101,8 @@ def main() -> int:
         if for_builds := missing_for_builds():
             install_for_builds(for_builds)
         cuda = cuda_of(Path(torch.origin).parent)
-        for_the_card = [name for name in (missing_triton(cuda), missing_package(cuda)) if name]
-        for name in for_the_card:
+        for_the_card = [name for name in (missing_package(cuda), missing_triton(cuda)) if name]
+        for name in for_the_card:  # One by one: Triton for Windows comes out some time after each PyTorch.
             pip_install([name], pinned_versions())
     except (subprocess.CalledProcessError, OSError) as error:
         cause = f"{error}." if isinstance(error, OSError) else "pip says why above."

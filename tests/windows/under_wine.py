@@ -10,6 +10,7 @@ from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
 HOME = PACK / ".venv" / "windows"
 PYTHON, PREFIX = HOME / "python", HOME / "wine"
 SYSTEM = PREFIX / "drive_c/windows/system32"
+TORCH = "torch==2.14.*"  # One for which there is a triton-windows.
 LINKER = "x86_64-w64-mingw32-ld"
 ENVIRONMENT = os.environ | {"WINEPREFIX": str(PREFIX), "WINEDEBUG": "-all", "KMP_AFFINITY": "disabled"}
 
@@ -39,19 +40,8 @@ def set_up():
     hosts = subprocess.check_output([sys.executable, PACK / "tests/host_requirements.py"])
     install = sys.executable, "-m", "uv", "pip", "install", "-q", "--native-tls", "--python-version", "3.12"
     where = "--python-platform", "windows", "--target", PYTHON / "Lib/site-packages"
-    run(
-        *install,
-        *where,
-        "-r",
-        "-",
-        "-r",
-        PACK / "requirements.txt",
-        "torch",
-        "onnxruntime",
-        "pip",
-        "pytest",
-        input=hosts,
-    )
+    ours = "-r", PACK / "requirements.txt", TORCH, "onnxruntime", "pip", "pytest"
+    run(*install, *where, *ours, "-r", "-", input=hosts)
     (HOME / "ready").touch()
 
 

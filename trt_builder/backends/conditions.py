@@ -8,19 +8,18 @@ import torch
 
 from ..core import triton_setup
 from ..core.errors import BackendUnavailable, summary
+from ..cuda.torch_api import VERSION
 from . import inductor
 
 # Each is off until a host turns it on. Not TF32: it would blunt the float32 that tactics are checked against.
-_SETTINGS: dict[str, Any] = {
-    "allow_fp16_accumulation": torch.backends.cuda.matmul,
-    "benchmark": torch.backends.cudnn,
-    "deterministic": torch.backends.cudnn,
-}
+_SETTINGS: dict[str, Any] = dict.fromkeys(("benchmark", "deterministic"), torch.backends.cudnn)
+if VERSION >= (2, 7):
+    _SETTINGS["allow_fp16_accumulation"] = torch.backends.cuda.matmul
 
 
 def present(on_a_card: bool) -> tuple[str, ...]:
     triton = triton_setup.in_use() if on_a_card else None
-    return *(name for name, owner in _SETTINGS.items() if getattr(owner, name, False)), *filter(None, [triton])
+    return *(name for name, owner in _SETTINGS.items() if getattr(owner, name)), *filter(None, [triton])
 
 
 def that_hold(conditions: Sequence[str], device: torch.device) -> tuple[str, ...]:

@@ -143,6 +143,17 @@ def vram_in_use(device: torch.device) -> int:
     return total - free
 
 
+def allocated_gib(work: Callable[[], Any], device: torch.device) -> float | None:
+    """The most that `work` adds, by PyTorch's count. The driver's would hide what comes from a pool."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.synchronize(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    return round((torch.cuda.max_memory_allocated(device) - before) / GIB, 3)
+
+
 def children_ram(largest: bool) -> int:
     """Of the largest child process, or of all. What those share counts once, where the system tells that."""
     sizes = [0]

@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import EngineError
-from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running
 from ..hosts.comfyui.seeded_vaes import seeded_vae
 from .compare import in_turns
-from .meters import card_time, measuring, peak_of, say, take_turns, vram_in_use
+from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import OURS, STOCK
 from .workload import Result, Workload
 
@@ -39,11 +38,7 @@ class Decoders:
         with measuring("all ways to pixels"):
             rows = self.in_turns()
             for way, run in self._runs.items():
-                give_back_memory(work.device)
-                before = vram_in_use(work.device)
-                with peak_of(lambda: vram_in_use(work.device), 0.002) as peak:
-                    run()
-                rows[way]["peak_vram_gib"] = peak.gib_above(before)
+                rows[way]["peak_vram_gib"] = allocated_gib(run, work.device)
             whole = in_turns(work, {way: functools.partial(self._image, way, model) for way, model in models.items()})
         say(f"decoding: {rows}. To pixels: {whole}")
         speedup = round(rows[STOCK]["image_ms"] / rows[OURS]["image_ms"], 3)

@@ -13,7 +13,7 @@ from .packages import install_command, is_importable, release
 FIRST_TORCH = 2, 8
 """The first whose Triton, 3.4, has the tensor descriptors that our matrix products use."""
 _FOR_TORCH = {(2, 8): "3.4", (2, 9): "3.5", (2, 10): "3.6", (2, 11): "3.6", (2, 12): "3.7", (2, 13): "3.7"}
-_FOR_TORCH |= {(2, 14): "3.8"}
+_FOR_TORCH |= {(2, 14): "3.8", (2, 15): "3.9", (2, 16): "3.9"}
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import BuildFailed
+from ...cuda.downloads import downloaded
 from ...models.parts import stand_in
 from ...runtime.accelerator import Accelerator
 from ...runtime.autoencoder import image_size, run_chunks, run_each_image
@@ -66,7 +67,7 @@ def _with_images(base: type) -> type:
             def work() -> Any:
                 # ComfyUI turns to tiles when the card is full, and those must not stay there.
                 with replaced(vae, output_device=vae.device if on_the_card else outside):
-                    return getattr(base, name)(vae, *args, **kwargs).to(outside)
+                    return downloaded(getattr(base, name)(vae, *args, **kwargs), outside)
 
             outside = vars(vae).get("trt_builder_output", vae.output_device)
             on_the_card = name == "decode" and bool(args) and _can_finish_on_the_card(vae, args[0].shape)
