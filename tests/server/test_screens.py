@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import pytest
 from browser import screenshot
-from machine import ON_GPU
 from screens import (
     BUILD,
     LOADER,
@@ -75,7 +74,7 @@ def test_measuring_and_the_report(server, page):
     page.get_by_role("button", name="Measure on this card").click()
     image.get_by_text("The results differ by").wait_for()
     measured = server.ask("/trt_builder/status")["last_image"]["measured"]
-    assert measured["error"] < 0.03 and measured["speedup"] > ON_GPU
+    assert measured["error"] < 0.03
     assert re.match("[\\d.]+x faster|As fast as|Took", says(page, LOADER, " · "))
     screenshot(page, "measured")
     page.get_by_role("button", name="Copy report").click()

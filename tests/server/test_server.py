@@ -1,9 +1,11 @@
 """The pack in custom_nodes of a real ComfyUI server: the one under test, and each ComfyUI-* beside it."""
 
+import re
+
 import pytest
 import torch
 from comfy_server import serve, workflow
-from machine import BACKEND, LATENT_TOLERANCE, wait_until
+from machine import BACKEND, LATENT_TOLERANCE, ON_GPU, wait_until
 from screens import ALL_THREE_NODES, read
 from workflow import write_small
 
@@ -53,6 +55,25 @@ def test_build_load_and_sample_gives_the_latent_of_stock_comfyui(without_the_pac
     details = server.ask("/trt_builder/status")["last_image"]["details"]
     assert details.startswith(f"Engine {manifest.parent.name}: 4 calls") and "PyTorch:" not in details
     assert relative_error(latent(server, loader={"engine": manifest.parent.name}), actual) < LATENT_TOLERANCE
+
+
+@pytest.mark.skipif(not ON_GPU, reason="Only a GPU tunes. The browser's tests cover the rest.")
+def test_the_routes_follow_the_tuner_and_then_a_race(server):
+    request = {"build": {"wait": True}, "loader": {}}
+    latent(server, seed=3, **request)
+    wait_until(lambda: "is being tuned" in status(server, "build") and "is being tuned" in status(server, "loader"))
+    wait_until(lambda: "Tuned: " in status(server, "build") and "tuned" not in status(server, "loader"), 600, 0.5)
+    (engine,) = server.ask("/trt_builder/engines")["engines"]
+    assert f"{engine['speedup']:.2f}x as fast" in status(server, "build") and not engine["problem"]
+    for seed in (4, 5):
+        latent(server, seed=seed, **request)
+    assert re.match(r"[\d.]+x faster · \d+% on the engine · saved [\d.]+ s", status(server, "loader"))
+    measured, now = server.ask("/trt_builder/measure", {}), server.ask("/trt_builder/status")
+    assert now["last_image"]["measured"] == measured and 0 < measured["error"] < LATENT_TOLERANCE
+    assert now["nodes"]["loader"].startswith(now["last_image"]["headline"])
+    report = server.ask("/trt_builder/report", {})["text"]
+    assert measured["text"] in report and engine["id"] in report and torch.cuda.get_device_name() in report
+    assert str(server.base) not in report
 
 
 def test_the_queue_renders_during_a_build_and_picks_the_engine_up(without_the_pack, server):
