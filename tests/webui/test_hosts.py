@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import numpy
 import pytest
 from machine import wait_until
 from PIL import Image
-from webui_server import install, python_of, serve, write_models
+from webui_server import copy_files, install, python_of, serve, write_models
 
 from trt_builder.hosts.webui.installs import VARIABLES, find_install
 
@@ -271,3 +272,12 @@ def test_plans_for_tensorrt_build_from_this_pytorchs_graphs(root, host):
     pack = host.data / "extensions/TRT-Builder"
     command = [python_of(root), Path(__file__).with_name("full_size_plans.py"), pack, root]
     assert int(subprocess.check_output(command, text=True).split()[-1]) == 11
+
+
+def test_forge_classic_is_told_that_it_is_not_supported(tmp_path):
+    named = os.environ.get("FORGE_CLASSIC_PATH") or pytest.skip("CLASSIC IS ABSENT. Set FORGE_CLASSIC_PATH.")
+    copy_files(tmp_path)
+    with serve(Path(named), tmp_path) as host:
+        tab_and_log = str(host.ask("/config")["components"]), (tmp_path / "server.log").read_text()
+    assert all("Forge Classic and reForge are not supported" in text for text in tab_and_log)
+    assert "Error loading script" not in tab_and_log[1]

@@ -26,20 +26,25 @@ SETTINGS |= {"VERSION_UID": "PY313"}  # Without it, Neo asks for a clean install
 FLAGS = "--skip-prepare-environment --skip-torch-cuda-test --api --no-hashing"
 OLDER_FLAGS = "--do-not-download-clip --no-download-sd-model --no-half --use-cpu all"
 OWN_FLAGS = {"webui": OLDER_FLAGS, "forge": f"{OLDER_FLAGS} --always-cpu", "neo": "--cpu --skip-version-check"}
+OWN_FLAGS |= {"classic": "--always-cpu --no-half --skip-version-check"}
 
 
 def python_of(root):
     return next(path for name in ("bin/python", "Scripts/python.exe") if (path := root / "venv" / name).exists())
 
 
-def install(root, data):
-    """As Install from URL does: the files, and then install.py. Returns the command, to run it again."""
+def copy_files(data):
     folder = data / "extensions" / EXTENSION
     for name in ("scripts", "trt_builder", "nodes"):
         shutil.copytree(PACK / name, folder / name)
     for name in ("__init__.py", "install.py", "requirements.txt"):
         shutil.copy(PACK / name, folder)
-    command = [python_of(root), folder / "install.py"]
+    return folder
+
+
+def install(root, data):
+    """As Install from URL does: the files, and then install.py. Returns the command, to run it again."""
+    command = [python_of(root), copy_files(data) / "install.py"]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(root)})
     return command
 
@@ -51,7 +56,7 @@ def write_models(root, data):
 class Host(Client):
     def __init__(self, root, data):
         super().__init__(free_port())
-        self.kind, self.data = kind_of(root), data
+        self.kind, self.data = kind_of(root) or "classic", data
         self.is_forge = self.kind != "webui"
 
     def set(self, **settings):
