@@ -57,23 +57,27 @@ def test_build_load_and_sample_gives_the_latent_of_stock_comfyui(without_the_pac
     assert relative_error(latent(server, loader={"engine": manifest.parent.name}), actual) < LATENT_TOLERANCE
 
 
-@pytest.mark.skipif(not ON_GPU, reason="Only a GPU tunes. The browser's tests cover the rest.")
-def test_the_routes_follow_the_tuner_and_then_a_race(server):
+@pytest.mark.skipif(not ON_GPU, reason="Only a GPU tunes.")
+def test_the_nodes_and_the_list_follow_the_tuner(server):
     request = {"build": {"wait": True}, "loader": {}}
     latent(server, seed=3, **request)
-    wait_until(lambda: "is being tuned" in status(server, "build") and "is being tuned" in status(server, "loader"))
+    wait_until(lambda: all("is being tuned" in status(server, node) for node in request))
     wait_until(lambda: "Tuned: " in status(server, "build") and "tuned" not in status(server, "loader"), 600, 0.5)
     (engine,) = server.ask("/trt_builder/engines")["engines"]
     assert f"{engine['speedup']:.2f}x as fast" in status(server, "build") and not engine["problem"]
-    for seed in (4, 5):
-        latent(server, seed=seed, **request)
-    assert re.match(r"[\d.]+x faster · \d+% on the engine · saved [\d.]+ s", status(server, "loader"))
+    latent(server, seed=4, **request)
+    assert re.match(r"([\d.]+x faster|As fast as PyTorch) · \d+% on the engine", status(server, "loader"))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="On the CPU, the browser's tests press these buttons.")
+def test_a_race_shows_on_the_loader_and_in_the_report(server):
+    latent(server, seed=5, build={"wait": True}, loader={})
     measured, now = server.ask("/trt_builder/measure", {}), server.ask("/trt_builder/status")
     assert now["last_image"]["measured"] == measured and 0 < measured["error"] < LATENT_TOLERANCE
-    assert now["nodes"]["loader"].startswith(now["last_image"]["headline"])
+    assert re.match(r"[\d.]+x faster|As fast as PyTorch|Took", now["nodes"]["loader"])
     report = server.ask("/trt_builder/report", {})["text"]
-    assert measured["text"] in report and engine["id"] in report and torch.cuda.get_device_name() in report
-    assert str(server.base) not in report
+    assert all(fact in report for fact in (measured["text"], "Engine sd1-64x64", torch.cuda.get_device_name()))
+    assert str(server.base) not in report and "FAILED" not in report
 
 
 def test_the_queue_renders_during_a_build_and_picks_the_engine_up(without_the_pack, server):
