@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
+from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, copy_store
 from safetensors.torch import save_file
 from small_models import (
     DTYPE,
@@ -22,6 +22,7 @@ from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.transformer.replica import StoredLinear
 from trt_builder.runtime import dispatch, traced_block
+from trt_builder.runtime.engine import LAUNCHES_TIMED, Engine
 from trt_builder.weights.formats import format_of
 from trt_builder.weights.seeded import seed_weights
 
@@ -60,16 +61,33 @@ def test_short_blocks_are_replayed_and_the_first_image_repeats(flux):
     assert not accelerator.holds_memory
 
 
-@pytest.mark.parametrize("limit", ["MAX_GRAPH_MS", "MAX_GRAPH_BYTES"])
-def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, limit):
-    monkeypatch.setattr(traced_block, limit, 0)
+def timed_at(monkeypatch, part_ms, launch_ms=None):
+    monkeypatch.setattr(Engine, "typical_ms", lambda *_: part_ms)
+    if launch_ms is not None:
+        monkeypatch.setattr(Engine, "launch_ms", lambda *_: launch_ms)
+
+
+@pytest.mark.parametrize(("part_ms", "max_bytes"), [(1e6, 1 << 30), (0, 0)])
+def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, part_ms, max_bytes):
+    timed_at(monkeypatch, part_ms)
+    monkeypatch.setattr(traced_block, "MAX_GRAPH_BYTES", max_bytes)
     fast = loader(flux)
     assert_same(sample, fast, flux)
     assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
 
 
+def test_a_block_gets_a_graph_once_its_python_is_known_to_outlast_it(flux, shared_store, own_store, monkeypatch):
+    copy_store(shared_store, own_store)  # Its engine has then not run before.
+    timed_at(monkeypatch, 1e-6)
+    fast = loader(flux)
+    sample(fast, steps=LAUNCHES_TIMED)
+    assert 0 < report(fast).block_replays < 4 * LAUNCHES_TIMED
+    assert_same(sample, fast, flux)
+    assert report(fast).block_replays == 3 * 4
+
+
 def test_whether_a_block_gets_a_graph_follows_its_size(flux, monkeypatch):
-    monkeypatch.setattr("trt_builder.runtime.engine.Engine.typical_ms", lambda *_: traced_block.MAX_GRAPH_MS / 30)
+    timed_at(monkeypatch, 1, launch_ms=30)
     fast = loader(flux)
     sample(fast)
     assert report(fast).block_replays
@@ -153,7 +171,7 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
 def test_a_model_larger_than_the_card(classic_vram, flux, monkeypatch, lora, graphs):
     import comfy.model_management
 
-    monkeypatch.setattr(traced_block, "MAX_GRAPH_MS", traced_block.MAX_GRAPH_MS * graphs)
+    timed_at(monkeypatch, 1, launch_ms=1e6 * graphs)
     model = with_block_lora(flux) if lora else flux
     expected, load = sample(model), comfy.model_management.LoadedModel.model_load
     comfy.model_management.unload_all_models()

@@ -11,12 +11,10 @@ from test_dynamic_vram import hold_to
 from test_passing_through import assert_passes_through
 from workflow import loader, report
 
-from trt_builder.backends.registry import TACTICS
 from trt_builder.compiler.request import starts_on_inductor
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.quantizing import format_entry, in_int8, linear_layers
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.traced_block import MAX_GRAPH_MS
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.formats import is_packed
 
@@ -94,17 +92,6 @@ def test_a_file_larger_than_the_card(dynamic_vram, files, monkeypatch):
     assert relative_error(FLUX.sample(fast), expected) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
     assert report(fast).streamed
-
-
-def test_a_tactic_whose_products_take_more_python_gets_graphs_for_longer_blocks(classic_vram, files, monkeypatch):
-    monkeypatch.setattr("trt_builder.runtime.engine.Engine.typical_ms", lambda *_: MAX_GRAPH_MS)
-    FLUX.build(model := load_diffusion_model(files(FLUX.name)))
-    assert_as_near_as_the_host(FLUX.sample, fast := loader(model), model)
-    assert not report(fast).block_replays
-    for name, tactic in TACTICS.items():
-        monkeypatch.setitem(TACTICS, name, replace(tactic, product_ms=MAX_GRAPH_MS))
-    assert_as_near_as_the_host(FLUX.sample, fast, model)
-    assert report(fast).block_replays
 
 
 def test_products_stay_in_int8_from_the_first_build(classic_vram, files, own_store):

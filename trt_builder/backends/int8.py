@@ -89,7 +89,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 _compile = functools.partial(inductor.compile_part, own_int8=True)
 TACTICS = (
-    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True, product_ms=0.17),
+    Tactic("inductor_int8", _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True),
     Tactic("triton_int8", _suits_toolkit, toolkit=_toolkit),
     Tactic("int8_attention", _suits_attention, attend=_attend, precision=INT8.precision),
 )

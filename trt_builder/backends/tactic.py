@@ -61,8 +61,6 @@ class Tactic:
     """Each load of a plan takes some RAM for good, so plans stay loaded when their engine goes."""
     prepares_each_shape: bool = False
     """Its first call at a shape takes some 50 ms."""
-    product_ms: float = 0.0
-    """The Python that it adds to a part for each quantised layer."""
 
     @property
     def keeps_copies(self) -> bool:

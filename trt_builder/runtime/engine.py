@@ -1,6 +1,7 @@
 """An engine in memory."""
 
 import json
+import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -13,7 +14,6 @@ from ..backends.tactic import Kernel, Plan
 from ..core.lru import keep_recent
 from ..core.open_sizes import Constraints
 from ..models.transformer.arguments import Signature, from_json
-from ..models.transformer.graph import part_named
 from ..store import Manifest, Store
 from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
 from .guards.sources import is_current
@@ -23,6 +23,7 @@ _MAX_LOOKUPS = 4096
 # One call needs about one kernel for each choice.
 KERNELS_PER_CHOICE = 2
 _MAX_KEPT = 128
+LAUNCHES_TIMED = 7
 
 _kept: dict[Hashable, Plan] = {}
 
@@ -46,6 +47,7 @@ class Engine:
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.choices = [choice for some in self._choices.values() for choice in some]
         self._renewed: set[str] = set()
+        self._launches: dict[str, list[float]] = {}
         self.kinds = frozenset(kind for kind, _ in self._choices)
         self.can_be_captured, self.is_outdated, self.is_loaded_ahead = can_be_captured, False, False
         self.traces: dict[tuple[str, tuple[str, ...], Signature], list[Trace]] = {}
@@ -74,11 +76,15 @@ class Engine:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
-    def added_python_ms(self, kind: str, part: str) -> float:
-        """See `Tactic.product_ms`."""
-        names = (choice.tactic for choice in self._choices.get((kind, part), ()))
-        each = max((TACTICS[name].product_ms for name in names if name in TACTICS), default=0.0)
-        return each and each * sum(name.endswith("weight_scale") for name in part_named(part).layers)
+    def note_launch(self, program: str, ms: float) -> None:
+        """Only its first runs count: later, Python may have run so far ahead that it waits for the card."""
+        if len(times := self._launches.setdefault(program, [])) < LAUNCHES_TIMED:
+            times.append(ms)
+
+    def launch_ms(self, program: str) -> float:
+        """How long this machine's CPU takes to launch a traced block's kernels. It is 0 until that is known."""
+        times = self._launches.get(program, ())
+        return statistics.median(times) if len(times) == LAUNCHES_TIMED else 0.0
 
     def why_no_plan(self, kind: str) -> str:
         if kind not in self.kinds:

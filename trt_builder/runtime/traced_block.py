@@ -1,6 +1,7 @@
 """A block as a segment that runs its program: parts on plans, and call-outs between them."""
 
 import inspect
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -23,8 +24,8 @@ from .network import EngineInUse
 from .traced_binding import TracedBinding
 from .traced_call import Samples, TracedCall
 
-# A part takes about this much Python. A block that outlasts its parts' gains nothing from a graph, which holds memory.
-MAX_GRAPH_MS = 0.75
+# All of a block's Python, with its guards and its lease, over that which launches its kernels.
+_PYTHON_OVER_LAUNCH = 1.6
 MAX_GRAPH_BYTES = 128 << 20
 
 
@@ -83,6 +84,7 @@ class TracedBlock(Segment):
                 return call.split(tap(out.target, function, *args, **kwargs))
 
         def run(*given: Tensor) -> Outputs:
+            started = time.perf_counter()
             try:
                 with install():
                     outputs, self._symbols = self._program.run(given, call.sizes, part, call_out)
@@ -91,20 +93,21 @@ class TracedBlock(Segment):
                 raise
             if not dispatch.tally.plan_runs:  # The host's own block is then the faster.
                 raise NotCovered(self._using.engine.why_no_plan(self._kind))
+            if not (graphed or self._foreign):
+                self._using.engine.note_launch(self._program.id, 1000 * (time.perf_counter() - started))
             return outputs
 
         return run
 
     def wants_a_graph(self) -> bool:
+        """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
         using, program = self._using, self._program
         if not (using.worth_a_graph and using.can_be_captured):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
         timed = sum(using.engine.typical_ms(self._kind, name) for name in program.timed)
-        parts = (step.part for step in program.steps if step.part)
-        python_ms = sum(MAX_GRAPH_MS + using.engine.added_python_ms(self._kind, part) for part in parts)
-        return timed * program.growth(self._call.sizes) < python_ms
+        return timed * program.growth(self._call.sizes) <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(program.id)
 
     def replay(self, graph: Any) -> Outputs | None:
         self._is_replayed = True

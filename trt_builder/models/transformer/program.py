@@ -120,10 +120,12 @@ class Program:
 
     def growth(self, sizes: tuple[int, ...]) -> float:
         """How many times as large as in the example the largest input of its first step is."""
-        shapes = next(step.shapes for step in self.steps if step.shapes)
-        both = self._require(sizes), self.example
-        now, then = (max(math.prod(shape_under(shape, symbols)) for shape in shapes) for symbols in both)
-        return now / max(then, 1)
+        if sizes not in self._growths:
+            shapes = next(step.shapes for step in self.steps if step.shapes)
+            both = self._require(sizes), self.example
+            now, then = (max(math.prod(shape_under(shape, symbols)) for shape in shapes) for symbols in both)
+            keep_recent(self._growths, sizes, now / max(then, 1), _MAX_SOLVED)
+        return self._growths[sizes]
 
     def solve(self, sizes: tuple[int, ...]) -> Symbols | None:
         if sizes not in self._solved:
@@ -162,6 +164,10 @@ class Program:
         if (symbols := self.solve(sizes)) is None:
             raise OtherResult
         return symbols
+
+    @functools.cached_property
+    def _growths(self) -> dict[tuple[int, ...], float]:
+        return {}
 
     @functools.cached_property
     def _solved(self) -> dict[tuple[int, ...], Symbols | None]:
