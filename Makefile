@@ -35,7 +35,7 @@ test-install: .venv/.test
 
 # Windows' Python under Wine. The first run downloads about 1 GB.
 test-windows: .venv/.test
-	@$(PIP) uv
+	@$(PIP) --upgrade uv
 	$(BIN)/python tests/windows/under_wine.py -m pytest tests/windows $(ARGS)
 
 # mypy needs the pack's folder to have the name of a package, as it has inside ComfyUI.

@@ -90,7 +90,8 @@ def test_with_uv_and_no_pip(tmp_path):
     python, pack = fresh_python(tmp_path / "env ü", "--without-pip"), tmp_path / "the pack"
     run("git", "clone", PACK, pack)
     run(sys.executable, "-m", "pip", "install", "--target", tmp_path / "uv", "uv")
-    with_uv = os.environ | {"PATH": f"{tmp_path / 'uv' / 'bin'}{os.pathsep}{os.environ['PATH']}", "UV_NATIVE_TLS": "1"}
+    with_uv = os.environ | {"PATH": f"{tmp_path / 'uv' / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    with_uv["UV_SYSTEM_CERTS"] = "1"
     assert "installing tensorrt-rtx-cu" in run(python, pack / "install.py", env=with_uv)
     assert "nothing to install" in run(python, pack / "install.py", env=with_uv)
     code = "from trt_builder.core.packages import install_command; print(install_command('onnx'))"

@@ -38,7 +38,7 @@ def set_up():
     (HOME / "random.def").write_text("LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng=advapi32.SystemFunction036\n")
     run(LINKER, "--shared", "-e", "0", "-o", SYSTEM / "bcryptprimitives.dll", HOME / "random.def")
     hosts = subprocess.check_output([sys.executable, PACK / "tests/host_requirements.py"])
-    install = sys.executable, "-m", "uv", "pip", "install", "-q", "--native-tls", "--python-version", "3.12"
+    install = sys.executable, "-m", "uv", "pip", "install", "-q", "--system-certs", "--python-version", "3.12"
     where = "--python-platform", "windows", "--target", PYTHON / "Lib/site-packages"
     ours = "-r", PACK / "requirements.txt", TORCH, "onnxruntime", "pip", "pytest"
     run(*install, *where, *ours, "-r", "-", input=hosts)
