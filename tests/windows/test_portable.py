@@ -21,7 +21,7 @@ try:
     compiles = bool(compile_module_from_src(source, "launcher"))
 except Exception:
     compiles = False
-print(compiles, triton_setup.problem())
+print(compiles, triton_setup.problem() or (None if compiles else triton_setup.remedy()))
 """
 TENSORRT = """
 import onnx, pathlib, torch
@@ -63,13 +63,15 @@ def test_the_install_adds_tensorrt_and_the_triton_of_this_pytorch_once(installed
     assert "nothing to install" in second and "include and libs" in second
 
 
-def test_triton_compiles_its_launchers_once_the_remedy_is_followed(portable, installed, monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+def test_triton_compiles_its_launchers_once_the_remedies_are_followed(portable, installed, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     said, folder = last_line(portable, TRITON), portable[0].parent
     assert said.startswith("False Triton needs two folders") and f"include and libs folders into {folder}," in said
     for name in ("include", "libs"):
         shutil.copytree(Path(sys.base_prefix, name), folder / name)
-    assert last_line(portable, TRITON) == "True None"
+    assert last_line(portable, TRITON).startswith(f"False Its compiler cannot read some letters of {folder}.")
+    shutil.copytree(folder, renamed := tmp_path / "Comfy UI (ü)", ignore=shutil.ignore_patterns("tensorrt*"))
+    assert last_line((renamed / "python.exe", portable[1]), TRITON) == "True None"
 
 
 def test_tensorrt_builds_a_plan(portable, installed):

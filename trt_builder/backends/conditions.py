@@ -55,4 +55,4 @@ def launch_a_kernel(device: torch.device, through_inductor: bool = False) -> Non
     except Exception as error:
         cause = summary(error.__cause__ or error)
     if cause:
-        raise BackendUnavailable(f"Triton could not run a kernel ({cause}). {triton_setup.reinstall()}")
+        raise BackendUnavailable(f"Triton could not run a kernel ({cause}). {triton_setup.remedy()}")

@@ -42,6 +42,13 @@ def reinstall() -> str:
     return f"Install the {package()} that is made for this PyTorch."
 
 
+def remedy() -> str:
+    """For a Triton that lacks nothing, and fails. Its C compiler on Windows reads paths in the system's code page."""
+    if sys.platform == "win32" and sys.prefix.encode("mbcs", "replace").decode("mbcs") != sys.prefix:
+        return f"Its compiler cannot read some letters of {sys.prefix}. Rename those folders with English letters."
+    return reinstall()
+
+
 @functools.cache
 def problem() -> str | None:
     """With its remedy. Triton compiles its launchers as modules of Python, in C."""
