@@ -25,7 +25,7 @@ def opened(chromium, url, first=None):
 def screenshot(page, name):
     if folder := os.environ.get("TEST_SCREENSHOTS"):
         page.wait_for_timeout(1000)
-        page.screenshot(path=Path(folder, f"{name}.png"))
+        page.screenshot(path=Path(folder, f"{name}.png"), style=".p-toast { display: none }")
 
 
 def wait_for_text(page, name, text):

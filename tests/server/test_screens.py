@@ -71,6 +71,7 @@ def test_the_build_nodes_engine_connects_to_the_loader(server, page):
 def test_measuring_and_the_report(server, page):
     image = page.locator(".trt-last-image", has_text=ON_THE_ENGINE)
     assert image.locator(".trt-bar .trt-engine-time").bounding_box()["width"] > 50
+    screenshot(page, "ran")
     page.get_by_role("button", name="Measure on this card").click()
     image.get_by_text("The results differ by").wait_for()
     measured = server.ask("/trt_builder/status")["last_image"]["measured"]
@@ -148,7 +149,7 @@ def test_finished_jobs_lie_below_the_engines_and_can_be_cleared(page):
     finished = page.locator("section", has_text="Finished jobs").last
     assert finished.bounding_box()["y"] > engine_card(page).bounding_box()["y"]
     finished.get_by_role("button", name="Clear").click()
-    page.locator(".trt-job", has_text="Build sd1-64x64").wait_for(state="detached")
+    page.locator(".trt-job", has_text="Build sd1-64x64").first.wait_for(state="detached")
 
 
 def test_no_build_outlives_a_restart(server, page):
