@@ -30,3 +30,8 @@ def test_a_remedy_never_starts_with_a_quote_which_powershell_would_take_for_text
         patch.setattr(sys, "executable", python)
         command = packages.install_command("onnx")
     assert command == f"{typed} -m pip install onnx"
+
+
+def test_naming_a_command_leaves_setuptools_whole_which_inductor_needs():
+    code = "from trt_builder.core.packages import install_command; print(install_command('onnx')); import setuptools"
+    assert "-m pip install onnx" in subprocess.check_output([sys.executable, "-W", "error", "-c", code], text=True)

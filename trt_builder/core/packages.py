@@ -25,7 +25,8 @@ def release(package: str) -> tuple[int, ...]:
 
 
 def has_pip() -> bool:
-    return is_importable("pip") or not (is_importable("uv") or shutil.which("uv"))
+    """A search for its module would make setuptools withdraw its distutils, and Inductor then fails."""
+    return bool(release("pip")) or not (is_importable("uv") or shutil.which("uv"))
 
 
 def pip(action: str, *arguments: str) -> list[str]:
