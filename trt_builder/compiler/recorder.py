@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ..core.errors import NotCovered
 from ..core.host import Host
 from ..core.records import dtype_name
+from ..core.tree_spec import tensors_in
 from ..cuda.channels_last import dense
 from ..cuda.symbolic import SymbolicSizes, current, example_of, expression_of, writable, writes_in_place
 from ..models.family import lies_under
@@ -137,6 +138,8 @@ class Recorder:
             name, args = "aten.full.default", (list(constant.shape), result.item())
             kwargs = {"dtype": constant.dtype, "device": constant.device}
         if name == "aten._local_scalar_dense.default":  # Of such a constant. Any other has raised.
+            return
+        if not tensors_in([args, kwargs, result]):  # As when it promotes two dtypes.
             return
         if name.startswith("aten.split"):
             axis, start = args[2] if len(args) > 2 else 0, 0
