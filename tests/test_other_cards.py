@@ -25,7 +25,7 @@ INT8, FP8, WITH_COPIES = (
         (75, 64, 64, INT8 | FP8 | WITH_COPIES),  # Triton has no INT8 product there, so the host's serves.
         (86, 100, 99, FP8 | WITH_COPIES),
         (89, 100, 99, WITH_COPIES),
-        (90, 228, 227, {"_gate"}),
+        pytest.param(90, 228, 227, {"_gate"}, marks=pytest.mark.thorough),
         (120, 100, 99, {"_gate"}),
     ],
 )

@@ -75,6 +75,4 @@ def test_a_file_with_other_layers_in_int8_passes_through(narrow_file, tmp_path):
     tensors = load_file(narrow_file)
     path = next(name for name in tensors if name.endswith("attn2.to_k.weight")).removesuffix(".weight")
     save_file(tensors | in_int8(path, tensors[f"{path}.weight"]), tmp_path / "other.safetensors")
-    assert_passes_through(
-        load_checkpoint(tmp_path / "other.safetensors"), "as precision 'int8' or trt-builder quantize"
-    )
+    assert_passes_through(load_checkpoint(tmp_path / "other.safetensors"), "INT8 as precision 'int8' makes it")

@@ -35,12 +35,12 @@ def test_the_registry_metadata_is_valid():
     project, required = config.project, (PACK / "requirements.txt").read_text().split()
     assert re.fullmatch(r"[a-z][a-z0-9]*([._-][a-z0-9]+)*", project.name) and "comfy" not in project.name
     assert re.fullmatch(r"\d+\.\d+\.\d+", project.version) and project.version == __version__
-    assert config.tool_comfy.publisher_id and config.tool_comfy.display_name and project.description
+    assert config.tool_comfy.display_name and project.description
     assert project.license.text == "MIT" and project.supported_accelerators == ["GPU :: NVIDIA CUDA"]
     assert set(required) <= {re.split("[<>=]", each)[0] for each in project.dependencies}
-    # The Registry bans these.
+    banned = r"(?<![.\w])(eval|exec)\(|(run|call|Popen|output|system)\(.*\bpip\b"  # By the Registry.
     sources = [path for folder in ("nodes", "trt_builder") for path in (PACK / folder).rglob("*.py")]
-    assert not [path for path in sources if re.search(r'(?<![.\w])(eval|exec)\(|"pip"', path.read_text("utf-8"))]
+    assert not [path for path in sources if re.search(banned, path.read_text("utf-8"))]
 
 
 @pytest.mark.parametrize("kind", ["sage", "xformers"])

@@ -37,6 +37,7 @@ def test_optimum_makes_the_same_image_from_the_files(command, folders, tmp_path)
     assert relative_error(images["redrawn"], redrawn) < 1e-3
 
 
+@pytest.mark.thorough
 def test_float16_with_external_data(command, folders, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_file, "MAX_EMBEDDED_BYTES", 1000)
     (row,) = command("export", folders / "sdxl", tmp_path / "out ü")["models"]
