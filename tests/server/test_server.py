@@ -12,6 +12,7 @@ from workflow import write_small
 from trt_builder.hosts.comfyui.headless import find_comfyui
 from trt_builder.models.accuracy import relative_error
 
+AGAINST_PYTORCH = r"[\d.]+x faster|As fast as PyTorch|Took [\d.]+x as long"
 MAIN = find_comfyui()
 HOSTS = [MAIN, *sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py"))] if MAIN else [None]
 
@@ -66,7 +67,7 @@ def test_the_nodes_and_the_list_follow_the_tuner(server):
     (engine,) = server.ask("/trt_builder/engines")["engines"]
     assert f"{engine['speedup']:.2f}x as fast" in status(server, "build") and not engine["problem"]
     latent(server, seed=4, **request)
-    assert re.match(r"([\d.]+x faster|As fast as PyTorch) · \d+% on the engine", status(server, "loader"))
+    assert re.match(rf"({AGAINST_PYTORCH}) · \d+% on the engine", status(server, "loader"))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="On the CPU, the browser's tests press these buttons.")
@@ -74,7 +75,7 @@ def test_a_race_shows_on_the_loader_and_in_the_report(server):
     latent(server, seed=5, build={"wait": True}, loader={})
     measured, now = server.ask("/trt_builder/measure", {}), server.ask("/trt_builder/status")
     assert now["last_image"]["measured"] == measured and 0 < measured["error"] < LATENT_TOLERANCE
-    assert re.match(r"[\d.]+x faster|As fast as PyTorch|Took", now["nodes"]["loader"])
+    assert re.match(AGAINST_PYTORCH, now["nodes"]["loader"])
     report = server.ask("/trt_builder/report", {})["text"]
     assert all(fact in report for fact in (measured["text"], "Engine sd1-64x64", torch.cuda.get_device_name()))
     assert str(server.base) not in report and "FAILED" not in report
