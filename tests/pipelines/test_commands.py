@@ -14,7 +14,8 @@ from small_pipelines import picture, render, sd, sdxl
 
 import trt_builder
 from trt_builder import Profile, cli
-from trt_builder.core.errors import BuildFailed
+from trt_builder.core.errors import BadCheckpoint, BuildFailed
+from trt_builder.hosts.diffusers.checkpoints import Checkpoint
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
@@ -128,3 +129,11 @@ def test_generate_names_a_mistake(command, folders, tmp_path, monkeypatch, optio
     (tmp_path / "kept.png").write_text("mine")
     assert message in command("generate", folders / "sd", "a cat", *options)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("width", ['"32"', "null", "32.0"])
+def test_a_configuration_with_a_value_of_the_wrong_type(tmp_path, width):
+    (tmp_path / "unet").mkdir()
+    (tmp_path / "unet" / "config.json").write_text(f'{{"block_out_channels": [{width}, 64, 64, 64]}}')
+    with pytest.raises(BadCheckpoint, match=r"cannot be loaded .*download it again"):
+        Checkpoint(tmp_path).architectures("float16")

@@ -128,7 +128,7 @@ class Checkpoint:
             raise BadCheckpoint(
                 f"{self.path.name} is no pickle of weights alone, and loading it could run code. Use .safetensors."
             ) from error
-        except (SafetensorError, OSError, ValueError, RuntimeError, KeyError, AttributeError) as error:
+        except (SafetensorError, OSError, ValueError, RuntimeError, KeyError, AttributeError, TypeError) as error:
             needs_hub = self.path.is_file() and not self._config and isinstance(error, OSError)
             offline = "Without the Hub, pass --config with a diffusers folder of the same architecture."
             unsuited = ", and that --config is of its architecture" * bool(self._config)
