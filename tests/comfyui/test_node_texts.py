@@ -21,7 +21,9 @@ def test_the_gain_comes_from_the_tuner_until_a_race_has_measured_it(model, share
         sample(fast)
     first = text_of("7").splitlines()[0]
     speedup, share, saved = re.fullmatch(r"(.*)x faster · (.*)% on the engine · saved (.*) s", first).groups()
-    assert 3 < float(speedup) < 50 and 0 < int(share) <= 100 and float(saved) > 0
+    split = node_texts.split_of(race.last_image())
+    assert 20 < float(speedup) < 50 and float(saved) > 0
+    assert int(share) == pytest.approx(100 * split["engine"] / sum(split.values()), abs=0.5)
     image, measured = race.last_image(), race.run()
     assert race.last_image() is image and 0 < measured.error < 0.03
     assert not text_of("7").startswith(speedup)

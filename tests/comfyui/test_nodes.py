@@ -38,9 +38,12 @@ def test_the_registry_metadata_is_valid():
     assert config.tool_comfy.display_name and project.description
     assert project.license.text == "MIT" and project.supported_accelerators == ["GPU :: NVIDIA CUDA"]
     assert set(required) <= {re.split("[<>=]", each)[0] for each in project.dependencies}
-    banned = r"(?<![.\w])(eval|exec)\(|(run|call|Popen|output|system)\(.*\bpip\b"  # By the Registry.
-    sources = [path for folder in ("nodes", "trt_builder") for path in (PACK / folder).rglob("*.py")]
-    assert not [path for path in sources if re.search(banned, path.read_text("utf-8"))]
+    # The Registry bans eval, exec and running pip. One module spells pip's commands, and the rest may only print them.
+    paths = [path for folder in ("nodes", "trt_builder") for path in (PACK / folder).rglob("*.py")]
+    sources = {path: path.read_text("utf-8") for path in paths}
+    assert not [path for path, text in sources.items() if re.search(r"(?<![.\w])(eval|exec)\(", text)]
+    assert not re.search(r"subprocess|\bos\b", sources.pop(PACK / "trt_builder/core/packages.py"))
+    assert not [path for path, text in sources.items() if re.search(r'"pip"|(?<!as_typed\()\bpip\(', text)]
 
 
 @pytest.mark.parametrize("kind", ["sage", "xformers"])

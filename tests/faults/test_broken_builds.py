@@ -105,7 +105,7 @@ def test_a_build_that_hangs_is_ended_but_one_that_waits_its_turn_is_not(store, f
 @pytest.mark.parametrize(
     ("what", "said"),
     [
-        ("crash at building plans", r"(?s)exit code -11\. tensorrt_rtx_cu9 is not for PyTorch's.* pip install"),
+        ("crash at building plans", r"(?s)exit code -11\. tensorrt_rtx_cu9 is not for PyTorch's CUDA.* pip install"),
         ("run out of memory at building plans", r"MemoryError.*Close other programs"),
         ("fill the disk at moving the manifest", r"No space left.*Free some disk space"),
     ],
