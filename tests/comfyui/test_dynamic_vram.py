@@ -178,11 +178,16 @@ def test_the_host_alone_gives_the_same_after_us(unet):
     assert torch.equal(sample(unet), expected)
 
 
+def whole_loads(patcher, monkeypatch):
+    lists, real = [], type(patcher)._load_list
+    monkeypatch.setattr(type(patcher), "_load_list", lambda *a, **k: lists.append(None) or real(*a, **k))
+    return lists
+
+
 def test_a_second_image_of_the_same_workflow_is_not_loaded_again(case, monkeypatch):
     model, render, lora = case
-    fast, lists, real = lora(loader(model)), [], type(model)._load_list
-    expected = render(lora(model))
-    monkeypatch.setattr(type(model), "_load_list", lambda *a, **k: lists.append(None) or real(*a, **k))
+    fast, expected = lora(loader(model)), render(lora(model))
+    lists = whole_loads(model, monkeypatch)
     for _ in range(3):
         assert relative_error(render(fast), expected) < LATENT_TOLERANCE
         assert_ran_on_plans(report(fast))
@@ -190,6 +195,22 @@ def test_a_second_image_of_the_same_workflow_is_not_loaded_again(case, monkeypat
     assert relative_error(render(lora(model, -1.0)), expected) > 0.002
     assert relative_error(render(fast), expected) < LATENT_TOLERANCE
     assert len(lists) == 3
+
+
+def test_a_networks_buffers_stay_on_the_card_until_it_is_unloaded(dynamic_vram, files):
+    import comfy.model_management
+
+    FLUX.build(model := files(FLUX.name))
+    network, original = model.model.diffusion_model, torch.ones(4, dtype=torch.float64)
+    network.register_buffer("table", original)
+    network.table_comfy_model_dtype = torch.float32
+    FLUX.sample(fast := loader(model))
+    loaded = network.table
+    FLUX.sample(fast)
+    assert_ran_on_plans(report(fast))
+    assert network.table is loaded is not original
+    comfy.model_management.unload_all_models()
+    assert network.table is original and model.model.model_sampling.sigmas.is_cpu
 
 
 def test_what_changes_between_two_images_of_a_loader_is_loaded(case):
@@ -250,6 +271,30 @@ def test_a_vae(dynamic_vram):
     assert relative_error(fast.decode(latent), vae.decode(latent)) < (0.05 if ON_GPU else 1e-4)
     assert_ran_on_plans(fast.trt_builder_halves["decoder"].accelerator.report)
     assert fast.patcher.is_dynamic() and fast.patcher.model is vae.patcher.model and not is_pinned(vae.patcher)
+
+
+@pytest.mark.parametrize("kind", ["sd", "flux2"])
+def test_a_vae_is_loaded_again_only_after_a_change(dynamic_vram, kind, monkeypatch):
+    import comfy.model_management
+
+    def check():
+        assert relative_error(fast.decode(latent), pixels) < tolerance
+        assert relative_error(fast.encode(pixels), again) < tolerance
+
+    vae, tolerance = seeded_vae(kind), 0.05 if ON_GPU else 1e-4
+    pixels = vae.decode(latent := seeded_tensor((1, vae.latent_channels, 3, 4), torch.float32, CPU))
+    again, fast = vae.encode(pixels), node("TensorRTVAELoader").load(vae, "use PyTorch")[0]
+    lists = whole_loads(vae.patcher, monkeypatch)
+    check()
+    check()
+    assert len(lists) == 1
+    vae.first_stage_model.encoder.conv_in.a_setting = 1
+    check()
+    assert len(lists) == 2
+    comfy.model_management.unload_all_models()
+    before = len(lists)
+    check()
+    assert len(lists) == before + 1
 
 
 def test_a_lora_as_a_hook_runs_on_the_copy_that_the_host_makes_for_it(dynamic_vram, checkpoint_file, tmp_path):

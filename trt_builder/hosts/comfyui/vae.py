@@ -24,6 +24,7 @@ from .building import wait_for
 from .describe_vae import describe_vae
 from .memory import bound_network, releasing_clone
 from .node_states import begin
+from .reloading import shortened_load
 from .status import Status, passing_through
 from .wrappers import replaced
 
@@ -71,7 +72,8 @@ def _with_images(base: type) -> type:
 
             outside = vars(vae).get("trt_builder_output", vae.output_device)
             on_the_card = name == "decode" and bool(args) and _can_finish_on_the_card(vae, args[0].shape)
-            with replaced(vae, trt_builder_output=outside):
+            network = vae.trt_builder_halves["decoder"].accelerator.network  # One load serves both halves.
+            with replaced(vae, trt_builder_output=outside), shortened_load(vae.patcher, network):
                 return vae.trt_builder_halves[half].image(work)
 
         return run
