@@ -15,6 +15,7 @@ from small_transformers import flux, render
 import trt_builder
 from trt_builder import accelerate, report
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime.dispatch import Dispatch
 
 FOR_EVERY_RUN = ["flux", "zimage"]
 OTHERS = ["flux2", "qwen", "wan", "sd3"] * bool(os.environ.get("TRT_BUILDER_TEST_ZOO"))
@@ -39,6 +40,17 @@ def test_the_first_image_and_any_other_size_run_on_plans(name, shared_store):
     assert shared_store.open(engine).written == written
     assert not any(choice.rejected for choice in shared_store.open(engine).choices)
     assert sum(report(ours).engines.values()) == (6 if name == "wan" else 3)
+
+
+def test_plans_get_an_attentions_result_as_it_lies(monkeypatch):
+    def part(self, part, block, *inputs):
+        given.extend(inputs)
+        return real(self, part, block, *inputs)
+
+    ours, given, real = accelerate(flux()), [], Dispatch.part
+    monkeypatch.setattr(Dispatch, "part", part)
+    assert_same(ours, flux())
+    assert given and all(each.is_contiguous() for each in given)
 
 
 def test_without_waiting_the_first_image_runs_in_pytorch(own_store):

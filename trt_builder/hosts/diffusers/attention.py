@@ -49,8 +49,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, attn_mask: Any = None
     """What a trace calls in place of PyTorch's function. It is named and laid out as ComfyUI's."""
     settings = {name: kwargs[name] for name in kwargs.keys() & {"dropout_p", "is_causal", "scale", "enable_gqa"}}
     if (backend := chosen.get()) is None:
-        return F.scaled_dot_product_attention(q, k, v, attn_mask, **settings)
-    return backend.attend(*(each.transpose(1, 2) for each in (q, k, v)), attn_mask, **settings).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask, **settings).transpose(1, 2).flatten(2)
+    return backend.attend(*(each.transpose(1, 2) for each in (q, k, v)), attn_mask, **settings).flatten(2)
 
 
 @contextmanager
@@ -60,8 +60,10 @@ def cutting(attend: Callable[..., Any]) -> Iterator[None]:
 
     def cut(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any) -> Tensor:
         given = {name: each for name, each in rest.items() if each} | {"attn_mask": attn_mask}
-        given |= {"skip_reshape": True, "skip_output_reshape": True, "transformer_options": {}}
-        return attend(f"{__name__}:attention", attention, query, key, value, query.shape[1], **given)
+        given |= {"skip_reshape": True, "transformer_options": {}}
+        result = attend(f"{__name__}:attention", attention, query, key, value, heads := query.shape[1], **given)
+        # Kernels put the heads after the tokens, and so does the next layer. Plans would copy any other order twice.
+        return result.unflatten(2, (heads, -1)).transpose(1, 2)
 
     with attention_backend(_NATIVE), with_entries(vars(F), {"scaled_dot_product_attention": cut}):
         yield

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-_TRACER = {"": "1"}
+_TRACER = {"": "2"}
 """Raise this when the same code would be traced differently."""
 
 
