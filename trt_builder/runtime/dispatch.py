@@ -91,7 +91,8 @@ class Dispatch(Run):
             return compute()
         key = self.kinds[block], part, shapes_of(inputs)
         if key in self.rehearsed:
-            return tuple(torch.empty_like(like, device=inputs[0].device) for like in self.rehearsed[key])
+            likes, new = self.rehearsed[key], inputs[0].new_empty_strided  # On meta tensors, empty_like is slow Python.
+            return tuple(new(like.shape, like.stride(), dtype=like.dtype) for like in likes)
         outputs = compute()
         self.rehearsed[key] = tuple(torch.empty_like(output, device="meta") for output in outputs)
         return outputs

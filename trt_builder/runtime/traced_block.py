@@ -26,7 +26,7 @@ from .traced_call import Samples, TracedCall
 
 # All of a block's Python, with its guards and its lease, over that which launches its kernels.
 _PYTHON_OVER_LAUNCH = 1.6
-MAX_GRAPH_BYTES = 128 << 20
+MAX_GRAPH_BYTES = 256 << 20
 
 
 class TracedBlock(Segment):
