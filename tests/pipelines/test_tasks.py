@@ -122,6 +122,23 @@ def test_a_lora_from_before_accelerate_and_its_scale_in_the_call():
     assert_differs(assert_same(ours, plain, callback_on_step_end=fade), whole)
 
 
+def test_a_lora_and_its_layers_may_be_rewritten_between_images():
+    import peft
+
+    ours, plain = fast(sd()), sd()
+    for each in (ours, plain):
+        torch.manual_seed(1)
+        each.unet.add_adapter(peft.LoraConfig(target_modules=["to_v", "conv1"], init_lora_weights=False))
+    before = assert_same(ours, plain)
+    for path in ("lora_B", "base_layer"):
+        for name, weight in (*ours.unet.named_parameters(), *plain.unet.named_parameters()):
+            if path in name:
+                weight.data.neg_()  # This changes no address, version or magnitude.
+        assert_differs(image := assert_same(ours, plain), before)
+        assert report(ours).replays == 3
+        before = image
+
+
 def test_a_lora_that_does_more_than_add_stays_as_it_is():
     import peft
 

@@ -1,4 +1,7 @@
-"""PEFT's LoRA layers. For the length of a call, plain layers take their place."""
+"""PEFT's LoRA layers. For the length of a call, plain layers take their place.
+
+The card waits while hundreds of them are merged, so their tables are read directly: a module's attributes are slow.
+"""
 
 import sys
 from collections.abc import Hashable, Iterator
@@ -6,11 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ...cuda.torch_api import copy_each
 from ...models.parts import stand_in
 
 Slot = tuple[dict[str, Any], str, Any]
+
+_EXTRAS = "lora_variant", "use_dora", "lora_bias"  # Older PEFTs lack some.
 
 
 class LoraLayers:
@@ -31,7 +37,7 @@ class LoraLayers:
         """Those that are fused or turned off give way to the layer inside. Gives whether any LoRA still acts."""
         slots = self._find()
         idle = [slot for slot in slots if every or _is_idle(slot[2])]
-        with with_layers(idle, [layer.base_layer for _, _, layer in idle]):
+        with with_layers(idle, [_base_of(layer) for _, _, layer in idle]):
             yield len(idle) < len(slots)
 
     @contextmanager
@@ -55,7 +61,7 @@ class LoraLayers:
 
     def _make_room(self, layers: list[Any], device: torch.device) -> bool:
         """Half of the free memory is left for the image."""
-        if layers == list(self._merged) and all(_is_copy_of(self._merged[x], x.base_layer) for x in layers):
+        if layers == list(self._merged) and all(_is_copy_of(copy, _base_of(x)) for x, copy in self._merged.items()):
             return True
         self.drop()
         if device.type == "cuda" and 2 * sum(x.base_layer.weight.nbytes for x in layers) > _free_bytes(device):
@@ -68,15 +74,13 @@ class LoraLayers:
 
     @torch.inference_mode()
     def _merge(self, scale: float) -> None:
-        for layer, copy in self._merged.items():
-            weight = copy.weight.copy_(layer.base_layer.weight)
-            for name in (name for name in layer.active_adapters if name in layer.lora_A):
-                up, down = (each[name].weight.flatten(1).to(weight.dtype) for each in (layer.lora_B, layer.lora_A))
-                strength = scale * layer.scaling[name]
-                if weight.ndim == 2:
-                    weight.addmm_(up, down, alpha=strength)
-                else:
-                    weight.add_((up @ down).view(weight.shape), alpha=strength)
+        weights = list(map(_weight_of, self._merged.values()))
+        copy_each(weights, [_weight_of(_base_of(layer)) for layer in self._merged])
+        for layer, weight in zip(self._merged, weights, strict=True):
+            ups, downs = layer._modules["lora_B"]._modules, layer._modules["lora_A"]._modules
+            for name in layer.active_adapters:
+                if name in downs:
+                    _add(weight, _weight_of(ups[name]), _weight_of(downs[name]), scale * layer.scaling[name])
 
     def _find(self) -> list[Slot]:
         """The search is slow, so it is made when an adapter comes or goes. A layer that it misses counts as a patch."""
@@ -105,6 +109,24 @@ def is_patched(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
 
 
+def _base_of(layer: Any) -> Any:
+    return layer._modules["base_layer"]
+
+
+def _weight_of(layer: Any) -> Any:
+    """One that is parametrised is in no table."""
+    return layer._parameters["weight"] if "weight" in layer._parameters else layer.weight
+
+
+def _add(weight: Tensor, up: Tensor, down: Tensor, strength: float) -> None:
+    if not weight.dtype == up.dtype == down.dtype:
+        up, down = up.to(weight.dtype), down.to(weight.dtype)
+    if weight.ndim == 2:
+        weight.addmm_(up, down, alpha=strength)
+    else:
+        weight.add_((up.flatten(1) @ down.flatten(1)).view(weight.shape), alpha=strength)
+
+
 def _is_idle(layer: Any) -> bool:
     """One that is both fused and turned off unfuses itself at its next call."""
     return not is_patched(layer) and bool(layer.merged_adapters) != bool(layer._disable_adapters)
@@ -112,11 +134,13 @@ def _is_idle(layer: Any) -> bool:
 
 def _can_be_merged(layer: Any, device: torch.device) -> bool:
     """It adds two products to a plain layer, and nothing else. DoRA, for one, does more."""
-    base, state = layer._modules["base_layer"], vars(layer)
-    extras = (state.get(name, {}) for name in ("lora_variant", "use_dora", "lora_bias"))  # Older PEFTs lack some.
-    unusual = state["merged_adapters"] or any(any(each.values()) for each in extras)
-    plain = type(base) in (nn.Linear, nn.Conv2d) and type(base.weight) is nn.Parameter and base.weight.device == device
-    return plain and not (unusual or is_patched(layer) or is_patched(base) or _drops_out(layer))
+    base, state = _base_of(layer), vars(layer)
+    if state["merged_adapters"] or is_patched(layer) or is_patched(base) or _drops_out(layer):
+        return False
+    if any(value for name in _EXTRAS for value in state.get(name, {}).values()):
+        return False
+    weight = _weight_of(base)
+    return type(base) in (nn.Linear, nn.Conv2d) and type(weight) is nn.Parameter and weight.device == device
 
 
 def _drops_out(layer: Any) -> bool:
