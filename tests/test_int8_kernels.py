@@ -15,6 +15,7 @@ kernels = pytest.importorskip("trt_builder.kernels.int8", reason="TRITON IS ABSE
 products = pytest.importorskip("trt_builder.kernels.int8_products")
 # Triton's interpreter has no bfloat16.
 DTYPES = [torch.float16, torch.bfloat16][: 1 + ON_GPU]
+RTX_TILES = [*products.USUAL, *products.USUAL_RESIDENT][: None if ON_GPU else 1]
 
 
 @pytest.mark.parametrize("group", [4, 16, 64, 256])
@@ -35,7 +36,7 @@ def test_rows_are_rotated_and_rounded(width, group, dtype):
     assert kernels.quantize(x, group)[1].isfinite().tolist() == [[True] * 3, [False, False, True]]
 
 
-@pytest.mark.parametrize("tile", [products.USUAL[0], products.LARGE[0], *products.LARGE_RESIDENT[::2]])
+@pytest.mark.parametrize("tile", [*RTX_TILES, products.LARGE[0], *products.LARGE_RESIDENT[::2]])
 @pytest.mark.parametrize(
     ("height", "width", "inner", "scales"), [(1, 96, 512, 96), (1100, 272, 144, 1), (33, 7, 128, 7)]
 )
