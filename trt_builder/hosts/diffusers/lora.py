@@ -115,7 +115,8 @@ def _base_of(layer: Any) -> Any:
 
 def _weight_of(layer: Any) -> Any:
     """One that is parametrised is in no table."""
-    return layer._parameters["weight"] if "weight" in layer._parameters else layer.weight
+    weight = layer._parameters.get("weight")
+    return layer.weight if weight is None else weight
 
 
 def _add(weight: Tensor, up: Tensor, down: Tensor, strength: float) -> None:
