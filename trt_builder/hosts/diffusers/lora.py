@@ -140,8 +140,8 @@ def _can_be_merged(layer: Any, device: torch.device) -> bool:
         return False
     if any(value for name in _EXTRAS for value in state.get(name, {}).values()):
         return False
-    weight = _weight_of(base)
-    return type(base) in (nn.Linear, nn.Conv2d) and type(weight) is nn.Parameter and weight.device == device
+    weight = _weight_of(base) if type(base) in (nn.Linear, nn.Conv2d) else None  # Others may compute it, or have none.
+    return type(weight) is nn.Parameter and weight.device == device
 
 
 def _drops_out(layer: Any) -> bool:
