@@ -89,6 +89,19 @@ def test_model_offload(offload_first):
     assert relative_error(render(trt_builder.restore(ours)), render(plain)) < LATENT_TOLERANCE
 
 
+@pytest.mark.parametrize("hook", [None, "accelerate's", "a group's"])
+def test_the_layers_are_searched_for_their_device_only_where_one_has_a_hook(hook, monkeypatch):
+    ours, away = fast(sd()), torch.device("cpu", 1)
+    if hook == "accelerate's":
+        accelerate.hooks.add_hook_to_module(ours.vae, accelerate.hooks.AlignDevicesHook(away))
+    elif hook:
+        diffusers.hooks.apply_group_offloading(ours.unet.mid_block, away, offload_type="leaf_level")
+    else:
+        monkeypatch.setattr(ours.vae, "modules", pytest.fail)
+        monkeypatch.setattr(diffusers.DiffusionPipeline, "device", DEVICE)
+    assert ours._execution_device == (away if hook else DEVICE)
+
+
 def test_sequential_offload_runs_in_pytorch_and_says_so():
     ours = fast(sd())
     for network in (ours.unet, ours.vae):  # As enable_sequential_cpu_offload does with each.

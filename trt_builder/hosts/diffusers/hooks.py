@@ -8,6 +8,7 @@ import torch
 
 from ...cuda.torch_api import CALL_OVERRIDE
 from ...models.transformer.taps import with_entries
+from ...runtime.guards.fingerprint import layers_of
 from ...runtime.interception import OurForward, with_forwards
 
 _GROUP = "group_offloading"
@@ -30,6 +31,11 @@ def execution_device(module: Any) -> torch.device | None:
     """Where its hooks bring it."""
     group = group_of(module)
     return group.onload_device if group else getattr(vars(module).get("_hf_hook"), "execution_device", None)
+
+
+def has_hooks(network: Any) -> bool:
+    """Those of diffusers or accelerate, on any layer."""
+    return any("_diffusers_hook" in state or "_hf_hook" in state for state in map(vars, layers_of(network)))
 
 
 def is_learning_the_order(network: Any) -> bool:

@@ -13,6 +13,7 @@ from ...runtime.autoencoder import HALVES
 from ...runtime.guards.patches import foreign_origin
 from .denoisers import Denoiser
 from .describe import DENOISERS
+from .hooks import has_hooks
 from .host import turn_on
 from .interceptor import ForwardInterceptor
 from .text_encoders import TextEncoder
@@ -78,7 +79,17 @@ def _watched(plain: type) -> type:
                 rewind()
                 return _image(interceptors, device, work, alone=None)
 
-    return type(plain.__name__, (plain,), {"__call__": call, "__module__": plain.__module__, _PLAIN_CLASS: plain})
+    members = {"__call__": call, "__module__": plain.__module__, _PLAIN_CLASS: plain}
+    search = getattr(plain, "_execution_device", None)
+    if isinstance(search, property) and not foreign_origin(search.fget, "diffusers"):
+        members["_execution_device"] = property(functools.partial(_execution_device, search))
+    return type(plain.__name__, (plain,), members)
+
+
+def _execution_device(search: property, pipeline: Any) -> torch.device:
+    """The card waits while diffusers searches each layer for an offloading hook, and a LoRA brings thousands."""
+    networks = (each for each in pipeline.components.values() if isinstance(each, torch.nn.Module))
+    return search.__get__(pipeline) if any(map(has_hooks, networks)) else pipeline.device
 
 
 def _image(interceptors: list[ForwardInterceptor], device: torch.device, work: Callable[[], Any], alone: object) -> Any:

@@ -32,9 +32,14 @@ def sample_of(weights: Iterable[Tensor]) -> tuple[float, ...]:
     return tuple(sorted(value for rows in by_device.values() for value in torch.cat(rows).nan_to_num().tolist()))
 
 
-def weights_of(network: nn.Module) -> list[Tensor]:
-    """The card waits for this, and `parameters()` takes several times as long."""
+def layers_of(network: nn.Module) -> list[nn.Module]:
+    """For where the card waits: `modules()` takes several times as long. A shared layer is listed at each place."""
     layers = [network]
     for layer in layers:
-        layers += [child for child in layer._modules.values() if child is not None]
-    return [weight for layer in layers for weight in layer._parameters.values() if weight is not None]
+        if children := layer._modules:
+            layers += [child for child in children.values() if child is not None]
+    return layers
+
+
+def weights_of(network: nn.Module) -> list[Tensor]:
+    return [weight for layer in layers_of(network) for weight in layer._parameters.values() if weight is not None]
