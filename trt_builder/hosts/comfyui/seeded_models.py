@@ -39,10 +39,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "klein": ("Flux2", _KLEIN),
     "qwen": ("QwenImage", {"image_model": "qwen_image", "num_layers": 15}),
     "krea2": ("Krea2", {"image_model": "krea2", "layers": 28}),
-    "h3": ("MiniMaxH3", {"image_model": "minimax_h3", "num_layers": 25}),
+    "h3": ("MiniMaxH3", {"image_model": "minimax_h3", "num_layers": 50}),
     "ltx2": ("LTXAV", {"image_model": "ltxav", "num_layers": 48}),
 }
-"""ComfyUI's name for each, and its configuration. Qwen-Image has a quarter of its blocks, and MiniMax H3 half."""
+"""ComfyUI's name for each, and its configuration. Qwen-Image has a quarter of its blocks."""
 
 
 def cut_to(config: dict[str, Any], blocks: int) -> dict[str, Any]:
