@@ -1,7 +1,9 @@
 """What differs between a run on the GPU and one on the CPU, and what many tests ask."""
 
+import gc
 import shutil
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -22,6 +24,21 @@ VISIBLE = 2 * LATENT_LIMIT
 
 def assert_ran_on_plans(report):
     assert report.engines and report.plan_runs > 0 and not report.pytorch, str(report)
+
+
+@contextmanager
+def no_tensor_left_to_the_collector():
+    """One that a reference cycle holds would keep its VRAM for many more blocks."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        yield
+        gc.collect()
+        left = [tuple(each.shape) for each in gc.garbage if type(each) is torch.Tensor and not each.is_meta]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not left
 
 
 def finish_builds():

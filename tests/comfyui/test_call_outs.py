@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from machine import LATENT_TOLERANCE, finish_builds
+from machine import LATENT_TOLERANCE, finish_builds, no_tensor_left_to_the_collector
 from small_models import FLUX, FLUX2, NEWER_FLUX, WAN, WIDTH, block_lora, noise
 from workflow import assert_honoured, loader, report
 
@@ -61,6 +61,8 @@ def test_another_packs_attention_needs_no_build_and_runs_as_often_as_without_us(
     fast = assert_stays_on_plans(FLUX, patch)
     assert len(calls) == 4 * 3 * 4 and not report(fast).block_replays
     assert not any(job.request.examples for job in JOBS.of(own_store))
+    with no_tensor_left_to_the_collector():
+        FLUX.sample(fast)
 
 
 def test_an_attention_that_is_replaced_under_the_models_own_name(monkeypatch):

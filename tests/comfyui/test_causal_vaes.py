@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from machine import ON_GPU, assert_ran_on_plans, finish_builds
+from machine import ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
 from workflow import CPU, node
 
 from trt_builder.hosts.comfyui.node_texts import text_of
@@ -59,7 +59,8 @@ def test_one_engine_decodes_any_size_length_batch_and_tile(shared_store):
     assert "is being built in the background" in text_of("9") and len(JOBS.pending(shared_store)) == 1
     finish_builds()
     assert_same(fast, vae, "decode", first)
-    assert_same(fast, vae, "decode", latent(vae, 2, 7, 7, 5))
+    with no_tensor_left_to_the_collector():
+        assert_same(fast, vae, "decode", latent(vae, 2, 7, 7, 5))
     assert_same(fast, vae, "decode_tiled", latent(vae, 1, 3, 12, 12), tile_x=8, tile_y=8, overlap=4)
     assert not JOBS.pending(shared_store)
     assert relative_error(vae.decode(first), expected) < TOLERANCE

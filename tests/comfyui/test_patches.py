@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 import torch
-from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans
+from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans, no_tensor_left_to_the_collector
 from paging import AsOnACard
 from workflow import assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
@@ -155,6 +155,14 @@ def test_a_patch_under_dynamic_vram_reads_no_weight_that_is_in_ram(dynamic_vram,
     with AsOnACard():
         assert_honoured(fast, sample(fast), expected, plain[0])
     assert report(fast).plan_runs == 3 * plain[1]
+
+
+@pytest.mark.parametrize("patch", [lambda model: model, attention_override], ids=["whole", "in pieces"])
+def test_an_image_frees_its_tensors_at_once(model, patch):
+    sample(fast := patch(loader(model)))
+    with no_tensor_left_to_the_collector():
+        sample(fast)
+    assert_ran_on_plans(report(fast))
 
 
 def test_gligen(model, plain):

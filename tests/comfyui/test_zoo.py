@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds
+from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
 from torch.overrides import TorchFunctionMode
 from workflow import report
 from zoo import ZOO
@@ -80,3 +80,6 @@ def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
             record_property("on plans", 1 - ours / theirs)
             assert ours <= 0.1 * theirs
     assert JOBS.of(own_store) == builds
+    architecture.sample(fast)
+    with no_tensor_left_to_the_collector():
+        architecture.sample(fast)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import small_transformers as small
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds
+from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
 from PIL import Image
 from small_pipelines import assert_differs
 from small_transformers import flux, render
@@ -36,7 +36,8 @@ def test_the_first_image_and_any_other_size_run_on_plans(name, shared_store):
     assert_same(ours, plain)
     (engine,) = report(ours).engines
     written = shared_store.open(engine).written
-    assert_same(ours, plain, side=96, tokens=40)
+    with no_tensor_left_to_the_collector():
+        assert_same(ours, plain, side=96, tokens=40)
     assert shared_store.open(engine).written == written
     assert not any(choice.rejected for choice in shared_store.open(engine).choices)
     assert sum(report(ours).engines.values()) == (6 if name == "wan" else 3)

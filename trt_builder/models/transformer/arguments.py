@@ -102,40 +102,49 @@ def join(
     options: Callable[[int, Options], Options] = lambda copy, entries: entries,
 ) -> Any:
     """Undoes `Leaves.split`."""
-    fresh, sizes = iter(tensors), iter(numbers)
+    return _Joining(tensors, iter(tensors), iter(numbers), objects, options).made(signature)
 
-    def entries(pairs: Any) -> dict[Any, Any]:
-        return {key: made(each) for key, each in pairs}
 
-    def made(node: Signature) -> Any:
+@dataclass
+class _Joining:
+    """A closure that called itself would be a reference cycle, and hold the tensors until the next collection."""
+
+    tensors: Sequence[Any]
+    fresh: Iterator[Any]
+    sizes: Iterator[Any]
+    objects: Callable[[int], Any]
+    options: Callable[[int, Options], Options]
+
+    def made(self, node: Signature) -> Any:
         match node:
             case ("tensor", *_):
-                return next(fresh)
+                return next(self.fresh)
             case ("again", at):
-                return tensors[at]
+                return self.tensors[at]
             case ("complex", pairs):
-                return torch.view_as_complex(made(pairs))
+                return torch.view_as_complex(self.made(pairs))
             case ("size",):
-                return next(sizes)
+                return next(self.sizes)
             case ("list", *items):
-                return list(map(made, items))
+                return list(map(self.made, items))
             case ("tuple", *items):
-                return tuple(map(made, items))
+                return tuple(map(self.made, items))
             case ("dict", pairs):
-                return entries(pairs)
+                return self._entries(pairs)
             case ("options", copy, pairs):
-                return options(copy, entries(pairs))
+                return self.options(copy, self._entries(pairs))
             case ("dtype", name):
                 return getattr(torch, name)
             case ("named tuple", name, *items):
-                return named(name)(*map(made, items))
+                return named(name)(*map(self.made, items))
             case ("object", name, pairs):
-                return _instance(named(name), entries(pairs))
+                return _instance(named(name), self._entries(pairs))
             case ("opaque", at):
-                return objects(at)
+                return self.objects(at)
         return node[1]
 
-    return made(signature)
+    def _entries(self, pairs: Any) -> dict[Any, Any]:
+        return {key: self.made(each) for key, each in pairs}
 
 
 def tensor_types(signature: Any) -> Iterator[tuple[int, torch.dtype]]:
