@@ -31,6 +31,7 @@ from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
+from trt_builder.models.transformer.arguments import options_in
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.executor import Executor
 from trt_builder.weights.seeded import seeded_tensor
@@ -130,6 +131,22 @@ def test_a_model_larger_than_the_card(case, monkeypatch, share):
         assert relative_error(render(each), truth) < LATENT_TOLERANCE
         assert_ran_on_plans(report(fast))
         assert report(fast).streamed and not report(fast).notes and not is_pinned(model)
+
+
+@pytest.mark.parametrize(("share", "expected"), [(None, [True, False, False]), (0.6, [True] * 3)])
+def test_the_host_prefetches_only_while_weights_may_have_to_travel(dynamic_vram, files, monkeypatch, share, expected):
+    def noting(executor, *args, **kwargs):
+        asked.append(options_in(args, kwargs)["prefetch_dynamic_vbars"])
+        return executor(*args, **kwargs)
+
+    FLUX.build(model := files(FLUX.name))
+    fast, asked = loader(model), []
+    FLUX.sample(fast)
+    fast.add_wrapper_with_key("diffusion_model", "noting", noting)
+    if share:
+        hold_to(model, share, monkeypatch)
+    assert_same(FLUX.sample, fast, model)
+    assert asked == expected
 
 
 @pytest.mark.parametrize("share", [1, 0.5, 0])

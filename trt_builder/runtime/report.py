@@ -32,6 +32,8 @@ class Report:
     """Runs of blocks, or of pieces of a UNet's, that were each one CUDA graph."""
     text_encoder_replays: int = 0
     """In diffusers, runs of the text encoders' layers as CUDA graphs."""
+    left_out: int = 0
+    """Runs of blocks in PyTorch, within calls on an engine."""
 
     @property
     def tensorrt_share(self) -> float:
@@ -44,6 +46,7 @@ class Report:
         self.engines[engine.name] += 1
         self.plan_runs += tally.plan_runs
         self.streamed += outcome.streamed
+        self.left_out += outcome.left_out.total()
         self.replays += outcome.replays * whole
         self.block_replays += outcome.replays * (not whole)
         for tactic, ms in tally.ms.items():

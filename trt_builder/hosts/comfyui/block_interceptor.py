@@ -7,11 +7,16 @@ from typing import Any
 
 from ...core.tree_spec import tensors_in
 from ...cuda.torch_api import CALL_OVERRIDE
+from ...models.transformer.arguments import OPTIONS
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
+from ...runtime.report import Report
 from .attention import own_attention
 from .block_calls import shape_of
 from .wrappers import replaced
+
+_PREFETCH = "prefetch_dynamic_vbars"
+"""With this, some models ask for each layer of a block ahead of it. A lease asks for the whole block at once."""
 
 
 @contextmanager
@@ -22,6 +27,8 @@ def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
         original = functools.partial(network._call_impl, *args, **kwargs)
         if len(args) != 2:
             return accelerator.in_pytorch(original, "A node calls the network in a way of its own.")
+        if _all_lies_on_the_card(accelerator.report) and _PREFETCH in (options := kwargs.get(OPTIONS, {})):
+            options[_PREFETCH] = False  # The table is this call's own.
         found = block_call(accelerator, {"latent": args[0], "timestep": args[1], **kwargs}, original, weights)
         return accelerator.in_pytorch(original, found) if isinstance(found, str) else accelerator.run(found)
 
@@ -31,11 +38,16 @@ def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
         yield
 
 
+def _all_lies_on_the_card(report: Report) -> bool:
+    """The image's earlier calls have run every block on plans, and streamed none."""
+    return bool(report.engines) and not (report.pytorch or report.left_out or report.streamed)
+
+
 def block_call(
     accelerator: Accelerator, given: dict[str, Any], original: Callable[[], Any], weights: Hashable
 ) -> Call | str:
     """From the network's arguments by name to the library's call, or why there is none."""
-    latents, attention = tensors_in(given["latent"]), own_attention(given.get("transformer_options", {}))
+    latents, attention = tensors_in(given["latent"]), own_attention(given.get(OPTIONS, {}))
     if not latents:
         return "Engines do not take this call: its latent is no tensor."
     inputs, shape = {"latent": latents[0]}, shape_of(accelerator.chooser.target.architecture, given)
