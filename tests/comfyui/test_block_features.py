@@ -1,5 +1,7 @@
 """LoRAs, ControlNets, patches, FP8 and small cards, for the models that run block by block."""
 
+import itertools
+
 import pytest
 import torch
 from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, copy_store
@@ -10,16 +12,21 @@ from small_models import (
     LOADABLE_FLUX,
     LOADABLE_WAN,
     NEWER_FLUX,
+    WAN,
     assert_same,
     noise,
     with_block_lora,
 )
 from workflow import assert_honoured, loader, report
 
+from trt_builder.core.open_sizes import evaluate
 from trt_builder.core.precisions import PRECISIONS
+from trt_builder.cuda.backlog import Backlog
+from trt_builder.cuda.torch_api import stall
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
 from trt_builder.models.accuracy import relative_error
+from trt_builder.models.transformer.program import program_from
 from trt_builder.models.transformer.replica import StoredLinear
 from trt_builder.runtime import dispatch, traced_block
 from trt_builder.runtime.engine import LAUNCHES_TIMED, Engine
@@ -93,6 +100,35 @@ def test_whether_a_block_gets_a_graph_follows_its_size(flux, monkeypatch):
     assert report(fast).block_replays
     assert_same(sample, fast, flux, width=64 * 40, steps=1)
     assert not report(fast).block_replays
+
+
+def test_no_graph_is_replayed_while_the_card_is_far_behind(flux, monkeypatch):
+    fast, behind = loader(flux), itertools.cycle([True, False, False])
+    expected, runs = sample(fast), report(fast).plan_runs
+    monkeypatch.setattr(Backlog, "is_long", lambda _: next(behind))
+    assert torch.equal(sample(fast), expected)
+    assert (report(fast).block_replays, report(fast).plan_runs) == (8, runs)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="Only a card lags behind Python.")
+def test_the_backlog_is_long_until_the_card_has_caught_up():
+    backlog = Backlog(DEVICE)
+    stall(1 << 30)
+    backlog.add_block()
+    assert not backlog.is_long()
+    for _ in range(9):
+        backlog.add_block()
+    assert backlog.is_long()
+    torch.cuda.synchronize()
+    assert not backlog.is_long()
+
+
+def test_attention_to_a_short_prompt_counts_for_little_of_a_blocks_time(shared_store):
+    engine = shared_store.open(WAN.build(WAN.load()))
+    program = program_from(engine.traces[0].program)
+    (own, to_prompt) = (step.shapes[1][-2] for step in program.steps if step.call)
+    ratio = evaluate(to_prompt, program.example) / evaluate(own, program.example)
+    assert ratio < 1 and [share for name, share in program.timed if name == "attention"] == pytest.approx([1, ratio])
 
 
 def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):

@@ -7,7 +7,14 @@ import peft
 import pytest
 import small_transformers as small
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
+from machine import (
+    DEVICE,
+    LATENT_TOLERANCE,
+    ON_GPU,
+    assert_ran_on_plans,
+    finish_builds,
+    no_tensor_left_to_the_collector,
+)
 from PIL import Image
 from small_pipelines import assert_differs
 from small_transformers import flux, render
@@ -15,6 +22,7 @@ from small_transformers import flux, render
 import trt_builder
 from trt_builder import accelerate, report
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime import traced_block
 from trt_builder.runtime.dispatch import Dispatch
 
 FOR_EVERY_RUN = ["flux", "zimage"]
@@ -52,6 +60,23 @@ def test_plans_get_an_attentions_result_as_it_lies(monkeypatch):
     monkeypatch.setattr(Dispatch, "part", part)
     assert_same(ours, flux())
     assert given and all(each.is_contiguous() for each in given)
+
+
+def test_a_result_of_plans_is_handed_over_without_a_copy_and_may_be_written_into(monkeypatch):
+    def part(self, part, block, *inputs):
+        made.extend(results := real(self, part, block, *inputs))
+        return results
+
+    def halve(block, inputs, results):
+        shared.append(results[1].mul_(0.5).data_ptr() in map(torch.Tensor.data_ptr, made))
+
+    ours, plain, made, shared, real = accelerate(flux()), flux(), [], [], Dispatch.part
+    monkeypatch.setattr(Dispatch, "part", part)
+    monkeypatch.setattr(traced_block, "MAX_GRAPH_BYTES", 0)
+    for each in (ours, plain):
+        each.transformer.transformer_blocks[0].register_forward_hook(halve)
+    assert_same(ours, plain)
+    assert shared == [True] * 3 + [False] * 3
 
 
 def test_without_waiting_the_first_image_runs_in_pytorch(own_store):

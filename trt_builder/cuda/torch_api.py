@@ -64,6 +64,14 @@ def attention_kernels(*names: str) -> AbstractContextManager[Any]:
     return sdpa_kernel(kernels, set_priority=True)
 
 
+def in_callers_mode(tensor: Tensor) -> Tensor:
+    """Outside inference mode, nothing may write into a tensor that was made inside. This one shares its memory."""
+    if torch.is_inference_mode_enabled():
+        return tensor
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """In a few kernels, however many tensors there are."""
     if targets:

@@ -22,6 +22,9 @@ class GraphCache:
     def __bool__(self) -> bool:
         return any(graph for graph, _ in self._entries.values())
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def get(self, key: Hashable, image: object, make: Callable[[], Any]) -> Any:
         if key in self._entries:
             return keep_recent(self._entries, key, (self._entries[key][0], image), self._limit)[0]

@@ -61,6 +61,10 @@ class Segment(ABC):
         self.check_key: Hashable = form, weights
         self.refusal_key: Hashable = self.check_key
 
+    @property
+    def graph_key(self) -> Hashable:
+        return self.form, self.lease.addresses
+
     @abstractmethod
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         """The work, with the weights of the lease that is held. It will be given `inputs`."""
@@ -134,7 +138,7 @@ class Executor:
             except Exception as error:  # The host's own code runs inside, and may raise anything.
                 reason = self._recover(error, segment.set_aside)
                 lasting = not self.out_of_memory and not isinstance(error, NotCoveredNow)
-            segment.binding.graphs.drop((segment.form, segment.lease.addresses))
+            segment.binding.graphs.drop(segment.graph_key)
         result = segment.in_pytorch()  # If this raises too, the fault lies in the call, and nothing is set aside.
         if lasting:
             keep_recent(segment.refusals, segment.refusal_key, reason, MAX_VERDICTS)
@@ -165,7 +169,7 @@ class Executor:
         return result
 
     def _compute(self, segment: Segment, outcome: Outcome) -> tuple[Outputs, Tally, bool]:
-        graphs, key = segment.binding.graphs, (segment.form, segment.lease.addresses)
+        graphs, key = segment.binding.graphs, segment.graph_key
         while segment.lease.addresses is not None and segment.wants_a_graph():
             if (entry := graphs.get(key, self._image, lambda: self._capture(segment, outcome))) is None:
                 break

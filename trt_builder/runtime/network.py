@@ -11,6 +11,7 @@ from torch import nn
 
 from ..core.host import Architecture, Host
 from ..core.precisions import PRECISIONS
+from ..cuda.backlog import Backlog
 from ..cuda.graphs import LOCK, give_back_memory
 from ..models import FAMILIES
 from ..models.parts import own_forward
@@ -41,7 +42,7 @@ class BoundNetwork:
     ) -> None:
         self.module, self.host, self.device, self.lender = module, host, device, lender
         self.family, self.dtype = FAMILIES[architecture.family], architecture.dtype
-        self.executor, self.engines = Executor(host, device), LoadedEngines(device)
+        self.executor, self.engines, self.backlog = Executor(host, device), LoadedEngines(device), Backlog(device)
         self.refusals: dict[Hashable, str] = {}
         """Why an engine, known by when it was written, is not to be used with some weights."""
         self.lasting_checks: dict[Hashable, Any] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..core.errors import NotCovered
 from ..core.open_sizes import Symbols, evaluate, holds
 from ..cuda.timeline import CALL_OUTS
+from ..cuda.torch_api import in_callers_mode
 from ..models import accuracy
 from ..models.parts import Run
 from ..models.transformer.arguments import named
@@ -100,14 +101,9 @@ class TracedBlock(Segment):
         return run
 
     def wants_a_graph(self) -> bool:
-        """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
-        using, program = self._using, self._program
-        if not (using.worth_a_graph and using.can_be_captured):
-            return False
-        if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
-            return False
-        timed = sum(using.engine.typical_ms(self._kind, name) for name in program.timed)
-        return timed * program.growth(self._call.sizes) <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(program.id)
+        """A replay costs the card copies of the inputs and results, so it is left out while Python can afford to."""
+        can_afford = self.graph_key in self.binding.graphs and self._using.network.backlog.is_long()
+        return not can_afford and self._is_short()
 
     def replay(self, graph: Any) -> Outputs | None:
         self._is_replayed = True
@@ -133,18 +129,30 @@ class TracedBlock(Segment):
         """A step cache that keeps a block's input sees in it what it would see without us."""
         program, inputs = self._program, self._call.leaves.tensors
         returned = {pair[0]: pair[1] for pair in program.returned}
-        values, own = dict(zip(program.outputs, outputs, strict=True)), not self._is_replayed
-        own &= torch.is_inference_mode_enabled()
+        values = dict(zip(program.outputs, outputs, strict=True))
+        handed_over = Tensor.clone if self._is_replayed else in_callers_mode
         results = [
-            inputs[returned[at]] if at in returned else values[number] if own else values[number].clone()
+            inputs[returned[at]] if at in returned else handed_over(values[number])
             for at, number in enumerate(program.results)
         ]
         for at, number in program.written:  # Last, so that a failure leaves the inputs for the host's block.
             inputs[at].copy_(values[number])
+        if self.binding.graphs:
+            self._using.network.backlog.add_block()
         return self._call.join(program.signature, results, self._numbers())
 
     def in_pytorch(self) -> Any:
         return self._hosts[0] if self._hosts else self._call.run_host(self.binding.targets)
+
+    def _is_short(self) -> bool:
+        """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
+        using, program = self._using, self._program
+        if not (using.worth_a_graph and using.can_be_captured):
+            return False
+        if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
+            return False
+        timed = sum(share * using.engine.typical_ms(self._kind, name) for name, share in program.timed)
+        return timed * program.growth(self._call.sizes) <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(program.id)
 
     def _is_pure(self, target: str) -> bool:
         kind, _, name = target.partition(" ")

@@ -114,9 +114,12 @@ class Program:
         return list(dict.fromkeys(step.call.target for step in self.steps if step.call))
 
     @functools.cached_property
-    def timed(self) -> list[str]:
-        """The names of its choices."""
-        return [step.part or ATTENTION for step in self.steps if step.part or (step.call and step.call.heads)]
+    def timed(self) -> list[tuple[str, float]]:
+        """The names of its choices, each with the share of its time. An attention counts by its work in the example."""
+        attentions = (step.shapes for step in self.steps if step.call and step.call.heads)
+        pairs = ((shape_under(q, self.example), shape_under(k, self.example)) for q, k, *_ in attentions)
+        work = [math.prod(q) * k[-2] for q, k in pairs]
+        return [(step.part, 1.0) for step in self.steps if step.part] + [(ATTENTION, x / max(work)) for x in work]
 
     def growth(self, sizes: tuple[int, ...]) -> float:
         """How many times as large as in the example the largest input of its first step is."""
