@@ -177,4 +177,6 @@ def _prepare(work: Workload, way: str, source: Any, built: str | None) -> dict[s
         work.remember(way, engine)
         models[way] = work.accelerate(model, engine)
     work.sample(models[way], 2)
+    if way == names.COMPILE_NODE:
+        work.sample(models[way])  # A model that reads its timestep as a number is compiled again for further ones.
     return models
