@@ -1,6 +1,7 @@
 """LoRAs, ControlNets, patches, FP8 and small cards, for the models that run block by block."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from workflow import assert_honoured, loader, report
 
 from trt_builder.core.open_sizes import evaluate
 from trt_builder.core.precisions import PRECISIONS
-from trt_builder.cuda.backlog import Backlog
+from trt_builder.cuda.backlog import LONG_MS, Backlog
 from trt_builder.cuda.torch_api import stall
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
@@ -56,7 +57,8 @@ def test_a_lora_before_or_after_the_loader_and_gone_again(flux):
     assert relative_error(sample(loader(flux)), sample(flux)) < LATENT_TOLERANCE
 
 
-def test_short_blocks_are_replayed_and_the_first_image_repeats(flux):
+def test_short_blocks_are_replayed_and_the_first_image_repeats(flux, monkeypatch):
+    timed_at(monkeypatch, 0)
     expected, fast = sample(flux), loader(flux)
     first = sample(fast)
     assert report(fast).block_replays == 3 * 4 and relative_error(first, expected) < LATENT_TOLERANCE
@@ -103,6 +105,7 @@ def test_whether_a_block_gets_a_graph_follows_its_size(flux, monkeypatch):
 
 
 def test_no_graph_is_replayed_while_the_card_is_far_behind(flux, monkeypatch):
+    timed_at(monkeypatch, 0)
     fast, behind = loader(flux), itertools.cycle([True, False, False])
     expected, runs = sample(fast), report(fast).plan_runs
     monkeypatch.setattr(Backlog, "is_long", lambda _: next(behind))
@@ -110,14 +113,28 @@ def test_no_graph_is_replayed_while_the_card_is_far_behind(flux, monkeypatch):
     assert (report(fast).block_replays, report(fast).plan_runs) == (8, runs)
 
 
+@pytest.mark.parametrize(("card_ms", "needed"), [(1.5, 15), (5, 5), (100, 2)])
+def test_a_backlog_is_long_by_the_time_of_its_blocks(card_ms, needed, monkeypatch):
+    def record_event():
+        number = next(launched)
+        return SimpleNamespace(query=lambda: number <= finished)
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=record_event))
+    backlog, launched, finished = Backlog(torch.device("cuda")), itertools.count(1), 0
+    for _ in range(needed):
+        assert not backlog.is_long()
+        backlog.add_block(card_ms)
+    assert backlog.is_long()
+    finished = 1
+    assert not backlog.is_long()
+
+
 @pytest.mark.skipif(not ON_GPU, reason="Only a card lags behind Python.")
 def test_the_backlog_is_long_until_the_card_has_caught_up():
     backlog = Backlog(DEVICE)
     stall(1 << 30)
-    backlog.add_block()
-    assert not backlog.is_long()
-    for _ in range(9):
-        backlog.add_block()
+    for _ in range(2):
+        backlog.add_block(LONG_MS)
     assert backlog.is_long()
     torch.cuda.synchronize()
     assert not backlog.is_long()

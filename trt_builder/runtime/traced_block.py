@@ -138,7 +138,7 @@ class TracedBlock(Segment):
         for at, number in program.written:  # Last, so that a failure leaves the inputs for the host's block.
             inputs[at].copy_(values[number])
         if self.binding.graphs:
-            self._using.network.backlog.add_block()
+            self._using.network.backlog.add_block(self._card_ms())
         return self._call.join(program.signature, results, self._numbers())
 
     def in_pytorch(self) -> Any:
@@ -146,13 +146,17 @@ class TracedBlock(Segment):
 
     def _is_short(self) -> bool:
         """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
-        using, program = self._using, self._program
+        using = self._using
         if not (using.worth_a_graph and using.can_be_captured):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
-        timed = sum(share * using.engine.typical_ms(self._kind, name) for name, share in program.timed)
-        return timed * program.growth(self._call.sizes) <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(program.id)
+        return self._card_ms() <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._program.id)
+
+    def _card_ms(self) -> float:
+        """An estimate, from the engine's timings."""
+        timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._program.timed)
+        return timed * self._program.growth(self._call.sizes)
 
     def _is_pure(self, target: str) -> bool:
         kind, _, name = target.partition(" ")
