@@ -1,5 +1,6 @@
 """A block as a segment that runs its program: parts on plans, and call-outs between them."""
 
+import functools
 import inspect
 import time
 from collections.abc import Sequence
@@ -138,7 +139,7 @@ class TracedBlock(Segment):
         for at, number in program.written:  # Last, so that a failure leaves the inputs for the host's block.
             inputs[at].copy_(values[number])
         if self.binding.graphs:
-            self._using.network.backlog.add_block(self._card_ms())
+            self._using.network.backlog.add_block(self._card_ms)
         return self._call.join(program.signature, results, self._numbers())
 
     def in_pytorch(self) -> Any:
@@ -151,8 +152,9 @@ class TracedBlock(Segment):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
-        return self._card_ms() <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._program.id)
+        return self._card_ms <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._program.id)
 
+    @functools.cached_property
     def _card_ms(self) -> float:
         """An estimate, from the engine's timings."""
         timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._program.timed)
