@@ -21,7 +21,7 @@ from workflow import (
 )
 
 from trt_builder.core.errors import NotFinite
-from trt_builder.hosts.comfyui import checkpoints
+from trt_builder.hosts.comfyui import checkpoints, obstacles
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime import network_segment
 from trt_builder.runtime.dispatch import Dispatch
@@ -306,3 +306,59 @@ def test_an_overflow_in_mid_image_has_it_made_again_in_pytorch(model, monkeypatc
     calls.clear()
     with pytest.raises(NotFinite, match="overflows"):
         sample(with_lora(loader(model)))
+
+
+@pytest.mark.parametrize("place", ["callback", "sampler", "noise", "guider", "guider's method", "ComfyUI's function"])
+def test_weights_that_are_changed_in_place_between_steps_are_used(classic_vram, model, monkeypatch, place):
+    import comfy.samplers
+
+    derived = ("attn2.to_v.weight", "emb_layers.1.weight")
+    weights = [weight for name, weight in model.model.diffusion_model.named_parameters() if name.endswith(derived)]
+    flips = []
+
+    def flip(*arguments):
+        flips.append([weight.neg_() for weight in weights])
+
+    def flipping(function):
+        return lambda *args, **kwargs: (function(*args, **kwargs), flip())[0]
+
+    def render(patcher, changed=True):
+        guider, sampler, callback = comfy.samplers.CFGGuider(patcher), comfy.samplers.ksampler("euler"), None
+        guider.set_conds(prompt(1), prompt(2))
+        guider.set_cfg(4.0)
+        with monkeypatch.context() as patch:
+            if place == "noise":
+                options = {"noise_sampler": flipping(lambda *sigmas: 0)} if changed else {"s_noise": 0}
+                sampler = comfy.samplers.ksampler("euler_ancestral", options)
+            elif not changed:
+                pass
+            elif place == "callback":
+                callback = flip
+            elif place == "sampler":
+                euler = sampler.sampler_function
+                sampler.sampler_function = lambda *args, **kwargs: euler(*args, **kwargs | {"callback": flip})
+            elif place == "guider":
+                guider.predict_noise = flipping(guider.predict_noise)
+            elif place == "guider's method":
+                patch.setattr(type(guider), "predict_noise", flipping(type(guider).predict_noise))
+            else:
+                patch.setattr(comfy.samplers, "cfg_function", flipping(comfy.samplers.cfg_function))
+            noise, sigmas = seeded_tensor((1, 4, 8, 8), torch.float32, torch.device("cpu")), torch.tensor([9.0, 3, 0])
+            result = guider.sample(noise, torch.zeros_like(noise), sampler, sigmas, None, callback, True, 1)
+        if len(flips) % 2:
+            flip()
+        return result
+
+    fast = loader(model)
+    assert_honoured(fast, render(fast), render(model), render(model, changed=False))
+    assert report(fast).replays == 2
+
+
+def test_the_guiders_of_comfyuis_own_nodes_are_not_foreign(model, comfyui_root):
+    import comfy.samplers
+
+    path = comfyui_root / "comfy_extras" / "nodes_custom_sampler.py"
+    nodes = runpy.run_path(str(path), run_name=str(path.with_suffix("")))  # As ComfyUI names them.
+    for guider in (comfy.samplers.CFGGuider(model), nodes["Guider_Basic"](model)):
+        guider.conds = {}
+        assert obstacles.sampler_is_the_hosts(guider, comfy.samplers.sampler_object("euler"), None)

@@ -87,3 +87,15 @@ def test_the_copies_leave_the_card_with_the_model():
     for _ in range(2):
         assert_near(ours, sd())
         assert not ours.unet._trt_builder._copies._copies
+
+
+def test_weights_that_a_callback_changes_in_place_are_rounded_again():
+    def change(pipeline, step, timestep, tensors):
+        for layer in rounded_layers(pipeline.unet).values() if step == 0 else ():
+            layer.weight.data.neg_()
+        return tensors
+
+    ours = in_int8(sd())
+    actual, expected = (render(each, callback_on_step_end=change, **LATENTS) for each in (ours, sd()))
+    assert_ran_on_plans(trt_builder.report(ours))
+    assert relative_error(actual, expected) < relative_error(actual, render(sd(), **LATENTS)) / 3

@@ -20,6 +20,7 @@ from small_pipelines import (
 from unets import noise
 
 from trt_builder import report
+from trt_builder.hosts.diffusers import pipelines
 from trt_builder.models.accuracy import relative_error
 
 
@@ -185,3 +186,31 @@ def test_a_callback_may_change_the_weights_and_the_prompt():
 
     settings = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": ["prompt_embeds"]}
     assert_differs(assert_same(fast(sd()), sd(), **settings), render(sd()))
+
+
+def test_diffusers_own_code_is_not_foreign(pair):
+    assert not pipelines._has_foreign_code(pair[0], pipelines.interceptors_of(pair[0]))
+
+
+@pytest.mark.parametrize("place", ["callback", "scheduler", "hook"])
+def test_weights_that_are_changed_in_place_between_steps_are_used(place):
+    def changed(pipeline):
+        def flip(*arguments):
+            for name, weight in pipeline.unet.named_parameters():
+                if name.endswith(("attn2.to_v.weight", "time_emb_proj.weight")):
+                    weight.data.neg_()
+
+        class Scheduler(type(pipeline.scheduler)):
+            def scale_model_input(self, *arguments):
+                return flip() or super().scale_model_input(*arguments)
+
+        if place == "scheduler":
+            pipeline.scheduler.__class__ = Scheduler
+        elif place == "hook":
+            pipeline.unet.register_forward_pre_hook(flip)
+        callback = (lambda *arguments: flip() or {}) if place == "callback" else None
+        return render(pipeline, output_type="latent", callback_on_step_end=callback)
+
+    actual = changed(ours := fast(sd(), vae=False))
+    assert report(ours).replays == 3 and relative_error(actual, changed(sd())) < LATENT_TOLERANCE
+    assert_differs(actual, render(sd(), output_type="latent"))

@@ -67,7 +67,6 @@ class ForwardInterceptor:
         self.by_block = accelerator.network.family.block_by_block
         self._controlnets = ControlNets(accelerator.chooser)
         self._patcher: Any = None
-        self._steady_image: object = None
         self._alone: object = None
 
     def __deepcopy__(self, memo: Any) -> "ForwardInterceptor":
@@ -87,7 +86,7 @@ class ForwardInterceptor:
             accelerator.network = bound_network(patcher, patcher.model.diffusion_model, accelerator.chooser)
         if foreign and not obstacle:
             options["model_function_wrapper"] = functools.partial(self._around, options.get("model_function_wrapper"))
-        outer, conds = (self._patcher, self._steady_image, self._alone), guider.conds
+        outer, conds = (self._patcher, self._alone), guider.conds
 
         def image() -> Any:
             report, guider.conds = accelerator.report, {side: [dict(each) for each in conds[side]] for side in conds}
@@ -96,7 +95,7 @@ class ForwardInterceptor:
                 accelerator.allow(obstacle)
             with (
                 int8_copy.widened_for(obstacles.controls_in(guider.conds)),
-                self._controlnets.image(in_use, self._steady_image, self._alone) as report.controlnets,
+                self._controlnets.image(in_use, self._alone, self._alone) as report.controlnets,
             ):
                 result = executor(*args, **kwargs)
             if not report.engines and not report.pytorch:
@@ -104,9 +103,8 @@ class ForwardInterceptor:
             return result
 
         self._patcher = patcher
-        self._steady_image = object() if not foreign and obstacles.weights_are_steady(patcher, options) else None
         plain = len(args) > 5 and obstacles.sampler_is_the_hosts(guider, sampler=args[2], callback=args[5])
-        self._alone = self._steady_image if plain else None
+        self._alone = object() if plain and not foreign and obstacles.weights_are_steady(patcher, options) else None
         try:
             with learning(accelerator.chooser):
                 result = self._status.render(accelerator, image, args[0].shape if args else None)
@@ -114,7 +112,7 @@ class ForwardInterceptor:
                 race.remember_sampling(guider, self._source, args[0], args[1], args[3], kwargs.get("latent_shapes"))
             return result
         finally:
-            self._patcher, self._steady_image, self._alone = outer
+            self._patcher, self._alone = outer
 
     def load(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
         """Wraps the loading of an image's models."""
@@ -148,8 +146,8 @@ class ForwardInterceptor:
                 functools.partial(forward, {key: options[key] for key in options.keys() & {ATTENTION_OPTION}}),
                 {"latent": latent, "timestep": timestep, "prompt": prompt, "label": label, "control": control},
                 weights=self._weights(),
-                prompt=self._steady_image and (self._steady_image, tuple(options.get("uuids", ()))),
-                steady=self._steady_image,
+                prompt=self._alone and (self._alone, tuple(options.get("uuids", ()))),
+                steady=self._alone,
                 guided=len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input"),
                 original=lambda: original(*args[:4], control if patch else fresh(control), options, **conds),
                 patch=patch,

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
 from ...runtime.guards.patches import foreign_origin, patch_on
+from ..code import FUNCTIONS, code_of, foreign_origins
 
 KEY = "trt_builder"
 
@@ -74,10 +75,16 @@ def weights_are_steady(patcher: Any, model_options: dict[str, Any]) -> bool:
 
 def sampler_is_the_hosts(guider: Any, sampler: Any, callback: Any) -> bool:
     """Whether the code between two steps is all ComfyUI's own."""
-    code = [type(guider), type(sampler), getattr(sampler, "sampler_function", None)]
-    code += map(type, controls_in(guider.conds))
+    from comfy import samplers
+
+    tables = vars(samplers), getattr(sampler, "extra_options", {})
+    code = [each for table in tables for each in table.values() if isinstance(each, FUNCTIONS)]
+    code += [each for owner in (guider, sampler, *controls_in(guider.conds)) for each in code_of(owner)]
+    origins = foreign_origins(code, ("comfy", "comfy_extras"))
+    # ComfyUI loads its own nodes by their paths, and names their modules so.
+    extras = Path(samplers.__file__).parents[1] / "comfy_extras"
     previews = callback is None or not foreign_origin(callback, "latent_preview")
-    return previews and not any(foreign_origin(each, "comfy") for each in code)
+    return previews and all(Path(origin).parent == extras for origin in origins)
 
 
 def controls_in(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:

@@ -134,17 +134,13 @@ class Int8UNet(UNet):
         self._copies.drop()
         super().before_a_move(convert)
 
-    def next_image(self) -> None:
-        super().next_image()
-        self._copies.next_image()
-
     def weights(self) -> Hashable:
         return Fingerprint(hash((super().weights(), self._copies.values)))
 
     @contextmanager
     def loras_merged(self, given: dict[str, Any]) -> Iterator[bool]:
         """A merged copy would be in 16 bits, so LoRAs that are not fused stay as they are."""
-        with self._copies.in_place(given["sample"].device), self._loras.bypassed() as loras_act:
+        with self._copies.in_place(given["sample"].device, self.alone), self._loras.bypassed() as loras_act:
             yield loras_act
 
 

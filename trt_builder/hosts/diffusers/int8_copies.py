@@ -26,20 +26,20 @@ class Int8Copies:
         self._places = [(network.get_submodule(parent)._modules, name) for parent, _, name in places]
         self._network, self._release = network, release
         self._copies: dict[nn.Module, nn.Module] = {}
-        self._is_looked_at = False
+        self._steady: Hashable = None
         self.values: Hashable = None
-        """Some of the originals', as of the image's first call."""
-
-    def next_image(self) -> None:
-        self._is_looked_at = False
+        """Some of the originals', as of the last look."""
 
     @contextmanager
-    def in_place(self, device: torch.device) -> Iterator[None]:
+    def in_place(self, device: torch.device, steady: Hashable) -> Iterator[None]:
+        """Put the copies in the originals' place for a while. `steady` is as in `Call`."""
         outer = [table[name] for table, name in self._places]
         inner = (_inside_a_lora(table[name]) or (table, name) for table, name in self._places)
         slots = [(table, name, table[name]) for table, name in inner if _is_plain(table[name])]
         layers = [layer for _, _, layer in slots]
-        self._refresh(outer, layers, device)
+        if steady is None or steady != self._steady or layers != list(self._copies):
+            self._refresh(outer, layers, device)
+        self._steady = steady
         with with_layers(slots, [self._copies[layer] for layer in layers]):
             yield
 
@@ -55,8 +55,6 @@ class Int8Copies:
             _move((weight for table, name in self._places for weight in table[name].parameters()), rest.device)
 
     def _refresh(self, outer: list[Any], layers: list[Any], device: torch.device) -> None:
-        if self._is_looked_at and layers == list(self._copies):
-            return
         for layer in (layer for layer in outer if getattr(layer, "merged", False) and layer.disable_adapters):
             layer.unmerge()  # As it would do in its call, to the copy.
         values = sample_of([each for layer in layers for each in (layer.weight, layer.bias) if each is not None])
@@ -72,7 +70,7 @@ class Int8Copies:
             fused = getattr(layer, "merged", False) and layer.base_layer in self._copies
             own = (x for x in layer.modules() if x not in self._copies)
             _move((weight for x in own for weight in x.parameters(recurse=False)), _RAM if fused else device)
-        self.values, self._is_looked_at = values, True
+        self.values = values
 
 
 def _inside_a_lora(layer: nn.Module) -> tuple[dict[str, Any], str] | None:

@@ -11,6 +11,7 @@ from ...core.errors import NotFinite
 from ...cuda.torch_api import tree_leaves
 from ...runtime.autoencoder import HALVES
 from ...runtime.guards.patches import foreign_origin
+from ..code import code_of, foreign_origins
 from .denoisers import Denoiser
 from .describe import DENOISERS
 from .hooks import has_hooks
@@ -19,6 +20,7 @@ from .interceptor import ForwardInterceptor
 from .text_encoders import TextEncoder
 
 _PLAIN_CLASS = "_trt_builder_plain_class"
+_OWN_CODE = "diffusers", "accelerate", "huggingface_hub", "transformers", __name__.partition(".hosts.")[0]
 
 
 def controlnets_of(pipeline: Any) -> list[Any]:
@@ -70,7 +72,7 @@ def _watched(plain: type) -> type:
         with turn_on(device), ExitStack() as stack:
             for encoder in text_encoders_of(pipeline):
                 stack.enter_context(encoder.image())
-            if foreign_origin(plain, "diffusers") or any(map(callable, arguments)):
+            if any(map(callable, arguments)) or _has_foreign_code(pipeline, interceptors):
                 return _image(interceptors, device, work, alone=None)
             rewind = _saved_randomness(arguments, device)
             try:
@@ -84,6 +86,15 @@ def _watched(plain: type) -> type:
     if isinstance(search, property) and not foreign_origin(search.fget, "diffusers"):
         members["_execution_device"] = property(functools.partial(_execution_device, search))
     return type(plain.__name__, (plain,), members)
+
+
+def _has_foreign_code(pipeline: Any, interceptors: list[ForwardInterceptor]) -> bool:
+    """Whether other code than diffusers' may run between two steps, and so change weights in place."""
+    networks = [each.network for each in interceptors if isinstance(each, Denoiser)]
+    owners = [pipeline, *filter(None, [getattr(pipeline, "scheduler", None)]), *networks]
+    code = [each for owner in owners for each in code_of(owner)]
+    code += [hook for x in networks for hooks in (x._forward_pre_hooks, x._forward_hooks) for hook in hooks.values()]
+    return bool(foreign_origins(code, _OWN_CODE))
 
 
 def _execution_device(search: property, pipeline: Any) -> torch.device:
