@@ -1,4 +1,7 @@
+import copy
+
 import pytest
+import safetensors.torch
 import torch
 from machine import DEVICE
 
@@ -23,6 +26,20 @@ def test_weights_keep_their_values_for_everyone_who_holds_them(shared, inference
     held = conv.state_dict()
     layout.restore()
     assert conv.weight.is_contiguous() and torch.equal(conv.weight, values) and torch.equal(held["weight"], values)
+
+
+def test_a_state_dict_can_be_saved_and_written_into_and_costs_no_graph():
+    conv, lender = torch.nn.Conv2d(8, 16, 3, device=DEVICE), ResidentWeights(Host("torch"), DEVICE)
+    file, values = safetensors.torch.save(conv.state_dict()), conv.weight.detach().clone()
+    lender.lease([conv])
+    watch = Watch([conv], lender)
+    assert safetensors.torch.save(copy.deepcopy(conv).state_dict()) == file
+    assert safetensors.torch.save(conv.state_dict()) == file
+    conv.state_dict()["weight"].neg_()
+    assert not watch.changed() and conv.weight.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(conv.weight, -values)
+    lender.restore()
+    assert not conv._state_dict_hooks
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
-from workflow import CPU, node
+from workflow import CPU, node, saved_by
 
 from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
@@ -84,6 +84,16 @@ def test_encoding(kind, short_chunks):
     video = seeded_tensor((17 if kind == "ltx" else 9, side, side, 3), torch.float32, CPU).sigmoid()
     (fast := on_engines(vae)).encode(video)
     assert_same(fast, vae, "encode", video)
+
+
+def test_a_vae_that_has_decoded_is_saved_as_without_us(classic_vram):
+    vae = seeded_vae("wan21", **SIZES["wan21"])
+    fast, given, file = on_engines(vae), latent(vae, 1, 3, 4, 6), saved_by("VAESave", vae)
+    expected, _ = vae.decode(given), fast.decode(given)
+    for each in (fast, vae):
+        assert relative_error(fast.decode(given), expected) < TOLERANCE
+        assert_ran_on_plans(fast.trt_builder_halves["decoder"].accelerator.report)
+        assert saved_by("VAESave", each) == file
 
 
 def test_a_hooked_layer_and_seamless_tiling_are_honoured():

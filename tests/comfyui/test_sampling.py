@@ -1,8 +1,10 @@
 """Whatever the workflow, the latent is the one that ComfyUI gives without the pack."""
 
 import gc
+import runpy
 
 import pytest
+import safetensors.torch
 import torch
 from machine import LATENT_TOLERANCE, ON_GPU, VISIBLE, assert_ran_on_plans
 from workflow import (
@@ -15,6 +17,7 @@ from workflow import (
     prompt,
     report,
     sample,
+    saved_by,
     settled,
     with_lora,
     write_small,
@@ -282,6 +285,15 @@ def test_other_weights_before_or_after_the_loader_need_no_build(model, shared_st
         assert_honoured(fast, sample(fast), expected, without)
         assert report(fast).replays == 3
     assert shared_store.engines() == engines
+
+
+def test_a_model_that_has_sampled_is_saved_as_without_us(model):
+    fast, file = loader(model), saved_by("ModelSave", model)
+    weights = safetensors.torch.save(model.model.diffusion_model.state_dict())
+    first = settled(fast)
+    assert safetensors.torch.save(fast.model.diffusion_model.state_dict()) == weights
+    assert torch.equal(sample(fast), first) and report(fast).replays == 3
+    assert saved_by("ModelSave", fast) == file
 
 
 def test_a_new_loader_loads_no_plan_again(model, monkeypatch):

@@ -1,7 +1,10 @@
 """The steps of a workflow, as functions over the real ComfyUI."""
 
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import safetensors.torch
 import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 
@@ -68,3 +71,14 @@ def with_lora(model, strength=1.0, tensors=None):
     import comfy.sd
 
     return comfy.sd.load_lora_for_models(model, None, tensors or lora_file(model), strength, 0)[0]
+
+
+def saved_by(name, thing):
+    """The file that one of ComfyUI's saving nodes writes, without its metadata, whose order is random."""
+    from comfy_extras import nodes_model_merging
+
+    with TemporaryDirectory() as folder:
+        saver = getattr(nodes_model_merging, name)()
+        saver.output_dir = folder
+        saver.save(thing, "saved")
+        return safetensors.torch.save(safetensors.torch.load(next(Path(folder).iterdir()).read_bytes()))

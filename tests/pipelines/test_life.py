@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import accelerate
 import diffusers
 import pytest
+import safetensors.torch
 import torch
 from machine import DEVICE, DTYPE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
-from small_pipelines import assert_same, fast, render, sd, sdxl
-from unets import call
+from small_pipelines import assert_same, controlnet, fast, render, sd, sdxl
+from unets import call, noise
 
 import trt_builder
 from trt_builder import report
@@ -64,6 +65,9 @@ def test_a_dropped_pipeline_is_freed():
 
 def test_save_pretrained(tmp_path):
     ours, plain = fast(sd()), sd()
+    assert_same(ours, plain)
+    for name in ("unet", "vae"):
+        assert len({safetensors.torch.save(getattr(each, name).state_dict()) for each in (ours, plain)}) == 1
     assert_same(ours, plain)
     ours.save_pretrained(tmp_path)
     loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path, torch_dtype=DTYPE).to(DEVICE)

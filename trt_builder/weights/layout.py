@@ -1,6 +1,8 @@
 """Laying the host's weights out as plans read them, and putting them back. Their values never change."""
 
+import functools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +11,13 @@ from ..cuda.torch_api import is_sole_owner
 
 ALIGNMENT = 256
 """TensorRT asks this of every address."""
+_HOOK = "trt_builder"
 
 
 class Layout:
     def __init__(self) -> None:
         self._turned: set[nn.Module] = set()
+        self._turned_back: set[int] = set()
 
     def arrange(self, layers: Iterable[nn.Module]) -> None:
         changes = []
@@ -21,14 +25,21 @@ class Layout:
             if not is_bindable(weight):
                 changes.append((weight, wanted_layout(weight)))
                 self._turned.add(layer)
+                layer._state_dict_hooks[_HOOK] = functools.partial(_for_saving, self._turned_back)  # type: ignore[index]
         _lay_out(changes)
+
+    def take_turned_back(self) -> list[nn.Module]:
+        """Return the layers that a state dict has put back in the host's layout since the last such call."""
+        layers = [layer for layer in self._turned if id(layer) in self._turned_back] if self._turned_back else []
+        self._turned_back.clear()
+        return layers
 
     def restore(self) -> None:
         """PyTorch picks its kernels by layout, so only this gives the host its former results."""
-        turned = [weight for _, weight in _weights(self._turned) if not weight.is_contiguous()]
-        # The host has registered pinned memory with the driver, so it must stay where it is.
-        movable = [weight for weight in turned if not (torch.cuda.is_initialized() and weight.is_pinned())]
-        _lay_out([(weight, torch.contiguous_format) for weight in movable])
+        _turn_back(self._turned)
+        for layer in self._turned:
+            if all(weight.is_contiguous() for _, weight in _weights([layer])):
+                layer._state_dict_hooks.pop(_HOOK, None)  # type: ignore[call-overload]
         self._turned.clear()
 
 
@@ -50,6 +61,29 @@ def bindable(weight: Tensor) -> Tensor:
 
 def _weights(layers: Iterable[nn.Module]) -> list[tuple[nn.Module, Tensor]]:
     return [(layer, w) for layer in layers for w in layer._parameters.values() if type(w) is nn.Parameter]
+
+
+def _turn_back(layers: Iterable[nn.Module]) -> None:
+    turned = [weight for _, weight in _weights(layers) if not weight.is_contiguous()]
+    # The host has registered pinned memory with the driver, so it must stay where it is.
+    movable = [weight for weight in turned if not (torch.cuda.is_initialized() and weight.is_pinned())]
+    _lay_out([(weight, torch.contiguous_format) for weight in movable])
+
+
+def _for_saving(turned_back: set[int], layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Give a state dict the layer's weights in the host's layout, since safetensors saves no other.
+
+    They are turned back in place: copies would take VRAM at each of a host's many state dicts, and lose writes.
+    """
+    turned = {prefix + name: w for name, w in layer._parameters.items() if w is not None and not w.is_contiguous()}
+    # Its own entries share the weights' memory, which would make those move.
+    detached = [
+        key for key, weight in turned.items() if type(weight) is nn.Parameter and type(state.get(key)) is Tensor
+    ]
+    state.update(dict.fromkeys(detached))
+    _turn_back([layer])
+    state.update({key: turned[key].detach().contiguous() for key in detached})
+    turned_back.add(id(layer))
 
 
 def _lay_out(changes: list[tuple[Tensor, torch.memory_format]]) -> None:

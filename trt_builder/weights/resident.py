@@ -55,6 +55,8 @@ class ResidentWeights(Lender):
         turned = [at for at, weight in enumerate(listed()) if weight.ndim == 4]
 
         def look(thorough: bool) -> Any:
+            if saved := self._layout.take_turned_back():  # They keep their addresses, so the graphs stay.
+                self._layout.arrange(filter(self._is_here, saved))
             weights = listed()
             # An address also tells the device: all of them share one address space.
             found = list(map(Tensor.data_ptr, weights)), [weights[at].stride() for at in turned if at < len(weights)]
