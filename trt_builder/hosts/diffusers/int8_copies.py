@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ...cuda.int8_operators import group_for
 from ...models.unet.int8_layers import empty_like, rounded_layers
 from ...runtime.guards.fingerprint import sample_of
+from ...weights.formats import is_packed
 from ...weights.formats.int8 import quantized
 from .lora import is_patched, with_layers
 
@@ -79,7 +80,7 @@ def _inside_a_lora(layer: nn.Module) -> tuple[dict[str, Any], str] | None:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Any other keeps its weights, and runs as it is."""
-    return type(layer) is nn.Linear and not is_patched(layer)
+    return type(layer) is nn.Linear and not (is_patched(layer) or is_packed(layer.weight))
 
 
 def _move(weights: Iterable[Tensor], device: torch.device) -> None:

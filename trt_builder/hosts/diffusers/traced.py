@@ -13,6 +13,8 @@ from ...core.host import Architecture
 from ...core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
 from ...core.tree_spec import tensors_in
 from ...runtime.call import Call
+from ...runtime.guards.fingerprint import weights_of
+from ...weights.formats import is_packed
 from . import attention
 from .denoisers import Denoiser
 from .describe import describe_denoiser
@@ -31,6 +33,7 @@ class Transformer(Denoiser):
     def next_image(self) -> None:
         super().next_image()
         vars(self).pop("_attending", None)
+        vars(self).pop("_subclasses", None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, network = self.arguments_of(args, kwargs), self.accelerator.network
@@ -47,6 +50,8 @@ class Transformer(Denoiser):
             backend = attention.backend_of(self._attending)
         except NotCovered as error:
             return self.accelerator.in_pytorch(original, str(error))
+        for name in self._subclasses:
+            self.accelerator.report.note(f"Layers stored as {name} ran in PyTorch: plans cannot read them.")
         attention_set = attention.chosen.set(backend)
         try:
             blocks = network.first_blocks
@@ -63,6 +68,11 @@ class Transformer(Denoiser):
     @functools.cached_property
     def _attending(self) -> list[Any]:
         return [layer for layer in self.network.modules() if hasattr(layer, "processor")]
+
+    @functools.cached_property
+    def _subclasses(self) -> list[str]:
+        """The names of the tensor subclasses among the weights. Their layers are called between the plans."""
+        return sorted({type(weight).__name__ for weight in weights_of(self.network) if is_packed(weight)})
 
     def architecture_at(self, dtype: str) -> Architecture:
         return describe_denoiser(self.network)

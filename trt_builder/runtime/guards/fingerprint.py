@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...cuda.torch_api import largest_magnitudes
+from ...weights.formats import is_packed
 
 _SAMPLED = 4
 
@@ -20,14 +21,15 @@ class Fingerprint:
     @classmethod
     def of(cls, weights: list[Tensor]) -> "Fingerprint":
         """From the largest magnitude in each, which no layout or order of summing changes. It waits for the card."""
+        plain = _plain(weights)
         with torch.no_grad():
-            return cls(hash(largest_magnitudes(weights).float().cpu().numpy().tobytes()))
+            return cls(hash(largest_magnitudes(plain).float().cpu().numpy().tobytes()) if plain else 0)
 
 
 def sample_of(weights: Iterable[Tensor]) -> tuple[float, ...]:
     """A few values of each, which show what was merged into it. It is the same, and quick, wherever they lie."""
     by_device: dict[torch.device, list[Tensor]] = {}
-    for row in (weight.detach().flatten() for weight in weights):
+    for row in (weight.detach().flatten() for weight in _plain(weights)):
         by_device.setdefault(row.device, []).append(row[:: len(row) // _SAMPLED + 1])
     return tuple(sorted(value for rows in by_device.values() for value in torch.cat(rows).nan_to_num().tolist()))
 
@@ -43,3 +45,8 @@ def layers_of(network: nn.Module) -> list[nn.Module]:
 
 def weights_of(network: nn.Module) -> list[Tensor]:
     return [weight for layer in layers_of(network) for weight in layer._parameters.values() if weight is not None]
+
+
+def _plain(weights: Iterable[Tensor]) -> list[Tensor]:
+    """Leave out tensor subclasses, which may implement no operator but their own layer's."""
+    return [weight for weight in weights if not is_packed(weight)]

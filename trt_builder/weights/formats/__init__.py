@@ -90,7 +90,9 @@ def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
 
 
 def _inner(weight: Any) -> dict[str, Tensor]:
-    return {each: getattr(weight, each) for each in getattr(weight, "__tensor_flatten__", lambda: [()])()[0]}
+    """Return the tensors inside one of ComfyUI's quantised weights. Another library's may mean something else."""
+    flatten = getattr(weight, "__tensor_flatten__", None) if type(weight).__name__ == "QuantizedTensor" else None
+    return {each: getattr(weight, each) for each in flatten()[0]} if flatten else {}
 
 
 def operand_of(tensor: Tensor) -> Tensor:
