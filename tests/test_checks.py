@@ -90,3 +90,12 @@ def test_the_float32_truth_equals_a_float32_model():
         assert half.dtype == torch.float16
         expected = half.float()(inputs[0].float(), inputs[1], inputs[2].float()).sample
     assert relative_error(truth, expected) < 1e-5
+
+
+def test_every_result_of_a_call_is_checked():
+    accelerator, good, bad = accelerated()._trt_builder.accelerator, torch.ones(2), torch.tensor([1, torch.nan])
+    for results, notes in (([good, {"steps": torch.arange(2)}], 0), ([good, {"sound": bad}], 1)):
+        with accelerator.image():
+            accelerator.in_pytorch(lambda results=results: results, "It was asked for.")
+            assert not accelerator.report.notes, "reading it now would stall the card"
+        assert str(accelerator.report).count("not finite") == notes

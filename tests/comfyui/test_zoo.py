@@ -83,3 +83,19 @@ def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
     architecture.sample(fast)
     with no_tensor_left_to_the_collector():
         architecture.sample(fast)
+
+
+def test_a_sound_that_is_not_finite_is_noticed():
+    from comfy import supported_models
+
+    if not hasattr(supported_models, "LTXAV"):
+        pytest.skip("This ComfyUI is too old for LTX-2.")
+    model, calls = ZOO["LTX-2"].load(), []
+
+    def overflow_in_the_last_step(layer, inputs, result):
+        calls.append(None)
+        return result * torch.nan if len(calls) == 2 else result
+
+    model.model.diffusion_model.audio_proj_out.register_forward_hook(overflow_in_the_last_step)
+    fast = with_engines(model, Preferences(when_no_engine_fits="use PyTorch"))
+    assert 0 < ZOO["LTX-2"].sample(fast).isnan().float().mean() < 1 and "not finite" in str(report(fast))

@@ -133,3 +133,21 @@ def test_an_engine_that_overflows_in_mid_image_costs_only_time(monkeypatch):
     monkeypatch.setattr(Replay, "__call__", overflowing)
     assert relative_error(render(ours), render(sd())) < LATENT_TOLERANCE
     assert "not finite" in str(report(ours))
+
+
+def test_a_controlnets_last_result_is_checked_too(monkeypatch):
+    plain, replay = controlnet(base := sd(), 1), Replay.__call__
+    ours = fast(diffusers.StableDiffusionControlNetPipeline.from_pipe(base, controlnet=controlnet(base, 1))).controlnet
+
+    @torch.no_grad()
+    def last(network):
+        return network(noise(2, 4, 16, 16), 500, noise(2, 77, 64), noise(2, 3, 128, 128), return_dict=False)[1]
+
+    def overflowing(*arguments):
+        *others, result = replay(*arguments)
+        return *others, result * torch.nan
+
+    last(ours)
+    assert_ran_on_plans(ours._trt_builder.accelerator.report)
+    monkeypatch.setattr(Replay, "__call__", overflowing)
+    assert relative_error(last(ours), last(plain)) < LATENT_TOLERANCE

@@ -243,8 +243,7 @@ class Accelerator:
         return reason
 
     def _expect_finite(self, output: Any, set_aside: Callable[[str], str] | None) -> Any:
-        for first in tensors_in(output)[:1]:
-            self._finite.add(first, set_aside if self.in_image else None, self.report)
+        self._finite.add(tensors_in(output), set_aside if self.in_image else None, self.report)
         if not self.in_image:
             self._finite.read(self.report)
         return output

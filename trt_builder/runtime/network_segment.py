@@ -92,7 +92,7 @@ class NetworkSegment(Segment):
         return tree_map_only(Tensor, lambda tensor: torch.empty(0), reference)
 
     def result(self, outputs: Outputs, checked: Any) -> Any:
-        if not self._in_image and not outputs[0].isfinite().all():
+        if not self._in_image and not torch.stack([output.isfinite().all() for output in outputs]).all():
             raise EngineError("It gave values that are not finite.")
         if isinstance(checked, Tensor):
             return outputs[0].clone(memory_format=torch.contiguous_format)

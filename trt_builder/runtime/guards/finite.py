@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,17 +21,17 @@ SetAside = Callable[[str], str]
 
 class FiniteCheck:
     def __init__(self) -> None:
-        self._unread: tuple[Later, SetAside | None] | None = None
+        self._unread: tuple[list[Later], SetAside | None] | None = None
 
-    def add(self, output: Tensor, set_aside: SetAside | None, report: Report) -> None:
-        """Without `set_aside`, the result is PyTorch's."""
-        total = Later(output.detach().sum(dtype=torch.float32))
+    def add(self, outputs: Sequence[Tensor], set_aside: SetAside | None, report: Report) -> None:
+        """Queue the check of one call's results, and read the last call's. Without `set_aside`, PyTorch gave them."""
+        totals = [Later(each.detach().sum(dtype=torch.float32)) for each in outputs if each.is_floating_point()]
         self.read(report)
-        self._unread = total, set_aside
+        self._unread = totals, set_aside
 
     def read(self, report: Report) -> None:
         unread, self._unread = self._unread, None
-        if unread is None or math.isfinite(unread[0].value()):
+        if unread is None or all(math.isfinite(total.value()) for total in unread[0]):
             return
         if unread[1]:
             reason = unread[1]("It gave values that are not finite.")
