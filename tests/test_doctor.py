@@ -20,7 +20,8 @@ from trt_builder.runtime.dispatch import Tally
 from trt_builder.runtime.executor import Outcome
 from trt_builder.runtime.report import Report
 from trt_builder.service import doctor
-from trt_builder.service.orders import Target
+from trt_builder.service.jobs import JOBS
+from trt_builder.service.orders import Target, rebuild
 from trt_builder.store import Manifest, Store
 
 RTX = "tensorrt_rtx_cu13"
@@ -128,20 +129,57 @@ def test_on_hopper_classic_tensorrt_is_taken(hopper, monkeypatch):
     assert backends.environment("auto", CARD, "float16").backend == "tensorrt"
 
 
-def test_on_hopper_a_tensorrt_engine_comes_last_and_warns(hopper, own_store, monkeypatch):
-    target, profile, engines = Target(PROBE, HOST, CARD, own_store), Profile.of(32, 32), {}
+def stored(target, backend):
+    spec = target.request(Profile.of(32, 32), backend).spec
+    with target.store.staging() as staging:
+        target.store.publish(Manifest(spec, (), (), 0.001, 1.0), staging)
+    return target.store.open(spec.name)
 
-    def chosen(name=None):
-        return choice.Chooser(target, choice.Preferences(name)).choose(spec.call)
 
-    for backend in ("tensorrt", "torch"):
-        spec = target.request(profile, backend).spec
-        with own_store.staging() as staging:
-            own_store.publish(Manifest(spec, (), (), 0.001, 1.0), staging)
-        engines[backend] = chosen()
-        assert engines[backend].name == spec.name
-    assert chosen(engines["tensorrt"].name).name == engines["tensorrt"].name
+@pytest.fixture
+def ordered(monkeypatch):
+    """The backends of the builds that are ordered. None is run."""
+    found = []
+
+    def build(request, host):
+        found.append(request.spec.environment.backend)
+        return SimpleNamespace(name=request.spec.name, is_pending=True)
+
+    monkeypatch.setattr(JOBS, "build", build)
+    return found
+
+
+def test_on_hopper_auto_passes_over_a_tensorrt_engine_and_orders_another(hopper, own_store, ordered, monkeypatch):
+    target, tuned = Target(PROBE, HOST, CARD, own_store), []
+    spec = stored(target, "tensorrt").spec
+    monkeypatch.setattr(Target, "tune_if_needed", lambda target, engine: tuned.append(engine))
+    monkeypatch.setattr(Target, "being_built", lambda target: [spec])
+    for policy, builds in (("use PyTorch", []), ("build in background", ["torch"])):
+        chooser = choice.Chooser(target, choice.Preferences(when_no_engine_fits=policy))
+        assert backends.HOPPER_FAULT in chooser.choose(spec.call)
+        assert ordered == builds and chooser.likely_engine() is None and not tuned
+    sound, chooser = stored(target, "torch"), choice.Chooser(target, choice.Preferences())
+    assert chooser.choose(spec.call) == chooser.likely_engine() == sound
+
+
+def test_on_hopper_a_tensorrt_engine_that_is_asked_for_runs_and_warns(hopper, own_store):
+    target = Target(PROBE, HOST, CARD, own_store)
+    engine, _ = stored(target, "tensorrt"), stored(target, "torch")
+    for preferences in (choice.Preferences(engine.name), choice.Preferences(backend="tensorrt")):
+        chooser = choice.Chooser(target, preferences)
+        assert chooser.choose(engine.spec.call) == chooser.likely_engine() == engine
     for tactic, warnings in (("tensorrt", 1), ("inductor", 0)):
         report = Report()
-        report.add(engines["tensorrt"], Outcome(tally=Tally(Counter([tactic]))), whole=True)
+        report.add(engine, Outcome(tally=Tally(Counter([tactic]))), whole=True)
         assert str(report).count(backends.HOPPER_FAULT) == warnings
+
+
+def test_on_hopper_a_rebuild_stays_on_tensorrt_only_if_it_was_built_there(hopper, own_store, ordered, monkeypatch):
+    target = Target(PROBE, HOST, CARD, own_store)
+    own = stored(target, "tensorrt")
+    pretend(monkeypatch)
+    from_another_card = stored(target, "auto")
+    pretend(monkeypatch, capability=(9, 0))
+    for engine in (own, from_another_card):
+        rebuild(own_store, engine.name, PROBE.host, HOST, CARD)
+    assert ordered == ["tensorrt", "torch"]

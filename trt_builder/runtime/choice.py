@@ -103,7 +103,7 @@ class Chooser:
         name, backend = self.preferences.engine, self.preferences.backend
         specs = (each.spec for each in self._store.summaries()[0] if self._is_for_this_model(each.spec))
         wanted = (x for x in specs if name in (None, x.name) and backend in (backends.AUTO, x.environment.backend))
-        usable = [spec.name for spec in wanted if not backends.mismatch(spec, self.target.device)]
+        usable = [spec.name for spec in wanted if not self._why_unusable(spec)]
         return self._store.open(max(usable, key=functools.partial(automatic.last_use, self._store))) if usable else None
 
     def being_built(self, call: CallShape) -> str | None:
@@ -187,7 +187,7 @@ class Chooser:
         problems: list[str] = []
         slower: list[Manifest] = []
         for each in sorted((e for e in allowed if e.spec.takes(call)), key=lambda e: self._rank(e, call)):
-            engine = backends.mismatch(each.spec, self.target.device) or self._open(each.name)
+            engine = self._why_unusable(each.spec) or self._open(each.name)
             if isinstance(engine, str):
                 problems.append(f"{each.name} cannot be used. {engine}")
                 continue
@@ -211,7 +211,6 @@ class Chooser:
             engine.name != self.preferences.engine,
             engine.name not in self.asked_for,
             engine.is_outdated,
-            backends.has_hopper_fault(spec.environment),
             backends.NAMES.index(spec.environment.backend),
             max(0, call.batch - spec.profile.largest_call.batch),
             not spec.is_exact(call),
@@ -253,7 +252,16 @@ class Chooser:
         return f"{reason} Build one with {self.target.host.builder}."
 
     def _serves(self, spec: Spec, call: CallShape) -> bool:
-        return self._is_for_this_model(spec) and spec.takes(call)
+        return self._is_for_this_model(spec) and spec.takes(call) and not self._is_passed_over(spec)
+
+    def _why_unusable(self, spec: Spec) -> str | None:
+        fault = f"{backends.HOPPER_FAULT} So 'auto' passes it over." if self._is_passed_over(spec) else None
+        return backends.mismatch(spec, self.target.device) or fault
+
+    def _is_passed_over(self, spec: Spec) -> bool:
+        """Whether an engine may give wrong values, and the user has asked neither for it nor for its backend."""
+        asked = self.preferences.backend != backends.AUTO or spec.name in (self.preferences.engine, *self.asked_for)
+        return not asked and backends.has_hopper_fault(spec.environment)
 
     def _is_for_this_model(self, spec: Spec) -> bool:
         return spec.architecture.id == self._architecture.id and spec.precision == self.preferences.precision

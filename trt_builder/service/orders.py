@@ -166,6 +166,11 @@ def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.
         environment = backends.environment(spec.environment.backend, device, spec.architecture.dtype)
     except BackendUnavailable:
         environment = backends.environment(backends.AUTO, device, spec.architecture.dtype)
+    # An engine from another card would become one that `auto` passes over, which nobody has asked for.
+    if backends.has_hopper_fault(environment) and not (
+        spec.whole_blocks or spec.environment.device == environment.device
+    ):
+        environment = backends.environment(backends.AUTO, device, spec.architecture.dtype)
     request = Request.of(replace(spec, environment=environment), store, host, device)
     examples = tuple(trace.example for trace in engine.traces) if (engine := store.find(name)) else ()
     return JOBS.build(replace(request, again=True, examples=examples, any_backend=True), host)

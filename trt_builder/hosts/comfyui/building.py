@@ -59,6 +59,8 @@ def build_engine(
     learns = family is not None and not family.example
     call = usual_call(wanted.architecture, profile, reference_images) if family and not learns else None
     request = wanted.request(profile, backend, precision, whole_blocks, call or profile.usual_call)
+    if backends.has_hopper_fault(request.spec.environment):
+        state.advice = f"{backends.HOPPER_FAULT} To use this engine, connect its name to the loader's engine input."
     if learns:  # Its usual call is a guess, so a stored engine's may be another.
         specs = (engine.spec for engine in wanted.store.summaries()[0])
         same = (spec for spec in specs if replace(spec, call=request.spec.call).name == request.spec.name)
