@@ -96,7 +96,7 @@ def compared(host, task="txt2img", **request):
     def attempt():
         actual, info = host.generate(task, **request)
         assert distance(actual, expected) < 0.05
-        return "being built" not in info and (actual, info)
+        return "being built" not in host.said() and (actual, info)
 
     return wait_until(attempt, 300, pause=5)
 
@@ -179,7 +179,7 @@ def test_a_feature_is_honoured_and_named(host, without_extension, name):
         pytest.skip("This host lacks it.")
     actual, info = compared(host, **request)
     assert distance(actual, without_extension[0]) > 0.5
-    assert re.search(notice, what_ran(info)) and bool(re.match(ON_ENGINE, what_ran(info))) == on_engine, info
+    assert re.search(notice, host.said()) and bool(re.match(ON_ENGINE, what_ran(info))) == on_engine, info
     actual, info = host.generate()
     assert distance(actual, without_extension[0]) < 0.05 and re.fullmatch(ON_ENGINE, what_ran(info))
 
@@ -223,7 +223,7 @@ def test_forges_online_loras(host, without_extension):
     with stored_as(host, "float8-e4m3fn (fp16 LoRA)"):
         actual, info = compared(host, **LORA)
     assert distance(actual, without_extension[1]) < distance(actual, without_extension[0])
-    assert what_ran(info).startswith("PyTorch. This model keeps its weights in float8")
+    assert what_ran(info) == "PyTorch" and "This model keeps its weights in float8" in host.said()
 
 
 def test_without_an_engine_the_setting_decides(host):

@@ -62,9 +62,14 @@ class Host(Client):
     def set(self, **settings):
         self.ask("/sdapi/v1/options", settings)
 
+    def said(self):
+        """What the console has shown since the last request for an image began."""
+        return (self.data / "server.log").read_bytes()[self._shown :].decode(errors="replace")
+
     def generate(self, task="txt2img", **changes):
         """The images as one array, and the info text."""
         request = {"prompt": "a cat", "seed": 1, "steps": 3, "sampler_name": "Euler", "width": 64, "height": 64}
+        self._shown = (self.data / "server.log").stat().st_size
         answer = self.ask(f"/sdapi/v1/{task}", request | changes)
         images = [Image.open(io.BytesIO(base64.b64decode(image))) for image in answer["images"]]
         return numpy.stack(images).astype(float), json.loads(answer["info"])["infotexts"][0]

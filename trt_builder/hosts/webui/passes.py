@@ -1,6 +1,7 @@
 """One run of a sampler: the first pass of an image, or its hires fix. A refiner may take over in the middle."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -77,6 +78,6 @@ class Pass:
 
 
 def _brief(report: Report) -> str:
-    ran = [f"{name} ({count} calls)" for name, count in report.engines.items()]
-    ran += [f"PyTorch ({count} calls). {reason}" for reason, count in report.pytorch.items()]
-    return " ".join([*(ran or ["PyTorch."]), *report.notes])
+    """Say what ran, in names and counts alone. Images get shared, and a reason or a note may hold a path."""
+    calls = report.engines + Counter(PyTorch=report.pytorch.total())
+    return " ".join(f"{name} ({count} calls)" for name, count in calls.items()) or "PyTorch"

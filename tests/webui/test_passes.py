@@ -1,0 +1,24 @@
+"""What a pass writes into an image's info text. It needs no host."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from trt_builder.hosts.webui import passes, running
+from trt_builder.runtime.choice import Preferences
+from trt_builder.runtime.report import Report
+
+
+@pytest.mark.parametrize("path", ["/home/Ann Lee/my models", r"C:\Users\Ann Lee\models", r"\\server\Ann Lee"])
+def test_reasons_stay_out_of_the_info_text(monkeypatch, capsys, path):
+    reasons = Counter({f"The store at {path} cannot be written.": 2, f"OSError: {path!r}": 1})
+    report = Report(Counter({"sd1-64x64-torch-01234567": 4}), reasons, notes=[f"1 block ran in PyTorch: {path}."])
+    monkeypatch.setattr(running, "adapter", lambda: SimpleNamespace(network=lambda model: model))
+    monkeypatch.setattr(passes.Pass, "_begin", lambda *arguments: report)
+    processing = SimpleNamespace(extra_generation_params={}, comments={})
+    one = passes.Pass(processing, Preferences())
+    one.before_step(SimpleNamespace)
+    one.after_step(is_last=True)
+    assert processing.extra_generation_params == {"TensorRT": "sd1-64x64-torch-01234567 (4 calls) PyTorch (3 calls)"}
+    assert path in next(iter(processing.comments)) and path in capsys.readouterr().out
