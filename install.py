@@ -10,6 +10,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +24,8 @@ FOR_THE_HOST = ("filelock", "platformdirs", "psutil", "safetensors")
 # PyTorch before 2.8 exports without onnxscript.
 FOR_BUILDS = {"onnx": (0, 0), "polygraphy": (0, 0), "onnxscript": (2, 8)}
 LEAST = {"protobuf": (4, 25), "polygraphy": (0, 50)}
+SECONDS_BETWEEN_TRIES = 7 * 24 * 3600
+"""For a package that may not be published yet."""
 
 # Embedded Pythons do not put a script's folder on the path.
 sys.path.insert(0, str(PACK))
@@ -76,6 +80,19 @@ def pip_install(packages: list[str], constraints: str, *options: str) -> None:
     importlib.invalidate_caches()
 
 
+def install_if_published(package: str) -> None:
+    """Install a package that may not exist yet. A failure is remembered, so that it slows no launch for a while."""
+    failed = OWN_PACKAGES.with_name(f"no-{package.rstrip('.*')}")
+    if failed.exists() and time.time() - failed.stat().st_mtime < SECONDS_BETWEEN_TRIES:
+        return
+    try:
+        pip_install([package], pinned_versions())
+    except subprocess.CalledProcessError:
+        with suppress(OSError):
+            failed.parent.mkdir(exist_ok=True)
+            failed.touch()
+
+
 def install_for_builds(packages: list[str]) -> None:
     """The folder appears whole or not at all."""
     partial = OWN_PACKAGES.with_suffix(".partial")
@@ -101,18 +118,21 @@ def main() -> int:
         if for_builds := missing_for_builds():
             install_for_builds(for_builds)
         cuda = cuda_of(Path(torch.origin).parent)
-        for_the_card = [name for name in (missing_package(cuda), missing_triton(cuda)) if name]
-        for name in for_the_card:  # One by one: Triton for Windows comes out some time after each PyTorch.
-            pip_install([name], pinned_versions())
+        if backend := missing_package(cuda):
+            pip_install([backend], pinned_versions())
+        if (triton := missing_triton(cuda)) and triton_setup.may_be_unpublished():
+            install_if_published(triton)
+        elif triton:
+            pip_install([triton], pinned_versions())
     except (subprocess.CalledProcessError, OSError) as error:
         cause = f"{error}." if isinstance(error, OSError) else "pip says why above."
         again = as_typed([sys.executable, str(PACK / "install.py")])
         print(f"TRT Builder: the install did not finish: {cause} Then run: {again}")
         return 1
-    if not (small or for_builds or for_the_card):
+    if not (small or for_builds or backend or triton):
         print("TRT Builder: nothing to install.")
-    if cuda and triton_setup.is_installed() and (problem := triton_setup.problem()):
-        print(f"TRT Builder: {problem}")
+    if cuda and (triton_setup.is_installed() or triton_setup.may_be_unpublished()) and triton_setup.problem():
+        print(f"TRT Builder: engines are much slower without Triton, and have no 8 bits. {triton_setup.problem()}")
     return 0
 
 

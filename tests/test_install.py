@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -6,6 +7,7 @@ from importlib import metadata
 import pytest
 
 from trt_builder.backends import tensorrt_library
+from trt_builder.core import triton_setup
 from trt_builder.core.errors import BackendUnavailable
 from trt_builder.hosts.comfyui.headless import PACK
 
@@ -48,3 +50,48 @@ def test_without_tensorrt_the_error_names_the_command(monkeypatch):
     monkeypatch.setattr(tensorrt_library, "installed", lambda: None)
     with pytest.raises(BackendUnavailable, match=r"-m pip install tensorrt-rtx-cu1\d==1\.6\.1\.120"):
         tensorrt_library.library.__wrapped__()
+
+
+@pytest.fixture
+def on_windows(install, monkeypatch, tmp_path):
+    """Runs install.py for a release of PyTorch, with a pip that finds no Triton. Gives its code and pip's packages."""
+
+    def run(torch):
+        def pip_install(packages, constraints):
+            asked.extend(packages)
+            if "triton" in packages[0]:
+                raise subprocess.CalledProcessError(1, "pip")
+
+        asked = []
+        with monkeypatch.context() as patch:
+            for module in (install, triton_setup):
+                patch.setattr(module, "release", lambda name: torch)
+            patch.setattr(triton_setup, "is_installed", lambda: False)
+            patch.setattr(triton_setup, "problem", triton_setup.problem.__wrapped__)
+            patch.setattr(install, "OWN_PACKAGES", tmp_path / ".packages" / "python")
+            patch.setattr(install, "is_importable", lambda name: name in install.FOR_THE_HOST)
+            patch.setattr(install, "missing_for_builds", list)
+            patch.setattr(install, "pinned_versions", str)
+            patch.setattr(install, "cuda_of", lambda folder: "13.0")
+            patch.setattr(install, "pip_install", pip_install)
+            patch.setattr(sys, "platform", "win32")
+            return install.main(), asked
+
+    return run
+
+
+@pytest.mark.parametrize(("torch", "triton"), [((2, 16), ["triton-windows==3.9.*"]), ((3, 0), [])])
+def test_on_windows_it_succeeds_where_no_triton_matches(on_windows, capsys, tmp_path, torch, triton):
+    rest = ["tensorrt-rtx-cu13==1.6.1.120"]
+    for packages in (rest + triton, rest):
+        assert on_windows(torch) == (0, packages)
+        said = capsys.readouterr().out.splitlines()[-1]
+        assert "slower" in said and "Install PyTorch 2.14" in said
+    for file in tmp_path.glob(".packages/*"):
+        os.utime(file, (0, 0))
+    assert on_windows(torch) == (0, rest + triton)
+
+
+def test_on_windows_a_triton_that_exists_must_install(on_windows):
+    for _ in range(2):
+        assert on_windows((2, 14)) == (1, ["tensorrt-rtx-cu13==1.6.1.120", "triton-windows==3.8.*"])

@@ -14,6 +14,8 @@ FIRST_TORCH = 2, 8
 """The first whose Triton, 3.4, has the tensor descriptors that our matrix products use."""
 _FOR_TORCH = {(2, 8): "3.4", (2, 9): "3.5", (2, 10): "3.6", (2, 11): "3.6", (2, 12): "3.7", (2, 13): "3.7"}
 _FOR_TORCH |= {(2, 14): "3.8", (2, 15): "3.9", (2, 16): "3.9"}
+_LAST_TORCH_ON_WINDOWS = 2, 14
+"""The last whose Triton is known to be published there. It comes out some time after each PyTorch."""
 
 
 @functools.cache
@@ -34,9 +36,19 @@ def requirement() -> str | None:
     return wanted and f"{package()}=={wanted}.*"
 
 
+def may_be_unpublished() -> bool:
+    """Whether this is Windows, with a PyTorch for which no Triton is known to exist."""
+    return sys.platform == "win32" and release("torch") > _LAST_TORCH_ON_WINDOWS
+
+
 def reinstall() -> str:
-    if wanted := requirement():
-        return f"Run: {install_command(f'--force-reinstall --no-deps {wanted}')}"
+    command = (wanted := requirement()) and install_command(f"--force-reinstall --no-deps {wanted}")
+    if may_be_unpublished():
+        older = ".".join(map(str, _LAST_TORCH_ON_WINDOWS))
+        later = f" Or, once it is out, run: {command}" if command else ""
+        return f"Windows may have none for this PyTorch yet. Install PyTorch {older}, and run install.py again.{later}"
+    if command:
+        return f"Run: {command}"
     if release("torch") < FIRST_TORCH:
         return "Update PyTorch to 2.8 or later."
     return f"Install the {package()} that is made for this PyTorch."
