@@ -78,11 +78,17 @@ def test_files_that_are_no_checkpoint(command, folders, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.SAFETENSORS", "a.sft", "old.ckpt"])
 def test_an_intact_file_loads_whatever_its_suffix(folders, tmp_path, name):
+    from trt_builder.core.errors import BadCheckpoint
+    from trt_builder.cuda.torch_api import VERSION
     from trt_builder.hosts.diffusers.checkpoints import Checkpoint
 
     weights = {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(4, dtype=torch.bfloat16)}
     if name.endswith("ckpt"):
         torch.save({"state_dict": weights}, tmp_path / name, _use_new_zipfile_serialization=False)
+        if VERSION >= (2, 16):
+            with pytest.raises(BadCheckpoint, match=r"before PyTorch 1\.6"):
+                Checkpoint(tmp_path / name, folders / "sd" / "model_index.json").stored_dtype()
+            torch.save({"state_dict": weights}, tmp_path / name)
     else:
         save_file(weights, tmp_path / name)
     assert Checkpoint(tmp_path / name, folders / "sd" / "model_index.json").stored_dtype() == torch.bfloat16

@@ -26,7 +26,8 @@ def upsample(x: Tensor, weight: Tensor) -> Tensor:
 
 @triton.jit
 def _fold(out: tl.tensor, weight: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, side: tl.constexpr) -> None:
-    tap = tl.program_id(0)
+    # As a tensor: the interpreter of Triton 3.9 turns a mask into integers if it joins one to a scalar's.
+    tap = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
     source = tl.program_id(1) * side + tl.arange(0, side)[:, None]
     target = tl.program_id(2) * side + tl.arange(0, side)[None, :]
     inside = (source < inputs) & (target < outputs)

@@ -125,6 +125,11 @@ class Checkpoint:
         try:
             yield
         except pickle.UnpicklingError as error:
+            if "zipfile" in str(error):
+                raise BadCheckpoint(
+                    f"{self.path.name} has the format from before PyTorch 1.6, which this PyTorch cannot load safely. "
+                    "Use .safetensors."
+                ) from error
             raise BadCheckpoint(
                 f"{self.path.name} is no pickle of weights alone, and loading it could run code. Use .safetensors."
             ) from error
