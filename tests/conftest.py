@@ -27,7 +27,7 @@ if COMFYUI:
     headless.start(COMFYUI, not headless.has_gpu(), os.environ.get("TEST_DYNAMIC_VRAM") != "0")
 
 SHARE_NO_ENGINES = {"test_browser", "test_screens", "test_cli", "test_export", "test_server", "test_tensorrt"}
-SHARE_NO_ENGINES |= {"test_tuner", "test_call_outs", "test_families", "test_family_plans", "test_untraced_engines"}
+SHARE_NO_ENGINES |= {"test_tuner", "test_call_outs", "test_families", "test_family_plans", "test_earlier_engines"}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -70,9 +70,8 @@ def classic_vram(monkeypatch):
     """Models that are loaded meanwhile are not under dynamic VRAM, where a deep copy frees the host's buffers twice."""
     import comfy.model_patcher
 
-    if hasattr(comfy.model_patcher, "CoreModelPatcher"):
-        monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
-        monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
+    monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
 
 
 @pytest.fixture
@@ -82,8 +81,6 @@ def dynamic_vram():
     import paging
     from machine import ON_GPU
 
-    if not hasattr(comfy.model_patcher, "ModelPatcherDynamic"):
-        pytest.skip("This ComfyUI has no dynamic VRAM.")
     if ON_GPU and not comfy.memory_management.aimdo_enabled:
         pytest.skip("Dynamic VRAM is off.")
     with pytest.MonkeyPatch.context() as patch:

@@ -131,6 +131,10 @@ def turn_on(patch):
             with replaced(self, load_device=CARD):
                 return super().partially_unload(*args, **kwargs)
 
+    class PagesOfTheCard(Pages):
+        def __init__(self, size, index, pageout_callback=None):
+            super().__init__(card, size)
+
     def cast_to_the_card(layer, input=None, dtype=None, device=None, *args, **kwargs):
         return cast(layer, input, dtype, CARD if hasattr(layer, "_v") else device, *args, **kwargs)
 
@@ -143,7 +147,7 @@ def turn_on(patch):
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
-    patch.setattr("comfy_aimdo.model_vbar.ModelVBAR", lambda size, index: Pages(card, size))
+    patch.setattr("comfy_aimdo.model_vbar.ModelVBAR", PagesOfTheCard)
     patch.setattr("comfy_aimdo.torch.aimdo_to_tensor", lambda at, device: at[0].memory[at[1] : at[1] + at[2]])
     patch.setattr("comfy_aimdo.host_buffer.HostBuffer", PinnedMemory)
     patch.setattr("comfy_aimdo.torch.hostbuf_to_tensor", lambda buffer: buffer.memory)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
-from workflow import CPU, node, report
+from workflow import CPU, as_callback, node, report
 
 from trt_builder.hosts.comfyui import checkpoints, sampling
 from trt_builder.hosts.comfyui.quantizing import int8_state_dict
@@ -15,11 +15,7 @@ from trt_builder.weights.seeded import seeded_tensor
 
 WIDTH = 64
 DTYPE = torch.float16 if ON_GPU else torch.float32
-_HOSTS_FLUX = pytest.importorskip("comfy.ldm.flux.model", reason="COMFYUI IS ABSENT. Set COMFYUI_PATH.")
-NEWER_FLUX = pytest.mark.skipif(
-    "txt_ids_dims" not in _HOSTS_FLUX.FluxParams.__annotations__,
-    reason="This ComfyUI's Flux has one size, and fewer patches.",
-)
+pytest.importorskip("comfy.ldm.flux.model", reason="COMFYUI IS ABSENT. Set COMFYUI_PATH.")
 
 
 def noise(*shape, seed=3):
@@ -56,7 +52,7 @@ class Small:
         extras = {"pooled_output": noise(1, WIDTH)} | self.extras | extras
         prompt = 1, tokens or self.tokens, self.prompt_width
         positive, negative = ([[noise(*prompt, seed=seed), extras]] for seed in (1, 2))
-        return sampling.sample(model, positive, negative, latent, steps, cfg or self.cfg, on_step)
+        return sampling.sample(model, positive, negative, latent, steps, cfg or self.cfg, as_callback(on_step))
 
 
 def assert_same(sample, fast, model, **request):

@@ -12,7 +12,6 @@ from small_models import (
     FLUX,
     LOADABLE_FLUX,
     LOADABLE_WAN,
-    NEWER_FLUX,
     WAN,
     assert_same,
     noise,
@@ -25,7 +24,6 @@ from trt_builder.core.precisions import PRECISIONS
 from trt_builder.cuda.backlog import LONG_MS, Backlog
 from trt_builder.cuda.torch_api import stall
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
-from trt_builder.hosts.comfyui.seeded_models import as_the_host_takes_it
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.transformer.program import program_from
 from trt_builder.models.transformer.replica import StoredLinear
@@ -152,7 +150,7 @@ def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):
     import comfy.controlnet
     from comfy.ldm.flux.controlnet import ControlNetFlux
 
-    config = as_the_host_takes_it(FLUX.config) | {"depth": 1, "depth_single_blocks": 1, "guidance_embed": False}
+    config = FLUX.config | {"depth": 1, "depth_single_blocks": 1, "guidance_embed": False}
     network = ControlNetFlux(**config, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
     control = comfy.controlnet.ControlNet(seed_weights(network, DEVICE), load_device=DEVICE, extra_conds=["y"])
     control.set_cond_hint(noise(1, 3, 64, 64))
@@ -184,7 +182,6 @@ def test_a_step_cache_that_replaces_blocks(flux):
     assert not report(fast).notes
 
 
-@NEWER_FLUX
 def test_blocks_whose_functions_another_pack_has_replaced_run_in_pytorch(flux, monkeypatch):
     fast = loader(flux, "use PyTorch")
     without = sample(fast)
@@ -217,7 +214,7 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
     monkeypatch.setattr(dispatch.Dispatch, "_compute", wrong)
     fast = loader(flux)
     assert relative_error(sample(fast), sample(flux)) < LATENT_TOLERANCE
-    assert "2 blocks ran in PyTorch: they were set aside" in str(report(fast)) and report(fast).plan_runs
+    assert report(fast).left_out == 2 * 3 and "they were set aside" in str(report(fast)) and report(fast).plan_runs
 
 
 @pytest.mark.parametrize(("lora", "graphs"), [(False, True), (False, False), (True, True)])
@@ -249,7 +246,6 @@ def fp8_files(tmp_path_factory):
     return folder
 
 
-@NEWER_FLUX
 @pytest.mark.parametrize("form", [pytest.param("plain", marks=pytest.mark.thorough), "scaled"])
 def test_fp8_weights_are_bound_as_they_are_stored(classic_vram, fp8_files, monkeypatch, form):
     import comfy.sd

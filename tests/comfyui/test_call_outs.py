@@ -8,14 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from machine import LATENT_TOLERANCE, finish_builds, no_tensor_left_to_the_collector
-from small_models import FLUX, FLUX2, NEWER_FLUX, WAN, WIDTH, block_lora, noise
+from small_models import FLUX, FLUX2, WAN, WIDTH, block_lora, noise
 from workflow import assert_honoured, loader, report
 
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime import dispatch
 from trt_builder.service.jobs import JOBS
-
-pytestmark = NEWER_FLUX
 
 
 def built(small):

@@ -9,7 +9,7 @@ import torch
 from machine import DTYPE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from paging import is_pinned, pages_of
 from safetensors.torch import load_file, save_file
-from small_models import LOADABLE_FLUX, LOADABLE_WAN, NEWER_FLUX, assert_same, with_block_lora
+from small_models import LOADABLE_FLUX, LOADABLE_WAN, assert_same, with_block_lora
 from workflow import (
     CPU,
     assert_honoured,
@@ -25,13 +25,12 @@ from workflow import (
 )
 
 from trt_builder.core.precisions import PRECISIONS
-from trt_builder.hosts.comfyui import checkpoints, dynamic_weights
+from trt_builder.hosts.comfyui import checkpoints
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.node_texts import text_of
 from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
 from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
-from trt_builder.models.transformer.arguments import options_in
+from trt_builder.models.transformer.options import options_in
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.executor import Executor
 from trt_builder.weights.seeded import seeded_tensor
@@ -258,7 +257,6 @@ def test_a_weight_that_a_node_replaces(unet, checkpoint_file, path):
     assert_honoured(fast, sample(fast), sample(other), without)
 
 
-@NEWER_FLUX
 def test_a_scaled_fp8_file(dynamic_vram, files):
     model = files("fp8")
     assert FLUX.build(model).startswith("fluxfp8-")
@@ -323,13 +321,6 @@ def test_a_lora_as_a_hook_runs_on_the_copy_that_the_host_makes_for_it(dynamic_vr
     hooks = comfy.hooks.create_hook_lora(lora_file(unet), 1.0, 0.0)
     prompts, fast = (prompt(1, hooks=hooks), prompt(2, hooks=hooks)), loader(unet)
     assert_honoured(fast, sample(fast, *prompts), sample(unet, *prompts), sample(unet))
-
-
-def test_a_host_whose_cast_code_is_unknown_runs_by_itself(unet, monkeypatch):
-    monkeypatch.setattr(dynamic_weights, "_CAST", "other arguments")
-    fast = loader(unet, "use PyTorch")
-    assert relative_error(sample(fast), sample(unet)) < LATENT_TOLERANCE
-    assert not report(fast).engines and "Update the pack" in text_of("7")
 
 
 def test_a_dropped_model_is_freed(dynamic_vram, checkpoint_file):

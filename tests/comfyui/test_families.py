@@ -9,7 +9,6 @@ from small_models import (
     AURAFLOW,
     CHROMA,
     FLUX,
-    NEWER_FLUX,
     PIXART,
     QWEN,
     SD3,
@@ -85,7 +84,6 @@ def test_a_model_that_no_family_describes_is_built_from_its_next_image(own_store
     assert [PIXART.build(model)] == list(own_store.names())
 
 
-@NEWER_FLUX
 def test_blocks_that_cannot_be_traced_are_named_and_the_others_run():
     class Unknown:
         def __init__(self, vec):
@@ -101,13 +99,13 @@ def test_blocks_that_cannot_be_traced_are_named_and_the_others_run():
     finish_builds()
     assert relative_error(CHROMA.sample(fast), CHROMA.sample(model)) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
-    assert "1 block ran in PyTorch: their code cannot be followed" in str(report(fast))
+    assert "1 block ran in PyTorch: they read scale of an object that plans do not know" in str(report(fast))
 
 
 def test_an_architecture_that_cannot_be_built_is_not_tried_again_for_each_prompt(own_store):
     model = QWEN.load()
     for block in model.model.diffusion_model.transformer_blocks:
-        block.set_by_a_node = 1
+        block.added_by_a_node = torch.nn.Identity()
     fast = loader(model, "build in background")
     QWEN.sample(fast)
     (job,) = JOBS.of(own_store)

@@ -29,11 +29,8 @@ USUAL = FLUX.name, WAN.name, "Z-Image"
 def test_each_part_builds_for_a_wide_range_in_bfloat16_with_flux_in_fp8_and_z_image_in_int8(
     name, tmp_path, monkeypatch
 ):
-    from comfy import supported_models
 
     small, orders = MODELS[name], []
-    if not hasattr(supported_models, small.name):
-        pytest.skip(f"This ComfyUI is too old for {name}.")
     model = small.load(torch.bfloat16, *[torch.float8_e4m3fn] * (small is FLUX))
     model = with_int8_blocks(model) if name == "Z-Image" else model
     monkeypatch.setattr(Target, "extend", lambda target, *order: orders.append(order[:2]) or "")
@@ -45,7 +42,7 @@ def test_each_part_builds_for_a_wide_range_in_bfloat16_with_flux_in_fp8_and_z_im
     source, family = blueprint("comfyui", {}), family_of(architecture)
     network = family.prepare(source.network(architecture), spec)
     survey = TracedSurvey(network, family, source.host(), None)
-    survey.trace(Request(spec, "", "cpu", {}, examples=tuple(examples)), None, lambda: None)
+    survey.trace(Request(spec, "", "cpu", {}, examples=tuple(examples)), (), lambda: None)
     choices = [choice for choice in survey.choices(spec) if choice.part != ATTENTION]
     assert len(choices) >= 2 and not any(trace.cause for trace in survey.traces)
     for choice in choices:

@@ -18,7 +18,6 @@ from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.formats import is_packed
 
-pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no INT8.")
 FLUX, WAN = LOADABLE_FLUX, LOADABLE_WAN
 
 

@@ -18,7 +18,6 @@ from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.quantizing import quantize_file
 from trt_builder.models.accuracy import relative_error
 
-pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no INT8.")
 pytest.importorskip("triton", reason="TRITON IS ABSENT.")
 FLUX = LOADABLE_FLUX
 

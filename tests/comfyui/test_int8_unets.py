@@ -13,7 +13,6 @@ from trt_builder.hosts.comfyui import checkpoints, features
 from trt_builder.hosts.comfyui.quantizing import in_int8, quantize_file
 from trt_builder.models.accuracy import relative_error
 
-pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no INT8.")
 pytest.importorskip("triton", reason="TRITON IS ABSENT.")
 # Each side rounds its own inputs, and CFG multiplies the difference.
 NEAR = 0.05

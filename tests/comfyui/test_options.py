@@ -47,7 +47,7 @@ def marked_attention(monkeypatch):
 
     real = attention.efficient_dot_product_attention
     monkeypatch.setattr(attention, "efficient_dot_product_attention", lambda *a, **k: -real(*a, **k))
-    monkeypatch.setattr("trt_builder.runtime.guards.bytecode._LIBRARIES", ("/",))  # The mark is no pack's patch.
+    monkeypatch.setattr("trt_builder.runtime.guards.code._LIBRARIES", ("/",))  # The mark is no pack's patch.
     return attention.attention_sub_quad
 
 
@@ -56,9 +56,7 @@ def choose(how, model, function, monkeypatch):
         for module in ("modules.attention", "flux.math", "wan.model"):
             monkeypatch.setattr(f"comfy.ldm.{module}.optimized_attention", function)
         return model
-    if not hasattr(clone := model.clone(), "set_model_optimized_attention"):
-        pytest.skip("This ComfyUI has no attention node.")
-    clone.set_model_optimized_attention(function)
+    (clone := model.clone()).set_model_optimized_attention(function)
     return clone
 
 
@@ -117,7 +115,7 @@ def test_an_attention_that_no_graph_can_hold_keeps_the_plans(request, monkeypatc
     without, plans = render(fast := loader(model)), report(fast).plan_runs
     real = attention.efficient_dot_product_attention
     monkeypatch.setattr(attention, "efficient_dot_product_attention", lambda *a, **k: kernel(real, *a, **k))
-    monkeypatch.setattr("trt_builder.runtime.guards.bytecode._LIBRARIES", ("/",))
+    monkeypatch.setattr("trt_builder.runtime.guards.code._LIBRARIES", ("/",))
     probe = keeps_to_the_stream.__wrapped__ if ON_GPU else lambda *_: False  # The CPU has no streams.
     monkeypatch.setattr("trt_builder.runtime.network.keeps_to_the_stream", functools.cache(probe))
     fast, plain = (choose("flag", each, attention.attention_sub_quad, monkeypatch) for each in (fast, model))

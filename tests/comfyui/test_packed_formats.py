@@ -19,7 +19,6 @@ from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats import GGUF
 from trt_builder.weights.formats.gguf import TYPES
 
-pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no such formats.")
 # The K types and the rotations take 256 values at a time.
 FLUX = replace(LOADABLE_FLUX, config=LOADABLE_FLUX.config | {"hidden_size": 256, "num_heads": 2})
 KITCHEN = {"qkv": "nvfp4", "linear1": "nvfp4", "proj": "mxfp8", "0": "convrot_w4a4", "2": "asym_w4a8_int8"}

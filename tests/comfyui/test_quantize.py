@@ -14,8 +14,6 @@ from trt_builder.cli import main
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.models.accuracy import relative_error
 
-pytest.importorskip("comfy_kitchen.tensor.int8", reason="This ComfyUI has no INT8.")
-
 
 @pytest.fixture
 def quantize(capsys, monkeypatch):

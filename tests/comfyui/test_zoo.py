@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
 from torch.overrides import TorchFunctionMode
-from workflow import report
+from workflow import IS_TODAYS, report
 from zoo import ZOO
 
 from trt_builder.hosts.comfyui.loader import with_engines
@@ -26,6 +26,7 @@ A_THIRD = [
     "Wan VACE",
     "Z-Image",
 ]
+MOST_USED = ["Flux 3", "Flux.2", "Krea 2", "LTX-2", "MiniMax H3", "Qwen-Image 2.1", "Wan from an image", "Z-Image"]
 BACKEND = os.environ.get("TRT_BUILDER_TEST_ZOO")
 
 
@@ -56,13 +57,10 @@ def counted(architecture, model, blocks, request):
     return result, products.count
 
 
-@pytest.mark.parametrize("name", ZOO if BACKEND else A_THIRD)
+@pytest.mark.parametrize("name", ZOO if BACKEND else MOST_USED if IS_TODAYS else A_THIRD)
+@pytest.mark.each_comfyui
 def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
-    from comfy import supported_models
-
     architecture = ZOO[name]
-    if not hasattr(supported_models, "Flux2") or not hasattr(supported_models, architecture.name):
-        pytest.skip(f"This ComfyUI is too old for {name}.")
     model = architecture.load()
     fast = with_engines(model, Preferences(backend=BACKEND or "auto"))
     architecture.sample(fast)
@@ -72,6 +70,7 @@ def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
         first = architecture.sample(fast, **request)  # In it, the host also runs one block of each kind.
         assert_ran_on_plans(report(fast))
         assert not report(fast).notes
+        record_property("in PyTorch", report(fast).within_blocks)
         actual, ours = counted(architecture, fast, blocks, request)
         expected, theirs = counted(architecture, model, blocks, request)
         record_property("error", error := relative_error(actual, expected))
@@ -86,10 +85,6 @@ def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
 
 
 def test_a_sound_that_is_not_finite_is_noticed():
-    from comfy import supported_models
-
-    if not hasattr(supported_models, "LTXAV"):
-        pytest.skip("This ComfyUI is too old for LTX-2.")
     model, calls = ZOO["LTX-2"].load(), []
 
     def overflow_in_the_last_step(layer, inputs, result):

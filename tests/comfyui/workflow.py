@@ -9,12 +9,13 @@ import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 
 from trt_builder.hosts.comfyui import checkpoints, sampling
-from trt_builder.hosts.comfyui.headless import load_checkpoint
+from trt_builder.hosts.comfyui.headless import find_comfyui, load_checkpoint
 from trt_builder.models.accuracy import relative_error
 
 __all__ = ["load_checkpoint"]
 
 CPU = torch.device("cpu")
+IS_TODAYS = bool((_root := find_comfyui()) and (_root / "comfy" / "ldm" / "qwen_image21").is_dir())
 RANGES = {"min_width": 48, "max_width": 128, "min_height": 48, "max_height": 128, "max_batch_size": 2}
 
 
@@ -44,9 +45,15 @@ def prompt(seed, tokens=77, width=768, **extras):
     return [[embedding, options | extras]]
 
 
+def as_callback(on_step):
+    return on_step and (lambda step, *rest: on_step(step))
+
+
 def sample(model, positive=None, negative=None, width=64, height=64, images=1, cfg=4.0, steps=3, on_step=None):
     latent = torch.zeros(images, 4, height // 8, width // 8)
-    return sampling.sample(model, positive or prompt(1), negative or prompt(2), latent, steps, cfg, on_step)
+    return sampling.sample(
+        model, positive or prompt(1), negative or prompt(2), latent, steps, cfg, as_callback(on_step)
+    )
 
 
 def settled(model):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from small_models import CHROMA, DTYPE, FLUX, FLUX2, HIDREAM, QWEN, WAN, WIDTH, noise
 
@@ -27,6 +28,8 @@ class Architecture:
     def load(self, dtype=DTYPE):
         from comfy import supported_models
 
+        if not hasattr(supported_models, self.name):
+            pytest.skip(f"THIS COMFYUI LACKS {self.name}, so it was not tested.")
         return seeded_model(self.name, getattr(supported_models, self.name).unet_config | self.config, dtype)
 
     def sample(self, model, tokens=(12, 12), width=128, height=128):
@@ -89,6 +92,8 @@ _ERNIE = _SIZES | {"ffn_hidden_size": 96, "text_in_dim": WIDTH, "rope_axes_dim":
 _IDEOGRAM = _TWO_LAYERS | {"intermediate_size": 96, "adaln_dim": 32, "llm_features_dim": WIDTH}
 _KANDINSKY = {"in_text_dim": WIDTH, "in_text_dim2": WIDTH, "time_dim": 32, "model_dim": 64, "ff_dim": 96}
 _OMNIGEN = _SIZES | {"num_kv_heads": 1, "multiple_of": 32, "axes_dim_rope": _AXES, "text_feat_dim": WIDTH}
+_QWEN_21 = _TWO_LAYERS | {"context_in_dim": WIDTH, "axes_dims_rope": _AXES}
+_FLUX3 = {"hidden_size": 128, "num_heads": 1, "depth": 1, "depth_single_blocks": 2}
 
 ZOO = {
     "ACE-Step 1.5": Architecture("ACEStep15", _ACE, 64, 0, extras={"conditioning_lyrics": lambda *_: noise(1, 9, 64)}),
@@ -101,6 +106,7 @@ ZOO = {
     "Flux.1 Kontext": Architecture("Flux", FLUX.config, extras=_REFERENCE),
     "Flux.2": Architecture("Flux2", _KLEIN, 128, 16),
     "Flux.2 editing": Architecture("Flux2", _KLEIN, 128, 16, extras=_REFERENCE),
+    "Flux 3": Architecture("Flux3", _FLUX3, 128, 16, prompt_width=20480),
     "HiDream": Architecture("HiDream", HIDREAM.config, extras={"conditioning_llama3": lambda n, _: noise(1, 4, n, 64)}),
     "HunyuanVideo": Architecture("HunyuanVideo", _HUNYUAN, frames=2, extras={"guidance": lambda *_: 6.0}),
     "HunyuanVideo 1.5": Architecture("HunyuanVideo15", _HUNYUAN15, 32, 16, frames=2, cfg=3.0),
@@ -118,6 +124,8 @@ ZOO = {
     "MiniMax H3": Architecture("MiniMaxH3", _H3, 24, 16, frames=2, audio=(1, 32, 2, 8)),
     "OmniGen2": Architecture("Omnigen2", _OMNIGEN, extras=_MASK),
     "Qwen-Image": Architecture("QwenImage", QWEN.config, frames=1, cfg=3.0),
+    "Qwen-Image 2.1": Architecture("QwenImage21", _QWEN_21, 64, 16),
+    "Qwen-Image 2.1 editing": Architecture("QwenImage21", _QWEN_21, 64, 16, extras=_REFERENCE),
     "Qwen-Image-Edit": Architecture("QwenImage", QWEN.config, frames=1, cfg=3.0, extras=_REFERENCE),
     "Qwen-Image-Edit 2511": Architecture("QwenImage", _QWEN_2511, frames=1, cfg=3.0, extras=_REFERENCE),
     "Wan from text": Architecture("WAN21_T2V", WAN.config, frames=2, cfg=3.0),

@@ -1,4 +1,4 @@
-"""The pack in custom_nodes of a real ComfyUI server: the one under test, and each ComfyUI-* beside it."""
+"""The pack in custom_nodes of a real ComfyUI server."""
 
 import re
 
@@ -9,12 +9,9 @@ from machine import BACKEND, LATENT_TOLERANCE, ON_GPU, wait_until
 from screens import ALL_THREE_NODES, read
 from workflow import write_small
 
-from trt_builder.hosts.comfyui.headless import find_comfyui
 from trt_builder.models.accuracy import relative_error
 
 AGAINST_PYTORCH = r"[\d.]+x faster|As fast as PyTorch|Took [\d.]+x as long"
-MAIN = find_comfyui()
-HOSTS = [MAIN, *sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py"))] if MAIN else [None]
 
 
 def latent(server, **request):
@@ -32,23 +29,19 @@ def checkpoint(comfyui_root, tmp_path_factory):
     return write_small(tmp_path_factory.mktemp("server") / "small.safetensors")
 
 
-@pytest.fixture(scope="module", params=HOSTS, ids=lambda root: root and root.name)
-def root(request, comfyui_root):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def without_the_pack(root, checkpoint, tmp_path_factory):
-    with serve(root, tmp_path_factory.mktemp("stock"), checkpoint, with_pack=False) as server:
+def without_the_pack(comfyui_root, checkpoint, tmp_path_factory):
+    with serve(comfyui_root, tmp_path_factory.mktemp("stock"), checkpoint, with_pack=False) as server:
         return {(side, seed): latent(server, side=side, seed=seed) for side, seed in [(64, 1), (96, 1), (96, 2)]}
 
 
 @pytest.fixture(scope="module")
-def server(root, checkpoint, tmp_path_factory):
-    with serve(root, tmp_path_factory.mktemp("pack") / "Comfy UI (1)", checkpoint, with_pack=True) as server:
+def server(comfyui_root, checkpoint, tmp_path_factory):
+    with serve(comfyui_root, tmp_path_factory.mktemp("pack") / "Comfy UI (1)", checkpoint, with_pack=True) as server:
         yield server
 
 
+@pytest.mark.each_comfyui
 def test_build_load_and_sample_gives_the_latent_of_stock_comfyui(without_the_pack, server):
     actual = latent(server, build={"wait": True}, loader={"when_no_engine_fits": "stop with an error"})
     assert relative_error(actual, without_the_pack[64, 1]) < LATENT_TOLERANCE

@@ -179,7 +179,8 @@ class Workload:
 
     def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
         (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
-        return sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, on_step)
+        callback = on_step and (lambda step, *rest: on_step(step))
+        return sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, callback)
 
     def first_image(self, model: Any, before: int) -> Result:
         """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""

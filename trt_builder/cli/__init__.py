@@ -75,10 +75,13 @@ def _bench(options: argparse.Namespace) -> tuple[Any, str]:
 
 
 def _doctor(options: argparse.Namespace) -> tuple[Any, str]:
+    from ..hosts.comfyui import private_api
     from ..hosts.targets import default_device
-    from ..service.doctor import examine, verdict
 
-    findings = examine(shared.store_of(options), default_device())
+    store = shared.store_of(options)
+    from ..service.doctor import examine, verdict  # It imports torch, whose allocator ComfyUI has to pick first.
+
+    findings = examine(store, default_device()) + ([private_api.finding()] if options.comfyui else [])
     return {"ok": all(each.ok for each in findings), "findings": findings}, "\n".join(
         [verdict(findings), *map(str, findings)]
     )
@@ -104,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     remove.add_argument("engine", help="its name, as `list` shows it")
     verify = add("verify", _verify, "check each engine's files, and whether it suits this machine")
     doctor = add("doctor", _doctor, "check the card, TensorRT and the store, and try a build")
+    shared.add_comfyui(doctor, "also check this ComfyUI, and take its store")
     for subparser in (show, remove, verify, doctor):
         shared.add_store(subparser)
     for module in (build, rebuild, generate, quantize, export, ui):

@@ -22,8 +22,8 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=as_typed, metavar="FOLDER", help=purpose)
 
 
-def add_comfyui(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--comfyui", type=as_typed, metavar="FOLDER", help="build for this ComfyUI, and into its store")
+def add_comfyui(parser: argparse.ArgumentParser, purpose: str = "build for this ComfyUI, and into its store") -> None:
+    parser.add_argument("--comfyui", type=as_typed, metavar="FOLDER", help=purpose)
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:

@@ -82,7 +82,8 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         link.progress("surveying the model", 0.05)
         context = BuildContext(request, store, staging)
         if isinstance(context.survey, TracedSurvey):
-            context.survey.trace(request, engine, lambda: link.progress("tracing the blocks", 0.07))
+            stored = older.traces if (older := engine or store.find(request.former or ordered.name)) else ()
+            context.survey.trace(request, stored, lambda: link.progress("tracing the blocks", 0.07))
         plans = Plans(context, exporters, compilers, reuse=not request.again)
         if engine and task != BUILD:
             result = tune(context, plans, engine, link, request.conditions)

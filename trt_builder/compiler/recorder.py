@@ -1,10 +1,9 @@
 """Running a block's own forward on tensors without values, and noting each operator and each call-out."""
 
 import functools
-import inspect
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,25 +17,28 @@ from ..core.errors import NotCovered
 from ..core.host import Host
 from ..core.records import dtype_name
 from ..core.tree_spec import tensors_in
-from ..cuda.channels_last import dense
 from ..cuda.symbolic import SymbolicSizes, current, example_of, expression_of, writable, writes_in_place
 from ..models.family import lies_under
 from ..models.parts import with_weights
-from ..models.transformer.arguments import OPTIONS, Leaves, Opaque, Options, Signature, filled, from_json, join
+from ..models.transformer.arguments import Leaves, Opaque, Signature, filled, from_json, join
 from ..models.transformer.complex_numbers import Pairs
 from ..models.transformer.graph import LINEAR
-from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut
+from ..models.transformer.options import Options
+from ..models.transformer.program import FUNCTION, LAYER, OBJECT, OPERATOR, CallOut
 from ..models.transformer.replica import StoredLinear
+from ..models.transformer.settings import members_of
 from ..models.transformer.taps import tapped
+from ..runtime.guards.code import lies_in
 from ..store.manifest import Example
+from ..store.vocabulary import is_operator
 from ..weights.formats import is_plain
+from .attention_calls import PREFERRED, AttentionCall
+from .reads import Reads
 
 SDPA = f"{FUNCTION} torch.nn.functional:scaled_dot_product_attention"
 _MARK = "traced options"
 _SILENT = ("prim.", "aten.sym_", "aten.is_")
 _PLACEMENT = ("layout", "pin_memory", "non_blocking")
-# With any other, the tuner's attentions might not compute the same.
-_PLAIN_ATTENTION = {"q", "k", "v", "heads", "skip_reshape", "skip_output_reshape", OPTIONS}
 
 
 class Untraceable(NotCovered):
@@ -60,10 +62,11 @@ class Operation:
 
 
 class Recorder:
-    def __init__(self, block: nn.Module, example: Example, layers: Sequence[str], host: Host) -> None:
-        """`layers` are call-outs, beside those of the example."""
-        self._block, self._example, self._host = block, example, host
-        self._layers, self.symbols = [*example.layers, *layers], SymbolicSizes()
+    def __init__(self, block: nn.Module, example: Example, layers: Mapping[str, str], host: Host, reads: Reads) -> None:
+        """`layers` are call-outs beside those of the example, each with its cause."""
+        self._block, self._example, self._host, self._reads = block, example, host, reads
+        self._layers, self.symbols = {**dict.fromkeys(example.layers, ""), **layers}, SymbolicSizes()
+        self._members = members_of(block)
         self.operations: list[Operation] = []
         self.values: list[Tensor] = []
         self.sizes: list[Any] = []
@@ -95,7 +98,7 @@ class Recorder:
             with (
                 with_weights(block, weights),
                 tapped(block, targets, self._layer),
-                self._host.cutting(self._attention),
+                self._host.cutting(self._attention, self._whole_operator),
                 self.symbols.watching(self._operator),
                 _StandIns(self._scaled_dot_product),
             ):
@@ -103,11 +106,13 @@ class Recorder:
                 inputs, numbers = self._new(signature, sizes)
                 args, kwargs = given = join(signature, inputs, numbers, self._object, self._own_options)
                 before = self._state_of(given)
-                self._finish(forward(block, *args, **kwargs), inputs)
+                with self._reads.recording():
+                    result = forward(block, *args, **kwargs)
+                self._finish(result, inputs)
                 if self._state_of(given) != before:
                     raise NotCovered("they keep state in their arguments")
         except Exception as error:
-            cause = str(error) if isinstance(error, NotCovered) else "their code cannot be followed without values"
+            cause = str(error) if isinstance(error, NotCovered) else _unfollowable(error, self._host.packages)
             raise Untraceable(cause, self._innermost(error)) from error
         finally:
             changed = [path for path, (now, before) in states.items() if _differ(now, before)]
@@ -118,7 +123,12 @@ class Recorder:
             raise Untraceable("they keep state from call to call", changed[0] or None)
 
     def _state_of(self, arguments: Any) -> Any:
-        leaves = Leaves(self._host.packages, list(self._objects))
+        """Tables are read past their notes, which are for the block's own reads."""
+
+        def entries(table: Options) -> tuple[int, Options] | None:
+            return None if type(table) is dict else (0, dict(dict.items(table)))
+
+        leaves = Leaves(self._host.packages, list(self._objects), entries, type(self._block).__module__)
         return leaves.split(arguments), list(map(id, leaves.tensors))
 
     def _finish(self, result: Any, inputs: list[Tensor]) -> None:
@@ -155,7 +165,8 @@ class Recorder:
         if name == "aten.slice_scatter.default" and len(args) == 5:
             self._writes[id(result)] = args
         random = torch.Tag.nondeterministic_seeded in operator.tags
-        if not name.startswith(("aten.", "trt_builder.")) or "strided" in name or random or writes_in_place(operator):
+        known = name.startswith(("aten.", "trt_builder.")) and is_operator(name.partition(".")[2])
+        if not known or random or writes_in_place(operator):
             raise NotCovered(f"they use an operator that plans do not have ({name})")
         settings = {key: self._encode(each) for key, each in kwargs.items() if key not in _PLACEMENT}
         given, outputs = self._encode(args), [result] if isinstance(result, Tensor) else result
@@ -219,7 +230,7 @@ class Recorder:
     def _layer(self, target: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         path = target.partition(" ")[2]
         if path in self._layers:
-            return self._foreign(target, *args, **kwargs)
+            return self._foreign(target, self._layers[path], *args, **kwargs)
         (x,), layer = args, self._block.get_submodule(path)
         if x.shape[-1] != layer.in_features:
             raise NotCovered("a layer is given another width than it takes")
@@ -228,18 +239,18 @@ class Recorder:
         self.operations.append(Operation(LINEAR, given, {}, [len(self.values) - 1]))
         return result
 
-    def _foreign(self, target: str, *args: Any, **kwargs: Any) -> Any:
+    def _foreign(self, target: str, cause: str, /, *args: Any, **kwargs: Any) -> Any:
         """Its result is like the one in the example. Without one, it is taken to be like the first argument."""
         given = self._leaves()
         given.split((args, kwargs))
         if not self._results[target]:
             like = given.tensors[0]
-            return self._call_out(target, args, kwargs, ("tensor", like.ndim, dtype_name(like.dtype)), like.shape)
+            return self._call_out(target, args, kwargs, _like(like), like.shape, cause=cause)
         result = self._results[target].popleft()
         signature = from_json(result.signature)
         shapes, numbers = filled(signature, result.sizes, lambda shape, dtype: shape)  # type: ignore[arg-type, return-value]
         sizes = [size for at, shape in enumerate(shapes) for size in self._tied(shape, given.tensors, at)]
-        return self._call_out(target, args, kwargs, signature, [*sizes, *map(self.symbols.size, numbers)])
+        return self._call_out(target, args, kwargs, signature, [*sizes, *map(self.symbols.size, numbers)], cause=cause)
 
     def _tied(self, shape: Any, given: list[Tensor], place: int) -> list[Any]:
         """An axis that is as long as in an argument is taken to follow it. Each call shows whether it does."""
@@ -249,29 +260,30 @@ class Recorder:
         return [self.symbols.size(size) if own is None else own for own, size in zip(found, shape, strict=True)]
 
     def _attention(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Queries, keys and values leave their part with the heads after the tokens, as fast kernels want them."""
-        bound = inspect.signature(function).bind(*args, **kwargs).arguments
-        bound |= bound.pop("kwargs", {})
-        split, split_result, heads = bound.get("skip_reshape"), bound.get("skip_output_reshape"), int(bound["heads"])
-        leaves = self._leaves()
-        signature = leaves.split(tuple(bound[key] for key in "qkv"))
-        laid_out = [dense(x.transpose(1, 2)).transpose(1, 2) if split else dense(x.flatten(2)) for x in leaves.tensors]
-        q, k, v = inputs = join(signature, laid_out, leaves.numbers, self._object)
+        """Record a call-out that a tactic may replace, unless it has a cause."""
+        call, leaves = AttentionCall(function, args, kwargs), self._leaves()
+        signature = leaves.split(tuple(call.given[key] for key in "qkv"))
+        inputs = join(signature, list(map(call.laid_out, leaves.tensors)), leaves.numbers, self._object)
         q, k, v = (getattr(each, "tensor", each) for each in inputs)
-        batch, tokens = q.shape[0], q.shape[2 if split else 1]
-        width = v.shape[-1] if split else v.shape[-1] * q.shape[-1] // k.shape[-1] // heads
-        shape = [batch, heads, tokens, width] if split_result else [batch, tokens, heads * width]
-        others = {key for key, value in bound.items() if value is not None and value is not False} - _PLAIN_ATTENTION
-        widths = {(*map(example_of, (x.shape[0], x.shape[-1], x.shape[1] if split else 0)), x.dtype) for x in (q, k, v)}
-        plain = not others and len(widths) == 1 and len(laid_out) == 3 and bound.get(OPTIONS) is not None
-        rest = {key: value for key, value in kwargs.items() if key not in "qkv"}
-        result = "tensor", len(shape), dtype_name(q.dtype)
-        hints = {"heads": heads * plain, "split_result": bool(split_result)}
-        return self._call_out(f"{FUNCTION} {name}", (*inputs, *args[3:]), rest, result, shape, **hints)
+        shape, cause, preferred = call.result_shape(q, k, v), call.obstacle(q, k, v), call.given.get(PREFERRED)
+        if preferred is not None and not (id(preferred) in self._members and "function" in vars(preferred)):
+            cause = cause or f"it is given a {PREFERRED} of an unknown kind"
+        hints = {"heads": call.heads * (not cause), "split_result": call.splits_result, "cause": cause}
+        hints["preferred"] = self._members.get(id(preferred), "")
+        rest = {key: value for key, value in kwargs.items() if key not in ("q", "k", "v")}
+        return self._call_out(f"{FUNCTION} {name}", (*inputs, *args[3:]), rest, _like(q, len(shape)), shape, **hints)
 
     def _scaled_dot_product(self, *args: Any, **kwargs: Any) -> Any:
         q, v = (args[at] if at < len(args) else kwargs[name] for at, name in ((0, "query"), (2, "value")))
-        return self._call_out(SDPA, args, kwargs, ("tensor", q.ndim, dtype_name(q.dtype)), [*q.shape[:-1], v.shape[-1]])
+        cause = "the model calls PyTorch's function by itself"
+        return self._call_out(SDPA, args, kwargs, _like(q), [*q.shape[:-1], v.shape[-1]], cause=cause)
+
+    def _whole_operator(self, name: str, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Record a call-out to one of the host's operators. Its own shape rule tells the result."""
+        with self._pausing():
+            result = (leaves := self._leaves()).split(operator(*args, **kwargs))
+        cause = "plans do not have that operator"
+        return self._call_out(f"{OPERATOR} {name}", args, kwargs, result, leaves.sizes, cause=cause)
 
     def _call_out(self, target: str, args: Any, kwargs: Any, result: Signature, sizes: Any, **hints: Any) -> Any:
         leaves = self._leaves()
@@ -283,26 +295,28 @@ class Recorder:
         return join(result, tensors, numbers, self._object)
 
     def _leaves(self) -> Leaves:
-        return Leaves(self._host.packages, _Closed(self._objects), self._changed_options)
+        facts = self._changed_options, type(self._block).__module__, self._members
+        return Leaves(self._host.packages, _Closed(self._objects), *facts)
 
     def _object(self, number: int) -> Opaque:
         while len(self._objects) <= number:
-            self._objects.append(Opaque(functools.partial(self._foreign, f"{OBJECT} {len(self._objects)}")))
+            self._objects.append(Opaque(functools.partial(self._foreign, f"{OBJECT} {len(self._objects)}", "")))
         return self._objects[number]
 
     def _own_options(self, copy: int, entries: Options) -> Options:
         """A mark shows which of the tables that the block hands on are copies of this one."""
-        self._given = entries | {_MARK: None}
-        self._tables[:1] = [dict(self._given)]
+        if not self._tables:
+            self._tables.append(self._reads.table(entries | {_MARK: None}))
+            self._given = dict(dict.items(self._tables[0]))
         return self._tables[0]
 
     def _changed_options(self, table: Options) -> tuple[int, Options] | None:
-        if _MARK not in table:
+        if not dict.__contains__(table, _MARK):
             return None
         if not any(table is each for each in self._tables):
             self._tables.append(table)
         copy = next(at for at, each in enumerate(self._tables) if each is table)
-        return copy, {key: each for key, each in table.items() if self._given.get(key, self) is not each}
+        return copy, {key: each for key, each in dict.items(table) if self._given.get(key, self) is not each}
 
     def _innermost(self, error: Exception) -> str | None:
         paths = {id(layer): path for path, layer in self._block.named_modules()}
@@ -335,6 +349,17 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         ours = {F.scaled_dot_product_attention: self._call_out, torch.view_as_complex: Pairs}
         return ours.get(func, func)(*args, **(kwargs or {}))
+
+
+def _like(tensor: Tensor, rank: int | None = None) -> Signature:
+    return "tensor", tensor.ndim if rank is None else rank, dtype_name(tensor.dtype)
+
+
+def _unfollowable(error: Exception, packages: tuple[str, ...]) -> str:
+    """Name the host's function that has failed, as the end of a sentence."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    hosts = [frame.f_code.co_name for frame in frames if lies_in(packages, frame.f_globals.get("__name__"))]
+    return f"their {hosts[-1] if hosts else 'code'} cannot be followed without values"
 
 
 def _differ(now: dict[str, Any], before: dict[str, Any]) -> bool:

@@ -24,6 +24,8 @@ class Request:
     host_settings: dict[str, str]
     again: bool = False
     """Build it though the store has it, and reuse none of the store's plans or graphs."""
+    former: str = ""
+    """The engine whose traces a rebuild makes again. On another machine, it has another name."""
     automatic: bool = False
     """A loader ordered it, not the user, so the store may evict it."""
     examples: tuple[Example, ...] = ()

@@ -1,8 +1,11 @@
 """Which parts a network of traced blocks runs: from the calls that the host has seen, or else from its description."""
 
+import copy
+import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +20,14 @@ from ..core.records import to_json
 from ..models.transformer.blockwise import BlockwiseFamily
 from ..models.transformer.graph import part_named
 from ..models.transformer.program import TOO_LARGE, Program, program_from
+from ..models.transformer.settings import ABSENT, Settings, agree, give_settings, settings_of
 from ..runtime.engine import OTHER_SETTINGS
 from ..runtime.guards.sources import is_current, source_of
-from ..runtime.traced_call import TracedCall, code_of
-from ..store import Manifest, Spec
-from ..store.manifest import ATTENTION, MAX_TRACES, Choice, Example, Shapes, Trace
+from ..runtime.traced_call import TracedCall
+from ..store import Spec
+from ..store.manifest import ATTENTION, Choice, Example, Shapes, Trace, is_full
+from .examples import narrowed
+from .reads import Reads
 from .request import Request
 from .survey import Use
 from .tracing import program_for
@@ -38,21 +44,23 @@ class TracedSurvey:
         self.kinds = {block: family.kind(block) for block in self._blocks.values()}
         self.counts = Counter(self.kinds.values())
         self.traces: list[Trace] = []
+        self._paths: dict[tuple[str, tuple[str, ...]], str | None] = {}
 
-    def trace(self, request: Request, engine: Manifest | None, progress: Callable[[], None]) -> None:
-        """An engine's traces are kept, but for those of code that has changed."""
-        stored, environment = engine.traces if engine else (), request.spec.environment
+    def trace(self, request: Request, stored: Sequence[Trace], progress: Callable[[], None]) -> None:
+        """An engine's traces are kept. Those of code that has changed are made again, and in a rebuild all are."""
+        environment = request.spec.environment
         bounded = environment.backend != backends.TORCH and (
             environment.backend == backends.TENSORRT or request.device != "cpu"
         )
-        self.traces = [trace for trace in stored if is_current(trace.source)]
-        examples = [*(trace.example for trace in stored), *request.examples] or self._described(request.spec)
-        for example in examples:
+        self.traces = [trace for trace in stored if is_current(trace.source) and not request.again]
+        earlier = filter(None, (self._as_called_now(trace) for trace in stored if trace not in self.traces))
+        examples = [*earlier, *request.examples]
+        for example in examples if examples or self.traces else self._described(request.spec):
             if self._is_new(example):
                 progress()
                 trace = self._traced(example, bounded)
-                alike = (old for old in self.traces if old.example.form == example.form)
-                if not any(trace.program and replace(old, example=example) == trace for old in alike):
+                alike = (old for old in self.traces if old.example.guards == trace.example.guards)
+                if not any(trace.program and replace(old, example=trace.example) == trace for old in alike):
                     self.traces.append(trace)
 
     def programs(self) -> Iterator[tuple[Trace, Program]]:
@@ -93,31 +101,60 @@ class TracedSurvey:
                 high = tuple((LONGEST, LONGEST, shape[2]) for shape in usual)
                 yield Choice(*facts, ATTENTION, low, usual, high, count, heads=step.call.heads)
 
+    def _as_called_now(self, trace: Trace) -> Example | None:
+        """Return the example of a stored trace for this release's block, unless its classes or functions are gone."""
+        if (block := self._blocks.get(trace.block)) is None:
+            return None
+        example, kind = trace.example, self.family.kind(block, without=trace.example.layers)
+        settings = settings_of(block) | {key: value for key, value in example.settings if value != ABSENT}
+        with suppress(NotCovered, LookupError, AttributeError):
+            narrowed(example, (), block, self._host.packages)
+            return replace(example, kind=kind, settings=tuple(settings.items()))
+        return None
+
     def _is_new(self, example: Example) -> bool:
-        of_its_kind = [trace for trace in self.traces if trace.example.kind == example.kind]
-        alike = [trace for trace in of_its_kind if trace.example.form == example.form]
-        return len(of_its_kind) < MAX_TRACES and not any(_answers(trace, example) for trace in alike)
+        settings: Settings = dict(example.settings)  # type: ignore[arg-type]
+        own = [x for x in self.traces if x.example.kind == example.kind and agree(x.example.settings, settings)]
+        if is_full(own, self.traces):
+            return False
+        if (path := self._path_of(example)) is None:
+            return not own
+        seen = functools.cache(lambda options: narrowed(example, options, self._blocks[path], self._host.packages))
+        return not any(_answers(trace, seen(trace.example.options)) for trace in own)
+
+    def _path_of(self, example: Example) -> str | None:
+        if (key := (example.kind, example.layers)) not in self._paths:
+            kinds = ((path, self.family.kind(block, without=example.layers)) for path, block in self._blocks.items())
+            self._paths[key] = next((path for path, kind in kinds if kind == example.kind), None)
+        return self._paths[key]
 
     def _traced(self, example: Example, bounded: bool) -> Trace:
-        kinds = ((path, self.family.kind(block, without=example.layers)) for path, block in self._blocks.items())
-        if (path := next((path for path, kind in kinds if kind == example.kind), None)) is None:
-            return Trace(example, source_of(()), cause=OTHER_SETTINGS)
-        block = self._blocks[path]
-        trace = Trace(example, source_of(self._code(block).modules), self.kinds[block], path)
-        try:
-            return replace(trace, program=to_json(program_for(block, example, self.family, self._host, bounded)))
-        except NotCovered as error:
-            log.warning("%s cannot be traced", path, exc_info=True)
-            return replace(trace, cause=str(error))
+        """Trace it without its options, and again for as long as it asks for one that it was not given."""
+        if (path := self._path_of(example)) is None:
+            return Trace(Example(example.kind, example.layers, "[]", ()), source_of(()), cause=OTHER_SETTINGS)
+        block, packages = copy.deepcopy(self._blocks[path]), self._host.packages
+        settings: Settings = dict(example.settings)  # type: ignore[arg-type]
+        reads = Reads(block, packages, give_settings(block, settings))
+        given, wanted = None, narrowed(example, (), block, packages)
+        while given is None or given.arguments != wanted.arguments:
+            given, program, cause = wanted, "", ""
+            try:
+                program = to_json(program_for(block, given, self.family, self._host, bounded, reads))
+            except NotCovered as error:
+                log.warning("%s cannot be traced", path, exc_info=True)
+                cause = str(error)
+            wanted = narrowed(example, reads.options - set(self.family.idle_options), block, packages)
+        read = tuple((key, settings.get(key, ABSENT)) for key in sorted(reads.settings))
+        facts = source_of(reads.modules), self.kinds[self._blocks[path]], path, program, cause
+        return Trace(replace(wanted, settings=read), *facts)
 
     def _described(self, spec: Spec) -> list[Example]:
         """From the host's own forward on the meta device. The profile's largest call may need wider ranges."""
         found: dict[Example, None] = {}
 
         def record(block: nn.Module, args: Any, kwargs: Any) -> None:
-            words = self._code(block).words - set(self.family.idle_options)
-            call = TracedCall(self.family.forward, block, args, kwargs, words, self._host.packages)
-            found[call.example(self.kinds[block], ())] = None
+            call = TracedCall(self.family, block, args, kwargs, None, self._host.packages)
+            found[call.example(self.kinds[block], (), settings_of(block))] = None
 
         hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in self.kinds]
         for call in dict.fromkeys(
@@ -134,13 +171,12 @@ class TracedSurvey:
             hook.remove()
         return list(found)
 
-    def _code(self, block: nn.Module) -> Any:
-        return code_of(frozenset(map(type, block.modules())), self._host)
-
 
 def _answers(trace: Trace, example: Example) -> bool:
     """What a patch gives can be held against a program only as that runs."""
-    if trace.example == example:
+    if trace.example.form != example.form:
+        return False
+    if (trace.example.sizes, trace.example.results) == (example.sizes, example.results):
         return True
     if not trace.program:
         return trace.cause != TOO_LARGE

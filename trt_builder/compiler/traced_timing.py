@@ -10,13 +10,15 @@ from torch import Tensor
 
 from ..core.open_sizes import shape_under
 from ..cuda.timing import best_ms
-from ..models.transformer.arguments import filled, from_json, join, named
-from ..models.transformer.program import FUNCTION, LAYER, OBJECT, CallOut, Program
+from ..models.transformer.arguments import filled, from_json, join
+from ..models.transformer.blockwise import BlockwiseFamily
+from ..models.transformer.program import LAYER, OBJECT, CallOut, Program
+from ..models.transformer.settings import give_settings, settings_of
 from ..models.transformer.taps import tapped
 from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Engine
 from ..runtime.traced_block import attention
-from ..runtime.traced_call import TracedCall, code_of
+from ..runtime.traced_call import TracedCall
 from ..store.manifest import Choice, Trace
 from ..weights.seeded import seeded_tensor
 from .context import BuildContext
@@ -37,7 +39,7 @@ def speedup_of(context: BuildContext, survey: TracedSurvey, choices: Sequence[Ch
     """Over the host's own blocks, by the first trace of each kind. Both are timed with their Python."""
     engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
     for trace, program in {trace.kind: (trace, each) for trace, each in reversed(list(survey.programs()))}.values():
-        turns = _turns(context, survey.family.forward, engine, trace, program)
+        turns = _turns(context, survey.family, engine, trace, program)
         # By turns, since a ratio under 1 sets the engine aside, and other programs come and go on the card.
         times = [link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns * _TURNS]
         host, own = min(times[0::2]), min(times[1::2])
@@ -52,7 +54,7 @@ def _ms(choice: Choice) -> float:
 
 
 def _turns(
-    context: BuildContext, forward: Callable[..., Any], engine: Engine, trace: Trace, program: Program
+    context: BuildContext, family: BlockwiseFamily, engine: Engine, trace: Trace, program: Program
 ) -> list[Callable[[], Any]]:
     """The host's block, and its program. In both, a patch takes no time, and gives tensors like those it gave."""
     block, example = context.seeded_block(trace.block), trace.example
@@ -68,20 +70,19 @@ def _turns(
     results = {target: itertools.cycle([x for own, x in returned if own == target]) for target, _ in returned}
     sizes = shape_under(program.sizes[: len(example.sizes)], program.example)
     args, kwargs = seeded(example.arguments, sizes)
-    words = code_of(frozenset(map(type, block.modules())), context.host).words
-    call = TracedCall(forward, block, args, kwargs, words, context.host.packages)
+    call = TracedCall(family, block, args, kwargs, example.options, context.host.packages)
+    give_settings(block, settings_of(block) | dict(example.settings))  # type: ignore[arg-type]
     dispatch = Dispatch(engine, {block: trace.kind}, context.dtype)
 
     def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
-        kind, _, name = out.target.partition(" ")
         if out.target in results or out.heads:
             return call.split(attention(dispatch, block, out, tensors) if out.heads else given(out.target, None))
         args, kwargs = call.join(out.arguments, tensors, numbers)
-        return call.split((named(name) if kind == FUNCTION else call.function_of(out.target))(*args, **kwargs))
+        return call.split(call.function_of(out.target)(*args, **kwargs))
 
     def hosts() -> Any:
         with torch.inference_mode(), tapped(block, [each for each in results if each.startswith(LAYER)], given):
-            return forward(block, *args, **kwargs)
+            return family.forward(block, *args, **kwargs)
 
     def ours() -> Any:
         inputs = [call.leaves.tensors[at] for at in program.inputs]

@@ -15,19 +15,22 @@ from ..models.transformer.program import TOO_LARGE, Program
 from ..store.manifest import Example
 from .cut import cut
 from .ranges import rigid_symbols, with_ranges, with_smaller_example
+from .reads import Reads
 from .recorder import Recorder, Untraceable
 
 _MAX_UNTRACEABLE = 8
 _WIDE = 1024
 
 
-def program_for(block: nn.Module, example: Example, family: BlockwiseFamily, host: Host, bounded: bool) -> Program:
+def program_for(
+    block: nn.Module, example: Example, family: BlockwiseFamily, host: Host, bounded: bool, reads: Reads
+) -> Program:
     """Raises NotCovered. With `bounded`, each size gets a range, for backends that need one."""
-    layers: list[str] = []
+    layers: dict[str, str] = {}
     closed = _closed_axes(example, family)
 
     def traced(call: Example, fixed: Collection[int]) -> Program:
-        recorder = Recorder(block, call, layers, host)
+        recorder = Recorder(block, call, layers, host, reads)
         recorder.record(family.traced, {*fixed, *closed})
         return _without_ones(cut(block, recorder)) if closed else cut(block, recorder)
 
@@ -44,7 +47,8 @@ def program_for(block: nn.Module, example: Example, family: BlockwiseFamily, hos
         except Untraceable as error:
             if error.layer in (None, *layers, *example.layers) or len(layers) == _MAX_UNTRACEABLE:
                 raise
-            layers = [*(path for path in layers if not path.startswith(f"{error.layer}.")), str(error.layer)]
+            layers = {path: cause for path, cause in layers.items() if not path.startswith(f"{error.layer}.")}
+            layers[str(error.layer)] = str(error)
     if program is None:
         raise NotCovered(TOO_LARGE)
     program = with_ranges(program) if bounded else program

@@ -58,17 +58,27 @@ class Host:
     attention: Callable[[dict[str, Any]], Any] = lambda options: None
     """The attention under a call's options: None for the plain one, the host's own function that the user has chosen,
     as `(block, heads, q, k, v)`, or the end of a sentence that names another pack's."""
+    preferred_attention: Callable[["nn.Module", dict[str, Any]], Any] = lambda layer, options: None
+    """As `attention`, for a layer through which the model's file has chosen one. None if it has no say."""
     exact_options: dict[str, Any] = field(default_factory=dict)
     """Under these options, the host's attention is the plain one."""
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's layers use only PyTorch's own operations."""
-    cutting: Callable[[Callable[..., Any]], AbstractContextManager[Any]] = lambda attend: nullcontext()
-    """Meanwhile, the host's blocks use only PyTorch's own operators, and in place of their attention they call
-    `attend("module:name", the function of that name, *its arguments)`."""
+    cutting: Callable[..., AbstractContextManager[Any]] = lambda attend, call_out: nullcontext()
+    """Meanwhile, the host's blocks use only PyTorch's own operators. In place of their attention they call
+    `attend("module:name", the function of that name, *its arguments)`, and of any other operator `call_out` alike."""
+    called_as: dict[str, str] = field(default_factory=dict)
+    """For a name that `cutting` gives and no block calls: the function that the blocks call in its place."""
     attention_names: tuple[str, ...] = ()
     """How those names begin."""
     is_attention: Callable[[Any], bool] = lambda function: False
     """Whether a function is the one that `attention` tells of."""
+    casts: tuple[str, ...] = ()
+    """The modules and functions that fetch a layer's weights. Leases call them too, so packs may replace them."""
+    names_replacements: bool = False
+    """Any other foreign function that its layers call is a patch. Else such a function only costs a new check."""
+    own_memory: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Meanwhile, memory comes from PyTorch's allocator and may be kept. None of the host's may be freed."""
     capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's code neither waits for the card nor asks it anything, which would ruin a capture."""
     raise_if_cancelled: Callable[[], None] = lambda: None

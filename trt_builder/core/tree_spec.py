@@ -1,7 +1,6 @@
 """The arguments of a call as JSON, so that another process can make the like of them."""
 
 import dataclasses
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +38,6 @@ def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
         return {"dict": {name: tree_spec(value[name], of_tensor) for name in sorted(value)}}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
-    if is_record(value):
-        kind = f"{type(value).__module__}:{type(value).__qualname__}"
-        return {"dataclass": [kind, tree_spec(vars(value), of_tensor)]}
     raise NotCovered(f"a value of the class {type(value).__name__} cannot be handed to a plan")
 
 
@@ -58,8 +54,6 @@ def from_tree_spec(tree: Any, make_tensor: Callable[[Any], Tensor], lengths: dic
         return tuple(from_tree_spec(content, make_tensor, lengths))
     if kind == "dict":
         return {name: from_tree_spec(content[name], make_tensor, lengths) for name in sorted(content)}
-    if kind == "dataclass":
-        return record(pkgutil.resolve_name(content[0]), from_tree_spec(content[1], make_tensor, lengths))
     return (lengths or {})[content] if kind == "length" else getattr(torch, content)
 
 

@@ -96,6 +96,10 @@ def capture(work: Callable[[], Any], device: torch.device, siblings: Siblings | 
     return graph.replay
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     for buffer, tensor in zip(buffers, tensors, strict=True):
         buffer.copy_(tensor)

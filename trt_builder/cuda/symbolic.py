@@ -92,4 +92,4 @@ def example_of(size: Any) -> Any:
 
 
 def writes_in_place(operator: Any) -> bool:
-    return operator._schema.is_mutable
+    return getattr(operator, "default", operator)._schema.is_mutable

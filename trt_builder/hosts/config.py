@@ -5,6 +5,8 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch import nn
+
 from ..core.errors import UnsupportedModel
 from ..core.records import dtype_name
 
@@ -31,3 +33,10 @@ def plain_config(config: Mapping[str, Any], network_class: Any, irrelevant: Coll
 
 def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
+
+
+def network_class(found: Any, name: str) -> Any:
+    """Return what a stored configuration names, if that is a network. Nothing else is ever called."""
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise UnsupportedModel(f"The host has no network {name}. Delete the engine.")
+    return found

@@ -19,6 +19,8 @@ from ..cuda.torch_api import tree_leaves, tree_map, tree_map_only, without_autoc
 LIMIT = PRECISIONS[DEFAULT_PRECISION].call_limit
 LATENT_LIMIT = 0.03
 TIMES_PYTORCH = 4
+# The relative error of one rounding, in steps of the dtype; and that of float32's sums in another order.
+_ROUNDING, _SUMMING = 0.2, 1e-5
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,27 @@ def require(verdict: Verdict) -> None:
 
 
 def require_of_each(
-    actual: Sequence[Tensor], pytorch: Sequence[Tensor], truth: Callable[[], Sequence[Tensor]], limit: float
+    actual: Sequence[Tensor],
+    pytorch: Sequence[Tensor],
+    truth: Callable[[], Sequence[Tensor]],
+    limit: float | Sequence[float],
 ) -> None:
-    """Hold each output to `check_call`. `truth` is called at most once."""
-    once = functools.cache(truth)
-    for index, (ours, theirs) in enumerate(zip(actual, pytorch, strict=True)):
-        require(check_call(ours, theirs, functools.partial(lambda at: once()[at], index), limit))
+    """Hold each output to `check_call`, with one limit for all or one each. `truth` is called at most once."""
+    once, limits = functools.cache(truth), limit if isinstance(limit, Sequence) else [limit] * len(actual)
+    for index, (ours, theirs, own) in enumerate(zip(actual, pytorch, limits, strict=True)):
+        require(check_call(ours, theirs, functools.partial(lambda at: once()[at], index), own))
+
+
+def limit_for_added(result: Tensor, inputs: Sequence[Tensor], limit: float) -> float:
+    """Return the limit for a block's whole result that holds what it has added to one of its inputs to `limit`.
+
+    No limit is tighter than what PyTorch's own rounding of the result would allow.
+    """
+    if not result.is_floating_point():
+        return limit
+    added = min([1.0, *(relative_error(each, result) for each in inputs if each.is_floating_point())])
+    rounding = max(_ROUNDING * torch.finfo(result.dtype).eps, _SUMMING)
+    return max(limit * added, min(limit, TIMES_PYTORCH * rounding))
 
 
 def check_by_miniature(

@@ -44,8 +44,8 @@ class Family:
     """Of a block's attentions."""
     block_by_block: bool = False
     """See `BlockwiseFamily`."""
-    idle_options: tuple[str, ...] = ("img_slice",)
-    """Options that its blocks only hand on to patches."""
+    fused_paths: tuple[str, ...] = ()
+    """Flags on which the host's layers take a path of their own, past their blocks. They are off while ours run."""
 
     def part(self, name: str) -> Part:
         return next(part for part in self.parts if part.name == name)

@@ -87,7 +87,7 @@ class Accelerator:
             if not network.open_images:
                 network.lender.end_image(network.module)
 
-    def render(self, work: Callable[[], Any]) -> Any:
+    def render(self, work: Callable[[], Any], before_retry: Callable[[], None] = lambda: None) -> Any:
         """One image, for hosts that can start it again. If engines spoil it, or leave no room, PyTorch makes it."""
         if self.in_image:
             return work()
@@ -103,6 +103,7 @@ class Accelerator:
                 raise
             reason = as_sentence(OUT_OF_MEMORY)
             self.network.executor.make_room()
+        before_retry()
         with self.image():
             self.suspended = reason
             return work()
@@ -213,7 +214,7 @@ class Accelerator:
         return using if isinstance(using, str) else self._refusal(using) or using
 
     def _refusal(self, using: EngineInUse) -> str | None:
-        refusal = self.network.refusals.get((using.manifest.written, using.weights))
+        refusal = self.network.refusals.get(using.refusal_key)
         return refusal and as_sentence(refusal)
 
     def _obstacle(self, call: Call) -> str | None:
@@ -238,7 +239,7 @@ class Accelerator:
 
     def _set_aside(self, using: EngineInUse, cause: str) -> str:
         reason = f"Engine {using.manifest.name} was set aside. {cause}"
-        self.network.refusals[using.manifest.written, using.weights] = reason
+        self.network.refusals[using.refusal_key] = reason
         log.warning("TRT Builder: %s", reason)
         return reason
 

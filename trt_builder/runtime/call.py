@@ -22,8 +22,6 @@ class Call:
     """Differs whenever the host knows that the weights do."""
     prompt: Hashable = None
     """The same for calls that probably share their prompt. None if weights may be rewritten between calls."""
-    steady: Hashable = None
-    """The same for calls between which no weight is rewritten in place. None if that cannot be known."""
     guided: bool = False
     """Probably a CFG batch, in which nothing but the latent and the timestep acts before the first cross-attention."""
     original: Callable[[], Any] | None = None
@@ -31,7 +29,7 @@ class Call:
     patch: str | None = None
     """Why only `original` gives the right result, as the end of a sentence. It is then called exactly once."""
     alone: Hashable = None
-    """The same for calls between which only the host's own code runs. None if that cannot be known."""
+    """The same for calls between which only the host's own code runs, so that no weight is rewritten. Else None."""
     size: CallShape | None = None
     """For a network without a prompt."""
     worth_a_graph: bool = True

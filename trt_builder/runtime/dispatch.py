@@ -19,6 +19,8 @@ from ..weights.layout import is_aligned
 from .engine import Engine
 from .invariants import StepInvariantCache
 
+MEASURED_FASTER, NOT_TUNED = "that is faster on this card", "no plan is built yet"
+
 
 @dataclass
 class Tally:
@@ -27,12 +29,15 @@ class Tally:
     runs: Counter[str] = field(default_factory=Counter)
     ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By the timings in the manifest."""
+    in_pytorch: set[tuple[str, str]] = field(default_factory=set)
+    """Work within the blocks that ran on no plan: why, as the end of a sentence, and what."""
 
     @property
     def plan_runs(self) -> int:
         return self.runs.total() - self.runs[PYTORCH]
 
     def add(self, other: "Tally") -> None:
+        self.in_pytorch |= other.in_pytorch
         for tactic, count in other.runs.items():
             self.runs[tactic] += count
             self.ms[tactic] += other.ms[tactic]
@@ -132,6 +137,8 @@ class Dispatch(Run):
         tactic = choice.tactic if choice and allowed and _is_compiled(choice, inputs) else PYTORCH
         self.tally.runs[tactic] += 1
         self.tally.ms[tactic] += choice.timings.get(choice.tactic, 0) if choice else self.engine.typical_ms(kind, part)
+        if tactic == PYTORCH and part != ATTENTION:
+            self.tally.in_pytorch.add((why_in_pytorch(choice), part.partition(" ")[0]))
         return choice if tactic != PYTORCH or (allowed and part == ATTENTION) else None
 
 
@@ -141,6 +148,14 @@ def outside_autocast(piece: Callable[..., Tensors], autocast: bool, inputs: Tens
         return piece(*inputs)
     with without_autocast(inputs[0].device.type):
         return piece(*(tensor.to(dtype) for tensor in inputs))
+
+
+def why_in_pytorch(choice: Choice | None) -> str:
+    if choice is None or choice.tactic != PYTORCH:
+        return "no plan takes these sizes"
+    if len(choice.timings) > 1:
+        return MEASURED_FASTER
+    return next((cause.rstrip(".") for cause in choice.rejected.values()), NOT_TUNED)
 
 
 def _is_compiled(choice: Choice, inputs: Sequence[Tensor]) -> bool:

@@ -50,19 +50,16 @@ class Engine:
         self._launches: dict[str, list[float]] = {}
         self.kinds = frozenset(kind for kind, _ in self._choices)
         self.can_be_captured, self.is_outdated, self.is_loaded_ahead = can_be_captured, False, False
-        self.traces: dict[tuple[str, tuple[str, ...], Signature], list[Trace]] = {}
-        """By the kind of block, its patched layers, and the signature of its arguments."""
+        self.traces: list[tuple[Trace, Signature]] = []
+        """Those of the host's present code, each with the signature of its arguments."""
 
     @classmethod
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
         # ONNX Runtime allocates and waits on the card, which no CUDA graph can hold.
         can_be_captured = device.type != "cuda" or manifest.spec.environment.backend != backends.ONNXRUNTIME
         engine = cls(manifest.choices, lambda name, plan: load_plan(name, plan, store.read, device), can_be_captured)
-        current = [trace for trace in manifest.traces if is_current(trace.source)]
-        for trace in current:
-            kind, layers, arguments = trace.example.form
-            engine.traces.setdefault((kind, layers, from_json(arguments)), []).append(trace)
-        engine.is_outdated = manifest.is_outdated or len(current) < len(manifest.traces)
+        engine.traces = [(x, from_json(x.example.arguments)) for x in manifest.traces if is_current(x.source)]
+        engine.is_outdated = manifest.is_outdated or len(engine.traces) < len(manifest.traces)
         return engine
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:

@@ -20,6 +20,7 @@ from ..cuda.timeline import ENGINE, Untimed
 from ..weights.lease import Lease
 from .binding import Binding
 from .dispatch import Dispatch, Tally
+from .guards.code import CodeGuards
 
 OUT_OF_MEMORY = "the card ran out of memory, so the engine's was freed. Try a smaller size or batch"
 MAX_VERDICTS = 256
@@ -49,6 +50,8 @@ class Segment(ABC):
     set_aside = "they were set aside"
     reference_first = False
     """Run PyTorch before a graph takes its memory, so that the two never add up."""
+    runs_replacements = False
+    """It calls whatever another pack has put in place of the host's functions."""
     dispatch: Dispatch | None = None
     """Of the latest `function`."""
 
@@ -107,7 +110,7 @@ class Executor:
         self.bindings: dict[Hashable, Binding] = {}
         self.copies: dict[Any, Tensor] = {}
         """See `Dispatch`."""
-        self.timeline = Untimed()
+        self.timeline, self.code = Untimed(), CodeGuards(host)
         self.next_image()
 
     @property
@@ -122,7 +125,8 @@ class Executor:
         try:
             if key not in self.bindings or self.bindings[key].is_stale(thorough):
                 self.bindings.pop(key, None)
-                with no_collection():  # A binding makes enough objects to set off several full collections.
+                # A binding makes enough objects to set off several full collections.
+                with no_collection(), self._host.own_memory():
                     self.bindings[key] = make()
         except Exception as error:
             return self._recover(error, "the weights could not be bound to the engine")
@@ -130,6 +134,10 @@ class Executor:
 
     def run(self, segment: Segment, outcome: Outcome) -> Any:
         """Raises only what the host raises without us."""
+        with self._host.own_memory():
+            return self._run_or_fall_back(segment, outcome)
+
+    def _run_or_fall_back(self, segment: Segment, outcome: Outcome) -> Any:
         reason = OUT_OF_MEMORY if self.out_of_memory else segment.refusals.get(segment.refusal_key)
         lasting = False
         if reason is None:
@@ -156,17 +164,24 @@ class Executor:
 
     def _run(self, segment: Segment, outcome: Outcome) -> Any:
         unchecked = segment.check_key not in segment.checks
-        reference = segment.reference() if unchecked and segment.reference_first else None
+        reference = self._reference(segment) if unchecked and segment.reference_first else None
         with self.timeline.on(ENGINE), torch.inference_mode(), segment.lease.held(outcome.alone):
             outputs, tally, replayed = self._compute(segment, outcome)
         if unchecked:
-            checked = segment.check(outputs, reference if segment.reference_first else segment.reference())
+            checked = segment.check(outputs, reference if segment.reference_first else self._reference(segment))
             keep_recent(segment.checks, segment.check_key, checked, MAX_VERDICTS)
         result = segment.result(outputs, segment.checks[segment.check_key])
         outcome.tally.add(tally)
         outcome.replays += replayed
         outcome.streamed += segment.lease.streamed
         return result
+
+    def _reference(self, segment: Segment) -> Any:
+        guard, root = self.code.current, segment.binding.root
+        reference = guard.record(segment.reference, root)
+        if not segment.runs_replacements and (replaced := guard.replaced.get(type(root))):
+            raise NotCovered(next(iter(replaced.values())))
+        return reference
 
     def _compute(self, segment: Segment, outcome: Outcome) -> tuple[Outputs, Tally, bool]:
         graphs, key = segment.binding.graphs, segment.graph_key

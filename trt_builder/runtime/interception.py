@@ -1,22 +1,43 @@
 """Putting our forwards on the host's blocks for the length of one call."""
 
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 
 from ..models.family import Family
 from ..models.parts import Run
+from ..models.transformer.taps import with_entries
 
 
 class OurForward(functools.partial):
     """A forward that guards do not take for a patch."""
 
+    @classmethod
+    def on(cls, block: nn.Module, function: Callable[..., Any], *args: Any) -> "OurForward":
+        """Return `function(*args, block, ...)`. To other packs it has the signature and names of the block's own."""
+        ours = cls(function, *args, block)
+        vars(ours)["__wrapped__"] = types.MethodType(type(block).forward, block)
+        return ours
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
 
 def attached(run: Run, family: Family, blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    return with_forwards({block: OurForward(run.enter, family.rule(block).forward, block) for block in blocks})
+    return with_forwards({block: OurForward.on(block, run.enter, family.rule(block).forward) for block in blocks})
+
+
+@contextmanager
+def unfused(family: Family, network: nn.Module) -> Iterator[None]:
+    """Meanwhile, the host's forward calls each of its blocks."""
+    with ExitStack() as stack:
+        for state in map(vars, network.modules() if family.fused_paths else ()):
+            stack.enter_context(with_entries(state, dict.fromkeys(filter(state.get, family.fused_paths), False)))
+        yield
 
 
 @contextmanager

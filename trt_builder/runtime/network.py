@@ -44,11 +44,11 @@ class BoundNetwork:
         self.family, self.dtype = FAMILIES[architecture.family], architecture.dtype
         self.executor, self.engines, self.backlog = Executor(host, device), LoadedEngines(device), Backlog(device)
         self.refusals: dict[Hashable, str] = {}
-        """Why an engine, known by when it was written, is not to be used with some weights."""
+        """Why an engine is not to be used with some weights and functions, by `EngineInUse.refusal_key`."""
         self.lasting_checks: dict[Hashable, Any] = {}
         """Those that outlive a reload: of each kind of block, and of weights that are known by their values."""
-        self.unsuited: dict[Hashable, tuple[Any, ...]] = {}
-        """For a block's call, the traces that expect other results of its patches than those gave last."""
+        self.unsuited: dict[Hashable, None] = {}
+        """Traces that expect other results of a block's patches than those gave last, each with the call's sizes."""
         self.unequal_halves: set[Hashable] = set()
         """The keys of calls that looked like CFG batches, and whose halves differed."""
         self.sizes_met: dict[Hashable, None] = {}
@@ -73,7 +73,7 @@ class BoundNetwork:
     def blocks(self) -> dict[nn.Module, OurForward]:
         """Each with our forward for it, as of the image's first call."""
         found = [*self.first_blocks, *self.family.find_blocks(self.module).values()]
-        self._forwards = {block: self._forwards.get(block) or OurForward(self._forward, block) for block in found}
+        self._forwards = {block: self._forwards.get(block) or OurForward.on(block, self._forward) for block in found}
         for key in [key for key in self.executor.bindings if key != _WHOLE and key[0] not in self._forwards]:  # type: ignore[index]
             del self.executor.bindings[key]
         return self._forwards
@@ -96,6 +96,7 @@ class BoundNetwork:
     def bind_whole(self, alone: Hashable = None) -> Binding | str:
         # The host itself changes a network in mid-image only by moving weights. Other code may do anything.
         before = self.executor.bindings.get(_WHOLE)
+        self.executor.code.look()
         thorough = alone is None or alone != self._alone or bool(before and before.obstacle)
         self._alone, binding = alone, self.executor.bind(_WHOLE, self._whole_binding, thorough)
         if before and before is not self.executor.bindings.get(_WHOLE):
@@ -119,11 +120,14 @@ class BoundNetwork:
 
     def bind_block(self, block: nn.Module, nested: bool = False) -> Binding | str:
         """Ask as the block is entered, because a wrapper may patch it for one call alone."""
+        self.executor.code.look()
         return self.executor.bind((block, nested), functools.partial(self._block_binding, block, nested))
 
     def bind_traced(self, block: nn.Module, precision: str) -> TracedBinding | str:
-        facts = self.family, self.host, self.lender, self.dtype, precision, MAX_BLOCK_GRAPHS
-        return self.executor.bind((block, precision), functools.partial(TracedBinding, block, *facts))  # type: ignore[return-value]
+        replaced = self.executor.code.look().replaced.get(type(block), {})
+        facts = self.family, self.host, self.lender, self.dtype, precision, MAX_BLOCK_GRAPHS, replaced
+        make = functools.partial(TracedBinding, block, *facts)
+        return replaced.get("") or self.executor.bind((block, precision, *replaced), make)  # type: ignore[return-value]
 
     def release(self, plans_too: bool = True) -> None:
         """Free the CUDA graphs, and leave the network as it was found. The next call sets all up again."""
@@ -146,7 +150,7 @@ class BoundNetwork:
         layers, package = dict(self.module.named_modules()), self.host.package
         # What is set on the network itself wraps the call from outside, and runs as ever.
         inner = {path: layer for path, layer in layers.items() if path}
-        patch = patch_of_class(type(self.module), package) or find_patch(inner, package) or _packed(layers)
+        patch = patch_of_class(type(self.module), package) or find_patch(inner, package) or self._unfit(layers)
         binding = Binding(self.module, layers, self.lender, patch, MAX_NETWORK_GRAPHS)
         for block in () if binding.obstacle else self.family.find_blocks(self.module).values():
             binding.kinds[block] = self.family.kind(block, self.lender.dtype_of)
@@ -155,13 +159,20 @@ class BoundNetwork:
     def _block_binding(self, block: nn.Module, nested: bool) -> Binding:
         family, host = self.family, self.host
         layers = dict(block.named_modules()) if nested else {path[1:]: x for path, x in family.layers(block)}
-        patch = find_patch(layers, host.package) or _packed(layers)
+        patch = find_patch(layers, host.package) or self._unfit(layers)
         binding = Binding(block, layers, self.lender, patch, MAX_BLOCK_GRAPHS)
         if binding.obstacle:
             return binding
         for each in (layer for layer in layers.values() if layer is block or family.block(layer)):
             binding.kinds[each] = family.kind(each, self.lender.dtype_of) if family.rule(each).accepts(each) else ""
         return binding
+
+    def _unfit(self, layers: dict[str, nn.Module]) -> str | None:
+        """Return why the parts that are written by hand cannot run these layers. Of all formats, they take INT8."""
+        if any(self.host.preferred_attention(layer, {}) for layer in layers.values()):
+            return "their file has chosen another attention"
+        weights = (w for x in layers.values() for w in x._parameters.values() if w is not None and is_packed(w))
+        return None if all(map(is_int8, weights)) else "their weights are quantised"
 
 
 class EngineInUse:
@@ -170,14 +181,23 @@ class EngineInUse:
     def __init__(self, network: BoundNetwork, manifest: Manifest, store: Store, call: Call) -> None:
         self.network, self.manifest, self.engine = network, manifest, network.engines.get(manifest, store)
         self.precision, self.weights, self.attention = PRECISIONS[manifest.spec.precision], call.weights, call.attention
-        self.id, self.worth_a_graph = (manifest.name, manifest.written, call.attention), call.worth_a_graph
+        self.worth_a_graph = call.worth_a_graph
+
+    @property
+    def id(self) -> Hashable:
+        """Equal for as long as checks and graphs hold."""
+        return self.manifest.name, self.manifest.written, self.attention, self.network.executor.code.current
+
+    @property
+    def refusal_key(self) -> Hashable:
+        return self.manifest.written, self.weights, self.network.executor.code.current
 
     @property
     def can_be_captured(self) -> bool:
-        device, dtype = self.network.device, getattr(torch, self.network.dtype)
-        return self.engine.can_be_captured and (
-            not self.attention or keeps_to_the_stream(self.attention, device, dtype)
-        )
+        return self.engine.can_be_captured and self.can_capture(self.attention)
+
+    def can_capture(self, attention: Callable[..., Any] | None) -> bool:
+        return not attention or keeps_to_the_stream(attention, self.network.device, getattr(torch, self.network.dtype))
 
     def dispatch(self, kinds: dict[nn.Module, str]) -> Dispatch:
         network = self.network
@@ -194,9 +214,3 @@ def _is_free(block: nn.Module) -> bool:
     """An object patch leaves the class's own forward behind on the instance."""
     own = vars(block).get("forward")
     return own is None or isinstance(own, OurForward) or own == types.MethodType(type(block).forward, block)
-
-
-def _packed(layers: dict[str, nn.Module]) -> str | None:
-    """Of all formats, the parts that are written by hand take INT8."""
-    weights = (w for layer in layers.values() for w in layer._parameters.values() if w is not None and is_packed(w))
-    return None if all(map(is_int8, weights)) else "their weights are quantised"

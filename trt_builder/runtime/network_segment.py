@@ -17,7 +17,7 @@ from .binding import Binding
 from .call import Call
 from .executor import Function, Outputs, Segment
 from .guards.fingerprint import Fingerprint
-from .interception import attached
+from .interception import attached, unfused
 from .invariants import StepInvariantCache, refresh
 from .network import EngineInUse
 
@@ -31,7 +31,7 @@ class NetworkSegment(Segment):
         )
         self._call, self._using, self._in_image = call, using, in_image
         self.set_aside = f"engine {using.manifest.name} was set aside"
-        self.refusals, self.refusal_key = using.network.refusals, (using.manifest.written, call.weights)
+        self.refusals, self.refusal_key = using.network.refusals, using.refusal_key
         if call.miniature:  # For a VAE, a check at each size would cost more than the engine gains.
             self.check_key = using.id, using.manifest.spec.is_exact(call.shape), call.weights
         if call.miniature or isinstance(call.weights, Fingerprint):
@@ -41,7 +41,7 @@ class NetworkSegment(Segment):
         call, family, install = self._call, self._using.network.family, self.lease.installer()
         kinds = {block: kind for block, kind in self.binding.kinds.items() if kind in self._using.engine.kinds}
         self.dispatch = dispatch = self._using.dispatch(kinds)
-        arguments, forward = _like(call.inputs, inputs), call.forward
+        arguments, forward, root = _like(call.inputs, inputs), call.forward, self.binding.root
         assert forward is not None
         halves_equal, invariants = graphed and self._shares_halves(), StepInvariantCache()
         if graphed:
@@ -53,7 +53,7 @@ class NetworkSegment(Segment):
         def run(*given: Tensor) -> Outputs:
             dispatch.halves_equal = halves_equal
             try:
-                with install(), attached(dispatch, family, kinds):
+                with install(), attached(dispatch, family, kinds), unfused(family, root):
                     return tensors_in(forward(_like(arguments, given)))
             finally:
                 invariants.end_step()
@@ -128,7 +128,7 @@ class Replay:
             capture(functools.partial(filling, values), step.inputs[0].device) if values else lambda: None
             for values in (invariants.of_weights, invariants.of_prompt)
         )
-        self._steady: Hashable = None
+        self._alone: Hashable = None
         self._filled_for: Hashable = None
         self._mistrusted: Hashable = None
 
@@ -139,11 +139,11 @@ class Replay:
         doubts += [call.halves_differ()] if self._halves_equal else []
         wrong = Later(functools.reduce(torch.logical_or, doubts)) if doubts else None
         fill(self._step.inputs, inputs)
-        if call.steady is None or call.steady != self._steady:
+        if call.alone is None or call.alone != self._alone:
             self._refresh_weights()
         if not probably_same:
             self._refresh()
-        self._steady, self._filled_for = call.steady, call.prompt
+        self._alone, self._filled_for = call.alone, call.prompt
         # The step is queued before the comparisons are read, so that the card never waits for Python.
         self._step.replay()
         if wrong is not None and wrong.value():

@@ -1,6 +1,7 @@
 """What ran during one image."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,8 @@ class Report:
     """In diffusers, runs of the text encoders' layers as CUDA graphs."""
     left_out: int = 0
     """Runs of blocks in PyTorch, within calls on an engine."""
+    within_blocks: dict[str, list[str]] = field(default_factory=dict)
+    """What ran in PyTorch within the blocks that were on the engine, by reason."""
 
     @property
     def tensorrt_share(self) -> float:
@@ -53,7 +56,8 @@ class Report:
             self.ms[tactic] = self.ms.get(tactic, 0.0) + ms
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
-        for reason, count in outcome.left_out.most_common(3):
+        self._add_within(tally.in_pytorch)
+        for reason, count in outcome.left_out.most_common():
             self.note(f"{count} block{'s' * (count != 1)} ran in PyTorch: {reason}.")
         for note in sorted(outcome.notes):
             self.note(note)
@@ -70,7 +74,20 @@ class Report:
         sums: Any = {name: value + vars(other)[name] for name, value in vars(self).items() if type(value) is not dict}
         ms = {name: self.ms.get(name, 0.0) + other.ms.get(name, 0.0) for name in self.ms | other.ms}
         notes = list(dict.fromkeys(sums["notes"]))
-        return Report(**sums | {"ms": ms, "speedups": self.speedups | other.speedups, "notes": notes})
+        both = Report(**sums | {"ms": ms, "speedups": self.speedups | other.speedups, "notes": notes})
+        both._add_within((why, x) for each in (self, other) for why, some in each.within_blocks.items() for x in some)
+        return both
+
+    def said_of(self, reason: str) -> str:
+        """Return the sentence for one of the reasons in `within_blocks`."""
+        first, *others = self.within_blocks[reason]
+        more = f" and {others[0] if len(others) == 1 else f'{len(others)} more'}" if others else ""
+        return f"Within the blocks, {first}{more} stayed in PyTorch: {reason}."
+
+    def _add_within(self, found: Iterable[tuple[str, str]]) -> None:
+        for reason, what in sorted(found):
+            if what not in self.within_blocks.setdefault(reason, []):
+                self.within_blocks[reason].append(what)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -85,6 +102,7 @@ class Report:
             lines.append(f"{self.tensorrt_share:.0%} of the blocks' time was in TensorRT.")
         lines += [f"PyTorch: {_calls(count)}. {reason}" for reason, count in self.pytorch.items()]
         lines += ["Some weights were brought to the card block by block."] * bool(self.streamed) + self.notes
+        lines += map(self.said_of, self.within_blocks)
         lines += [f"ControlNet: {report}".replace("\n", " ") for report in self.controlnets]
         lines += [f"VAE: {report}".replace("\n", " ") for report in self.vae]
         return "\n".join(lines) or "Nothing has run yet."

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,10 +13,14 @@ from ..core.host import Host
 from ..core.records import to_json
 from ..cuda.torch_api import has_global_hooks
 from ..models.family import Family, lies_under
-from ..models.transformer.program import LAYER
-from ..models.transformer.replica import Storage, replica_of
-from ..weights.lease import Lease, Lender, Weights, is_readable
+from ..models.transformer.arguments import Signature, member_of
+from ..models.transformer.program import LAYER, Program
+from ..models.transformer.replica import Storage, StoredLinear, replica_of
+from ..models.transformer.settings import agree, settings_of
+from ..store.manifest import Trace
+from ..weights.lease import Lease, Lender, Weights, why_unreadable
 from .binding import Binding
+from .engine import Engine
 from .guards.patches import GLOBAL_HOOK, patch_of_class, patch_on, replaced_on
 
 Slots = list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]
@@ -25,9 +29,20 @@ Slots = list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]
 
 class TracedBinding(Binding):
     def __init__(
-        self, block: nn.Module, family: Family, host: Host, lender: Lender, dtype: str, precision: str, max_graphs: int
+        self,
+        block: nn.Module,
+        family: Family,
+        host: Host,
+        lender: Lender,
+        dtype: str,
+        precision: str,
+        max_graphs: int,
+        replaced: Mapping[str, str],
     ) -> None:
-        self.patched = unknown_layers(block, host, lambda x: patch_on(x, host.package) or host.is_patched(x))
+        """`replaced` has the paths of the layers that call another pack's function, each with the reason."""
+        self.reasons = unknown_layers(block, host, lambda path, layer: replaced.get(path) or _patch(layer, host))
+        """For each patched layer, as the end of a sentence."""
+        self.patched = tuple(self.reasons)
         layers = {path: layer for path, layer in block.named_modules() if not lies_under(path, self.patched)}
         self._is_patched = host.is_patched
         self._of_other_packs = [layer for layer in layers.values() if type(layer).__module__ in host.layer_packages]
@@ -41,6 +56,10 @@ class TracedBinding(Binding):
         drop = lender.bookkeeping | lender.patch_lists
         self.replica = replica_of(block, storage, dtype, precision, drop, self.patched)
         self.kind = family.kind(self.replica, without=self.patched)
+        self.settings = settings_of(block)
+        self.precisions = {layer.precision for layer in self.replica.modules() if isinstance(layer, StoredLinear)}
+        self._traces: tuple[Hashable, list[tuple[Trace, Signature]]] = None, []
+        self._preferring: dict[str, list[tuple[str, Any]]] = {}
         self.targets = [f"{LAYER} {path}" for path in self.patched]
         tables: dict[str, dict[str, Any]] = {path: self.replica.get_submodule(path)._parameters for path in layers}
         self._slots = {
@@ -51,6 +70,20 @@ class TracedBinding(Binding):
 
     def is_stale(self, thorough: bool) -> bool:
         return super().is_stale(thorough) or any(map(self._is_patched, self._of_other_packs))
+
+    def traces_in(self, engine: Engine, key: Hashable) -> list[tuple[Trace, Signature]]:
+        """Return an engine's traces for this kind of block that have read no other settings than it has."""
+        if self._traces[0] != key:
+            own = (each for each in engine.traces if each[0].example.kind == self.kind)
+            self._traces = key, [each for each in own if agree(each[0].example.settings, self.settings)]
+        return self._traces[1]
+
+    def preferring(self, program: Program) -> list[tuple[str, Any]]:
+        """Return the layers that a program hands to its attentions as their preference, with their paths."""
+        if program.id not in self._preferring:
+            paths = dict.fromkeys(call.preferred for call in program.calls if call.preferred)
+            self._preferring[program.id] = [(path, member_of(self.root, path)) for path in paths]
+        return self._preferring[program.id]
 
     def installer(self) -> Callable[[], AbstractContextManager[None]]:
         """As `Lease.installer`, for the replica."""
@@ -74,23 +107,28 @@ def storage_of(blocks: dict[str, nn.Module], dtype: str, host: Host, lender: Len
     """Each way in which blocks are stored, with the paths of those blocks."""
     entries: dict[str, dict[str, Any]] = {}
     for path, block in blocks.items():
-        storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, unknown_layers(block, host)))
+        storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, [*unknown_layers(block, host)]))
         entries.setdefault(storage, json.loads(storage) | {"blocks": []})["blocks"].append(path)
     return list(entries.values())
 
 
-def unknown_layers(block: nn.Module, host: Host, is_patched: Callable[[Any], Any] = lambda x: False) -> tuple[str, ...]:
-    """The outermost that run other code than the host's, or whose weights plans cannot read."""
-    found: list[str] = []
+def unknown_layers(
+    block: nn.Module, host: Host, patch: Callable[[str, nn.Module], str | None] = lambda path, layer: None
+) -> dict[str, str]:
+    """Return the outermost layers that run other code than the host's, or whose weights plans cannot read, and why."""
+    found: dict[str, str] = {}
     by_class: Any = functools.cache(lambda kind: patch_of_class(kind, host.packages + host.layer_packages))
-    for path, layer in block.named_modules():
-        if (
-            path
-            and not lies_under(path, found)
-            and (by_class(type(layer)) or is_patched(layer) or not is_readable(layer))
+    for path, layer in list(block.named_modules())[1:]:
+        if not lies_under(path, tuple(found)) and (
+            reason := by_class(type(layer)) or patch(path, layer) or why_unreadable(layer)
         ):
-            found.append(path)
-    return tuple(found)
+            found[path] = reason
+    return found
+
+
+def _patch(layer: nn.Module, host: Host) -> str | None:
+    own = patch_on(layer, host.package) or ("merges a LoRA at each use" if host.is_patched(layer) else None)
+    return own and f"the layer {own}"
 
 
 @contextmanager

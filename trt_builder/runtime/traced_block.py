@@ -14,17 +14,17 @@ from ..core.errors import NotCovered
 from ..core.open_sizes import Symbols, evaluate, holds
 from ..cuda.timeline import CALL_OUTS
 from ..cuda.torch_api import in_callers_mode
-from ..models import accuracy
 from ..models.parts import Run
-from ..models.transformer.arguments import named
 from ..models.transformer.graph import TracedPart
-from ..models.transformer.program import FUNCTION, CallOut, OtherResult, Program
+from ..models.transformer.program import FUNCTION, OBJECT, CallOut, OtherResult, Program
 from ..weights.lease import Lease, Weights
 from .executor import Function, Outputs, Segment
+from .guards.code import ATTENTION
 from .guards.patches import foreign_origin
 from .network import EngineInUse
 from .traced_binding import TracedBinding
-from .traced_call import Samples, TracedCall
+from .traced_call import TracedCall, note_attention, samples_of
+from .traced_check import Aliases, BlockCheck
 
 # All of a block's Python, with its guards and its lease, over that which launches its kernels.
 _PYTHON_OVER_LAUNCH = 1.6
@@ -33,17 +33,19 @@ MAX_GRAPH_BYTES = 256 << 20
 
 class TracedBlock(Segment):
     binding: TracedBinding
+    runs_replacements = True
 
     def __init__(
         self, binding: TracedBinding, call: TracedCall, kind: str, program: Program, using: EngineInUse
     ) -> None:
         self._call, self._kind, self._program, self._using = call, kind, program, using
-        self._host = host = using.network.host
-        attends_as_set = host.attention(call.options or {}) == using.attention
-        self._foreign = [each for each in program.targets if not (attends_as_set and self._is_pure(each))]
+        self._host, self.binding = using.network.host, binding
+        self._preferred = self._preferences()
+        self._foreign = self._patches()
+        """Each target that is not known to be pure, with the reason."""
         symbols: Any = program.solve(call.sizes)
         self._symbols: Symbols = symbols
-        variant = using.id, program.id, *self._foreign
+        variant = using.id, program.id, *self._foreign, *self._preferred.items()
         inputs = [call.leaves.tensors[at] for at in program.inputs]
         # The host brings weights of its own to the card in a call-out, so none of ours are held across one.
         lease = _ByPart() if self._foreign else binding.lease()
@@ -51,21 +53,18 @@ class TracedBlock(Segment):
         if not binding.refusals:  # One block then stands for its kind, at every size that broadcasts alike.
             ones = *(size == 1 for size in call.sizes), *(holds(each, symbols) for each in program.assumptions)
             self.checks, self.check_key = using.network.lasting_checks, (binding.kind, variant, ones, using.weights)
-        self._before: list[Tensor] = []
-        self._hosts: list[Any] = []
-        self._theirs: Samples = {}
-        self._ours: Samples | None = None
+        self._check: BlockCheck | None = None
         self._is_replayed, self.has_other_results = False, False
 
     def run_host_if_unchecked(self) -> None:
-        """Before the executor, and on the real arguments: it is the result if the check fails."""
+        """Call this before the executor."""
         if self.check_key not in self.checks and self.refusal_key not in self.refusals:
-            self._before, self._ours = [tensor.clone() for tensor in self._call.leaves.tensors], {}
-            self.inputs = [self._before[at] for at in self._program.inputs]
-            self._hosts.append(self._call.run_host(self._foreign, self._theirs))
+            self._check = BlockCheck(self.binding, self._call, self._program, [*self._foreign], self._using)
+            self.inputs = [self._check.inputs[at] for at in self._program.inputs]
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
-        call, binding, tap = self._call, self.binding, self._call.tap(self._ours)
+        samples = self._check.samples if self._check and not graphed else None
+        call, binding, tap = self._call, self.binding, self._call.tap(samples)
         self.dispatch = dispatch = self._using.dispatch({binding.replica: self._kind})
         install = nullcontext if self._foreign else binding.installer()
 
@@ -75,12 +74,15 @@ class TracedBlock(Segment):
                 return dispatch.part(part, binding.replica, *given)
 
         def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
-            kind, _, name = out.target.partition(" ")
-            function = named(name) if kind == FUNCTION else call.function_of(out.target)
-            if out.heads and out.target not in self._foreign and self._host.is_attention(function):
+            function, patch = call.function_of(out.target), self._foreign.get(out.target)
+            if reason := patch or out.cause:
+                dispatch.tally.in_pytorch.add((reason, _title(out.target, function)))
+            if samples is not None and not patch:
+                note_attention(samples, samples_of(tensors[:3]))
+            if not patch and self._takes_a_tactic(out, function):
                 return call.split(attention(dispatch, binding.replica, out, tensors))
             args, kwargs = call.join(out.arguments, tensors, numbers)
-            if out.target not in self._foreign:
+            if not patch:
                 return call.split(function(*args, **kwargs))
             with self._using.network.executor.timeline.on(CALL_OUTS):
                 return call.split(tap(out.target, function, *args, **kwargs))
@@ -95,7 +97,7 @@ class TracedBlock(Segment):
                 raise
             if not dispatch.tally.plan_runs:  # The host's own block is then the faster.
                 raise NotCovered(self._using.engine.why_no_plan(self._kind))
-            if not (graphed or self._foreign):
+            if not (graphed or self._foreign or self._check):
                 self._using.engine.note_launch(self._program.id, 1000 * (time.perf_counter() - started))
             return outputs
 
@@ -111,44 +113,42 @@ class TracedBlock(Segment):
         return super().replay(graph)
 
     def reference(self) -> list[Tensor]:
-        signature, leaves = self._call.split(self._hosts[0])
-        if signature != self._program.signature or leaves.numbers != self._numbers():
-            raise NotCovered("they return something else than when they were traced")
-        return self._compared(leaves.tensors, self._call.leaves.tensors, self._theirs)
+        assert self._check is not None
+        return self._check.reference(self._numbers())
 
-    def check(self, outputs: Outputs, reference: list[Tensor]) -> None:
-        program, values = self._program, dict(zip(self._program.outputs, outputs, strict=True))
-        written = {at: values[number] for at, number in program.written}
-        ours = self._compared([values[number] for number in program.results], written, self._ours or {})
-        if len(ours) != len(reference):
-            raise NotCovered("they call their patches in another way than when they were traced")
-        # Without those writes, the float32 result would pass the host's for imprecise, and so allow any error.
-        truth = (lambda: reference) if self._call.call_outs_write else self._truth
-        accuracy.require_of_each(ours, reference, truth, self._using.precision.block_limit)
+    def check(self, outputs: Outputs, reference: list[Tensor]) -> Aliases:
+        assert self._check is not None
+        if self._is_replayed:  # A graph shows nothing of what its attentions are given.
+            with torch.inference_mode(), self.lease.held():
+                self.function(self.inputs, graphed=False)(*self.inputs)
+        return self._check.require(outputs, reference)
 
-    def result(self, outputs: Outputs, checked: None) -> Any:
+    def result(self, outputs: Outputs, checked: Aliases) -> Any:
         """A step cache that keeps a block's input sees in it what it would see without us."""
         program, inputs = self._program, self._call.leaves.tensors
-        returned = {pair[0]: pair[1] for pair in program.returned}
+        returned = {pair[0]: pair[1] for pair in program.returned} | checked
         values = dict(zip(program.outputs, outputs, strict=True))
         handed_over = Tensor.clone if self._is_replayed else in_callers_mode
         results = [
             inputs[returned[at]] if at in returned else handed_over(values[number])
             for at, number in enumerate(program.results)
         ]
-        for at, number in program.written:  # Last, so that a failure leaves the inputs for the host's block.
+        written = [*program.written, *((which, program.results[at]) for at, which in checked.items())]
+        for at, number in written:  # Last, so that a failure leaves the inputs for the host's block.
             inputs[at].copy_(values[number])
         if self.binding.graphs:
             self._using.network.backlog.add_block(self._card_ms)
         return self._call.join(program.signature, results, self._numbers())
 
     def in_pytorch(self) -> Any:
-        return self._hosts[0] if self._hosts else self._call.run_host(self.binding.targets)
+        return self._check.result if self._check else self._call.run_host(self.binding.targets)
 
     def _is_short(self) -> bool:
         """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
         using = self._using
-        if not (using.worth_a_graph and using.can_be_captured):
+        if not (
+            using.worth_a_graph and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
+        ):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
@@ -160,28 +160,37 @@ class TracedBlock(Segment):
         timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._program.timed)
         return timed * self._program.growth(self._call.sizes)
 
-    def _is_pure(self, target: str) -> bool:
-        kind, _, name = target.partition(" ")
-        if kind != FUNCTION:
-            return False
-        function = named(name)
-        return not any(foreign_origin(each, self._host.package) for each in (function, inspect.unwrap(function)))
+    def _preferences(self) -> dict[str, Any]:
+        """Return the attentions that the model's file has chosen and that no node overrides, by their layers' paths."""
+        prefers, options = self._host.preferred_attention, self._call.options or {}
+        found = ((path, prefers(layer, options)) for path, layer in self.binding.preferring(self._program))
+        return {path: chosen for path, chosen in found if chosen}
+
+    def _patches(self) -> dict[str, str]:
+        using, found = self._using, dict[str, str]()
+        chosen = self._host.attention(self._call.options or {})
+        replaced = using.network.executor.code.current.replaced.get(type(self.binding.root), {}).get(ATTENTION)
+        named = (each for each in (chosen, replaced, *self._preferred.values()) if isinstance(each, str))
+        other = next(named, None if chosen == using.attention else "the attention has been changed within the call")
+        for out in {out.target: out for out in self._program.calls}.values():
+            (kind, _, name), function = out.target.partition(" "), self._call.function_of(out.target)
+            if kind == FUNCTION:
+                origins = (foreign_origin(each, self._host.package) for each in (function, inspect.unwrap(function)))
+                reason = next((f"{origin} has replaced it" for origin in origins if origin), other)
+            elif kind == OBJECT:
+                reason = f"{foreign_origin(function, ()) or 'a node'} hands it to them, and it may keep state"
+            else:
+                reason = out.cause or self.binding.reasons[name]
+            found |= {out.target: reason} if reason else {}
+        return found
+
+    def _takes_a_tactic(self, out: CallOut, function: Any) -> bool:
+        """Any other attention is the host's own function, with every argument that the block has given it."""
+        is_plain = not self._using.attention and out.preferred not in self._preferred
+        return bool(out.heads) and is_plain and self._host.is_attention(function)
 
     def _numbers(self) -> list[int]:
         return [evaluate(each, self._symbols) for each in self._program.numbers]
-
-    def _compared(self, results: list[Tensor], inputs: Any, samples: Samples) -> list[Tensor]:
-        written = [inputs[at] for at, _ in self._program.written]
-        return [*results, *written, *(each for place in sorted(samples) for each in samples[place])]
-
-    def _truth(self) -> list[Tensor]:
-        def forward(tensors: list[Tensor]) -> list[Tensor]:
-            result = self._call.run_replica(self.binding.replica, tensors, self._host.exact_options, samples)
-            return self._compared(self._call.split(result)[1].tensors, tensors, samples)
-
-        samples: Samples = {}
-        with torch.inference_mode(), self.binding.lease().held(), self.binding.installer()():
-            return accuracy.in_float32(forward, [tensor.clone() for tensor in self._before])
 
 
 def attention(run: Run, block: Any, out: CallOut, tensors: list[Tensor]) -> Tensor:
@@ -189,6 +198,13 @@ def attention(run: Run, block: Any, out: CallOut, tensors: list[Tensor]) -> Tens
     q, k, v = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in tensors[:3])
     result = run.attention(block, out.heads, q, k, v)
     return result.unflatten(2, (out.heads, -1)).transpose(1, 2) if out.split_result else result
+
+
+def _title(target: str, function: Any) -> str:
+    kind, _, name = target.partition(" ")
+    if kind == OBJECT:
+        return f"the function {getattr(function, '__name__', type(function).__name__)}"
+    return "attention" if kind == FUNCTION else name.rpartition(":")[2]
 
 
 class _ByPart(Lease):

@@ -4,82 +4,96 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.host import Host
-from ..models.transformer.arguments import Leaves, Options, Signature, join, named_in, options_in
-from ..models.transformer.program import FUNCTION, LAYER, OBJECT
+from ..models.parts import ATTENTION_OPTION
+from ..models.transformer.arguments import Leaves, Signature, join, member_of, named
+from ..models.transformer.blockwise import BlockwiseFamily
+from ..models.transformer.options import Options, entries_read, options_in
+from ..models.transformer.program import LAYER, OBJECT
+from ..models.transformer.settings import Settings
 from ..models.transformer.taps import Tap, tapped, with_entries
 from ..store.manifest import Example, Returned
-from .guards.bytecode import BytecodeScanner, scanner_for
+from .guards.code import as_attention, unrecorded
 
 Place = tuple[str, int]
 """A call-out's target, and how often that was called before."""
 Samples = dict[Place, list[Tensor]]
 
+ATTENDED = "attended"
+"""In place of a target: all attentions that are no patches."""
 _SAMPLE_SIZE = 1 << 16
 _MASKED = 1e4
 
 
-def code_of(classes: frozenset[type], host: Host) -> BytecodeScanner:
-    """All that a trace of such layers follows."""
-    own = frozenset(kind for kind in classes if kind.__module__.partition(".")[0] in host.packages)
-    return scanner_for(own, host.package, host.attention_names)
+def leaves_of(block: nn.Module, args: Any, kwargs: Any, names: Collection[str], packages: tuple[str, ...]) -> Leaves:
+    """Return what splits a block's call. Of its options, only those count that a trace has read by these `names`."""
+    options = options_in(args, kwargs)
+    read = entries_read(options, names) if options else {}
+    return Leaves(packages, [], lambda table: (0, read) if table is options else None, type(block).__module__)
 
 
 class TracedCall:
     def __init__(
         self,
-        forward: Callable[..., Any],
+        family: BlockwiseFamily,
         block: nn.Module,
         args: Any,
         kwargs: Any,
-        words: Collection[str],
+        names: Collection[str] | None,
         packages: tuple[str, ...],
     ) -> None:
-        """`forward` is the family's. Of the call's options, those count that have one of `words` as their name."""
-        self._code, self.block, self._given, self._packages = forward, block, (args, kwargs), packages
-        self.options = options = options_in(args, kwargs)
-        named = named_in(options or {}, words)
-        self.leaves = Leaves(packages, [], lambda table: (0, named) if table is options else None)
+        """`names` are as for `leaves_of`. Without any, all options count that the family's blocks may read."""
+        self._code, self.block, self._given, self._packages = family.forward, block, (args, kwargs), packages
+        self.options = options_in(args, kwargs)
+        if names is None:
+            names = {key for key in self.options or () if type(key) is str} - set(family.idle_options)
+        self._names, self.leaves = names, leaves_of(block, args, kwargs, names, packages)
         self.signature, self.sizes = self.leaves.split((args, kwargs)), self.leaves.sizes
         self._callables = [at for at, each in enumerate(self.leaves.objects) if callable(each)]
         self._results: dict[Place, tuple[Signature, Leaves]] = {}
         self._copies: dict[int, Options] = {}
+        self._in_a_call_out = False
         self.call_outs_write = False
         """Into what they are given, as seen where samples were taken. Later passes do not repeat that."""
 
     @property
-    def has_callables(self) -> bool:
-        return bool(self._callables)
+    def has_patches(self) -> bool:
+        """Whether the block is handed a function, other than the one that its attention would call."""
+        attention = (self.options or {}).get(ATTENTION_OPTION)
+        return any(self.leaves.objects[at] is not attention for at in self._callables)
 
-    def example(self, kind: str, layers: tuple[str, ...]) -> Example:
+    def example(self, kind: str, layers: tuple[str, ...], settings: Settings) -> Example:
         """With what has been returned so far."""
-        results = [(target, *each) for (target, _), each in self._results.items() if not target.startswith(FUNCTION)]
+        results = ((target, *each) for (target, _), each in self._results.items() if target.startswith((LAYER, OBJECT)))
         returned = tuple(Returned(target, json.dumps(signature), leaves.sizes) for target, signature, leaves in results)
-        return Example(kind, layers, json.dumps(self.signature), self.sizes, returned)
+        return Example(kind, layers, json.dumps(self.signature), self.sizes, returned, tuple(settings.items()))
 
-    def run_host(self, targets: Iterable[str] = (), samples: Samples | None = None) -> Any:
-        """The host's own code, on the real arguments. What `targets` and callable arguments give is kept."""
-        targets = {*targets, *(target for target, _ in self._results)}
-        return self._forward(self.block, targets, self.tap(samples, Tensor.clone))
+    def run_host(self, targets: Iterable[str] = (), samples: Samples | None = None, attentions: Any = ()) -> Any:
+        """Run the host's own code on the real arguments. What `targets` and callable arguments give is kept.
 
-    def run_replica(self, replica: nn.Module, tensors: Sequence[Tensor], options: Options, samples: Samples) -> Any:
+        `samples` gets some values of what those are given, and of what the functions in `attentions` are.
+        """
+        tap = self.tap(samples, (lambda x: x) if samples is None else Tensor.clone)
+        return self._forward(self.block, targets, tap, self._sampling(attentions, samples))
+
+    def run_replica(
+        self, replica: nn.Module, tensors: Sequence[Tensor], options: Options, samples: Samples, attentions: Any
+    ) -> Any:
         """In float32, with other tensors and some other options, once the host has run."""
-        targets = {target for target, _ in self._results}
         widened = self.tap(samples, lambda x: x.float().clone() if x.is_floating_point() else x.clone())
-        return self._forward(replica, targets, widened, tensors, options)
+        return self._forward(replica, (), widened, self._sampling(attentions, samples), tensors, options)
 
     def tap(self, samples: Samples | None = None, copy: Callable[[Tensor], Tensor] = lambda x: x) -> Tap:
         """For one pass through the block. `samples` gets some values of what each call-out is given."""
         counts: Counter[str] = Counter()
-        running: list[Place] = []
 
         def call(target: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if running:
+            if self._in_a_call_out:
                 return function(*args, **kwargs)
             place = target, counts[target]
             counts[target] += 1
@@ -88,11 +102,11 @@ class TracedCall:
             if place in self._results:
                 signature, leaves = self._results[place]
                 return join(signature, list(map(copy, leaves.tensors)), leaves.numbers, leaves.objects.__getitem__)
-            running.append(place)
+            self._in_a_call_out = True
             try:
-                result = function(*args, **kwargs)
+                result = unrecorded(function, *args, **kwargs)
             finally:
-                running.clear()
+                self._in_a_call_out = False
             if samples is not None:
                 self.call_outs_write |= not all(map(torch.equal, samples[place], self._sample(args, kwargs)))
             _, leaves = self._results[place] = self.split(result)
@@ -107,12 +121,16 @@ class TracedCall:
 
     def join(self, signature: Signature, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Any:
         """What the block hands on."""
-        return join(signature, tensors, numbers, self.leaves.objects.__getitem__, self._table)
+        return join(signature, tensors, numbers, self._object, self._table)
 
     def function_of(self, target: str) -> Callable[..., Any]:
-        """For a layer or an object."""
         kind, _, name = target.partition(" ")
-        return self.block.get_submodule(name) if kind == LAYER else self.leaves.objects[int(name)]
+        if kind == OBJECT:
+            return self.leaves.objects[int(name)]
+        return self.block.get_submodule(name) if kind == LAYER else named(name)
+
+    def _object(self, name: int | str) -> Any:
+        return self.leaves.objects[name] if isinstance(name, int) else member_of(self.block, name)
 
     def _table(self, copy: int, changes: Options) -> Options:
         assert self.options is not None
@@ -122,37 +140,53 @@ class TracedCall:
         table.update(changes)
         return table
 
+    def _sampling(self, attentions: Iterable[str], samples: Samples | None) -> AbstractContextManager[None]:
+        def attend(target: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if samples is not None and not self._in_a_call_out:
+                note_attention(samples, self._sample(args, kwargs))
+            return as_attention(function, *args, **kwargs)
+
+        return tapped(self.block, attentions, attend)
+
     def _forward(
         self,
         block: nn.Module,
         targets: Iterable[str],
         tap: Tap,
+        sampling: AbstractContextManager[None],
         tensors: Sequence[Tensor] | None = None,
         changes: Options | None = None,
     ) -> Any:
-        (args, kwargs), entries = self._given, dict(changes or {})
-        if self._callables or tensors is not None:
-            objects = list(self.leaves.objects)
-            for at in self._callables:
-                objects[at] = _Tapped(objects[at], functools.partial(tap, f"{OBJECT} {at}", objects[at]))
-
-            def options(copy: int, named: Options) -> Options:
-                assert self.options is not None
-                for key, value in named.items() if self._callables else ():
-                    entries[key] = self.options[key] | value if type(value) is dict else value
-                return self.options
-
-            given = self.leaves.tensors if tensors is None else tensors
-            args, kwargs = join(self.signature, given, self.leaves.numbers, objects.__getitem__, options)
-        with tapped(block, targets, tap), with_entries({} if self.options is None else self.options, entries):
-            return self._code(block, *args, **kwargs)
+        given, leaves, options = self._given, self.leaves, {} if self.options is None else self.options
+        objects = [*leaves.objects]
+        for at in self._callables:
+            objects[at] = _Tapped(objects[at], functools.partial(tap, f"{OBJECT} {at}", objects[at]))
+        others = {id(leaves.objects[at]): objects[at] for at in self._callables}
+        entries = {key: leaves.replaced(options[key], others) for key in options.keys() & self._names} if others else {}
+        if tensors is not None:
+            given = join(self.signature, tensors, leaves.numbers, objects.__getitem__, lambda copy, read: options)
+        elif others:
+            given = leaves.replaced(given, others)
+        entries = {key: value for key, value in entries.items() if value is not options[key]} | (changes or {})
+        targets = {*targets, *(target for target, _ in self._results)}
+        with sampling, tapped(block, targets, tap), with_entries(options, entries):
+            return self._code(block, *given[0], **given[1])
 
     def _sample(self, args: Any, kwargs: Any) -> list[Tensor]:
         names = (self.options or {}).keys()
         leaves = Leaves(self._packages, [], lambda table: (0, {}) if names and table.keys() >= names else None)
         leaves.split((args, kwargs))
-        values = (each.flatten() for each in leaves.tensors if each.is_floating_point())
-        return [x[:: len(x) // _SAMPLE_SIZE | 1].float().clamp(-_MASKED, _MASKED) for x in values]
+        return samples_of(leaves.tensors)
+
+
+def samples_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    values = (each.flatten() for each in tensors if each.is_floating_point())
+    return [x[:: len(x) // _SAMPLE_SIZE | 1].float().clamp(-_MASKED, _MASKED) for x in values]
+
+
+def note_attention(samples: Samples, operands: list[Tensor]) -> None:
+    """Add the samples of the next attention's queries, keys and values."""
+    samples[ATTENDED, sum(target == ATTENDED for target, _ in samples)] = operands[:3]
 
 
 class _Tapped:

@@ -23,7 +23,7 @@ QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed"
 MAX_PENDING = 32
 """Of builds, and of tunings."""
 MAX_ENDED = 100
-MAX_EXAMPLES = 256
+MAX_EXAMPLES = 1024
 """In one build."""
 
 log = logging.getLogger(__name__)

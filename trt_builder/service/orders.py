@@ -172,5 +172,4 @@ def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.
     ):
         environment = backends.environment(backends.AUTO, device, spec.architecture.dtype)
     request = Request.of(replace(spec, environment=environment), store, host, device)
-    examples = tuple(trace.example for trace in engine.traces) if (engine := store.find(name)) else ()
-    return JOBS.build(replace(request, again=True, examples=examples, any_backend=True), host)
+    return JOBS.build(replace(request, again=True, former=name, any_backend=True), host)

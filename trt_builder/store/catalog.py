@@ -14,6 +14,7 @@ from ..core.records import from_plain
 from . import files
 from .index import Summary, read_index, write_index
 from .manifest import Manifest, PlanRecord, Spec, StoredFile
+from .validation import require_plain
 
 MANIFEST, SPEC = "manifest.json", "spec.json"
 
@@ -131,6 +132,7 @@ class Catalog:
         if name in self.names():
             with suppress(OSError, ValueError, TypeError, RecursionError):
                 spec = from_plain(Spec, json.loads((self.home / "engines" / name / SPEC).read_bytes()))
+                require_plain([spec.architecture.config, json.loads(spec.call.extras or "{}")])
                 return spec if spec.name == name else None
         return None
 

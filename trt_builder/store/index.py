@@ -12,8 +12,8 @@ from ..core.records import from_plain, stored_as, to_json
 from . import files
 from .manifest import Manifest, Spec
 
-INDEX = "index-2.cache"
-"""Give it the next number when `Summary` or `Spec` changes. Releases that share a store then keep one each."""
+INDEX = "index-3.cache"
+"""Number it anew when `Summary`, `Spec` or what is damaged changes. Releases that share a store then keep one each."""
 
 _STAND_IN = Architecture("", "", "", "", {})
 

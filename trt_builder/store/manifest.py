@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Hashable, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..core.host import Architecture
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import CallShape, Profile
 from ..core.records import digest, from_plain, optional, stored_as, to_json
+from .validation import require_sound
 
 FORMAT = 1
 
@@ -21,9 +23,13 @@ ATTENTION = "attention"
 TUNER = 1
 """Raise this when the tuner has new tactics to try. Engines that an earlier one tuned are tuned again."""
 
+TRACER = {"": "3"}
+"""Among a trace's checksums. Raise it when the same code would be traced differently."""
+
 NEEDS_REBUILD = "It needs a rebuild, which starts by itself when a loader next wants it."
 MAX_TRACES = 16
-"""Of one kind of block in one engine."""
+"""Of one kind of block with the same settings, in one engine."""
+MAX_ENGINE_TRACES = 8 * MAX_TRACES
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -188,10 +194,19 @@ class Example:
     """Their signature, as JSON."""
     sizes: tuple[int, ...]
     results: tuple[Returned, ...] = ()
+    settings: tuple[tuple[str, ...], ...] = optional(())
+    """Attributes of its layers, each with its value. In a trace: those that were read, also if they were absent."""
+    options: tuple[str, ...] = optional(())
+    """In a trace: the names of the options that were read. Its arguments have no others."""
 
     @property
     def form(self) -> tuple[str, tuple[str, ...], str]:
         return self.kind, self.layers, self.arguments
+
+    @property
+    def guards(self) -> Hashable:
+        """All that a call must share with a trace's example, but for its sizes."""
+        return self.form, self.settings, self.options
 
 
 @dataclass(frozen=True)
@@ -238,8 +253,8 @@ class Manifest:
 
     @property
     def is_outdated(self) -> bool:
-        """Its plans are for blocks that were not traced."""
-        return self.spec.block_by_block and not self.traces
+        """Its plans are for blocks that were not traced, or by another tracer."""
+        return self.spec.block_by_block and not any(TRACER.items() <= trace.source.items() for trace in self.traces)
 
     @property
     def plans(self) -> list[PlanRecord]:
@@ -265,9 +280,15 @@ class Manifest:
                 raise NewerFormat(f"Its manifest has format {plain['format']}. Update TRT Builder to use it.")
             if "checksum" in plain and plain.pop("checksum") != digest(plain):
                 raise ValueError("its checksum has changed")
-            return from_plain(cls, plain)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            require_sound(manifest := from_plain(cls, plain))
+            return manifest
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
             raise DamagedManifest(f"Its manifest is damaged ({error}). Build the engine again.") from error
+
+
+def is_full(alike: Sized, traces: Sized) -> bool:
+    """Tell whether an engine takes no further trace of a block, for which `alike` of its `traces` are."""
+    return len(alike) >= MAX_TRACES or len(traces) >= MAX_ENGINE_TRACES
 
 
 def vram_cost(engine: Any) -> str:

@@ -91,13 +91,13 @@ def stored(layer: nn.Module) -> dict[str, Tensor]:
     return {key: each for name, weight in own if weight is not None for key, each in unpacked(name, weight).items()}
 
 
-def is_readable(layer: nn.Module) -> bool:
-    """Whether plans know the format of its own tensors. Raises NotCovered for damaged ones."""
+def why_unreadable(layer: nn.Module) -> str | None:
+    """Return None if plans know the format of a layer's own tensors. Raises NotCovered for damaged ones."""
     try:
         settings_of(layer, stored(layer))
-    except UnknownFormat:
-        return False
-    return True
+    except UnknownFormat as error:
+        return str(error)
+    return None
 
 
 @contextmanager

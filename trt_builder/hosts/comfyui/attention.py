@@ -1,5 +1,6 @@
 """Which attention ComfyUI is set to, by a flag or by a node."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,6 +42,15 @@ def attention_under(options: dict[str, Any]) -> HostAttention | str | None:
         if foreign := _foreign(chosen) or (None if ours else "a node"):
             return f"{foreign} has set another attention ({ATTENTION_OPTION})"
     return None if chosen.__name__ in _PLAIN and by_flag.__name__ in _PLAIN else HostAttention(chosen)
+
+
+def preferred_by(layer: Any, options: dict[str, Any]) -> HostAttention | str | None:
+    """See `Host.preferred_attention`. An override goes before the file's choice."""
+    function = vars(layer).get("function")
+    if function is None or ATTENTION_OPTION in options:
+        return None
+    bare = function.func if isinstance(function, functools.partial) else function
+    return f"{foreign} has set another attention" if (foreign := _foreign(bare)) else HostAttention(bare)
 
 
 def is_attention(function: Any) -> bool:

@@ -6,6 +6,8 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from . import running
+from .allocation_graph import end_node
+from .private_api import MEASURING, require
 from .wrappers import replaced
 
 T = TypeVar("T")
@@ -14,6 +16,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 def between_prompts(work: Callable[[], T]) -> T:
     """It waits for the prompt that is running, and goes before those that are queued."""
+    require(MEASURING)
     queue, result = running.server().prompt_queue, Future[T]()
 
     def get(*args: Any, **kwargs: Any) -> Any:
@@ -40,4 +43,4 @@ def _as_a_node(work: Callable[[], T]) -> T:
     try:
         return work()
     finally:
-        getattr(model_management, "reset_cast_buffers", lambda: None)()
+        end_node()

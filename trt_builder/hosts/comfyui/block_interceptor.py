@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.tree_spec import tensors_in
 from ...cuda.torch_api import CALL_OVERRIDE
-from ...models.transformer.arguments import OPTIONS
+from ...models.transformer.options import OPTIONS
 from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
 from ...runtime.report import Report

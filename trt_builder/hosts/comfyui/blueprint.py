@@ -14,13 +14,14 @@ from ...models.unet import int8_layers
 from ...models.vae.ldm_vae import LDM_VAE
 from ...runtime.autoencoder import meta_image
 from ...weights.seeded import weights_on_meta
+from ..config import network_class
 from ..ldm_layout import meta_inputs
 from . import format_code
-from .attention import ATTENTION_NAMES
 from .block_calls import meta_arguments
 from .cutting import cutting
 from .describe_blocks import arguments_of, family_of
 from .running import PACKAGES
+from .wrappers import replaced
 
 
 class Blueprint:
@@ -32,7 +33,7 @@ class Blueprint:
         self._settings = settings
 
     def host(self) -> Host:
-        return Host(PACKAGES, tracing=_as_in_training, cutting=cutting, attention_names=ATTENTION_NAMES)
+        return Host(PACKAGES, tracing=_as_in_training, cutting=cutting)
 
     def network(self, architecture: Architecture) -> nn.Module:
         from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
@@ -43,7 +44,7 @@ class Blueprint:
         format_code.load(architecture, self._settings)
         if path := architecture.config.get("network"):
             module, _, name = path.removeprefix("comfy.").rpartition(".")
-            make = getattr(importlib.import_module(f"comfy.{module}"), name)
+            make = network_class(getattr(importlib.import_module(f"comfy.{module}"), name, None), path)
             with weights_on_meta():
                 if architecture.is_vae:
                     network = getattr(make(**architecture.config["arguments"]), architecture.config["half"])
@@ -81,8 +82,5 @@ def _as_in_training() -> Iterator[None]:
     """Only then does ComfyUI do without its compiled operations."""
     from comfy import model_management
 
-    before, model_management.in_training = getattr(model_management, "in_training", False), True
-    try:
+    with replaced(model_management, in_training=True):
         yield
-    finally:
-        model_management.in_training = before

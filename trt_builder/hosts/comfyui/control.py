@@ -11,12 +11,13 @@ from ...runtime.accelerator import Accelerator
 from ...runtime.call import Call
 from ...runtime.choice import Chooser
 from ...runtime.guards.patches import patch_on
-from ...runtime.report import Report
+from ...runtime.report import Report, as_sentence
 from . import obstacles
 from .attention import attention_under
 from .block_interceptor import block_call
 from .describe_blocks import family_of
 from .memory import bound_network, releasing_clone
+from .private_api import CONTROLNETS, problem
 from .wrappers import replaced
 
 _RENAMED = {"x": "latent", "timesteps": "timestep", "context": "prompt"}
@@ -29,7 +30,7 @@ class ControlNets:
         """By model, those of the last image."""
 
     @contextmanager
-    def image(self, conds: dict[str, list[dict[str, Any]]], steady: object, alone: object) -> Iterator[list[Report]]:
+    def image(self, conds: dict[str, list[dict[str, Any]]], alone: object) -> Iterator[list[Report]]:
         """Stands in for their models until the image ends. Gives a report for each model."""
         before, self._latest, reports = self._latest, {}, []
         with ExitStack() as stack:
@@ -39,7 +40,7 @@ class ControlNets:
                 if key not in self._latest:
                     ours = self._latest[key] = before.pop(key) if key in before else self._open(control)
                     if isinstance(ours, _OnEngine):
-                        ours.steady, ours.alone = steady, alone
+                        ours.alone = alone
                         stack.enter_context(ours.accelerator.image())
                     reports.append(Report(notes=[ours]) if isinstance(ours, str) else ours.accelerator.report)
                 if isinstance(ours := self._latest[key], _OnEngine) and self._takes(control):
@@ -51,6 +52,8 @@ class ControlNets:
             yield reports
 
     def _open(self, control: Any) -> "_OnEngine | str":
+        if cause := problem(CONTROLNETS):
+            return as_sentence(cause)
         if not self._takes(control):
             return f"This {type(control).__name__} ran in PyTorch."
         return _OnEngine(releasing_clone(control.control_model_wrapped), self._chooser)
@@ -72,7 +75,6 @@ class _OnEngine:
 
     def __init__(self, patcher: Any, chooser: Chooser) -> None:
         self.patcher, self.accelerator = patcher, Accelerator(bound_network(patcher, patcher.model, chooser), chooser)
-        self.steady: object = None
         self.alone: object = None
 
     def __getattr__(self, name: str) -> Any:
@@ -93,7 +95,7 @@ class _OnEngine:
             return network(**{name: given[_RENAMED.get(name, name)] for name in names})
 
         names = list(arguments)
-        hints: dict[str, Any] = {"prompt": self.steady, "steady": self.steady, "alone": self.alone}
+        hints: dict[str, Any] = {"prompt": self.alone, "alone": self.alone}
         patch, own = (attention, None) if isinstance(attention, str) else (_patch(network, arguments), attention)
         return accelerator.run(Call(forward, inputs, weights, original=original, patch=patch, attention=own, **hints))
 

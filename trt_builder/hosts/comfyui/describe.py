@@ -11,6 +11,7 @@ from ...weights.formats import settings_of
 from ...weights.lease import stored
 from ..config import DTYPES, plain_config
 from . import describe_blocks
+from .private_api import LOADER, QUANTISED, UNETS, require
 
 # By ComfyUI's model configuration. Inpainting, pix2pix and distilled models derive from these.
 _LABELS = {"SD15": "SD 1", "SD20": "SD 2", "SDXL": "SDXL", "SDXLRefiner": "SDXL refiner"}
@@ -18,13 +19,19 @@ _IRRELEVANT = ("dtype", "attn_precision", "use_checkpoint")
 
 
 def describe(patcher: Any) -> Architecture:
-    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
-
+    require(LOADER)
     model = patcher.model
     config = getattr(model, "model_config", model)
     name = type(config).__name__
     label = next((_LABELS[kind.__name__] for kind in type(config).__mro__ if kind.__name__ in _LABELS), None)
-    if label is None or type(getattr(model, "diffusion_model", None)) is not UNetModel:
+    if getattr(config, "quant_config", None):
+        require(QUANTISED)
+    if label is None:
+        return describe_blocks.describe(patcher)
+    require(UNETS)
+    from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+
+    if type(getattr(model, "diffusion_model", None)) is not UNetModel:
         return describe_blocks.describe(patcher)
     dtype = dtype_name(model.get_dtype())
     quantised = bool(getattr(config, "quant_config", None))

@@ -15,6 +15,7 @@ from ...models.transformer.described import UNKNOWN
 from ...runtime.traced_binding import storage_of
 from ...weights.formats import formats_in
 from . import running
+from .allocation_graph import require_pauses
 from .memory import lender_for
 
 
@@ -24,6 +25,7 @@ def family_of(architecture: Architecture) -> BlockwiseFamily | None:
 
 
 def describe(patcher: Any) -> Architecture:
+    require_pauses()
     model = patcher.model
     network, name = getattr(model, "diffusion_model", None), type(getattr(model, "model_config", model)).__name__
     path = f"{type(network).__module__}.{type(network).__qualname__}"
@@ -44,8 +46,7 @@ def describe(patcher: Any) -> Architecture:
         raise UnsupportedModel(f"In this {name} model, {error}.") from error
     if not storage:
         raise UnsupportedModel(f"This {name} model has no repeated blocks.")
-    latent, (side, span) = model.latent_format, family.scale(arguments)
-    scale = [getattr(latent, "spacial_downscale_ratio", side), getattr(latent, "temporal_downscale_ratio", span)]
+    scale = [model.latent_format.spacial_downscale_ratio, model.latent_format.temporal_downscale_ratio]
     config = {"network": path, "arguments": tree, "scale": scale, "storage": storage}
     plain = Architecture("comfyui", family.name, family.label or name, dtype, json.loads(to_json(config)))
     narrow = [form.precision.upper() for form in formats_in(plain) if not form.gains_when_widened]

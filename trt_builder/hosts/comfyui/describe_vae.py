@@ -13,6 +13,7 @@ from ...runtime.autoencoder import HALVES
 from ...runtime.traced_binding import storage_of
 from . import running
 from .memory import lender_for
+from .private_api import LOADER, VAES, require
 
 
 def _wan(model: Any, **more: int) -> dict[str, Any]:
@@ -35,6 +36,8 @@ _CAUSAL: dict[str, tuple[str, CausalVae, Callable[[Any], dict[str, Any]]]] = {
 
 def describe_vae(vae: Any) -> dict[str, Architecture]:
     """Its "decoder" and its "encoder"."""
+    require(LOADER)
+    require(VAES)
     vae.throw_exception_if_invalid()
     model, dtype, host = vae.first_stage_model, dtype_name(vae.vae_dtype), running.host()
     if (path := f"{type(model).__module__}.{type(model).__qualname__}") not in _CAUSAL:

@@ -4,7 +4,6 @@ Each larger layer has one address for good, in a range whose pages are mapped by
 A fault pins them, and its signature changes whenever they have been mapped anew. All of this is private to the host.
 """
 
-import inspect
 import math
 import operator
 import sys
@@ -25,18 +24,17 @@ from ...weights.layout import bindable, is_bindable
 from ...weights.lease import Lease, Lender, Weights, stored, tables_of
 from ...weights.streaming import PATCHED_AT_USE
 from .classic_weights import PATCH_LISTS, PLAIN_SETTINGS
+from .private_api import DYNAMIC_VRAM, missing, require
 
 # The host gives layers up to this size no address, and puts them on the card anew for each image.
 _UNPAGED_BYTES = 16 << 10
 _MAX_COPIED_BYTES = 1 << 20
 _MAX_GAP = 1024
 _PAIR = ("weight", "bias")
-_CAST = "comfy_modules dtype device bias_dtype non_blocking"
-_RESOLVE = "s dtype device bias_dtype compute_dtype want_requant"
 
 
 def is_dynamic(patcher: Any) -> bool:
-    return hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+    return patcher.is_dynamic()
 
 
 def after_error(error: BaseException) -> None:
@@ -47,18 +45,18 @@ def after_error(error: BaseException) -> None:
     from comfy import model_management
 
     inside = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    if inside.isdisjoint(("cast_modules_with_vbar", "resolve_cast_module_with_vbar")):
+    if inside.isdisjoint(("cast_modules_with_vbar", "resolve_cast_module_with_vbar")) or missing(DYNAMIC_VRAM):
         return
     model_management.synchronize()
     for patcher in filter(is_dynamic, model_management.loaded_models()):
-        _forget([layer for layer in patcher.model.modules() if hasattr(layer, "_prefetch")])
+        _forget([layer for layer in patcher.model.modules() if getattr(layer, "_prefetch", None)])
         if "cast_modules_with_vbar" in inside:
             patcher.unpin_all_weights()
 
 
 def _forget(layers: list[Any]) -> None:
     """The host then fills them anew."""
-    for layer in layers if _host_is_known() else ():
+    for layer in layers:
         layer._v_signature = None
         sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(None, [layer])
 
@@ -76,8 +74,7 @@ class DynamicWeights(Lender):
         self.turned: set[Any] = set()
 
     def lease(self, layers: Sequence[nn.Module]) -> Lease:
-        if not _host_is_known():
-            raise NotCovered("this ComfyUI's dynamic VRAM is new to TRT Builder. Update the pack")
+        require(DYNAMIC_VRAM)
         return DynamicLease(self, [layer for layer in layers if tables_of([layer])])
 
     def state(self, layers: Sequence[nn.Module]) -> Callable[[bool], Any]:
@@ -101,9 +98,9 @@ class DynamicWeights(Lender):
 
     def end_image(self, network: nn.Module) -> None:
         """An error inside one of the host's layers leaves that layer pinned, and perhaps half filled."""
-        paged: Any = (layer for layer in network.modules() if hasattr(layer, "_v"))
+        paged: Any = (layer for layer in network.modules() if getattr(layer, "_v", None))
         first = next(paged, None)
-        if first is None or not _host_is_known() or not _is_pinned(first._v[0]):
+        if first is None or missing(DYNAMIC_VRAM) or not _is_pinned(first._v[0]):
             return
         _forget(layers := [first, *paged])
         for layer in layers:
@@ -138,7 +135,7 @@ class DynamicLease(Lease):
 
     def __init__(self, lender: DynamicWeights, layers: Sequence[Any]) -> None:
         self._lender = lender
-        paged = dict.fromkeys(x for x in layers if hasattr(x, "_v") and not x.weight.is_cuda)
+        paged = dict.fromkeys(x for x in layers if getattr(x, "_v", None) and not x.weight.is_cuda)
         self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
         if any(layer not in paged or _is_quantised(lender, layer) for layer in self._patched):
             raise NotCovered(PATCHED_AT_USE)
@@ -265,7 +262,7 @@ def _cast(lender: DynamicWeights, layers: list[Any]) -> Iterator[Callable[[Any],
             raise
 
     # Some models start the transfers for a block by themselves, and end them too.
-    ours, device, stream = [layer for layer in layers if not hasattr(layer, "_prefetch")], lender.device, None
+    ours, device, stream = [layer for layer in layers if not getattr(layer, "_prefetch", None)], lender.device, None
     try:
         stream = ops.cast_modules_with_vbar(ours, lender.dtype, device, lender.dtype, device.type == "cuda")
         model_management.sync_stream(device, stream)
@@ -303,18 +300,3 @@ def _named(*pair: Any) -> dict[str, Tensor]:
 
 def _is_quantised(lender: DynamicWeights, layer: Any) -> bool:
     return not is_plain(lender.dtype_of(layer, "weight", stored(layer)["weight"]))
-
-
-def _host_is_known() -> bool:
-    from comfy import ops
-
-    model_prefetch = sys.modules.get("comfy.model_prefetch")
-
-    def takes(module: Any, name: str, parameters: str) -> bool:
-        found = inspect.signature(getattr(module, name)).parameters.values() if hasattr(module, name) else ()
-        return [each.name for each in found if each.default is each.empty] == parameters.split()
-
-    cleans = takes(model_prefetch, "cleanup_prefetched_modules", "module comfy_modules")
-    return (
-        cleans and takes(ops, "cast_modules_with_vbar", _CAST) and takes(ops, "resolve_cast_module_with_vbar", _RESOLVE)
-    )

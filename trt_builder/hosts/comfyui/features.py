@@ -70,14 +70,13 @@ def with_easy_cache(model: Any, threshold: float = 0.0) -> Any:
 
 
 def with_int8_attention(model: Any) -> Any:
-    """None where ComfyUI has none."""
+    """None where the card cannot run it."""
     from comfy.ldm.modules import attention
     from comfy_extras import nodes_model_advanced
 
-    available = getattr(attention, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", False)
-    return (
-        nodes_model_advanced.ModelAttentionBackend().patch(model, "comfy kitchen attention")[0] if available else None
-    )
+    node = nodes_model_advanced.ModelAttentionBackend()
+    available = attention.COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE
+    return getattr(node, node.FUNCTION)(model, "comfy kitchen attention")[0] if available else None
 
 
 def merge_now(network: torch.nn.Module, like: Tensor) -> None:

@@ -44,7 +44,7 @@ def start(root: Path, cpu: bool, dynamic_vram: bool = False) -> None:
     args.cpu = cpu
     if cpu:
         args.use_pytorch_cross_attention = True
-    if dynamic_vram := dynamic_vram and not cpu and hasattr(args, "disable_dynamic_vram"):
+    if dynamic_vram := dynamic_vram and not cpu:
         aimdo = importlib.import_module("comfy_aimdo.control")
         aimdo.init(nvml_pressure=True)
     if not cpu:

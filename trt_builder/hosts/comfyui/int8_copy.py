@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from ...weights.formats import INT8, formats_in, is_packed
 from . import obstacles
 from .describe import describe
 from .dynamic_weights import is_dynamic
+from .private_api import INT8_COPIES, require
 from .quantizing import int8_state_dict
 from .wrappers import replaced
 
@@ -25,8 +27,6 @@ _copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 def at_precision(patcher: Any, precision: str) -> Any:
     """The model itself, unless its weights must be rounded first."""
-    from comfy import ops
-
     if precision != INT8.precision:
         return patcher
     architecture = describe(patcher)
@@ -37,8 +37,7 @@ def at_precision(patcher: Any, precision: str) -> Any:
         raise UnsupportedModel(
             f"{architecture.label} is quantised already, and the errors would add up. Set precision to 'default'."
         )
-    if INT8.names[0] not in getattr(ops, "QUANT_ALGOS", ()):
-        raise UnsupportedModel("This ComfyUI has no INT8 layers. Update it, or set precision to 'default'.")
+    require(INT8_COPIES)
     if _may_hold_layers(patcher):
         raise UnsupportedModel("An earlier node may call the 16-bit layers. For INT8, put the loader before that node.")
     rounded, sample = _copies.get(patcher.model, (None, None))
@@ -61,7 +60,6 @@ def forget(patcher: Any) -> None:
 @contextmanager
 def widened_for(controls: Iterable[Any]) -> Iterator[None]:
     """A Control-LoRA borrows the UNet's weights as its image starts, and would take INT8's bytes for numbers."""
-    from comfy.controlnet import ControlLora
 
     def pre_run(theirs: Callable[..., None], model: Any, *args: Any) -> None:
         network, tensors = model.diffusion_model, model.diffusion_model.state_dict()
@@ -71,8 +69,9 @@ def widened_for(controls: Iterable[Any]) -> Iterator[None]:
         with replaced(network, state_dict=lambda: tensors):
             theirs(model, *args)
 
+    borrowing = getattr(sys.modules.get("comfy.controlnet"), "ControlLora", ())
     with ExitStack() as stack:
-        for control in {each for each in controls if isinstance(each, ControlLora)}:
+        for control in {each for each in controls if isinstance(each, borrowing)}:
             stack.enter_context(replaced(control, pre_run=functools.partial(pre_run, control.pre_run)))
         yield
 

@@ -95,7 +95,7 @@ class ForwardInterceptor:
                 accelerator.allow(obstacle)
             with (
                 int8_copy.widened_for(obstacles.controls_in(guider.conds)),
-                self._controlnets.image(in_use, self._alone, self._alone) as report.controlnets,
+                self._controlnets.image(in_use, self._alone) as report.controlnets,
             ):
                 result = executor(*args, **kwargs)
             if not report.engines and not report.pytorch:
@@ -147,7 +147,6 @@ class ForwardInterceptor:
                 {"latent": latent, "timestep": timestep, "prompt": prompt, "label": label, "control": control},
                 weights=self._weights(),
                 prompt=self._alone and (self._alone, tuple(options.get("uuids", ()))),
-                steady=self._alone,
                 guided=len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input"),
                 original=lambda: original(*args[:4], control if patch else fresh(control), options, **conds),
                 patch=patch,

@@ -16,10 +16,11 @@ from ...runtime.accelerator import Accelerator
 from ...runtime.choice import Chooser
 from ...runtime.loaded import LINGER_SECONDS
 from ...runtime.network import BoundNetwork
-from ...weights.lease import Lender, is_readable, stored
+from ...weights.lease import Lender, stored, why_unreadable
 from .classic_weights import ClassicWeights
 from .dynamic_weights import DynamicWeights, is_dynamic
 from .obstacles import KEY
+from .private_api import CUDA_GRAPHS, problem
 from .reloading import shortened_load
 from .wrappers import replaced
 
@@ -115,6 +116,8 @@ def capturing() -> Iterator[None]:
     """See `Host.capturing`. Any allocation may evict weights, and some attentions ask how much memory is free."""
     from comfy import model_management
 
+    if cause := problem(CUDA_GRAPHS):
+        raise RuntimeError(cause)
     free = model_management.get_free_memory(torch_free_too=True)
 
     def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:
@@ -133,4 +136,5 @@ def capturing() -> Iterator[None]:
 
 
 def _size(block: nn.Module) -> int:
-    return sum(weight.nbytes for layer in filter(is_readable, block.modules()) for weight in stored(layer).values())
+    readable = (layer for layer in block.modules() if not why_unreadable(layer))
+    return sum(weight.nbytes for layer in readable for weight in stored(layer).values())

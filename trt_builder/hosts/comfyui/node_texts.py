@@ -97,7 +97,10 @@ def _in_the_way(state: NodeState) -> Iterator[str]:
     yield from report.pytorch
     yield from (reason for reason in reasons if any(words in reason for words in _PRESSING))
     yield from filter(None, (_tuning(job) for job in jobs if job.task == TUNE and job.name in report.engines))
+    from ...runtime.dispatch import MEASURED_FASTER, NOT_TUNED
+
     yield from reasons
+    yield from (report.said_of(why) for why in report.within_blocks if why not in (MEASURED_FASTER, NOT_TUNED))
     if report.streamed:
         yield "The model does not fit on the card, which slows it. A file in 8 bits may fit."
     if (raced := race.RESULTS.get(image.key)) and raced.speedup < _NO_GAIN[0]:

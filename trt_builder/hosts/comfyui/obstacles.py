@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
+from ...runtime.guards.code import OURS
 from ...runtime.guards.patches import foreign_origin, patch_on
 from ..code import FUNCTIONS, code_of, foreign_origins
 
@@ -83,7 +84,7 @@ def sampler_is_the_hosts(guider: Any, sampler: Any, callback: Any) -> bool:
     origins = foreign_origins(code, ("comfy", "comfy_extras"))
     # ComfyUI loads its own nodes by their paths, and names their modules so.
     extras = Path(samplers.__file__).parents[1] / "comfy_extras"
-    previews = callback is None or not foreign_origin(callback, "latent_preview")
+    previews = callback is None or not foreign_origin(callback, ("latent_preview", *OURS))
     return previews and all(Path(origin).parent == extras for origin in origins)
 
 

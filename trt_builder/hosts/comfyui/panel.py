@@ -1,6 +1,5 @@
 """What the sidebar's panel shows and does. Jobs and engines are known by their ids, never by paths."""
 
-import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +10,7 @@ from ...service.jobs import JOBS, Job
 from ...service.listing import problem_of
 from ...store import Spec, Store, Summary
 from ...store.manifest import NEEDS_REBUILD, vram_cost
-from . import node_texts, race, running
+from . import node_texts, private_api, race, running
 from .between_prompts import between_prompts
 from .node_states import STATES
 
@@ -66,7 +65,7 @@ def report() -> dict[str, str]:
     from ...service.doctor import verdict
 
     image, findings = _last_image(), _findings()
-    sections: dict[str, Any] = {"Set-up": [f"ComfyUI {_comfyui_version()}. {verdict(findings)}", *findings]}
+    sections: dict[str, Any] = {"Set-up": [verdict(findings), *findings]}
     if image:
         seconds = ", ".join(f"{kind} {each:.2f} s" for kind, each in image["seconds"].items())
         sections["Last image"] = [image["model"], image["headline"], seconds, image["details"]]
@@ -108,11 +107,7 @@ def _findings() -> list[Any]:
 
     from ...service.doctor import examine
 
-    return examine(running.store(), model_management.get_torch_device())
-
-
-def _comfyui_version() -> str:
-    return getattr(sys.modules.get("comfyui_version"), "__version__", "of an unknown release")
+    return [*examine(running.store(), model_management.get_torch_device()), private_api.finding()]
 
 
 def _engine_row(store: Store, engine: Summary) -> dict[str, Any]:

@@ -7,8 +7,15 @@ from typing import Any
 
 from ...core.host import Host
 from ...store import Manifest, Store, Summary
+from .private_api import QUEUE, missing
 
 PACKAGES = ("comfy", "comfy_kitchen", "einops")
+_CASTS = (
+    "comfy.model_management",
+    "comfy.ops.cast_bias_weight",
+    "comfy.ops.uncast_bias_weight",
+    "comfy.ops.run_every_op",
+)
 
 sampling: set[object] = set()
 """A token for each image that is being sampled through a loader."""
@@ -43,7 +50,8 @@ def host() -> Host:
 
     from ...models.parts import ATTENTION_OPTION
     from . import format_code
-    from .attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention
+    from .allocation_graph import paused
+    from .attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention, preferred_by
     from .classic_weights import patches_at_use, rounds_inputs
     from .dynamic_weights import after_error
     from .memory import capturing
@@ -58,9 +66,13 @@ def host() -> Host:
         patches_at_use=patches_at_use,
         rounds_inputs=rounds_inputs,
         attention=attention_under,
+        preferred_attention=preferred_by,
         attention_names=ATTENTION_NAMES,
         is_attention=is_attention,
         exact_options={ATTENTION_OPTION: plain_attention},
+        casts=_CASTS,
+        names_replacements=True,
+        own_memory=paused,
         capturing=capturing,
         raise_if_cancelled=throw_exception_if_processing_interrupted,
         after_error=after_error,
@@ -68,4 +80,4 @@ def host() -> Host:
 
 
 def _is_busy() -> bool:
-    return bool(sampling or (server() and server().prompt_queue.get_tasks_remaining()))
+    return bool(sampling or (server() and not missing(QUEUE) and server().prompt_queue.get_tasks_remaining()))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...cuda.graphs import capture, give_back_memory, own_stream
+from .allocation_graph import end_node
 from .dynamic_weights import is_dynamic
 from .wrappers import innermost
 
@@ -24,15 +25,17 @@ def sample(
     latent: Tensor,
     steps: int,
     cfg: float = 7.0,
-    on_step: Callable[[int], None] | None = None,
+    callback: Callable[..., None] | None = None,
 ) -> Tensor:
     """What KSampler does with Euler, the normal schedule and seed 1."""
     import comfy.sample
 
     noise = comfy.sample.prepare_noise(latent, 1)
-    callback = on_step and (lambda step, *rest: on_step(step))
     arguments = model, noise, steps, cfg, "euler", "normal", positive, negative, latent
-    return comfy.sample.sample(*arguments, callback=callback, disable_pbar=True, seed=1)
+    try:
+        return comfy.sample.sample(*arguments, callback=callback, disable_pbar=True, seed=1)
+    finally:
+        end_node()
 
 
 def empty_latent(shapes: list[tuple[int, ...]]) -> Any:

@@ -51,27 +51,17 @@ def cut_to(config: dict[str, Any], blocks: int) -> dict[str, Any]:
     return config | {key: min(config[key], blocks) for key in depths if key in config}
 
 
-def as_the_host_takes_it(config: dict[str, Any]) -> dict[str, Any]:
-    """Flux in ComfyUI 0.3 refuses a setting that later releases require."""
-    from comfy.ldm.flux.model import FluxParams
-
-    return {key: value for key, value in config.items() if key != "txt_ids_dims" or key in FluxParams.__annotations__}
-
-
 def seeded_model(name: str, config: dict[str, Any], dtype: torch.dtype, stored: torch.dtype | None = None) -> Any:
     """The MODEL that Load Diffusion Model gives, with `stored` as its weight_dtype."""
-    import comfy
-    from comfy import model_management, model_patcher, supported_models
+    from comfy import memory_management, model_management, model_patcher, supported_models
 
-    config = as_the_host_takes_it(config)
     device, kind = model_management.get_torch_device(), getattr(supported_models, name)(config)
     kind.unet_config |= config
     kind.set_inference_dtype(stored or dtype, dtype if stored else None)
     # Under dynamic VRAM, layers would get their weights only from a file.
-    with device, replaced(getattr(comfy, "memory_management", kind), aimdo_enabled=False):
+    with device, replaced(memory_management, aimdo_enabled=False):
         model = kind.get_model({}, device=device)
     for index, buffer in enumerate(model.diffusion_model.buffers()):
         buffer.copy_(0.1 * seeded_tensor(tuple(buffer.shape), buffer.dtype, device, index))
     seed_weights(model.diffusion_model, device)
-    patcher = getattr(model_patcher, "CoreModelPatcher", model_patcher.ModelPatcher)
-    return patcher(model.cpu(), device, model_management.unet_offload_device())
+    return model_patcher.CoreModelPatcher(model.cpu(), device, model_management.unet_offload_device())

@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption, is_interrupt, summary
+from ...core.errors import BadProfile, NoEngineFits, NotCovered, TRTBuilderError, UnknownOption, is_interrupt, summary
 from ...cuda.timeline import Timeline, Untimed
 from ...runtime.accelerator import Accelerator
+from ...runtime.report import as_sentence
 from . import race, running
+from .allocation_graph import end_node, nested_pauses
 from .node_states import Image, state_of
 
 log = logging.getLogger(__name__)
@@ -27,8 +29,9 @@ def passing_through(node_id: str | None, outcome: str = "PyTorch runs.", stop: b
         if stop or isinstance(error, BadProfile | UnknownOption | NoEngineFits):
             state.message, state.has_raised = summary(error), True
             raise
-        log.info("TRT Builder: %s %s", outcome, summary(error), exc_info=not isinstance(error, TRTBuilderError))
-        state.message = f"{outcome} {summary(error)}"
+        said = as_sentence(str(error)) if isinstance(error, NotCovered) else summary(error)
+        log.info("TRT Builder: %s %s", outcome, said, exc_info=not isinstance(error, TRTBuilderError))
+        state.message = f"{outcome} {said}"
 
 
 class Status:
@@ -43,7 +46,8 @@ class Status:
         timeline = executor.timeline = Timeline(accelerator.network.device)
         running.sampling.add(token)
         try:
-            result = accelerator.render(work)
+            with nested_pauses():
+                result = accelerator.render(work, before_retry=end_node)
         except TRTBuilderError as error:
             state_of(self.node_id).message = str(error)
             raise

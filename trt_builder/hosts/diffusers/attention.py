@@ -13,6 +13,7 @@ from ...core.errors import NotCovered
 from ...models.transformer.taps import with_entries
 
 _NATIVE = "native"
+_DEFAULTS = {"dropout_p": 0.0, "is_causal": False, "enable_gqa": False}
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, attn_mask: Any = None
 
 
 @contextmanager
-def cutting(attend: Callable[..., Any]) -> Iterator[None]:
+def cutting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
     """See `Host.cutting`. Every model ends in PyTorch's function, by itself or through the native backend."""
     from diffusers.models.attention_dispatch import attention_backend
 
     def cut(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any) -> Tensor:
-        given = {name: each for name, each in rest.items() if each} | {"attn_mask": attn_mask}
+        given = {name: each for name, each in rest.items() if each != _DEFAULTS.get(name)} | {"attn_mask": attn_mask}
         given |= {"skip_reshape": True, "transformer_options": {}}
         result = attend(f"{__name__}:attention", attention, query, key, value, heads := query.shape[1], **given)
         # Kernels put the heads after the tokens, and so does the next layer. Plans would copy any other order twice.

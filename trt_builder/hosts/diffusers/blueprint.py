@@ -10,6 +10,7 @@ from ...core.profiles import PIXELS_PER_LATENT, CallShape
 from ...models.unet.int8_layers import arguments_of
 from ...runtime.autoencoder import meta_image
 from ...weights.seeded import weights_on_meta
+from ..config import network_class
 from .host import HOST
 
 
@@ -26,7 +27,7 @@ class Blueprint:
 
         if name := architecture.config.get("network"):
             with weights_on_meta():
-                network = getattr(diffusers, name)(**architecture.config["arguments"])
+                network = network_class(getattr(diffusers, name, None), name)(**architecture.config["arguments"])
             half = architecture.config.get("half")
             return nn.Module.to(getattr(network, half) if half else network, "meta").eval()
         config = arguments_of(architecture)

@@ -101,7 +101,7 @@ class UNet(Denoiser):
         for name in inputs.keys() & {"timestep", "conditioning_scale"}:
             inputs[name] = _on_device(inputs[name], inputs["latent"].device)
         original = functools.partial(self.own_forward, **{"encoder_hidden_states": None, **given}, return_dict=False)
-        hints: dict[str, Any] = {"prompt": self.alone, "steady": self.alone, "alone": self.alone}
+        hints: dict[str, Any] = {"prompt": self.alone, "alone": self.alone}
         call = Call(self._with_inputs, inputs, self.weights(), original=original, patch=_patch(inputs), **hints)
         if inputs.keys() != _PLAIN_INPUTS or len(inputs["latent"]) % 2:
             return call

@@ -26,6 +26,8 @@ HOST = Host(
     builder="accelerate()",
     attention=lambda options: attention.chosen.get(),
     cutting=attention.cutting,
+    called_as={f"{attention.__name__}:attention": "torch.nn.functional:scaled_dot_product_attention"},
+    names_replacements=True,
     is_attention=lambda function: function is attention.attention,
 )
 

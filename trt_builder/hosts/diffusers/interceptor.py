@@ -1,5 +1,6 @@
 """Our forward on one network of a pipeline. It lies inside the hook of CPU offload, and outside all else."""
 
+import functools
 import types
 from collections.abc import Hashable
 from dataclasses import replace
@@ -43,7 +44,7 @@ def compute_device(network: Any, layer: Any = None) -> torch.device:
 
 def require_own_forward(network: Any) -> None:
     table, name = innermost(network)
-    if table.get(name) not in (None, *(types.MethodType(code, network) for code in (_forward, type(network).forward))):
+    if table.get(name) not in (None, _forward_on(network), types.MethodType(type(network).forward, network)):
         raise TRTBuilderError(
             f"Something else has replaced the forward of this {type(network).__name__}. Call accelerate() before it."
         )
@@ -67,7 +68,7 @@ class ForwardInterceptor(ModuleAttachment):
         self.accelerator = self._accelerator_for(self.device, architecture.dtype, architecture)
         self.accelerator.load_ahead()
         table, name = innermost(network)
-        table[name] = types.MethodType(_forward, network)
+        table[name] = _forward_on(network)
 
     @property
     def device(self) -> torch.device:
@@ -76,7 +77,7 @@ class ForwardInterceptor(ModuleAttachment):
     def leave(self) -> None:
         super().leave()
         table, name = innermost(self.network)
-        if table.get(name) == types.MethodType(_forward, self.network):
+        if table.get(name) == _forward_on(self.network):
             table[name] = types.MethodType(type(self.network).forward, self.network)
             if table is vars(self.network) and name == "forward":
                 del table[name]
@@ -119,6 +120,16 @@ class ForwardInterceptor(ModuleAttachment):
             )
             self._accelerators[key] = Accelerator.of(self.network, chooser, kind(HOST, device))
         return self._accelerators[key]
+
+
+def _forward_on(network: Any) -> Any:
+    return types.MethodType(_with_signature_of(type(network).forward), network)
+
+
+@functools.cache
+def _with_signature_of(forward: Any) -> Any:
+    """Pipelines look at a network's signature to learn which arguments it takes."""
+    return functools.wraps(forward)(lambda network, *args, **kwargs: _forward(network, *args, **kwargs))
 
 
 def _forward(network: Any, *args: Any, **kwargs: Any) -> Any:

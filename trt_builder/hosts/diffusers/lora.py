@@ -41,18 +41,18 @@ class LoraLayers:
             yield len(idle) < len(slots)
 
     @contextmanager
-    def merged(self, scale: float, device: torch.device, steady: Hashable) -> Iterator[bool]:
+    def merged(self, scale: float, device: torch.device, alone: Hashable) -> Iterator[bool]:
         """As `bypassed`, and the others give way to copies with their LoRAs merged, if the card has room for those.
 
-        `steady` is as in `Call`.
+        `alone` is as in `Call`.
         """
         with self.bypassed():
             acting = self._find()
-            if steady is None or (steady, scale) != self._merged_for:
+            if alone is None or (alone, scale) != self._merged_for:
                 slots = [slot for slot in acting if _can_be_merged(slot[2], device)]
                 self._merged_slots = slots if self._make_room([layer for _, _, layer in slots], device) else []
                 self._merge(scale)
-            self._merged_for = steady, scale
+            self._merged_for = alone, scale
             with with_layers(self._merged_slots, list(self._merged.values())):
                 yield len(self._merged_slots) < len(acting)
 

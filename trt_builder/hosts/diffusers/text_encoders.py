@@ -38,7 +38,7 @@ class TextEncoder(ModuleAttachment):
         super().__init__(network)
         self._loras, self._outcome = LoraLayers(network), Outcome()
         layers = [layer for layer in network.modules() if type(layer).__name__ == "CLIPEncoderLayer"]
-        self._forwards = {layer: OurForward(self._layer_forward, layer) for layer in layers}
+        self._forwards = {layer: OurForward.on(layer, self._layer_forward) for layer in layers}
         self._start_on(network.device)
 
     @property

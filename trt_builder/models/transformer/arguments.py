@@ -4,24 +4,29 @@ import functools
 import json
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.errors import NotCovered
 from ...core.records import dtype_name
+from . import closures
 from .complex_numbers import Pairs
+from .options import Options, Table
 
-OPTIONS = "transformer_options"
 Signature = tuple[Any, ...]
 """A tag and its content. Positive whole numbers count as sizes, and are left out like the lengths of axes."""
-Options = dict[str, Any]
 
 _CONSTANTS = {bool: "bool", int: "int", float: "float", str: "str", type(None): "none"}
 _MAX_DEPTH = 8
 _SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "tuple"}
+
+
+class Unknown(NotCovered, TypeError):
+    """Traced code has looked into an `Opaque`."""
 
 
 class Opaque:
@@ -34,7 +39,7 @@ class Opaque:
         return self._call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        raise TypeError(f"{name} of another pack's object is read")
+        raise Unknown(f"they read {name} of an object that plans do not know")
 
 
 @dataclass
@@ -47,6 +52,10 @@ class Leaves:
     """All others. One list serves a whole call of a block."""
     options: Callable[[Options], tuple[int, Options] | None] = lambda table: None
     """For a table of options: 0 for the call's own or else the number of a copy, and the entries that count."""
+    model: str = ""
+    """The module whose closures are looked into, if they have captured nothing but data."""
+    members: Mapping[int, str] = field(default_factory=dict)
+    """The paths of the block's own layers, and of the objects that those hold, by their ids."""
     tensors: list[Tensor] = field(default_factory=list)
     numbers: list[Any] = field(default_factory=list)
 
@@ -70,13 +79,20 @@ class Leaves:
             return _CONSTANTS[kind], value
         if kind is torch.dtype:
             return "dtype", dtype_name(value)
+        if id(value) in self.members:
+            return "member", self.members[id(value)]
         if depth < _MAX_DEPTH:
             if kind in _SEQUENCES:
                 return _SEQUENCES[kind], *map(inner, value)
-            if kind is dict and (options := self.options(value)) is not None:
-                return "options", options[0], _entries(options[1].items(), inner)
-            if kind is dict and all(type(key) in _CONSTANTS for key in value):
-                return "dict", _entries(value.items(), inner)
+            if kind is dict or isinstance(value, Table):
+                if (options := self.options(value)) is not None:
+                    return "options", options[0], _entries(options[1].items(), inner)
+                if all(type(key) in _CONSTANTS for key in value):
+                    return "dict", _entries(value.items(), inner)
+            if kind is types.FunctionType and value.__module__ == self.model and (closure := closures.name_of(value)):
+                captured = closures.captured_by(value)
+                if captured and self._is_data(captured):
+                    return "closure", closure, inner(captured)
             if self._is_plain(value):
                 name = f"{kind.__module__}:{kind.__qualname__}"
                 if isinstance(value, tuple):
@@ -87,21 +103,46 @@ class Leaves:
             self.objects.append(value)
         return "opaque", at
 
+    def replaced(self, value: Any, others: Mapping[int, Any], depth: int = 0) -> Any:
+        """Return `value` with other objects for those of some ids. Whatever holds none of them stays itself."""
+        if id(value) in others or depth == _MAX_DEPTH:
+            return others.get(id(value), value)
+        kind = type(value)
+        if kind is dict and self.options(value) is None:
+            items = list(value.items())
+        elif kind in _SEQUENCES or self._is_plain(value):
+            items = list(enumerate(value)) if isinstance(value, list | tuple) else _attributes(value)  # type: ignore[arg-type]
+        else:
+            return value
+        new = {key: self.replaced(item, others, depth + 1) for key, item in items}
+        if all(new[key] is item for key, item in items):
+            return value
+        if isinstance(value, list | tuple):
+            return getattr(kind, "_make", kind)(new.values())
+        return new if kind is dict else _instance(kind, new)
+
+    def _is_data(self, value: Any) -> bool:
+        if type(value) in _SEQUENCES:
+            return all(map(self._is_data, value))
+        if isinstance(value, dict):
+            return self.options(value) is not None or all(map(self._is_data, value.values()))
+        return isinstance(value, Tensor | torch.SymInt) or type(value) in _CONSTANTS
+
     def _is_plain(self, value: Any) -> bool:
         kind = type(value)
         hosts = kind.__module__.partition(".")[0] in self.package and "<" not in kind.__qualname__
-        simple = kind.__new__ is object.__new__ or hasattr(kind, "_fields")
-        return (hosts and simple and not callable(value)) or kind is types.SimpleNamespace
+        return (hosts or kind is types.SimpleNamespace) and _is_record(kind) and not callable(value)
 
 
 def join(
     signature: Signature,
     tensors: Sequence[Any],
     numbers: Iterable[Any],
-    objects: Callable[[int], Any],
-    options: Callable[[int, Options], Options] = lambda copy, entries: entries,
+    objects: Callable[[Any], Any],
+    options: Callable[[int, Options], Options] | None = None,
 ) -> Any:
-    """Undoes `Leaves.split`."""
+    """Undo `Leaves.split`. `objects` is given an object's number, or a member's path."""
+    options = options or dict[int, Options]().setdefault
     return _Joining(tensors, iter(tensors), iter(numbers), objects, options).made(signature)
 
 
@@ -112,7 +153,7 @@ class _Joining:
     tensors: Sequence[Any]
     fresh: Iterator[Any]
     sizes: Iterator[Any]
-    objects: Callable[[int], Any]
+    objects: Callable[[Any], Any]
     options: Callable[[int, Options], Options]
 
     def made(self, node: Signature) -> Any:
@@ -136,10 +177,12 @@ class _Joining:
             case ("dtype", name):
                 return getattr(torch, name)
             case ("named tuple", name, *items):
-                return named(name)(*map(self.made, items))
+                return tuple.__new__(_record_class(name), map(self.made, items))
             case ("object", name, pairs):
-                return _instance(named(name), self._entries(pairs))
-            case ("opaque", at):
+                return _instance(_record_class(name), self._entries(pairs))
+            case ("closure", name, captured):
+                return closures.closure(name, self.made(captured))
+            case ("opaque" | "member", at):
                 return self.objects(at)
         return node[1]
 
@@ -170,24 +213,20 @@ def as_tuples(value: Any) -> Any:
     return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def options_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Options | None:
-    return next((each for each in (kwargs.get(OPTIONS), *reversed(args)) if type(each) is dict), None)
-
-
-def named_in(options: Options, words: Collection[str]) -> Options:
-    """The entries that code with these strings can look at. A table of patches counts by its own entries."""
-    found = {key: options[key] for key in sorted(options.keys() & words)}
-    for key, value in list(found.items()):
-        if isinstance(value, dict):
-            found[key] = {each: value[each] for each in sorted(value.keys() & words) if not _is_empty(value[each])}
-    return {key: value for key, value in found.items() if not (isinstance(value, dict) and not value)}
+def member_of(block: Any, path: str) -> Any:
+    """Return a layer, or an object that a layer holds."""
+    parent, _, name = path.rpartition(".")
+    if not path:
+        return block
+    layer = block.get_submodule(parent)
+    return layer._modules[name] if name in layer._modules else vars(layer)[name]
 
 
 def named(name: str) -> Any:
     """What "module:name" stands for now. Nothing is imported."""
     module, _, path = name.partition(":")
     found: Any = sys.modules[module]
-    for each in path.split("."):
+    for each in filter(None, path.split(".")):
         found = getattr(found, each)
     return found
 
@@ -196,8 +235,17 @@ def _entries(entries: Iterable[tuple[Any, Any]], split: Callable[[Any], Signatur
     return tuple((key, split(value)) for key, value in entries)
 
 
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, dict | list) and not value
+def _is_record(kind: type) -> bool:
+    """Tell whether an instance can be made, and dropped, without running any code of its class."""
+    simple = kind.__new__ is object.__new__ or hasattr(kind, "_fields") or kind is types.SimpleNamespace
+    return simple and not hasattr(kind, "__del__")
+
+
+def _record_class(name: str) -> Any:
+    kind = named(name)
+    if not (isinstance(kind, type) and f"{kind.__module__}:{kind.__qualname__}" == name and _is_record(kind)):
+        raise NotCovered(f"{name} is no class of plain data")
+    return kind
 
 
 def _index(items: list[Any], wanted: Any) -> int | None:

@@ -3,8 +3,6 @@
 No CUDA graph spans a call, so weights are bound anew at each block.
 """
 
-import inspect
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,12 +16,10 @@ from ...store import Spec
 from ..family import Block, DtypeOf, Family
 from ..parts import Part, own_forward
 from .graph import part_named
-from .replica import Storage, replica_of
+from .replica import Storage, StoredLinear, replica_of
 
 _LISTS = nn.ModuleList, nn.Sequential
-# What the host notes on layers.
-_NO_SETTING = re.compile(r"^_|comfy|_function$|^(training|seed_key|dtype|device)$")
-_PLACE = re.compile(r"(layer|block)_?(id|idx|index)")
+_OF_A_PRODUCT = "in_features", "out_features", "fp8_inputs", "settings"
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,8 @@ class BlockwiseFamily(Family):
     parts: tuple[Part, ...] = ()
     settings: tuple[str, ...] = ()
     block_by_block: bool = True
+    idle_options: tuple[str, ...] = ("img_slice", "wrappers", "callbacks")
+    """Options that its blocks only hand on to patches."""
     label: str = ""
     network: str = ""
     """The host's class, with its module."""
@@ -45,8 +43,6 @@ class BlockwiseFamily(Family):
     """From those to the tree specs of a call's arguments, by name. Without it, they are taken from a real call."""
     references: Callable[[dict[str, Any], int], dict[str, Any]] | None = None
     """The tree specs of further arguments, for some number of reference images."""
-    scale: Callable[[dict[str, Any]], tuple[int, int]] = lambda config: (8, 1)
-    """Pixels to a latent's side, and frames to one of its own. For releases of the host that do not tell."""
     usual_tokens: int = USUAL_TOKENS
     guided: bool = True
     """Whether it is usually sampled with CFG, and so at twice the batch."""
@@ -101,23 +97,9 @@ class BlockwiseFamily(Family):
         return [type(layer).__name__, *super()._describe(layer, dtype_of)[1:]]
 
     def settings_of(self, layer: nn.Module) -> dict[str, Any]:
-        if hasattr(layer, "__constants__"):
-            return super().settings_of(layer)
-        plain = {
-            name: value for name, value in vars(layer).items() if _is_plain(value) and not _NO_SETTING.search(name)
-        }
-        read = {name: x for name, x in plain.items() if not _PLACE.fullmatch(name) or _reads(type(layer), name)}
-        return read | super().settings_of(layer)
-
-
-def _reads(kind: type, attribute: str) -> bool:
-    """Many blocks are told their place in the list, and few look at it."""
-    methods = (method for base in kind.__mro__ for name, method in vars(base).items() if name != "__init__")
-    return any(attribute in inspect.unwrap(x).__code__.co_names for x in methods if inspect.isfunction(x))
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, int | float | str)
+        """Return what the kind depends on. Other settings count only for the traces that have read them."""
+        own = _OF_A_PRODUCT if isinstance(layer, StoredLinear) else ()
+        return {name: getattr(layer, name) for name in own} | super().settings_of(layer)
 
 
 def _is_listed(parent: nn.Module, child: nn.Module) -> bool:

@@ -67,7 +67,7 @@ SVD = BlockwiseFamily(
     example=_svd,
     usual_tokens=1,
     frames_in_batch="num_video_frames",
-    idle_options=("block", "block_index"),
+    idle_options=(*BlockwiseFamily.idle_options, "block", "block_index"),
 )
 WAN = BlockwiseFamily(
     name="wan",
@@ -75,7 +75,6 @@ WAN = BlockwiseFamily(
     network="comfy.ldm.wan.model.WanModel",
     classes=("WanAttentionBlock",),
     example=_wan,
-    scale=lambda config: (16 if config.get("out_dim") == 48 else 8, 4),
     usual_tokens=512,
 )
 UNKNOWN = BlockwiseFamily(name="unknown")

@@ -13,12 +13,12 @@ from torch import Tensor
 from ...core.errors import NotCoveredNow
 from ...core.lru import keep_recent
 from ...core.open_sizes import Constraints, Symbols, evaluate, shape_under
-from ...core.records import digest, from_plain
+from ...core.records import digest, from_plain, optional
 from ...store.manifest import ATTENTION
 from .arguments import Leaves, Signature, as_tuples
 from .graph import Frame, TracedPart, last_uses, part_named, values_in
 
-LAYER, OBJECT, FUNCTION = "layer", "object", "function"
+LAYER, OBJECT, FUNCTION, OPERATOR = "layer", "object", "function", "operator"
 RULER = torch.int32
 TOO_LARGE = "their tensors are too large for plans"
 _MAX_SOLVED = 256
@@ -32,7 +32,7 @@ class OtherResult(NotCoveredNow):
 @dataclass(frozen=True)
 class CallOut:
     target: str
-    """A kind and a name: a layer's path, an object's number, or an attention function as "module:name"."""
+    """A kind and a name: a layer's path, an object's number, or an attention or operator as "module:name"."""
     arguments: Any
     numbers: tuple[Any, ...]
     result: Any
@@ -40,6 +40,10 @@ class CallOut:
     """Of an attention that any tactic can compute from the first three tensors."""
     split_result: bool = False
     """It gives each head an axis of its own."""
+    preferred: str = optional("")
+    """Of an attention: the path of the layer through which the model's file may choose another."""
+    cause: str = optional("")
+    """Why no plan or tactic can take its place, as the end of a sentence. A patch has none."""
 
     def __post_init__(self) -> None:
         for name in ("arguments", "result"):
@@ -110,8 +114,12 @@ class Program:
         return sorted(read - {number for step in self.steps for number in step.outputs})
 
     @functools.cached_property
+    def calls(self) -> list[CallOut]:
+        return [step.call for step in self.steps if step.call]
+
+    @functools.cached_property
     def targets(self) -> list[str]:
-        return list(dict.fromkeys(step.call.target for step in self.steps if step.call))
+        return list(dict.fromkeys(call.target for call in self.calls))
 
     @functools.cached_property
     def timed(self) -> list[tuple[str, float]]:

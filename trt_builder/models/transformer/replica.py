@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...core.precisions import DEFAULT_PRECISION
 from ...core.records import dtype_name, optional, stored_as
-from ...weights.formats import FORMATS, PLAIN, Format, format_of, is_plain, settings_of
+from ...weights.formats import FORMATS, INT8, PLAIN, Format, format_of, is_plain, settings_of
+from ...weights.formats.int8 import WIDE_INPUTS
 from ...weights.formats.plain import Settings
 from ...weights.lease import stored
 from ..family import lies_under
@@ -69,9 +71,19 @@ class StoredLinear(nn.Module):
         bias = None if (own := self._parameters["bias"]) is None else own.to(x.dtype)
         return self._format.linear(x, self._parameters, bias, self.fp8_inputs, dict(self.settings))
 
+    @property
+    def precision(self) -> str:
+        """That of its products."""
+        rounds = self.fp8_inputs or (self._format is INT8 and WIDE_INPUTS not in dict(self.settings))
+        return self._format.precision if rounds else DEFAULT_PRECISION
+
     def seeded_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
         shape = self.out_features, self.in_features
         return self._format.seeded(shape, self._parameters, dict(self.settings), generator)
+
+
+def is_linear(layer: nn.Module) -> bool:
+    return type(layer).__name__ in ("Linear", StoredLinear.__name__)
 
 
 class CalledOut(nn.Module):
@@ -97,11 +109,13 @@ def replica_of(
         if prefix[:-1] in without:
             return CalledOut()
         shapes = {name: w.shape for name, w in (*layer._parameters.items(), *layer._buffers.items()) if w is not None}
-        if type(layer).__name__ in ("Linear", StoredLinear.__name__):
+        if is_linear(layer):
             scales = [name for name in _SCALES if prefix + name in storage.dtypes]
             settings = (storage.settings or {}).get(prefix[:-1], {})
             form = format_of(storage.dtypes.get(f"{prefix}weight", dtype), settings)
             rounds = form is not PLAIN and storage.rounds_inputs.get(prefix[:-1], precision == form.precision)
+            if form is INT8 and storage.rounds_inputs.get(prefix[:-1]) is False:
+                settings = settings | {WIDE_INPUTS: True}
             form = _SCALES[scales[0]] if scales and form is PLAIN else form
             replica: Any = StoredLinear(layer.in_features, layer.out_features, form, rounds, settings)
             replica._parameters["bias"] = None

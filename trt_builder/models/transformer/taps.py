@@ -1,7 +1,6 @@
 """Standing in for what a block calls out to, while the host's own code of the block runs."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from ...cuda.torch_api import CALL_OVERRIDE
-from .program import FUNCTION, LAYER
+from .arguments import named
+from .program import FUNCTION, LAYER, OPERATOR
 
 Tap = Callable[..., Any]
 """(target, what would have been called, *its arguments) to its result."""
@@ -24,9 +24,9 @@ def tapped(block: nn.Module, targets: Iterable[str], tap: Tap) -> Iterator[None]
             if kind == LAYER:
                 layer = block.get_submodule(name)
                 table, key, original = vars(layer), CALL_OVERRIDE, vars(layer).get(CALL_OVERRIDE) or layer._call_impl
-            elif kind == FUNCTION:
-                module, _, key = name.partition(":")
-                table, original = vars(sys.modules[module]), getattr(sys.modules[module], key)
+            elif kind in (FUNCTION, OPERATOR):
+                owner, key = name.rsplit("." if "." in name.partition(":")[2] else ":", 1)
+                original, table = named(name), vars(named(owner))
             else:
                 continue
             stack.enter_context(with_entries(table, {key: functools.partial(tap, target, original)}))

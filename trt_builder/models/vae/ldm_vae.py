@@ -38,4 +38,5 @@ LDM_VAE = Family(
     parts=(RESIDUAL, UPSAMPLE, convolutional.DOWNSAMPLE, convolutional.FIRST_LAYER, convolutional.LAST_NORM),
     settings=("scale_factor",),
     one_image_at_a_time=True,
+    fused_paths=("fused_norm",),
 )

@@ -1,4 +1,4 @@
-"""A trace holds for the code that it was made from. A host that is updated may compute something else."""
+"""Checksums of the host's code that a trace has run. A host that is updated may compute something else."""
 
 import functools
 import hashlib
@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-_TRACER = {"": "2"}
-"""Raise this when the same code would be traced differently."""
+from ...store.manifest import TRACER
 
 
 def source_of(modules: Iterable[str]) -> dict[str, str]:
-    return _TRACER | {name: _checksum_of(name) for name in modules if name}
+    return TRACER | {name: _checksum_of(name) for name in modules if name}
 
 
 def is_current(source: dict[str, str]) -> bool:
@@ -24,5 +23,8 @@ def checksum(file: str) -> str:
 
 
 def _checksum_of(module: str) -> str:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return checksum(file) if file else ""
+    """Find the file without an import: the host need not have loaded all that the build process has."""
+    package, *inside = module.split(".")
+    paths = (Path(folder, *inside) for folder in getattr(sys.modules.get(package), "__path__", ()))
+    files = (file for path in paths for file in (path / "__init__.py", path.with_suffix(".py")))
+    return next((checksum(str(file)) for file in files if file.is_file()), "")

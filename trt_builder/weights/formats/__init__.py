@@ -17,10 +17,10 @@ FORMATS = (
     PLAIN := Format(),
     Fp8(),
     INT8 := Int8(),
-    Kitchen("nvfp4", "nvfp4", "TensorCoreNVFP4Layout"),
-    Kitchen("mxfp8", "mxfp8", "TensorCoreMXFP8Layout"),
-    Kitchen("w4a4", "convrot_w4a4", "TensorCoreConvRotW4A4Layout"),
-    Kitchen("w4a8", "asym_w4a8_int8", "AsymW4A8Int8Layout"),
+    Kitchen("nvfp4", "TensorCoreNVFP4Layout", "nvfp4"),
+    Kitchen("mxfp8", "TensorCoreMXFP8Layout", "mxfp8"),
+    Kitchen("w4a4", "TensorCoreConvRotW4A4Layout", "convrot_w4a4"),
+    Kitchen("w4a8", "AsymW4A8Int8Layout", "asym_w4a8_int8", "w6a8_int8"),
     GGUF := Gguf("gguf"),
 )
 _BY_DTYPE = {dtype: form for form in FORMATS for dtype in form.dtypes}

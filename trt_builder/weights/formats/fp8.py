@@ -18,8 +18,7 @@ _SIDE = 16
 
 class Fp8(Format):
     dtypes = names = ("float8_e4m3fn", "float8_e5m2")
-    # The last two are their names in ComfyUI 0.3.
-    scales = ("weight_scale", "input_scale", "scale_weight", "scale_input")
+    scales = ("weight_scale", "input_scale")
     precision = "fp8"
 
     def unpack(self, weight: Any, inner: dict[str, Tensor]) -> dict[str, Tensor] | None:
@@ -36,11 +35,11 @@ class Fp8(Format):
     def linear(
         self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool, settings: Settings
     ) -> Tensor:
-        weight, scale = own["weight"], own.get("weight_scale", own.get("scale_weight"))
+        weight, scale = own["weight"], own.get("weight_scale")
         # Only products over many tokens gain. Inputs in float32 ask for the truth, and an export has decoded weights.
         if not (round_inputs and _is_fp8(weight) and x.ndim > 2 and x.dtype.itemsize == 2):
             return F.linear(x, weight.to(x.dtype) if scale is None else weight.to(x.dtype) * scale.to(x.dtype), bias)
-        one, x_scale = x.new_ones((), dtype=torch.float32), own.get("input_scale", own.get("scale_input"))
+        one, x_scale = x.new_ones((), dtype=torch.float32), own.get("input_scale")
         x_scale, scale = (one if each is None else each.float().reshape(()) for each in (x_scale, scale))
         narrow = (x.flatten(0, -2).float() / x_scale).clamp(-_MAX, _MAX).to(torch.float8_e4m3fn)
         return scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype).unflatten(0, x.shape[:-1])

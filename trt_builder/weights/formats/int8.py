@@ -16,6 +16,8 @@ from ...cuda.operators import define
 from ...cuda.torch_api import int8_mm
 from .plain import Format, Settings, Shape
 
+WIDE_INPUTS = "wide_inputs"
+"""Among a layer's settings if its file forbids the rounding of inputs."""
 _MAX = 127
 # Cards multiply INT8 only in matrices whose sides are multiples of this.
 _SIDE = 16
@@ -61,8 +63,8 @@ class Int8(Format):
         self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool, settings: Settings
     ) -> Tensor:
         weight, scale, group = own["weight"], own["weight_scale"], settings["group"]
-        # The host rounds inputs whatever the file says. Those in float32 ask for the truth, and exports decode weights.
-        if weight.dtype == torch.int8 and x.dtype.itemsize == 2:
+        # Inputs in float32 ask for the truth, and exports decode weights.
+        if weight.dtype == torch.int8 and x.dtype.itemsize == 2 and WIDE_INPUTS not in settings:
             return int8_linear(x, weight, scale, bias, group)
         return F.linear(rotated(x, group), (weight.float() * scale.float().view(-1, 1)).to(x.dtype), bias)
 

@@ -1,4 +1,4 @@
-"""NVFP4, MXFP8 and the 4-bit forms of ConvRot. Their products are comfy-kitchen's, as one operator in a plan."""
+"""NVFP4, MXFP8, and ConvRot in 4 and 6 bits. Their products are comfy-kitchen's, as one operator in a plan."""
 
 import functools
 import json
@@ -24,9 +24,9 @@ class Kitchen(Packed):
     gains_when_widened = False
     code: Any = None
 
-    def __init__(self, name: str, in_files: str, layout: str) -> None:
+    def __init__(self, name: str, layout: str, *in_files: str) -> None:
         super().__init__(name)
-        self.names, self._layout = (in_files,), layout
+        self.names, self._layout = in_files, layout
 
     @classmethod
     def adopt(cls, library: Any) -> None:

@@ -1,4 +1,4 @@
-"""Transformers' engines as 9fa9e4e stored them, with plans for blocks that were not traced."""
+"""Transformers' engines as earlier releases stored them: 9fa9e4e without traces, and aa6c09b with its own."""
 
 import shutil
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from machine import LATENT_TOLERANCE, ON_GPU, finish_builds
-from small_models import FLUX, NEWER_FLUX, QWEN, assert_same
+from small_models import FLUX, QWEN, assert_same
 from workflow import CPU, loader, report
 
 from trt_builder.hosts.comfyui import running
@@ -16,10 +16,9 @@ from trt_builder.service.orders import rebuild
 from trt_builder.service.verify import as_text, verify
 
 pytestmark = [
-    NEWER_FLUX,
     pytest.mark.skipif(ON_GPU or sys.platform != "linux", reason="They are for the CPU, on Linux."),
 ]
-MODELS = {"1-flux": FLUX, "1-qwen-image": QWEN}
+MODELS = {"1-flux": FLUX, "1-qwen-image": QWEN, "1-traced-qwen-image": QWEN}
 
 
 @pytest.fixture(params=MODELS)
@@ -37,7 +36,8 @@ def needs_rebuild(store):
 def assert_rebuilt(store, old):
     assert needs_rebuild(store) == {old.name: False}
     assert store.open(old.name).spec.profile == old.spec.profile
-    assert not any((store.home / "plans" / file.name).exists() for file in old.files)
+    unused = old.files - store.open(old.name).files
+    assert not any((store.home / "plans" / file.name).exists() for file in unused) and (unused or old.traces)
 
 
 def test_a_workflow_that_names_one_keeps_running_while_it_is_rebuilt(stored, own_store):

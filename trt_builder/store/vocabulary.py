@@ -1,0 +1,74 @@
+"""All that a manifest may name. A manifest is data: whatever else it names makes it damaged, and is never looked up."""
+
+import re
+
+_ATEN = """
+_adaptive_avg_pool2d _adaptive_avg_pool3d _fused_rms_norm _log_softmax _native_batch_norm_legit_no_training
+_prelu_kernel _reshape_alias _safe_softmax _softmax _to_copy _unsafe_index _unsafe_view _upsample_nearest_exact1d
+_upsample_nearest_exact2d _upsample_nearest_exact3d _weight_norm_interface abs acos add addcdiv addcmul addmm addmv
+alias all amax amin any arange argmax argmin asin atan atan2 avg_pool2d avg_pool3d baddbmm bitwise_and bitwise_not
+bitwise_or bitwise_xor bmm cat ceil celu clamp clamp_max clamp_min clone constant_pad_nd convolution copy cos cosh
+cumprod cumsum detach diag_embed diagonal diagonal_scatter div dot elu embedding empty empty_like eq erf exp exp2 expand
+expm1 eye fill flip floor floor_divide fmod frac full full_like gather ge gelu glu gt hardsigmoid hardswish hardtanh
+index index_add index_copy index_put index_select isinf isnan le leaky_relu lerp linalg_cross linalg_vector_norm
+linspace log log10 log1p log2 log_sigmoid_forward logical_and logical_not logical_or logical_xor logsumexp lt
+masked_fill max max_pool2d_with_indices max_pool3d_with_indices maximum mean min minimum mish mm mul mv nan_to_num
+native_group_norm native_layer_norm ne neg new_empty new_full new_ones new_zeros norm ones ones_like permute
+pixel_shuffle pixel_unshuffle pow prod reciprocal reflection_pad1d reflection_pad2d reflection_pad3d relu remainder
+repeat replication_pad1d replication_pad2d replication_pad3d roll round rsqrt rsub scalar_tensor scatter scatter_add
+select select_scatter sigmoid sign silu sin sinh slice slice_scatter softplus sort split split_with_sizes sqrt squeeze
+stack std sub sum t tan tanh threshold topk transpose tril triu trunc unbind unfold unsafe_split unsqueeze
+upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+upsample_trilinear3d var var_mean view where zero zeros zeros_like
+"""
+_OPERATORS = frozenset([*_ATEN.split(), "convolve"])
+_ATTENTION_NAME = r"optimized_attention\w*|attention_pytorch"
+_PATH = r"(?!.*__)[\w.]*"
+_ATTENTIONS = rf"comfy\.[\w.]+:({_ATTENTION_NAME})|torch\.nn\.functional:scaled_dot_product_attention"
+_TARGET = re.compile(
+    rf"layer {_PATH}|object \d+|operator torch\.ops:comfy_kitchen\.[a-z]\w*"
+    rf"|function ({_ATTENTIONS}|trt_builder\.hosts\.diffusers\.attention:attention)"
+)
+_CLASS = re.compile(rf"(comfy|comfy_kitchen|einops)\b[\w.]*:{_PATH}|types:SimpleNamespace")
+_CLOSURE = re.compile(r"(comfy\.ldm|diffusers\.models)\.[\w.]+:[\w.]+\.<locals>\.[\w.<>]+")
+_CONSTANT = re.compile(
+    r"bool|u?int\d+|b?float\d+\w*|complex\d+|strided|channels_last(_3d)?|(contiguous|preserve)_format"
+)
+_CONFIGURED_LAYER = "torch.nn.Linear"
+
+
+def is_operator(name: str) -> bool:
+    """`name` is as "add.Tensor"."""
+    packet, _, overload = name.partition(".")
+    return packet in _OPERATORS and bool(re.fullmatch(r"(?!\w*out$)[a-zA-Z]\w*", overload))
+
+
+def is_attention_name(name: str) -> bool:
+    return bool(re.fullmatch(_ATTENTION_NAME, name))
+
+
+def is_target(target: str) -> bool:
+    return bool(_TARGET.fullmatch(target))
+
+
+def is_class(name: str) -> bool:
+    return bool(_CLASS.fullmatch(name))
+
+
+def is_closure(name: str) -> bool:
+    return bool(_CLOSURE.fullmatch(name))
+
+
+def is_path(path: str) -> bool:
+    """Of a layer, or of what a layer holds."""
+    return bool(re.fullmatch(_PATH, path))
+
+
+def is_constant(name: str) -> bool:
+    """Of PyTorch's: a dtype, a layout or a memory format."""
+    return bool(_CONSTANT.fullmatch(name))
+
+
+def is_configured_layer(name: str) -> bool:
+    """Some of the hosts' networks call what their configuration names as a "target"."""
+    return name == _CONFIGURED_LAYER
