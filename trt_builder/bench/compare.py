@@ -98,6 +98,9 @@ def _what_ran(model: Any) -> Result:
     copy_bytes = sum(engine.copy_bytes for engine in running.store().engines() if engine.name in report.engines)
     return {
         "tensorrt_share": round(report.tensorrt_share, 3),
+        "plan_share": round(report.plan_share, 3),
+        "left_out": report.left_out,
+        "within_blocks": report.within_blocks,
         "plan_runs": report.plan_runs,
         "engine_calls": report.engines.total(),
         "graph_replays": report.replays,
@@ -106,6 +109,7 @@ def _what_ran(model: Any) -> Result:
         "off_card_gib": round(max(0, model.model_size() - model.loaded_size()) / GIB, 2),
         "fp8_gib": round(copy_bytes / GIB, 3),
         "notes": report.notes,
+        "patched_weights": len(model.patches),
     }
 
 

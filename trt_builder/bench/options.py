@@ -44,6 +44,9 @@ class Options:
     file: str | None = None
     pixels: bool = False
     triton: bool = True
+    lora: int = 0
+    tokens: int | None = None
+    start_image: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cfg", type=float, help="in ComfyUI (default: the model's own)")
     parser.add_argument("--blocks", type=int, metavar="N", help="cut a transformer to N blocks of each kind")
     parser.add_argument("--file", type=canonical, choices=FILES, help="a transformer's format (default: bfloat16)")
+    parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="give a transformer's blocks a LoRA")
+    parser.add_argument("--tokens", type=int, metavar="N", help="of a transformer's prompt (default: the model's own)")
+    parser.add_argument("--start-image", action="store_true", help="make the video from an image")
     parser.add_argument("--vram", type=float, default=0.0, metavar="GIB", help="also time a smaller card")
     parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
     parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")
@@ -96,6 +102,14 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
     if given.file and (given.arch not in REQUESTS or {OURS_FP8, OURS_INT8} & set(given.also)):
         raise TRTBuilderError("--file is for transformers. Name one, and list no way at another precision in --also.")
+    if (given.lora or given.tokens is not None) and (given.arch not in REQUESTS or given.host != "comfyui"):
+        raise TRTBuilderError(
+            "--lora and --tokens are for transformers in ComfyUI. For a UNet's LoRAs, add --workflows."
+        )
+    if given.lora < 0 or (given.tokens is not None and given.tokens < 1):
+        raise TRTBuilderError("Give --lora and --tokens of 1 or more.")
+    if given.start_image and given.arch not in (videos := [name for name, each in REQUESTS.items() if each.start]):
+        raise TRTBuilderError(f"--start-image is for {', '.join(videos)}. Name one, or leave it out.")
     if given.pixels and given.arch in REQUESTS and not REQUESTS[given.arch].vae:
         raise TRTBuilderError(f"The VAE of {given.arch} gets no engine. Leave out --pixels.")
     if not given.triton and (given.host != "comfyui" or {COMPILE_NODE, COMPILE_GRAPH} & set(given.also)):
@@ -122,4 +136,7 @@ def from_arguments(given: argparse.Namespace) -> Options:
         file=given.file,
         pixels=given.pixels,
         triton=given.triton,
+        lora=given.lora,
+        tokens=given.tokens,
+        start_image=given.start_image,
     )

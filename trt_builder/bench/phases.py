@@ -12,6 +12,7 @@ from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running, sampling
 from ..hosts.comfyui.describe import describe
 from ..hosts.comfyui.features import with_int8_attention
+from ..hosts.comfyui.private_api import release
 from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
 from . import options as names
@@ -79,7 +80,7 @@ def _first_start(work: Workload) -> Result:
     engine = running.store().open(result["engine"])
     environment = engine.spec.environment
     facts = {"device": environment.device, "backend": environment.backend, "library": environment.library}
-    facts |= {"torch": str(torch.__version__)}
+    facts |= {"torch": str(torch.__version__), "comfyui": release()}
     sizes = {"plans": len(engine.plans), "engine_mb": round(engine.size / 1e6, 1), "tuner_speedup": engine.speedup}
     return result | facts | sizes | {"skipped": skipped}
 

@@ -1,6 +1,9 @@
 """What the benchmark asks of each transformer."""
 
 from dataclasses import dataclass
+from typing import Any
+
+BESIDE, KEPT, KEYFRAME = "beside the latent", "as a frame that is kept", "as a keyframe"
 
 
 @dataclass(frozen=True)
@@ -13,14 +16,16 @@ class Request:
     channels: int = 16
     scale: int = 8
     """Pixels to a latent's side."""
-    span: int = 0
+    span: float = 0
     """Frames to a latent's. With 0, the latent has no such axis."""
     sound: tuple[int, ...] = ()
     """A second latent, after the batch. Its open axis is given as minus its length for 24 frames."""
     vae: str | None = "flux"
+    start: str | None = None
+    """How a video takes a start image."""
 
     def latent_shapes(self, batch: int, width: int, height: int, frames: int) -> list[tuple[int, ...]]:
-        over_time = [(frames - 1) // self.span + 1] if self.span else []
+        over_time = [int((frames - 1) / self.span) + 1] if self.span else []
         image = batch, self.channels, *over_time, height // self.scale, width // self.scale
         sound = batch, *(size if size > 0 else max(2, -size * frames // 24) for size in self.sound)
         return [image, sound] if self.sound else [image]
@@ -30,10 +35,32 @@ REQUESTS = {
     "flux": Request((1024, 1024, 1), (256, 4096)),
     "sd35": Request((1024, 1024, 1), (154, 4096), cfg=4.5),
     "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4, vae="wan21"),
+    "wan14": Request((640, 640, 81), (512, 4096), span=4, vae="wan21", start=BESIDE),
     "zimage": Request((1024, 1024, 1), (90, 2560)),
     "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2"),
     "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21"),
+    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae=None),
     "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21"),
-    "h3": Request((832, 480, 73), (90, 5120), channels=24, scale=16, span=4, sound=(32, 2, -40), vae=None),
-    "ltx2": Request((768, 512, 97), (128, 2 * 3840), channels=128, scale=32, span=8, sound=(8, -25, 16), vae="ltx"),
+    "h3": Request(
+        (864, 480, 124), (600, 5120), channels=24, scale=16, span=3.4, sound=(32, 2, -40), vae=None, start=KEYFRAME
+    ),
+    "ltx2": Request(
+        (768, 512, 97), (128, 2 * 3840), channels=128, scale=32, span=8, sound=(8, -25, 16), vae="ltx", start=KEPT
+    ),
 }
+
+
+def conditioning_for(start: str | None, shape: tuple[int, ...]) -> dict[str, Any]:
+    """What the host's node for a start image adds to the prompts."""
+    import torch
+
+    from ..weights.seeded import seeded_tensor
+
+    if start not in (BESIDE, KEYFRAME):
+        return {}
+    frames = seeded_tensor(shape, torch.float32, torch.device("cpu"))
+    if start == KEYFRAME:
+        return {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": frames[:1, :, :1]}]}
+    mask = torch.ones_like(frames[:1, :1])
+    mask[:, :, 0] = 0
+    return {"concat_latent_image": frames, "concat_mask": mask}

@@ -27,7 +27,7 @@ from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .meters import measuring, peak_of, say, timed, vram_in_use
 from .options import FP8_FILE, GGUF_FILE, INT8_FILE, Options
-from .transformers import REQUESTS
+from .transformers import KEPT, REQUESTS, conditioning_for
 
 Result = dict[str, Any]
 T = TypeVar("T")
@@ -54,14 +54,17 @@ class Workload:
         self._engines = folder / "engines.json"
         self.config, self._request = checkpoints.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
         self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), sampling.device()
+        self._start = self._request.start if self._request and options.start_image else None
         self.prompts, self.vae = self.seeded_prompts(), (self._request and self._request.vae) or "sd"
         self._first: Any = None
         self.first_image_ended = 0.0
 
     def seeded_prompts(self, more_tokens: int = 0) -> list[Any]:
         tokens, width = self._request.prompt if self._request else (77, self.config["context_dim"])
-        pooled = 1280 if self.is_unet else 2048
-        return [checkpoints.seeded_conditioning(width, seed, tokens + more_tokens, pooled) for seed in (1, 2)]
+        tokens, pooled = (self.options.tokens or tokens) + more_tokens, 1280 if self.is_unet else 2048
+        prompts = [checkpoints.seeded_conditioning(width, seed, tokens, pooled) for seed in (1, 2)]
+        start = conditioning_for(self._start, self.latent_shapes[0])
+        return [[[embedding, extras | start] for embedding, extras in prompt] for prompt in prompts]
 
     def with_options(self, options: Options) -> "Workload":
         other = copy.copy(self)
@@ -96,6 +99,7 @@ class Workload:
             return headless.load_checkpoint(self.checkpoint)
         load = seeded_files.load_gguf if self.options.file == GGUF_FILE else headless.load_diffusion_model
         model = load(self.checkpoint, **({"dtype": torch.float8_e4m3fn} if narrow else {}))
+        model = features.with_lora(model, self.options.lora) if self.options.lora else model
         self._first = self._first or model
         return model
 
@@ -180,7 +184,8 @@ class Workload:
     def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
         (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
         callback = on_step and (lambda step, *rest: on_step(step))
-        return sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, callback)
+        mask = sampling.mask_of_later_frames(self.latent_shapes) if self._start == KEPT else None
+        return sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, callback, mask)
 
     def first_image(self, model: Any, before: int) -> Result:
         """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..backends import HOPPER_FAULT, TENSORRT, has_hopper_fault
 from ..core.precisions import PRECISIONS
-from ..store.manifest import Manifest, vram_cost
+from ..store.manifest import PYTORCH, Manifest, vram_cost
 from .executor import Outcome
 
 
@@ -42,6 +42,11 @@ class Report:
     def tensorrt_share(self) -> float:
         """The share of the blocks' time that was spent in TensorRT, by the engines' own timings."""
         return self.ms.get(TENSORRT, 0.0) / (sum(self.ms.values()) or 1.0)
+
+    @property
+    def plan_share(self) -> float:
+        """The same for all tactics but plain PyTorch. Call-outs, and blocks that were left out, have no timings."""
+        return 1 - self.ms.get(PYTORCH, 0.0) / total if (total := sum(self.ms.values())) else 0.0
 
     def add(self, engine: Manifest, outcome: Outcome, whole: bool) -> None:
         """Count one call of the network, which was one segment or many."""

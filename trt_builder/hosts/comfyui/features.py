@@ -11,6 +11,7 @@ from . import checkpoints
 
 # A common strength of LoRA changes a weight by about a tenth.
 _LORA_SCALE = 0.05
+_NARROWEST = 256
 
 
 def two_loras(model: Any) -> Callable[[Any, float], Any]:
@@ -25,6 +26,22 @@ def two_loras(model: Any) -> Callable[[Any, float], Any]:
         return model
 
     return apply
+
+
+def with_lora(model: Any, rank: int) -> Any:
+    """On each matrix of a transformer's blocks, which it changes by about a tenth."""
+    import comfy.sd
+
+    def seeded(rows: int, columns: int, scale: float, seed: int) -> Tensor:
+        return (scale * columns**-0.5 * seeded_tensor((rows, columns), torch.float32, cpu, seed)).bfloat16()
+
+    tensors, cpu = {}, torch.device("cpu")
+    for path, layer in model.model.diffusion_model.named_modules():
+        rows, columns = getattr(layer, "out_features", 0), getattr(layer, "in_features", 0)
+        if path.partition(".")[0].endswith(("blocks", "layers")) and min(rows, columns) >= _NARROWEST:
+            tensors[f"diffusion_model.{path}.lora_down.weight"] = seeded(rank, columns, 1.0, 0)
+            tensors[f"diffusion_model.{path}.lora_up.weight"] = seeded(rows, rank, 0.1, 1)
+    return comfy.sd.load_lora_for_models(model, None, tensors, 1.0, 0)[0]
 
 
 def with_controlnet(prompts: list[Any], config: dict[str, Any], device: torch.device) -> list[Any]:

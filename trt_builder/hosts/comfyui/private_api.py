@@ -186,10 +186,16 @@ def finding() -> Any:
     """Return what the doctor says of this list."""
     from ...service.doctor import Finding
 
-    release = getattr(sys.modules.get("comfyui_version"), "__version__", None)
     causes = [f"Without {', '.join(missing(each))}, {each.without}." for each in FEATURES if missing(each)]
     text = [*causes, "Update TRT Builder."] if causes else ["It has every name that TRT Builder relies on."]
-    return Finding("ComfyUI", not causes, " ".join([f"Release {release}."] * bool(release) + text))
+    return Finding("ComfyUI", not causes, " ".join([f"Release {release()}.", *text]))
+
+
+def release() -> str:
+    try:
+        return importlib.import_module("comfyui_version").__version__
+    except ImportError:
+        return "unknown"
 
 
 def _has_name(module: str, name: str) -> bool:

@@ -26,6 +26,7 @@ def sample(
     steps: int,
     cfg: float = 7.0,
     callback: Callable[..., None] | None = None,
+    mask: Any = None,
 ) -> Tensor:
     """What KSampler does with Euler, the normal schedule and seed 1."""
     import comfy.sample
@@ -33,7 +34,7 @@ def sample(
     noise = comfy.sample.prepare_noise(latent, 1)
     arguments = model, noise, steps, cfg, "euler", "normal", positive, negative, latent
     try:
-        return comfy.sample.sample(*arguments, callback=callback, disable_pbar=True, seed=1)
+        return comfy.sample.sample(*arguments, noise_mask=mask, callback=callback, disable_pbar=True, seed=1)
     finally:
         end_node()
 
@@ -45,6 +46,13 @@ def empty_latent(shapes: list[tuple[int, ...]]) -> Any:
     from comfy.nested_tensor import NestedTensor
 
     return NestedTensor([torch.zeros(shape) for shape in shapes])
+
+
+def mask_of_later_frames(shapes: list[tuple[int, ...]]) -> Any:
+    """A noise mask that keeps a video's first frame as it is."""
+    mask = empty_latent(shapes) + 1
+    (mask.unbind()[0] if mask.is_nested else mask)[:, :, 0] = 0
+    return mask
 
 
 def streams_of(latent: Any) -> Tensor:

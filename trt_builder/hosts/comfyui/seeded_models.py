@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ...core.errors import TRTBuilderError
 from ...weights.seeded import seed_weights, seeded_tensor
 from .wrappers import replaced
 
@@ -35,11 +36,13 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "flux": ("Flux", _FLUX),
     "sd35": ("SD3", _SD35 | sd3_prompt(4096, 38)),
     "wan": ("WAN21_T2V", _WAN),
+    "wan14": ("WAN21_T2V", _WAN | {"in_dim": 36, "dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}),
     "zimage": ("ZImage", _ZIMAGE),
     "klein": ("Flux2", _KLEIN),
     "qwen": ("QwenImage", {"image_model": "qwen_image", "num_layers": 15}),
+    "qwen21": ("QwenImage21", {"image_model": "qwen_image21", "num_layers": 32}),
     "krea2": ("Krea2", {"image_model": "krea2", "layers": 28}),
-    "h3": ("MiniMaxH3", {"image_model": "minimax_h3", "num_layers": 50}),
+    "h3": ("MiniMaxH3", {"image_model": "minimax_h3", "num_layers": 50, "adaln_curve_grid": 1025, "time_embed_dim": 8}),
     "ltx2": ("LTXAV", {"image_model": "ltxav", "num_layers": 48}),
 }
 """ComfyUI's name for each, and its configuration. Qwen-Image has a quarter of its blocks."""
@@ -55,6 +58,8 @@ def seeded_model(name: str, config: dict[str, Any], dtype: torch.dtype, stored: 
     """The MODEL that Load Diffusion Model gives, with `stored` as its weight_dtype."""
     from comfy import memory_management, model_management, model_patcher, supported_models
 
+    if not hasattr(supported_models, name):
+        raise TRTBuilderError(f"This ComfyUI has no {name}. Update it, or set COMFYUI_PATH to a later release.")
     device, kind = model_management.get_torch_device(), getattr(supported_models, name)(config)
     kind.unet_config |= config
     kind.set_inference_dtype(stored or dtype, dtype if stored else None)
