@@ -155,3 +155,16 @@ def test_our_own_layer_is_near_the_exact_product(with_triton, monkeypatch):
     x, (weight, scales), bias = noise(2, 3, 128).half(), layer(48, 128, 64), noise(48).half()
     actual = torch.ops.trt_builder.int8_linear(x, weight, scales, bias, 1, True, 64)
     assert relative_error(actual, F.linear(rotated(x.float(), 64), weight * scales, bias.float())) < 0.01
+
+
+def test_rows_that_are_modulated_by_their_place_are_rounded_in_the_same_kernel(launches):
+    """As in MiniMax H3, whose prompt, sound and video lie in one tensor."""
+
+    def part(x, weight, scales, linear=int8_linear):
+        return (linear(x.slice_scatter(3 * x[2:5], 0, 2, 5), weight, scales, None, 256),)
+
+    operands = [noise(7, 1024).half(), *layer(32, 1024, 256)]
+    plan = inductor.compile_part(lambda *given: part(*given), operands, own_int8=True)
+    launches.clear()
+    actual = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
+    assert relative_error(*actual, *part(*operands, linear=exact)) < 0.005 and launches.count("kernel") == 1

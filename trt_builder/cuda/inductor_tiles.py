@@ -5,9 +5,11 @@ They come from a sweep over the parts of six transformers on an H200.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import sympy
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen import triton as codegen
 from torch._inductor.codegen.triton_utils import signature_to_meta
@@ -34,8 +36,16 @@ class _Tiles(InductorChoices):
 @contextmanager
 def own_tiles() -> Iterator[None]:
     narrow_sizes = mock.patch.object(codegen, "signature_to_meta", _with_narrow_sizes)
-    with V.set_choices_handler(_Tiles()), narrow_sizes, rotating():
+    usual = getattr(codegen.TritonSymbols, "get_block_shape", None)
+    shapes = mock.patch.object(codegen.TritonSymbols, "get_block_shape", partial(_block_shape, usual), create=True)
+    with V.set_choices_handler(_Tiles()), narrow_sizes, shapes, rotating():
         yield
+
+
+def _block_shape(usual: Any, index: Any) -> Any:
+    """A tile of one row has no axis for rows. PyTorch 2.11 looks for it all the same where a row's number is read."""
+    nodes = V.kernel.range_tree_nodes  # type: ignore[attr-defined]
+    return usual(sympy.Add(*(x for x in index.free_symbols if x not in nodes or nodes[x].root.tensor_dim is not None)))
 
 
 def _with_narrow_sizes(*args: Any, size_dtype: Any, **kwargs: Any) -> dict[str, str]:
