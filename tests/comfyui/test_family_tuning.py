@@ -1,14 +1,17 @@
 """Models that run block by block, on the torch backend: `auto` takes it on Hopper, and without TensorRT."""
 
 import os
+from dataclasses import replace
 
 import pytest
 from machine import LATENT_TOLERANCE, ON_GPU, rewrite
 from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, assert_same
 from workflow import loader, report
 
+from trt_builder.compiler.traced_timing import without_idle_plans
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
+from trt_builder.store.manifest import Choice
 
 # Inductor takes a quarter of a minute for each on two cores.
 MODELS = [FLUX, SD3, AURAFLOW, WAN, SVD, QWEN] if ON_GPU else [WAN]
@@ -47,3 +50,10 @@ def test_without_a_compiler_blocks_run_in_pytorch_and_the_loader_says_why(own_st
     fast = loader(model, "use PyTorch")
     assert relative_error(WAN.sample(fast), WAN.sample(model)) < LATENT_TOLERANCE
     assert not report(fast).engines and ("no_CC" if ON_GPU else "compiler") in str(report(fast))
+
+
+def test_a_choice_for_exact_shapes_stays_only_if_it_was_measured_to_be_faster():
+    opened = Choice("kind", "blocks.0", "part1", ((1,),), ((8,),), ((64,),), 1, "inductor", timings={"inductor": 1.0})
+    exact = replace(opened, low=((8,),), high=((8,),))
+    faster, untimed = replace(exact, timings={"inductor": 0.9}), replace(exact, tactic="pytorch", timings={})
+    assert without_idle_plans([opened, exact, faster, untimed]) == [opened, faster]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,7 +51,8 @@ def speedup_of(context: BuildContext, survey: TracedSurvey, choices: Sequence[Ch
 
 
 def _ms(choice: Choice) -> float:
-    return choice.timings.get(choice.tactic, 0.0)
+    """One that could not be timed, as when memory ran out, wins nothing."""
+    return choice.timings.get(choice.tactic, math.inf)
 
 
 def _turns(
