@@ -267,7 +267,7 @@ def test_a_host_that_calls_patches_in_another_way_runs_its_own_block(model, plai
 def test_host_code_that_another_pack_has_replaced(model, plain, monkeypatch, target):
     fast = loader(model)
     sample(fast)
-    ours = (lambda self, x: -3 * self.net(x)) if "." in target else (lambda q, *args, **kwargs: q)
+    ours = (lambda self, x: -3 * self.net(x)) if "." in target else (lambda q, *_, **__: getattr(q, "tensor", q))
     monkeypatch.setattr(f"comfy.ldm.modules.attention.{target}", ours)
     assert_honoured(fast, sample(fast), sample(model), plain[0])
     assert target.partition(".")[0] in text_of("7")

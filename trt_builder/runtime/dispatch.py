@@ -38,9 +38,9 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.in_pytorch |= other.in_pytorch
-        for tactic, count in other.runs.items():
-            self.runs[tactic] += count
-            self.ms[tactic] += other.ms[tactic]
+        self.runs.update(other.runs)
+        for tactic, ms in other.ms.items():
+            self.ms[tactic] += ms
 
 
 @dataclass(eq=False)
@@ -135,11 +135,13 @@ class Dispatch(Run):
         kind = self.kinds[block]
         choice = self.engine.choice(kind, part, shapes_of(inputs))
         tactic = choice.tactic if choice and allowed and _is_compiled(choice, inputs) else PYTORCH
+        used = choice if tactic != PYTORCH or (allowed and part == ATTENTION) else None
         self.tally.runs[tactic] += 1
-        self.tally.ms[tactic] += choice.timings.get(choice.tactic, 0) if choice else self.engine.typical_ms(kind, part)
+        ms = choice.timings.get(choice.tactic, 0) if choice else self.engine.typical_ms(kind, part)
+        self.tally.ms[used.tactic if used else PYTORCH] += ms
         if tactic == PYTORCH and part != ATTENTION:
             self.tally.in_pytorch.add((why_in_pytorch(choice), part.partition(" ")[0]))
-        return choice if tactic != PYTORCH or (allowed and part == ATTENTION) else None
+        return used
 
 
 def outside_autocast(piece: Callable[..., Tensors], autocast: bool, inputs: Tensors) -> Tensors:

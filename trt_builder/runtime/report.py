@@ -45,7 +45,7 @@ class Report:
 
     @property
     def plan_share(self) -> float:
-        """The same for all tactics but plain PyTorch. Call-outs, and blocks that were left out, have no timings."""
+        """The same for all plans, our kernels and tuned attentions. Call-outs and blocks left out have no timings."""
         return 1 - self.ms.get(PYTORCH, 0.0) / total if (total := sum(self.ms.values())) else 0.0
 
     def add(self, engine: Manifest, outcome: Outcome, whole: bool) -> None:

@@ -12,7 +12,7 @@ _SETTING = "gguf"
 
 
 def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
-    """Gives the module of ComfyUI-GGUF's layers, if it is loaded, and the settings that lead a build to its code."""
+    """Gives the modules of ComfyUI-GGUF's layers, if it is loaded, and the settings that lead a build to its code."""
     importlib.import_module("comfy.ops")
     Kitchen.adopt(sys.modules.get("comfy_kitchen"))
     found = ((name, module) for name, module in list(sys.modules.items()) if name.endswith(".ops"))
@@ -20,7 +20,7 @@ def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
         code: Any = sys.modules.get(f"{name.removesuffix('ops')}dequant")
         if hasattr(code, "dequantize_functions") and hasattr(module, "GGMLOps"):
             GGUF.code = code
-            return (name,), {_SETTING: code.__file__}
+            return (name, code.__name__), {_SETTING: code.__file__}
     return (), {}
 
 
