@@ -271,7 +271,7 @@ def test_fp8_weights_are_bound_as_they_are_stored(classic_vram, fp8_files, monke
     assert bound and all(dtype == torch.float8_e4m3fn and address in stored for dtype, address in bound)
 
 
-def test_scaled_fp8_in_the_format_of_comfyui_0_3(tmp_path):
+def test_scaled_fp8_in_the_format_of_older_files(tmp_path):
     import comfy.sd
 
     wan = LOADABLE_WAN

@@ -120,6 +120,7 @@ def test_pages_that_are_evicted_between_steps_are_filled_again(case):
     assert all(freed) and not report(fast).streamed
 
 
+@pytest.mark.each_comfyui
 @pytest.mark.parametrize("share", [0.0, 0.6])
 def test_a_model_larger_than_the_card(case, monkeypatch, share):
     model, render, lora = case

@@ -244,3 +244,25 @@ def test_blocks_that_the_host_captures_by_itself_stay_its_own(monkeypatch):
     monkeypatch.setattr(traced_run, "is_capturing", lambda device: True)
     assert relative_error(FLUX.sample(fast := loader(model, "use PyTorch")), FLUX.sample(model)) < LATENT_TOLERANCE
     assert not report(fast).plan_runs and "a CUDA graph of its own" in str(report(fast))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="A CUDA graph needs a GPU.")
+def test_plans_run_beside_a_block_that_is_really_captured(classic_vram):
+    def captured(given, block):
+        """With the calls that comfy/model_prefetch.py makes."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            block["original_block"](given | {"img": given["img"].clone()})
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            result = block["original_block"](given | {"img": given["img"].clone()})["img"]
+        graph.replay()
+        copy = result.clone()
+        torch.cuda.synchronize()
+        return {"img": copy}
+
+    FLUX.build(model := FLUX.load())
+    (fast := loader(model).clone()).set_model_patch_replace(captured, "dit", "single_block", 1)
+    assert relative_error(FLUX.sample(fast), FLUX.sample(model)) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+    assert "a CUDA graph of its own" in str(report(fast))

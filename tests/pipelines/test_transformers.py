@@ -1,5 +1,6 @@
 """diffusers' transformers, whose blocks are traced."""
 
+import inspect
 import os
 
 import diffusers
@@ -178,3 +179,8 @@ def test_generate_takes_a_transformers_folder(command, tmp_path):
         assert image.size == (result["width"], result["height"]) == (64, 64)
         assert "Steps: 2, CFG scale: 7" in image.text["parameters"]
     assert "Engine sd3-" in result["report"]
+
+
+def test_a_pipeline_finds_the_networks_own_signature():
+    own = inspect.signature(flux().transformer.forward)
+    assert inspect.signature(accelerate(flux()).transformer.forward) == own and "guidance" in own.parameters

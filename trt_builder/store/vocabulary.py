@@ -22,6 +22,7 @@ upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsa
 upsample_trilinear3d var var_mean view where zero zeros zeros_like
 """
 _OPERATORS = frozenset([*_ATEN.split(), "convolve"])
+"""Those that models are known to use. For any other, PyTorch is loaded and asked."""
 _ATTENTION_NAME = r"optimized_attention\w*|attention_pytorch"
 _PATH = r"(?!.*__)[\w.]*"
 _ATTENTIONS = rf"comfy\.[\w.]+:({_ATTENTION_NAME})|torch\.nn\.functional:scaled_dot_product_attention"
@@ -40,7 +41,19 @@ _CONFIGURED_LAYER = "torch.nn.Linear"
 def is_operator(name: str) -> bool:
     """`name` is as "add.Tensor"."""
     packet, _, overload = name.partition(".")
-    return packet in _OPERATORS and bool(re.fullmatch(r"(?!\w*out$)[a-zA-Z]\w*", overload))
+    if not re.fullmatch(r"(?!\w*out$)[a-zA-Z]\w*", overload):
+        return False
+    return packet in _OPERATORS or _is_arithmetic(packet, overload)
+
+
+def _is_arithmetic(packet: str, overload: str) -> bool:
+    """Return whether PyTorch tags it as elementwise, as a reduction, or as one of its core operators."""
+    import torch
+
+    if not re.fullmatch(r"(?!.*strided)[a-z]\w*[a-z\d]", packet):
+        return False
+    tags = getattr(getattr(getattr(torch.ops.aten, packet, None), overload, None), "tags", ())
+    return any(tag.name in ("pointwise", "reduction", "core") for tag in tags)
 
 
 def is_attention_name(name: str) -> bool:

@@ -1,0 +1,34 @@
+"""What a later ComfyUI may bring costs the smallest piece that it touches, and the node names it."""
+
+import os
+import runpy
+from pathlib import Path
+
+import pytest
+from machine import finish_builds
+from small_models import FLUX
+from workflow import assert_honoured, loader, report
+
+from trt_builder.hosts.comfyui.node_texts import text_of
+
+FOLDER = Path(__file__).with_name("next_release")
+
+
+@pytest.mark.each_comfyui
+def test_an_unknown_keyword_and_unknown_operators(own_store, monkeypatch):
+    from comfy.ldm.flux import layers
+
+    without = FLUX.sample(model := FLUX.load())
+    runpy.run_path(str(FOLDER / "sitecustomize.py"))["update"](layers, monkeypatch.setattr)
+    monkeypatch.setattr("comfy.model_management.in_training", True)  # Else the host's fused path may go past them.
+    monkeypatch.setenv("PYTHONPATH", str(FOLDER), prepend=os.pathsep)
+    for _ in range(2):
+        FLUX.sample(fast := loader(model, "build in background"))
+        finish_builds()
+    assert_honoured(fast, FLUX.sample(fast), FLUX.sample(model), without)
+    assert not report(fast).left_out and "stayed in PyTorch" in text_of("7")
+    assert any("asinh" in choice.part and choice.plan for choice in own_store.engines()[0].choices)
+    assert report(fast).within_blocks == {
+        "it is given window": ["attention"],
+        "plans do not have that operator": ["comfy_kitchen.soften"],
+    }
