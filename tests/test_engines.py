@@ -57,7 +57,7 @@ def test_a_traced_parts_plan_for_open_sizes_is_loaded_with_its_exact_one():
     opened = replace(exact, high=((999, 8),), plan=PlanRecord("open", None))
     other = replace(opened, part="other", plan=PlanRecord("other", None))
     engine = Engine([opened, other, exact], lambda _, record: loaded.append(record.key) or SimpleNamespace(kernel=list))
-    engine.traces["kind"] = []
+    engine.traces.append(None)
     engine.kernel("tensorrt", exact.plan, shapes)
     assert loaded == ["exact", "open"]
     engine.kernel("tensorrt", opened.plan, ((5, 8),))

@@ -106,6 +106,21 @@ def test_the_sparse_attention_node_runs_between_plans():
     assert [*report(fast).within_blocks.values()] == [["attention"]]
 
 
+@pytest.mark.skipif(not ON_GPU, reason="The node patches H3's blocks only on a GPU.")
+def test_the_sparse_attention_node_on_h3(dynamic_vram):
+    from comfy_extras.nodes_sparse_attention import BlockSparseAttention
+
+    h3 = ZOO["MiniMax H3"]
+    h3 = replace(h3, config=h3.config | {"attention_head_dim": 128, "rope_inv_freq_len": 16})
+    method = {"selection": "sol-attn", "tau": 1.3}
+    sparse = BlockSparseAttention.execute(h3.load(torch.bfloat16), method, 0.0, 1.0, min_tokens=0)[0]
+    h3.sample(fast := loader(sparse, "build in background"), width=768, height=768)
+    finish_builds()
+    for _ in range(2):
+        assert_same(h3.sample, fast, sparse, width=768, height=768)
+    assert [*report(fast).within_blocks.values()] == [["the function attention"]]
+
+
 def test_a_file_in_w6a8(either_vram, tmp_path, bound):
     from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 
@@ -147,6 +162,14 @@ def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):
     monkeypatch.setattr(ldm.Decoder, "forward_fused", lambda *args: fused.append(1) or forward(*args))
     vae.decode(latent)
     assert fused == [1]
+
+
+def test_qwen_image_2_1s_vae_decodes_on_plans():
+    vae, latent = seeded_vae("qwen21", dim=8, dec_dim=8), noise(1, 64, 4, 6)
+    (fast := vae_with_engines(vae, Preferences(), True, "9")).decode(latent)
+    assert relative_error(fast.decode(latent), vae.decode(latent)) < LATENT_TOLERANCE
+    assert_ran_on_plans(found := fast.trt_builder_halves["decoder"].accelerator.report)
+    assert not found.notes and not found.within_blocks
 
 
 class Recorded:

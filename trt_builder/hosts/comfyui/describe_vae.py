@@ -26,10 +26,21 @@ def _wan_21(model: Any) -> dict[str, Any]:
     return _wan(model) | ({} if colours == (3, 3) else {"image_channels": colours[0], "conv_out_channels": colours[1]})
 
 
+def _wan_22(model: Any) -> dict[str, Any]:
+    """Qwen-Image 2.1's has the same class. It takes single images, with no patches."""
+    first, patch = model.encoder.conv1, getattr(model, "patch_size", 2)
+    own = {
+        "image_channels": first.in_channels // patch**2,
+        "patch_size": patch,
+        "temporal_kernel": first.kernel_size[0],
+    }
+    return _wan(model, dec_dim=model.decoder.dim) | ({} if [*own.values()] == [3, 2, 3] else own)
+
+
 # By class: the label, the family, and the arguments that a model was made with.
 _CAUSAL: dict[str, tuple[str, CausalVae, Callable[[Any], dict[str, Any]]]] = {
     "comfy.ldm.wan.vae.WanVAE": ("Wan 2.1", WAN_VAE, _wan_21),
-    "comfy.ldm.wan.vae2_2.WanVAE": ("Wan 2.2", WAN_VAE, lambda model: _wan(model, dec_dim=model.decoder.dim)),
+    "comfy.ldm.wan.vae2_2.WanVAE": ("Wan 2.2", WAN_VAE, _wan_22),
     "comfy.ldm.lightricks.vae.causal_video_autoencoder.VideoVAE": ("LTX", LTX_VAE, lambda x: {"config": x.config}),
 }
 

@@ -14,10 +14,12 @@ _CPU = torch.device("cpu")
 _LDM = {"resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "num_res_blocks": 2, "double_z": True}
 _LDM |= {"ch_mult": [1, 2, 4, 4], "attn_resolutions": []}  # type: ignore[dict-item]
 _WAN: dict[str, Any] = {"attn_scales": [], "temperal_downsample": [False, True, True]}
+_QWEN_21 = _WAN | {"temperal_downsample": [False, True, True, True], "dim_mult": [1, 2, 4, 8, 8], "z_dim": 64}
+_QWEN_21 |= {"image_channels": 4, "patch_size": 1, "temporal_kernel": 1}
 
 
 def seeded_vae(kind: str = "sd", file: Path | None = None, **changes: Any) -> Any:
-    """One of "sd", "flux", "flux2", "wan21", "wan22" and "ltx". With `file`, it is written there and loaded again."""
+    """One of "sd", "flux", "flux2", "wan21", "wan22", "qwen21" and "ltx". With `file`, it goes by way of that."""
     from comfy import sd, utils
 
     with weights_on_meta():
@@ -40,6 +42,8 @@ def _network(kind: str, changes: dict[str, Any]) -> Any:
         return vae.WanVAE(**_WAN | {"dim": 96, "z_dim": 16} | changes)
     if kind == "wan22":
         return vae2_2.WanVAE(**_WAN | {"z_dim": 48} | changes)
+    if kind == "qwen21":
+        return vae2_2.WanVAE(**_QWEN_21 | changes)
     if kind == "ltx":
         plain = VideoVAE.get_default_config(nn.Module(), 2) | {"timestep_conditioning": False}
         return VideoVAE(config=plain | changes)
