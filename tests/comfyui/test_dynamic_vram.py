@@ -57,8 +57,9 @@ def unet(dynamic_vram, checkpoint_file):
 
 
 @pytest.fixture(params=["unet", FLUX.name, WAN.name])
-def case(request, dynamic_vram, files):
+def case(request, dynamic_vram, files, monkeypatch):
     """A model, how it is sampled, and how it gets a LoRA."""
+    monkeypatch.setattr("trt_builder.runtime.engine.Engine.typical_ms", lambda *_: 0)  # Blocks get graphs at once.
     if request.param == "unet":
         return request.getfixturevalue("unet"), sample, with_lora
     small = FLUX if request.param == FLUX.name else WAN
