@@ -74,7 +74,11 @@ def test_on_plans_at_any_size_and_prompt(name, own_store, record_property):
         actual, ours = counted(architecture, fast, blocks, request)
         expected, theirs = counted(architecture, model, blocks, request)
         record_property("error", error := relative_error(actual, expected))
-        assert error < LATENT_TOLERANCE and torch.allclose(first, actual, atol=1e-3)
+        assert error < LATENT_TOLERANCE
+        if ON_GPU and report(fast).within_blocks:  # A checked block's call-outs get the host's values, not the plans'.
+            assert relative_error(first, actual) < 1e-3
+        else:
+            assert torch.allclose(first, actual, atol=1e-3)
         if not ON_GPU:  # There, the host computes with copies. HiDream's experts are left out of the count.
             record_property("on plans", 1 - ours / theirs)
             assert ours <= 0.1 * theirs
