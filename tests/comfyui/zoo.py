@@ -46,9 +46,7 @@ class Architecture:
 
 
 def _first_frame_given(tokens, latent):
-    mask = torch.ones(1, 1, *latent.shape[2:])
-    mask[:, :, 0] = 0
-    return mask
+    return sampling.mask_of_later_frames([(1, 1, *latent.shape[2:])])
 
 
 _MASK = {"attention_mask": lambda tokens, latent: torch.ones(1, tokens, dtype=torch.long)}

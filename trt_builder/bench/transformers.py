@@ -54,6 +54,7 @@ def conditioning_for(start: str | None, shape: tuple[int, ...]) -> dict[str, Any
     """What the host's node for a start image adds to the prompts."""
     import torch
 
+    from ..hosts.comfyui.sampling import mask_of_later_frames
     from ..weights.seeded import seeded_tensor
 
     if start not in (BESIDE, KEYFRAME):
@@ -61,6 +62,4 @@ def conditioning_for(start: str | None, shape: tuple[int, ...]) -> dict[str, Any
     frames = seeded_tensor(shape, torch.float32, torch.device("cpu"))
     if start == KEYFRAME:
         return {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": frames[:1, :, :1]}]}
-    mask = torch.ones_like(frames[:1, :1])
-    mask[:, :, 0] = 0
-    return {"concat_latent_image": frames, "concat_mask": mask}
+    return {"concat_latent_image": frames, "concat_mask": mask_of_later_frames([(1, 1, *shape[2:])])}

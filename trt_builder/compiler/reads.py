@@ -10,10 +10,11 @@ from unittest import mock
 from torch import nn
 
 from ..core.errors import NotCovered
+from ..models.family import lies_under
 from ..models.transformer.options import BY_KEY, WHOLE, Options, Table
 from ..models.transformer.settings import is_setting, key_of
 from ..runtime.guards.bytecode import strings_in
-from ..runtime.guards.code import lies_in, on_each_call
+from ..runtime.guards.code import on_each_call
 
 
 class Reads:
@@ -22,7 +23,7 @@ class Reads:
     def __init__(self, block: nn.Module, packages: tuple[str, ...], foreign: Collection[str] = ()) -> None:
         """`foreign` has the settings whose values this process could not take over from the host."""
         self._paths = {id(layer): path for path, layer in block.named_modules()}
-        self._is_the_hosts, self._foreign = functools.cache(functools.partial(lies_in, packages)), foreign
+        self._is_the_hosts, self._foreign = functools.cache(functools.partial(lies_under, layers=packages)), foreign
         self._ran: dict[types.CodeType, str] = {}
         self._options: set[str] = set()
         self._has_escaped = False
@@ -59,8 +60,8 @@ class Reads:
             return object.__getattribute__(layer, name)
 
         def call(frame: types.FrameType) -> None:
-            if self._is_the_hosts(module := frame.f_globals.get("__name__")):
-                self._ran[frame.f_code] = module  # type: ignore[assignment]
+            if self._is_the_hosts(module := str(frame.f_globals.get("__name__"))):
+                self._ran[frame.f_code] = module
 
         with mock.patch.object(nn.Module, "__getattribute__", attribute), on_each_call(call):
             yield

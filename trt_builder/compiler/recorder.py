@@ -28,7 +28,6 @@ from ..models.transformer.program import FUNCTION, LAYER, OBJECT, OPERATOR, Call
 from ..models.transformer.replica import StoredLinear
 from ..models.transformer.settings import members_of
 from ..models.transformer.taps import tapped
-from ..runtime.guards.code import lies_in
 from ..store.manifest import Example
 from ..store.vocabulary import is_operator
 from ..weights.formats import is_plain
@@ -358,7 +357,7 @@ def _like(tensor: Tensor, rank: int | None = None) -> Signature:
 def _unfollowable(error: Exception, packages: tuple[str, ...]) -> str:
     """Name the host's function that has failed, as the end of a sentence."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    hosts = [frame.f_code.co_name for frame in frames if lies_in(packages, frame.f_globals.get("__name__"))]
+    hosts = [frame.f_code.co_name for frame in frames if lies_under(str(frame.f_globals.get("__name__")), packages)]
     return f"their {hosts[-1] if hosts else 'code'} cannot be followed without values"
 
 

@@ -24,7 +24,7 @@ def describe(patcher: Any) -> Architecture:
     config = getattr(model, "model_config", model)
     name = type(config).__name__
     label = next((_LABELS[kind.__name__] for kind in type(config).__mro__ if kind.__name__ in _LABELS), None)
-    if getattr(config, "quant_config", None):
+    if quantised := bool(getattr(config, "quant_config", None)):
         require(QUANTISED)
     if label is None:
         return describe_blocks.describe(patcher)
@@ -34,7 +34,6 @@ def describe(patcher: Any) -> Architecture:
     if type(getattr(model, "diffusion_model", None)) is not UNetModel:
         return describe_blocks.describe(patcher)
     dtype = dtype_name(model.get_dtype())
-    quantised = bool(getattr(config, "quant_config", None))
     if getattr(config, "custom_operations", None) or (quantised and not _is_as_we_round_it(model.diffusion_model)):
         raise UnsupportedModel(
             f"This {name} model is quantised or has another pack's layers. Its engines take 16 bits, and INT8 as "

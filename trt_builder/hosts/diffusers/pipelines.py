@@ -10,6 +10,7 @@ import torch
 from ...core.errors import NotFinite
 from ...cuda.torch_api import tree_leaves
 from ...runtime.autoencoder import HALVES
+from ...runtime.guards.code import OURS
 from ...runtime.guards.patches import foreign_origin
 from ..code import code_of, foreign_origins
 from .denoisers import Denoiser
@@ -20,7 +21,7 @@ from .interceptor import ForwardInterceptor
 from .text_encoders import TextEncoder
 
 _PLAIN_CLASS = "_trt_builder_plain_class"
-_OWN_CODE = "diffusers", "accelerate", "huggingface_hub", "transformers", __name__.partition(".hosts.")[0]
+_OWN_CODE = "diffusers", "accelerate", "huggingface_hub", "transformers", *OURS
 
 
 def controlnets_of(pipeline: Any) -> list[Any]:

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ...core.host import Host
-from .patches import foreign_origin
+from ...models.family import lies_under
+from .patches import foreign_origin, unbound
 
 T = TypeVar("T")
 Binding = tuple[Any, str]
@@ -25,10 +26,6 @@ OURS = (__name__.rsplit(".", 3)[0],)
 _TORCH = "torch.nn", "torch.utils"
 _LIBRARIES = *{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<"
 _MAX_GUARDS = 4
-
-
-def lies_in(packages: tuple[str, ...], module: Any) -> bool:
-    return f"{module}.".startswith(tuple(f"{each}." for each in packages))
 
 
 @contextmanager
@@ -77,16 +74,18 @@ class CodeGuard:
     def record(self, work: Callable[[], T], root: nn.Module) -> T:
         """Run the host's code of `root`, and note what it calls."""
         host, paths = self._host, {id(layer): path for path, layer in root.named_modules()}
-        is_followed = functools.cache(functools.partial(lies_in, host.packages + host.layer_packages + _TORCH))
-        is_ours = functools.cache(functools.partial(lies_in, OURS))
-        casts = functools.cache(functools.partial(lies_in, host.casts))
+        is_followed = functools.cache(
+            functools.partial(lies_under, layers=host.packages + host.layer_packages + _TORCH)
+        )
+        is_ours = functools.cache(functools.partial(lies_under, layers=OURS))
+        casts = functools.cache(functools.partial(lies_under, layers=host.casts))
         places: dict[int, str | None] = {id(sys._getframe()): ""}
         callers: dict[types.CodeType, set[str]] = {}
         followed: dict[types.CodeType, dict[str, Any]] = {}
 
         def call(frame: types.FrameType) -> None:
             if (place := places.get(id(frame.f_back))) is not None:
-                code, module = frame.f_code, frame.f_globals.get("__name__")
+                code, module = frame.f_code, str(frame.f_globals.get("__name__"))
                 if is_ours(module):
                     place = _PLACES.get(code, place)
                 else:
@@ -114,9 +113,9 @@ class CodeGuard:
             for module in pending:
                 for name in vars(module).keys() & code.co_names if module else ():
                     value = vars(module)[name]
-                    if isinstance(value, types.ModuleType) and lies_in(packages, value.__name__):
+                    if isinstance(value, types.ModuleType) and lies_under(value.__name__, packages):
                         found.add((module, name))
-                        pending += [value] * (value not in seen and not lies_in(self._host.casts, value.__name__))
+                        pending += [value] * (value not in seen and not lies_under(value.__name__, self._host.casts))
                         seen.add(value)
                     elif callable(value):
                         found.add((module, name))
@@ -163,7 +162,6 @@ class CodeGuards:
 
 
 def _code_of(function: Any) -> Any:
-    while isinstance(function, functools.partial | types.MethodType):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
+    function = unbound(function)
     inner = function if isinstance(function, types.FunctionType) or not callable(function) else type(function).__call__
     return inner.__code__ if isinstance(inner, types.FunctionType) else None

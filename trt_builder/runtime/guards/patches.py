@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...cuda.torch_api import has_global_hooks
+from ...models.family import lies_under
 from ..interception import OurForward
 from .watch import METHODS
 
@@ -35,14 +36,20 @@ def patch_of_class(kind: type, package: Packages) -> str | None:
 
 def foreign_origin(code: Any, package: Packages) -> str | None:
     """The module that defines a function, class or callable object, unless it is in `package` or in torch."""
-    while isinstance(code, functools.partial | types.MethodType):
-        code = code.func if isinstance(code, functools.partial) else code.__func__
+    code = unbound(code)
     # functools.wraps copies __module__, but cannot disguise the globals.
     name = (
         code.__globals__.get("__name__") if isinstance(code, types.FunctionType) else getattr(code, "__module__", None)
     )
     own = (package,) if isinstance(package, str) else package
-    return None if f"{name}.".startswith(tuple(f"{each}." for each in (*own, "torch"))) else str(name)
+    return None if lies_under(str(name), (*own, "torch")) else str(name)
+
+
+def unbound(code: Any) -> Any:
+    """Return what a partial or a bound method calls in the end."""
+    while isinstance(code, functools.partial | types.MethodType):
+        code = code.func if isinstance(code, functools.partial) else code.__func__
+    return code
 
 
 def patch_on(layer: nn.Module, package: Packages, idle_hooks: str | None = None) -> str | None:
