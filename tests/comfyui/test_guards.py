@@ -22,9 +22,7 @@ KLEIN, KREA = ZOO["Flux.2"], ZOO["Krea 2"]
 def learnt(architecture):
     """A model, and the loader's with an engine that has been checked."""
     model = architecture.load()
-    architecture.sample(
-        fast := loader(model, "use PyTorch" if hasattr(architecture, "build") else "build in background")
-    )
+    architecture.sample(fast := loader(model, "build in background"))
     finish_builds()
     architecture.sample(fast)
     assert_ran_on_plans(report(fast))

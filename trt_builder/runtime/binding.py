@@ -50,7 +50,6 @@ class Binding:
         self, root: nn.Module, layers: Mapping[str, nn.Module], lender: Lender, patch: str | None, max_graphs: int
     ) -> None:
         self.root, self._lender, self._layers = root, lender, list(layers.values())
-        self.classes = frozenset(map(type, self._layers))
         self.obstacle = patch
         """Why these layers cannot run on plans, as the end of a sentence."""
         self.kinds: dict[nn.Module, str] = {}

@@ -33,10 +33,6 @@ _MAX_GAP = 1024
 _PAIR = ("weight", "bias")
 
 
-def is_dynamic(patcher: Any) -> bool:
-    return patcher.is_dynamic()
-
-
 def after_error(error: BaseException) -> None:
     """Drop what a cast of the host's has left half done, which it would take for whole from then on.
 
@@ -48,7 +44,7 @@ def after_error(error: BaseException) -> None:
     if inside.isdisjoint(("cast_modules_with_vbar", "resolve_cast_module_with_vbar")) or missing(DYNAMIC_VRAM):
         return
     model_management.synchronize()
-    for patcher in filter(is_dynamic, model_management.loaded_models()):
+    for patcher in (each for each in model_management.loaded_models() if each.is_dynamic()):
         _forget([layer for layer in patcher.model.modules() if getattr(layer, "_prefetch", None)])
         if "cast_modules_with_vbar" in inside:
             patcher.unpin_all_weights()

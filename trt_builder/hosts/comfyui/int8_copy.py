@@ -16,7 +16,6 @@ from ...runtime.guards.fingerprint import sample_of
 from ...weights.formats import INT8, formats_in, is_packed
 from . import obstacles
 from .describe import describe
-from .dynamic_weights import is_dynamic
 from .private_api import INT8_COPIES, require
 from .quantizing import int8_state_dict
 from .wrappers import replaced
@@ -94,7 +93,7 @@ def _rounded(patcher: Any, dtype: str, disable_dynamic: bool = False) -> Any:
     original, config = patcher.model, object.__new__(type(patcher.model.model_config))  # It defeats copy.copy.
     vars(config).update(copy.deepcopy(vars(original.model_config)), quant_config={"mixed_ops": True})
     config.set_inference_dtype(getattr(torch, dtype), getattr(torch, dtype))
-    weights, dynamic = int8_state_dict(original.diffusion_model), is_dynamic(patcher) and not disable_dynamic
+    weights, dynamic = int8_state_dict(original.diffusion_model), patcher.is_dynamic() and not disable_dynamic
     model = config.get_model(weights, "")
     model.model_type, model.model_sampling = original.model_type, copy.deepcopy(original.model_sampling)
     make = model_patcher.ModelPatcherDynamic if dynamic else model_patcher.ModelPatcher

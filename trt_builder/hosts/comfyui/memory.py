@@ -18,7 +18,7 @@ from ...runtime.loaded import LINGER_SECONDS
 from ...runtime.network import BoundNetwork
 from ...weights.lease import Lender, stored, why_unreadable
 from .classic_weights import ClassicWeights
-from .dynamic_weights import DynamicWeights, is_dynamic
+from .dynamic_weights import DynamicWeights
 from .obstacles import KEY
 from .private_api import CUDA_GRAPHS, problem
 from .reloading import shortened_load
@@ -34,7 +34,7 @@ _held: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
 
 
 def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Lender:
-    return DynamicWeights(host, device, getattr(torch, dtype)) if is_dynamic(patcher) else ClassicWeights(host, device)
+    return DynamicWeights(host, device, getattr(torch, dtype)) if patcher.is_dynamic() else ClassicWeights(host, device)
 
 
 def bound_network(patcher: Any, module: nn.Module, chooser: Chooser) -> BoundNetwork:
@@ -93,7 +93,7 @@ def load_with_room(accelerator: Accelerator, alone: Hashable, load: Callable[[],
 
     network, engines, model = accelerator.network, accelerator.chooser.engines(), patcher.model
     ours, asked = ENGINE_BYTES + max((engine.copy_bytes for engine in engines), default=0), [0.0]
-    if not accelerator.holds_memory and not is_dynamic(patcher):  # Two blocks may be on their way to the card at once.
+    if not accelerator.holds_memory and not patcher.is_dynamic():  # Two blocks may be on their way to the card at once.
         ours += 2 * max(map(_size, network.first_blocks), default=0)
     extra, theirs = ours * bool(engines and not accelerator.holds_memory), model.memory_required
 

@@ -9,7 +9,6 @@ from typing import Any
 from ...runtime.guards.watch import Watch
 from ...runtime.network import BoundNetwork
 from ...weights.lease import Lender
-from .dynamic_weights import is_dynamic
 from .private_api import SHORT_LOADS, missing
 from .wrappers import replaced
 
@@ -64,7 +63,7 @@ def shortened_load(patcher: Any, network: BoundNetwork, alone: Hashable = None) 
             _loads[network] = _Load(patcher, network.lender, state)
 
     whole = patcher.load
-    return replaced(patcher, load=load) if is_dynamic(patcher) and not missing(SHORT_LOADS) else nullcontext()
+    return replaced(patcher, load=load) if patcher.is_dynamic() and not missing(SHORT_LOADS) else nullcontext()
 
 
 def _state_of(patcher: Any) -> Hashable:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...cuda.graphs import capture, give_back_memory, own_stream
 from .allocation_graph import end_node
-from .dynamic_weights import is_dynamic
 from .wrappers import innermost
 
 
@@ -71,7 +70,7 @@ def in_cuda_graph(model: Any, compiled: bool) -> Any:
 
     It takes over `model`, and checks nothing but the weights' addresses, once an image.
     """
-    clone = model.clone(disable_dynamic=True) if is_dynamic(model) else model.clone()
+    clone = model.clone(disable_dynamic=True) if model.is_dynamic() else model.clone()
     network = clone.model.diffusion_model
     if compiled:
         network.to(memory_format=torch.channels_last)
