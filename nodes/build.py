@@ -11,7 +11,7 @@ from ..trt_builder.core.profiles import (
     PIXELS_PER_LATENT,
     Profile,
 )
-from ..trt_builder.hosts.comfyui.node_states import begin, version
+from ..trt_builder.hosts.comfyui.panel.node_states import begin, version
 from .loader import AUTO, PRECISION
 
 _ADVANCED = {"advanced": True}
@@ -101,8 +101,8 @@ class BuildTRTEngine:
         max_frames: int = 0,
         reference_images: int = 0,
     ) -> tuple[Any, str]:
-        from ..trt_builder.hosts.comfyui.building import NO_ENGINE, build_engine
-        from ..trt_builder.hosts.comfyui.status import passing_through
+        from ..trt_builder.hosts.comfyui.adapters.building import NO_ENGINE, build_engine
+        from ..trt_builder.hosts.comfyui.panel.status import passing_through
 
         job = None
         begin(node_id, builds=True)

@@ -3,7 +3,7 @@ from typing import Any
 from ..trt_builder.core.policy import BUILD, POLICIES
 from ..trt_builder.core.precisions import DEFAULT_PRECISION, PRECISIONS
 from ..trt_builder.hosts.comfyui import running
-from ..trt_builder.hosts.comfyui.node_states import version
+from ..trt_builder.hosts.comfyui.panel.node_states import version
 
 AUTO = "auto"
 PRECISION = (
@@ -55,8 +55,8 @@ class TensorRTUNetLoader:
         node_id: str | None = None,
         precision: str = DEFAULT_PRECISION,
     ) -> tuple[Any]:
-        from ..trt_builder.hosts.comfyui.loader import with_engines
-        from ..trt_builder.runtime.choice import Preferences
+        from ..trt_builder.hosts.comfyui.adapters.model import with_engines
+        from ..trt_builder.runtime.selection import Preferences
 
         preferences = Preferences(
             None if engine == AUTO else engine, when_no_engine_fits=when_no_engine_fits, precision=precision

@@ -5,27 +5,28 @@ from collections.abc import Callable
 from typing import Any
 
 from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, summary
-from ..trt_builder.hosts.comfyui import panel, running
+from ..trt_builder.hosts.comfyui import running
+from ..trt_builder.hosts.comfyui.panel import actions
 from ..trt_builder.service.jobs import JOBS
 
 _ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
-    ("GET", "status"): panel.status,
-    ("GET", "jobs/{id}/log"): lambda job: {"log": panel.find_job(job).log},
-    ("POST", "jobs/{id}/cancel"): lambda job: panel.find_job(job).cancel(),
+    ("GET", "status"): actions.status,
+    ("GET", "jobs/{id}/log"): lambda job: {"log": actions.find_job(job).log},
+    ("POST", "jobs/{id}/cancel"): lambda job: actions.find_job(job).cancel(),
     ("POST", "jobs/clear"): lambda: JOBS.clear(running.store()),
-    ("GET", "engines"): lambda: {"engines": panel.engine_rows()},
-    ("POST", "check"): panel.check,
-    ("POST", "measure"): panel.measure,
-    ("POST", "report"): panel.report,
-    ("POST", "engines/{id}/delete"): panel.delete,
-    ("POST", "engines/{id}/rebuild"): lambda engine: panel.job_row(panel.rebuild(engine)),
+    ("GET", "engines"): lambda: {"engines": actions.engine_rows()},
+    ("POST", "check"): actions.check,
+    ("POST", "measure"): actions.measure,
+    ("POST", "report"): actions.report,
+    ("POST", "engines/{id}/delete"): actions.delete,
+    ("POST", "engines/{id}/rebuild"): lambda engine: actions.job_row(actions.rebuild(engine)),
 }
 
 
 def add_routes() -> None:
     if server := running.server():
         running.store().tidy_soon()
-        JOBS.on_end.append(panel.announce)
+        JOBS.on_end.append(actions.announce)
         for (method, path), action in _ROUTES.items():
             server.routes.route(method, f"/trt_builder/{path}")(_handler(action))
 

@@ -1,7 +1,7 @@
 from typing import Any
 
 from ..trt_builder.core.policy import BUILD, USE_PYTORCH
-from ..trt_builder.hosts.comfyui.node_states import version
+from ..trt_builder.hosts.comfyui.panel.node_states import version
 
 
 class TensorRTVAELoader:
@@ -32,7 +32,7 @@ class TensorRTVAELoader:
     def load(
         self, vae: Any, when_no_engine_fits: str = BUILD, wait: bool = False, node_id: str | None = None
     ) -> tuple[Any]:
-        from ..trt_builder.hosts.comfyui.vae import vae_with_engines
-        from ..trt_builder.runtime.choice import Preferences
+        from ..trt_builder.hosts.comfyui.adapters.vae import vae_with_engines
+        from ..trt_builder.runtime.selection import Preferences
 
         return (vae_with_engines(vae, Preferences(when_no_engine_fits=when_no_engine_fits), wait, node_id),)

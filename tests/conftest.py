@@ -85,9 +85,9 @@ def builds_stay_in_their_test():
     """The images that order a static engine are counted for the whole process, and its build ends at any time."""
     from machine import finish_builds
 
-    from trt_builder.runtime import choice
+    from trt_builder.runtime import selection
 
-    choice._images_on_ranged_plans.clear()
+    selection._images_on_ranged_plans.clear()
     yield
     finish_builds()
 

@@ -4,13 +4,13 @@ import torch
 from machine import CALL_TOLERANCE, DEVICE, DTYPE
 
 from trt_builder import Profile
-from trt_builder.compiler.blueprint import blueprint
+from trt_builder.compiler.factory import factory_for
 from trt_builder.core.host import Architecture, Host
 from trt_builder.core.records import dtype_name
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.accelerator import Accelerator
 from trt_builder.runtime.autoencoder import run_each_image
-from trt_builder.runtime.choice import Chooser, Preferences
+from trt_builder.runtime.selection import EngineSelector, Preferences
 from trt_builder.service.orders import Target
 from trt_builder.store import Manifest, Spec
 from trt_builder.store.manifest import Choice, Environment, PlanRecord
@@ -50,9 +50,9 @@ def probe(store):
 @torch.no_grad()
 def run_probe(store, side=32, when_no_engine_fits="use PyTorch"):
     """The report of one call, whose result is right."""
-    network = seed_weights(blueprint("probe", {}).network(PROBE), DEVICE)
-    chooser = Chooser(probe(store), Preferences(when_no_engine_fits=when_no_engine_fits))
-    accelerator, x = Accelerator.of(network, chooser), seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1)
+    network = seed_weights(factory_for("probe", {}).network(PROBE), DEVICE)
+    selector = EngineSelector(probe(store), Preferences(when_no_engine_fits=when_no_engine_fits))
+    accelerator, x = Accelerator.of(network, selector), seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1)
     expected = network(x)
     assert relative_error(run_each_image(accelerator, "encoder", network, x), expected) < CALL_TOLERANCE
     return accelerator.report

@@ -15,7 +15,7 @@ from trt_builder import Profile, backends
 from trt_builder.backends import tensorrt_library
 from trt_builder.cli import main
 from trt_builder.core.errors import BackendUnavailable
-from trt_builder.runtime import choice
+from trt_builder.runtime import selection
 from trt_builder.runtime.dispatch import Tally
 from trt_builder.runtime.executor import Outcome
 from trt_builder.runtime.report import Report
@@ -155,19 +155,19 @@ def test_on_hopper_auto_passes_over_a_tensorrt_engine_and_orders_another(hopper,
     monkeypatch.setattr(Target, "tune_if_needed", lambda target, engine: tuned.append(engine))
     monkeypatch.setattr(Target, "being_built", lambda target: [spec])
     for policy, builds in (("use PyTorch", []), ("build in background", ["torch"])):
-        chooser = choice.Chooser(target, choice.Preferences(when_no_engine_fits=policy))
-        assert backends.HOPPER_FAULT in chooser.choose(spec.call)
-        assert ordered == builds and chooser.likely_engine() is None and not tuned
-    sound, chooser = stored(target, "torch"), choice.Chooser(target, choice.Preferences())
-    assert chooser.choose(spec.call) == chooser.likely_engine() == sound
+        selector = selection.EngineSelector(target, selection.Preferences(when_no_engine_fits=policy))
+        assert backends.HOPPER_FAULT in selector.choose(spec.call)
+        assert ordered == builds and selector.likely_engine() is None and not tuned
+    sound, selector = stored(target, "torch"), selection.EngineSelector(target, selection.Preferences())
+    assert selector.choose(spec.call) == selector.likely_engine() == sound
 
 
 def test_on_hopper_a_tensorrt_engine_that_is_asked_for_runs_and_warns(hopper, own_store):
     target = Target(PROBE, HOST, CARD, own_store)
     engine, _ = stored(target, "tensorrt"), stored(target, "torch")
-    for preferences in (choice.Preferences(engine.name), choice.Preferences(backend="tensorrt")):
-        chooser = choice.Chooser(target, preferences)
-        assert chooser.choose(engine.spec.call) == chooser.likely_engine() == engine
+    for preferences in (selection.Preferences(engine.name), selection.Preferences(backend="tensorrt")):
+        selector = selection.EngineSelector(target, preferences)
+        assert selector.choose(engine.spec.call) == selector.likely_engine() == engine
     for tactic, warnings in (("tensorrt", 1), ("inductor", 0)):
         report = Report()
         report.add(engine, Outcome(tally=Tally(Counter([tactic]))), whole=True)

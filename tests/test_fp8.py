@@ -60,15 +60,15 @@ def test_a_kernel_that_triton_cannot_compile_costs_the_engine_and_not_the_image(
 
 
 def test_an_fp8_engine_is_never_chosen_unasked(fast):
-    from trt_builder.runtime.choice import Chooser, Preferences
+    from trt_builder.runtime.selection import EngineSelector, Preferences
 
-    theirs = fast._trt_builder.accelerator.chooser
+    theirs = fast._trt_builder.accelerator.selector
     (engine,) = [engine for engine in theirs.target.store.engines() if engine.spec.precision == "fp8"]
     assert theirs.choose(engine.spec.call) == engine
-    plain = Chooser(theirs.target, Preferences(when_no_engine_fits="use PyTorch"))
+    plain = EngineSelector(theirs.target, Preferences(when_no_engine_fits="use PyTorch"))
     assert "No engine fits" in plain.choose(engine.spec.call)
     with pytest.raises(trt_builder.TRTBuilderError, match="Its precision is 'fp8'"):
-        Chooser(theirs.target, Preferences(engine.name)).check_named_engine()
+        EngineSelector(theirs.target, Preferences(engine.name)).check_named_engine()
 
 
 def test_fp8_is_refused_with_the_reason_where_it_cannot_run(monkeypatch):

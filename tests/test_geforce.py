@@ -15,9 +15,9 @@ from trt_builder import Profile, backends
 from trt_builder.backends import conditions, onnx_graph, onnxruntime, tensorrt, tensorrt_library
 from trt_builder.backends.registry import TACTICS
 from trt_builder.backends.tactic import InputRanges
-from trt_builder.compiler import child
-from trt_builder.compiler.request import BUILD, TUNE
-from trt_builder.compiler.trial import Trial
+from trt_builder.compiler.process import child
+from trt_builder.compiler.process.request import BUILD, TUNE
+from trt_builder.compiler.tune.part_tester import PartTester
 from trt_builder.core.errors import BackendUnavailable, BuildFailed, NotOnThisCard
 from trt_builder.runtime.engine import needs_tuning
 from trt_builder.service import doctor
@@ -92,9 +92,9 @@ def test_a_failed_tensorrt_build_falls_back_to_torch_under_auto(own_store, monke
 
 @on_the_cpu
 def test_the_tuner_times_with_the_hosts_settings_and_again_when_those_change(own_store, monkeypatch):
-    matmul, seen, time = torch.backends.cuda.matmul, set(), Trial.time
+    matmul, seen, time = torch.backends.cuda.matmul, set(), PartTester.time
     monkeypatch.setitem(TACTICS, "inductor", replace(TACTICS["inductor"], suits=lambda *_: False))
-    monkeypatch.setattr(Trial, "time", lambda *given: seen.add(matmul.allow_fp16_accumulation) or time(*given))
+    monkeypatch.setattr(PartTester, "time", lambda *given: seen.add(matmul.allow_fp16_accumulation) or time(*given))
     plain = probe(own_store).request(SMALL, "torch")
     with conditions.imposed(["allow_fp16_accumulation"]):
         fast = probe(own_store).request(SMALL, "torch")

@@ -10,8 +10,8 @@ from machine import DEVICE, ON_GPU
 from unets import noise
 
 from trt_builder.backends import inductor, int8
-from trt_builder.cuda.int8_operators import int8_linear
 from trt_builder.cuda.symbolic import SymbolicSizes
+from trt_builder.kernels.int8_operators import int8_linear
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats.int8 import quantized, rotated
 

@@ -12,7 +12,7 @@ from machine import DEVICE, copy_store, files_in, wait_until
 from unets import RANGED, accelerated, unet
 
 from trt_builder import Profile, backends
-from trt_builder.compiler.request import Request
+from trt_builder.compiler.process.request import Request
 from trt_builder.core.errors import BuildFailed
 from trt_builder.hosts.diffusers.adapter import HOST
 from trt_builder.hosts.diffusers.describe import describe

@@ -8,17 +8,17 @@ from unets import noise, unet
 from trt_builder.backends.registry import TACTICS
 from trt_builder.backends.triton import few_keys
 from trt_builder.backends.triton_library import is_installed
-from trt_builder.compiler.blueprint import blueprint
-from trt_builder.compiler.survey import Survey
+from trt_builder.bench.fixtures.comfyui_unets import CONFIGS
+from trt_builder.compiler.factory import factory_for
+from trt_builder.compiler.shape_analysis import ShapeAnalysis
 from trt_builder.core.host import Architecture
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.core.profiles import CallShape
-from trt_builder.hosts.comfyui.checkpoints import CONFIGS
 from trt_builder.hosts.diffusers.describe import describe
 from trt_builder.models import FAMILIES
 from trt_builder.models.accuracy import in_float32, relative_error
 from trt_builder.models.parts import attend
-from trt_builder.runtime.invariants import StepInvariantCache
+from trt_builder.runtime.unet.invariants import StepInvariantCache
 from trt_builder.weights.seeded import seed_weights
 
 pytestmark = pytest.mark.skipif(not is_installed(), reason="TRITON IS ABSENT, so our kernels were not tested.")
@@ -29,9 +29,9 @@ TOLERANCE = 0.003 if ON_GPU else 1e-4
 
 def parts_of(architecture, shape):
     """Each part that has kernels, with a seeded block and inputs, at each of its shapes."""
-    source, family = blueprint(architecture.host, {}), FAMILIES[architecture.family]
+    source, family = factory_for(architecture.host, {}), FAMILIES[architecture.family]
     network = source.network(architecture)
-    uses = Survey(network, family, lambda call: source.call(network, architecture, call)).uses(shape)
+    uses = ShapeAnalysis(network, family, lambda call: source.call(network, architecture, call)).uses(shape)
     seed_weights(network, DEVICE).to(memory_format=torch.channels_last)
     parts = {part.name: part for part in family.parts if part.fused}
     for use in {(use.kind, use.part, use.shapes): use for use in uses if use.part in parts}.values():

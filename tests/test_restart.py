@@ -10,12 +10,12 @@ from machine import BACKEND, DEVICE, DTYPE, ON_GPU, assert_ran_on_plans
 
 from trt_builder import Profile
 from trt_builder.backends import onnxruntime
-from trt_builder.compiler.blueprint import blueprint
+from trt_builder.compiler.factory import factory_for
 from trt_builder.runtime import engine as engines
 from trt_builder.runtime.accelerator import Accelerator
 from trt_builder.runtime.autoencoder import run_each_image
-from trt_builder.runtime.choice import Chooser, Preferences
 from trt_builder.runtime.preloading import wait_for_loads
+from trt_builder.runtime.selection import EngineSelector, Preferences
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 REFUSED = b"from another driver"
@@ -30,8 +30,8 @@ def loads(monkeypatch):
 
 
 def loaded_ahead(store, **preferences):
-    network = seed_weights(blueprint("probe", {}).network(PROBE), DEVICE)
-    accelerator = Accelerator.of(network, Chooser(probe(store), Preferences(**preferences)))
+    network = seed_weights(factory_for("probe", {}).network(PROBE), DEVICE)
+    accelerator = Accelerator.of(network, EngineSelector(probe(store), Preferences(**preferences)))
     accelerator.load_ahead()
     wait_for_loads()
     with torch.no_grad():

@@ -13,14 +13,14 @@ from trt_builder import Profile
 from trt_builder.backends import tensorrt, tensorrt_library
 from trt_builder.backends.onnx_graph import for_classic, specialise
 from trt_builder.backends.tactic import InputRanges
-from trt_builder.compiler import trace
-from trt_builder.compiler.blueprint import blueprint
+from trt_builder.bench.fixtures.comfyui_unets import CONFIGS
+from trt_builder.compiler import onnx_export as trace
 from trt_builder.compiler.export import export_part
-from trt_builder.compiler.survey import EXPORT_CALL, Survey
+from trt_builder.compiler.factory import factory_for
+from trt_builder.compiler.shape_analysis import EXPORT_CALL, ShapeAnalysis
 from trt_builder.core.errors import BuildFailed
 from trt_builder.core.host import Architecture
 from trt_builder.core.profiles import CallShape
-from trt_builder.hosts.comfyui.checkpoints import CONFIGS
 from trt_builder.models import FAMILIES
 from trt_builder.store import Spec
 
@@ -42,12 +42,12 @@ def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architectu
     if architecture.host == "comfyui":
         request.getfixturevalue("comfyui_root")
         monkeypatch.setattr("comfy.cli_args.args.cpu", True)
-    source, family = blueprint(architecture.host, {}), FAMILIES[architecture.family]
+    source, family = factory_for(architecture.host, {}), FAMILIES[architecture.family]
     network = source.network(architecture)
-    survey = Survey(network, family, lambda call: source.call(network, architecture, call))
-    shapes = {(use.kind, use.part): use.shapes for use in survey.uses(EXPORT_CALL)}
+    analysis = ShapeAnalysis(network, family, lambda call: source.call(network, architecture, call))
+    shapes = {(use.kind, use.part): use.shapes for use in analysis.uses(EXPORT_CALL)}
     usual = replace(PROFILE.usual_call, batch=1) if family.one_image_at_a_time else PROFILE.usual_call
-    choices = survey.choices(Spec(architecture, PROFILE, usual, None))
+    choices = analysis.choices(Spec(architecture, PROFILE, usual, None))
     for part in [part for part in family.parts if (architecture, part.name) != (COMFYUI_VAE, "downsample")]:
         first = next(choice for choice in choices if choice.part == part.name)
         graph = export_part(architecture, network.get_submodule(first.block), part.name, shapes[first.kind, part.name])
@@ -69,9 +69,11 @@ def test_an_unsupported_operator_is_an_error(tmp_path):
 
 def probe_graph(layer, dtype="float16"):
     architecture = Architecture("probe", "ldm-vae", "probe", dtype, {})
-    source, family = blueprint("probe", {}), FAMILIES["ldm-vae"]
+    source, family = factory_for("probe", {}), FAMILIES["ldm-vae"]
     network = source.network(architecture)
-    uses = Survey(network, family, lambda call: source.call(network, architecture, call)).uses(CallShape(2, 24, 40, 77))
+    uses = ShapeAnalysis(network, family, lambda call: source.call(network, architecture, call)).uses(
+        CallShape(2, 24, 40, 77)
+    )
     (use,) = [use for use in uses if use.block == layer]
     return export_part(architecture, network.get_submodule(layer), use.part, use.shapes), use.shapes
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from trt_builder.core.precisions import PRECISIONS
-from trt_builder.cuda.int8_operators import group_for
+from trt_builder.kernels.int8_operators import group_for
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats.int8 import quantized
 

@@ -10,9 +10,9 @@ from unets import call, unet
 import trt_builder
 from trt_builder import Profile, report
 from trt_builder.backends.tactic import Tactic
-from trt_builder.compiler.link import Link
-from trt_builder.compiler.request import Request
-from trt_builder.compiler.trial import Trial
+from trt_builder.compiler.process.link import Link
+from trt_builder.compiler.process.request import Request
+from trt_builder.compiler.tune.part_tester import PartTester
 from trt_builder.core.host import Host
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -54,9 +54,9 @@ def test_a_measurement_is_repeated_if_the_host_woke_during_it():
 
 
 def test_an_attention_meets_lengths_that_fill_its_tiles_and_others():
-    trial, met = Trial.__new__(Trial), set()
-    trial._inputs, trial._heads = [torch.zeros(2, length, 8) for length in (300, 77, 77)], 2
-    trial.meet_other_lengths(Tactic("any", None, attend=lambda *qkv: met.add(tuple(x.shape[1] for x in qkv[:3]))))
+    tester, met = PartTester.__new__(PartTester), set()
+    tester._inputs, tester._heads = [torch.zeros(2, length, 8) for length in (300, 77, 77)], 2
+    tester.meet_other_lengths(Tactic("any", None, attend=lambda *qkv: met.add(tuple(x.shape[1] for x in qkv[:3]))))
     assert met == {(queries, keys, keys) for queries in (511, 512) for keys in (255, 256)}
 
 

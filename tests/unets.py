@@ -5,7 +5,7 @@ from machine import DEVICE, DTYPE
 
 import trt_builder
 from trt_builder import Profile
-from trt_builder.hosts.diffusers.demo_model import PROMPT_WIDTH, small_unet
+from trt_builder.bench.fixtures.demo_unet import PROMPT_WIDTH, small_unet
 from trt_builder.weights.seeded import seeded_tensor
 
 RANGED = Profile.of((64, 128, 192), (64, 128, 192), (1, 1, 2))

@@ -7,7 +7,7 @@ import torch
 import torch._inductor.compile_fx
 from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
 
-from trt_builder.compiler.trace import trace
+from trt_builder.compiler.onnx_export import trace
 
 
 class Doubled(torch.nn.Module):

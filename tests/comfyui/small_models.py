@@ -7,9 +7,9 @@ import torch
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from workflow import CPU, as_callback, node, report
 
-from trt_builder.hosts.comfyui import checkpoints, sampling
-from trt_builder.hosts.comfyui.quantizing import int8_state_dict
-from trt_builder.hosts.comfyui.seeded_models import MODELS, sd3_prompt, seeded_model
+from trt_builder.bench.fixtures import comfyui_sampling, comfyui_unets
+from trt_builder.bench.fixtures.comfyui_transformers import MODELS, sd3_prompt, seeded_model
+from trt_builder.hosts.comfyui.weights.quantizing import int8_state_dict
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.seeded import seeded_tensor
 
@@ -52,7 +52,7 @@ class Small:
         extras = {"pooled_output": noise(1, WIDTH)} | self.extras | extras
         prompt = 1, tokens or self.tokens, self.prompt_width
         positive, negative = ([[noise(*prompt, seed=seed), extras]] for seed in (1, 2))
-        return sampling.sample(model, positive, negative, latent, steps, cfg or self.cfg, as_callback(on_step))
+        return comfyui_sampling.sample(model, positive, negative, latent, steps, cfg or self.cfg, as_callback(on_step))
 
 
 def assert_same(sample, fast, model, **request):
@@ -82,7 +82,12 @@ LOADABLE_WAN = replace(WAN, config=WAN.config | {"dim": 128, "num_heads": 1, "te
 WAN_FROM_AN_IMAGE = Small("WAN21_I2V", WAN.config | {"model_type": "i2v", "in_dim": 36}, frames=5)
 _OVER_TIME = {"use_temporal_attention": True, "use_temporal_resblock": True, "extra_ff_mix_layer": True}
 _OVER_TIME |= {"use_spatial_context": True, "merge_strategy": "learned_with_images", "video_kernel_size": [3, 1, 1]}
-_UNET = checkpoints.CONFIGS["sd21"] | {"model_channels": 64, "channel_mult": [1], "num_res_blocks": 1, "num_heads": -1}
+_UNET = comfyui_unets.CONFIGS["sd21"] | {
+    "model_channels": 64,
+    "channel_mult": [1],
+    "num_res_blocks": 1,
+    "num_heads": -1,
+}
 _UNET |= {"transformer_depth": [1], "transformer_depth_output": [1, 1], "transformer_depth_middle": -1}
 _UNET |= {"in_channels": 8, "context_dim": WIDTH, "num_classes": "sequential", "adm_in_channels": 768}
 SVD = Small("SVD_img2vid", _UNET | _OVER_TIME, frames=3, tokens=1)

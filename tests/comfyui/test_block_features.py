@@ -19,15 +19,16 @@ from small_models import (
 )
 from workflow import assert_honoured, loader, report
 
+from trt_builder.bench.fixtures.quantised_files import in_scaled_fp8
 from trt_builder.core.open_sizes import evaluate
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.cuda.backlog import LONG_MS, Backlog
 from trt_builder.cuda.torch_api import stall
-from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
+from trt_builder.graph.block import program_from
 from trt_builder.models.accuracy import relative_error
-from trt_builder.models.transformer.program import program_from
-from trt_builder.models.transformer.replica import StoredLinear
-from trt_builder.runtime import dispatch, traced_block
+from trt_builder.models.replica import StoredLinear
+from trt_builder.runtime import dispatch
+from trt_builder.runtime.block import segment as traced_block
 from trt_builder.runtime.engine import LAUNCHES_TIMED, Engine
 from trt_builder.weights.formats import format_of
 from trt_builder.weights.seeded import seed_weights

@@ -7,11 +7,11 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
 from workflow import CPU, node, saved_by
 
-from trt_builder.hosts.comfyui.node_texts import text_of
-from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
-from trt_builder.hosts.comfyui.vae import vae_with_engines
+from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.hosts.comfyui.adapters.vae import vae_with_engines
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.choice import Preferences
+from trt_builder.runtime.selection import Preferences
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seeded_tensor
 

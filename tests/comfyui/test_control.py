@@ -5,17 +5,17 @@ import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 from workflow import CPU, assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.hosts.comfyui import checkpoints
+from trt_builder.bench.fixtures import comfyui_unets
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
-SMALL = checkpoints.CONFIGS["small"]
+SMALL = comfyui_unets.CONFIGS["small"]
 
 
 def controlnet(seed=4):
     import comfy.controlnet
 
-    return comfy.controlnet.load_controlnet_state_dict(checkpoints.controlnet_weights(SMALL, CPU, seed))
+    return comfy.controlnet.load_controlnet_state_dict(comfyui_unets.controlnet_weights(SMALL, CPU, seed))
 
 
 def applied(*uses):
@@ -54,7 +54,7 @@ def test_one_controlnet_applied_twice_under_a_patch(model):
 def test_a_union_model_runs_its_blocks_on_plans(model):
     import comfy.controlnet
 
-    network = checkpoints.empty_controlnet(SMALL | {"union_controlnet_num_control_type": 6})
+    network = comfyui_unets.empty_controlnet(SMALL | {"union_controlnet_num_control_type": 6})
     network = seed_weights(network, CPU).to(model.model_dtype())
     network.dtype = model.model_dtype()
     union = comfy.controlnet.ControlNet(network, load_device=model.load_device)
@@ -86,7 +86,7 @@ def test_a_control_lora_reads_the_unets_weights_as_we_laid_them_out(model):
     import comfy.controlnet
 
     weights = {"lora_controlnet": torch.zeros(0)}
-    for name, weight in checkpoints.controlnet_weights(SMALL, CPU, 4).items():
+    for name, weight in comfyui_unets.controlnet_weights(SMALL, CPU, 4).items():
         if name.startswith(("input_hint_block", "zero_convs", "middle_block_out")):
             weights[name] = weight
         elif name.endswith("in_layers.2.weight"):
@@ -102,7 +102,7 @@ def test_a_control_lora_reads_the_unets_weights_as_we_laid_them_out(model):
 def test_a_controlnet_for_another_model_gets_the_hosts_error(model):
     import comfy.controlnet
 
-    wrong = checkpoints.controlnet_weights(SMALL | {"context_dim": 1024}, CPU, 4)
+    wrong = comfyui_unets.controlnet_weights(SMALL | {"context_dim": 1024}, CPU, 4)
     fast = loader(model)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         sample(fast, *applied((comfy.controlnet.load_controlnet_state_dict(wrong), 1.0, 1.0)))

@@ -24,13 +24,13 @@ from workflow import (
     with_lora,
 )
 
+from trt_builder.bench.fixtures import comfyui_unets
+from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.bench.fixtures.quantised_files import in_scaled_fp8
 from trt_builder.core.precisions import PRECISIONS
-from trt_builder.hosts.comfyui import checkpoints
+from trt_builder.graph.options import options_in
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.seeded_files import in_scaled_fp8
-from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
 from trt_builder.models.accuracy import relative_error
-from trt_builder.models.transformer.options import options_in
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.executor import Executor
 from trt_builder.weights.seeded import seeded_tensor
@@ -273,7 +273,7 @@ def test_a_scaled_fp8_file(dynamic_vram, files):
 def test_a_controlnet(unet):
     import comfy.controlnet
 
-    weights = checkpoints.controlnet_weights(checkpoints.CONFIGS["small"], CPU, 4)
+    weights = comfyui_unets.controlnet_weights(comfyui_unets.CONFIGS["small"], CPU, 4)
     control = comfy.controlnet.load_controlnet_state_dict(weights)
     control.set_cond_hint(seeded_tensor((1, 3, 64, 64), torch.float32, CPU))
     prompts, fast = (prompt(1, control=control), prompt(2, control=control)), loader(unet)

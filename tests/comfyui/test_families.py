@@ -21,7 +21,7 @@ from small_models import (
 from workflow import loader, report
 
 from trt_builder.core.errors import BadProfile
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 

@@ -8,13 +8,13 @@ from zoo import ZOO
 
 from trt_builder.backends import tensorrt, tensorrt_library
 from trt_builder.backends.tactic import InputRanges
-from trt_builder.compiler.blueprint import blueprint
 from trt_builder.compiler.export import export_part
-from trt_builder.compiler.request import Request
-from trt_builder.compiler.traced_survey import TracedSurvey
-from trt_builder.hosts.comfyui.describe_blocks import family_of
-from trt_builder.hosts.comfyui.loader import with_engines
-from trt_builder.runtime.choice import Preferences
+from trt_builder.compiler.factory import factory_for
+from trt_builder.compiler.process.request import Request
+from trt_builder.compiler.traces import BlockTraces
+from trt_builder.hosts.comfyui.adapters.describe_blocks import family_of
+from trt_builder.hosts.comfyui.adapters.model import with_engines
+from trt_builder.runtime.selection import Preferences
 from trt_builder.service.orders import Target
 from trt_builder.store import Spec
 from trt_builder.store.manifest import ATTENTION, Environment
@@ -39,14 +39,14 @@ def test_each_part_builds_for_a_wide_range_in_bfloat16_with_flux_in_fp8_and_z_im
     spec = Spec(architecture, ordered.profile, ordered.call, Environment("tensorrt", "", "", ""), block_by_block=True)
 
     monkeypatch.setattr("comfy.cli_args.args.cpu", True)
-    source, family = blueprint("comfyui", {}), family_of(architecture)
+    source, family = factory_for("comfyui", {}), family_of(architecture)
     network = family.prepare(source.network(architecture), spec)
-    survey = TracedSurvey(network, family, source.host(), None)
-    survey.trace(Request(spec, "", "cpu", {}, examples=tuple(examples)), (), lambda: None)
-    choices = [choice for choice in survey.choices(spec) if choice.part != ATTENTION]
-    assert len(choices) >= 2 and not any(trace.cause for trace in survey.traces)
+    analysis = BlockTraces(network, family, source.host(), None)
+    analysis.trace(Request(spec, "", "cpu", {}, examples=tuple(examples)), (), lambda: None)
+    choices = [choice for choice in analysis.choices(spec) if choice.part != ATTENTION]
+    assert len(choices) >= 2 and not any(trace.cause for trace in analysis.traces)
     for choice in choices:
         block, ranges = network.get_submodule(choice.block), InputRanges(choice.low, choice.usual, choice.high)
-        graph = export_part(architecture, block, choice.part, *survey.to_trace(choice, spec))
+        graph = export_part(architecture, block, choice.part, *analysis.to_trace(choice, spec))
         assert len(tensorrt.build(graph, ranges, CPU, tmp_path)) > 1000
     assert max(max(high) / max(usual) for c in choices for usual, high in zip(c.usual, c.high, strict=True)) >= 8

@@ -8,7 +8,7 @@ from machine import LATENT_TOLERANCE, ON_GPU, rewrite
 from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, assert_same
 from workflow import loader, report
 
-from trt_builder.compiler.traced_timing import without_idle_plans
+from trt_builder.compiler.tune.speedup import without_idle_plans
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.store.manifest import Choice

@@ -11,7 +11,7 @@ from small_models import FLUX, WAN, WAN_FROM_AN_IMAGE, assert_same, noise
 from workflow import assert_honoured, loader, report, sample
 from zoo import ZOO
 
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 

@@ -11,9 +11,9 @@ from test_dynamic_vram import hold_to
 from test_passing_through import assert_passes_through
 from workflow import loader, report
 
-from trt_builder.compiler.request import starts_on_inductor
+from trt_builder.compiler.process.request import starts_on_inductor
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.quantizing import format_entry, in_int8, linear_layers
+from trt_builder.hosts.comfyui.weights.quantizing import format_entry, in_int8, linear_layers
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.formats import is_packed

@@ -15,7 +15,7 @@ from workflow import loader, report
 from trt_builder.backends.registry import TACTICS
 from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.quantizing import quantize_file
+from trt_builder.hosts.comfyui.weights.quantizing import quantize_file
 from trt_builder.models.accuracy import relative_error
 
 pytest.importorskip("triton", reason="TRITON IS ABSENT.")

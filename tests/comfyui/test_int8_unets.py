@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from test_passing_through import assert_passes_through
 from workflow import build, load_checkpoint, loader, prompt, report, sample, with_lora
 
-from trt_builder.hosts.comfyui import checkpoints, features
-from trt_builder.hosts.comfyui.quantizing import in_int8, quantize_file
+from trt_builder.bench.fixtures import comfyui_unets, comfyui_workflows
+from trt_builder.hosts.comfyui.weights.quantizing import in_int8, quantize_file
 from trt_builder.models.accuracy import relative_error
 
 pytest.importorskip("triton", reason="TRITON IS ABSENT.")
@@ -43,7 +43,7 @@ def test_the_copy_runs_as_one_graph_and_the_original_leaves_the_card(dynamic_vra
     assert 1e-4 < relative_error(plain, before) < 0.1 and report(fast).replays
     assert ON_GPU or bound["ff.net.2.weight"] == torch.int8
     assert not model.loaded_size() and fast.model_size() == narrow.model_size()
-    for change in (with_lora, features.with_cross_attention_patch):
+    for change in (with_lora, comfyui_workflows.with_cross_attention_patch):
         actual = assert_as_from_the_file(change(fast), change(narrow))
         assert relative_error(actual, plain) > 2 * relative_error(actual, sample(change(narrow)))
 
@@ -60,7 +60,7 @@ def test_a_control_lora_gets_the_values_of_the_weights(classic_vram, checkpoint_
     from comfy.controlnet import ControlLora
 
     model, cpu = load_checkpoint(checkpoint_file), torch.device("cpu")
-    own = checkpoints.controlnet_weights(checkpoints.CONFIGS["small"], cpu, 4)
+    own = comfyui_unets.controlnet_weights(comfyui_unets.CONFIGS["small"], cpu, 4)
     own = {name: x for name, x in own.items() if not re.search(r"(input_blocks|middle_block)\.", name)}
     own = {name.removeprefix("control_model."): x for name, x in own.items()}
     control = ControlLora(own).set_cond_hint(torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(1)))

@@ -7,8 +7,8 @@ import torch
 from machine import LATENT_TOLERANCE, ON_GPU, VISIBLE, assert_ran_on_plans
 from workflow import load_checkpoint, loader, report, sample, settled, with_lora, write_small
 
-from trt_builder.hosts.comfyui import memory
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
+from trt_builder.hosts.comfyui.weights import memory
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.engine import Engine

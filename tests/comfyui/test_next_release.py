@@ -9,7 +9,7 @@ from machine import finish_builds
 from small_models import FLUX
 from workflow import assert_honoured, loader, report
 
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 
 FOLDER = Path(__file__).with_name("next_release")
 

@@ -7,8 +7,8 @@ import pytest
 from machine import copy_store, rewrite
 from workflow import build, loader, node, sample
 
-from trt_builder.hosts.comfyui import node_texts, panel, race
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel import actions, benchmark, node_texts
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.service.jobs import JOBS
 
 
@@ -21,13 +21,13 @@ def test_the_gain_comes_from_the_tuner_until_a_race_has_measured_it(model, share
         sample(fast)
     first = text_of("7").splitlines()[0]
     speedup, share, saved = re.fullmatch(r"(.*)x faster · (.*)% on the engine · saved (.*) s", first).groups()
-    split = node_texts.split_of(race.last_image())
+    split = node_texts.split_of(benchmark.last_image())
     assert 20 < float(speedup) < 50 and float(saved) > 0
     assert int(share) == pytest.approx(100 * split["engine"] / sum(split.values()), abs=0.5)
-    image, measured = race.last_image(), race.run()
-    assert race.last_image() is image and 0 < measured.error < 0.03
+    image, measured = benchmark.last_image(), benchmark.run()
+    assert benchmark.last_image() is image and 0 < measured.error < 0.03
     assert not text_of("7").startswith(speedup)
-    assert panel.status()["last_image"]["measured"]["speedup"] == measured.speedup
+    assert actions.status()["last_image"]["measured"]["speedup"] == measured.speedup
 
 
 def test_a_patchs_time_is_shown_apart(model):
@@ -37,7 +37,7 @@ def test_a_patchs_time_is_shown_apart(model):
 
     (fast := loader(model)).set_model_attn2_patch(slow)
     sample(fast)
-    split = node_texts.split_of(race.last_image())
+    split = node_texts.split_of(benchmark.last_image())
     assert split["call_outs"] > 0.8 and split["engine"] > 0
 
 

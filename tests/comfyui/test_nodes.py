@@ -10,10 +10,11 @@ from machine import LATENT_TOLERANCE, assert_ran_on_plans, copy_store, files_in,
 from workflow import build, load_checkpoint, loader, node, report, sample
 
 from trt_builder import __version__
+from trt_builder.bench.fixtures import comfyui_unets
 from trt_builder.core.errors import BadProfile, NoEngineFits
-from trt_builder.hosts.comfyui import checkpoints, running
+from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.headless import PACK
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
@@ -156,7 +157,7 @@ def test_cancel_during_the_first_call_keeps_the_engine(model, monkeypatch):
 def test_comfyui_detects_each_full_size_checkpoint_of_the_benchmark(arch, kind):
     from comfy.model_detection import model_config_from_unet
 
-    weights = checkpoints.empty_unet(checkpoints.CONFIGS[arch]).state_dict()
+    weights = comfyui_unets.empty_unet(comfyui_unets.CONFIGS[arch]).state_dict()
     assert type(model_config_from_unet(weights, "")).__name__ == kind
 
 

@@ -9,8 +9,8 @@ from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from small_models import FLUX, WAN, assert_same
 from workflow import assert_honoured, loader, report, sample
 
+from trt_builder.bench.fixtures import comfyui_workflows
 from trt_builder.cuda import graphed
-from trt_builder.hosts.comfyui import features
 from trt_builder.hosts.comfyui.wrappers import replaced
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.guards.streams import keeps_to_the_stream
@@ -23,7 +23,7 @@ def lazy_cache(model, threshold):
 
 
 @pytest.mark.parametrize("threshold", [0.0, 50.0])
-@pytest.mark.parametrize("cache", [features.with_easy_cache, lazy_cache])
+@pytest.mark.parametrize("cache", [comfyui_workflows.with_easy_cache, lazy_cache])
 def test_each_step_that_a_cache_runs_is_one_graph(model, cache, threshold):
     expected = sample(cache(model, threshold), steps=8)
     for fast in (cache(loader(model), threshold), loader(cache(model, threshold))):
@@ -35,8 +35,8 @@ def test_each_step_that_a_cache_runs_is_one_graph(model, cache, threshold):
 
 def test_easy_cache_on_a_transformer():
     FLUX.build(flux := FLUX.load())
-    fast = features.with_easy_cache(loader(flux), 50.0)
-    assert_same(FLUX.sample, fast, features.with_easy_cache(flux, 50.0), steps=8)
+    fast = comfyui_workflows.with_easy_cache(loader(flux), 50.0)
+    assert_same(FLUX.sample, fast, comfyui_workflows.with_easy_cache(flux, 50.0), steps=8)
     assert report(fast).block_replays == 4 * report(fast).engines.total() < 4 * 8
 
 
@@ -125,10 +125,10 @@ def test_an_attention_that_no_graph_can_hold_keeps_the_plans(request, monkeypatc
 
 
 def test_int8_attention(model):
-    if features.with_int8_attention(model) is None:
+    if comfyui_workflows.with_int8_attention(model) is None:
         pytest.skip("ComfyUI's INT8 attention needs a GPU.")
-    fast = features.with_int8_attention(loader(model))
-    assert relative_error(sample(fast), sample(features.with_int8_attention(model))) < LATENT_TOLERANCE
+    fast = comfyui_workflows.with_int8_attention(loader(model))
+    assert relative_error(sample(fast), sample(comfyui_workflows.with_int8_attention(model))) < LATENT_TOLERANCE
     assert_ran_on_plans(report(fast))
     assert report(fast).replays == 3 and not report(fast).notes
 

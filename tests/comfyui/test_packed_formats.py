@@ -12,9 +12,9 @@ from test_dynamic_vram import hold_to
 from test_int8 import assert_as_near_as_the_host
 from workflow import loader, report
 
-from trt_builder.hosts.comfyui import seeded_files
+from trt_builder.bench.fixtures import quantised_files
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.quantizing import format_entry, linear_layers
+from trt_builder.hosts.comfyui.weights.quantizing import format_entry, linear_layers
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats import GGUF
 from trt_builder.weights.formats.gguf import TYPES
@@ -52,12 +52,12 @@ def kitchen_file(network, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gguf_file(network, tmp_path_factory):
-    if not seeded_files.find_gguf_pack():
+    if not quantised_files.find_gguf_pack():
         pytest.skip("COMFYUI-GGUF IS ABSENT, so it was not tested. Check it out beside ComfyUI.")
 
     def write(**types):
         file, types = tmp_path_factory.mktemp("gguf") / "flux.gguf", K_TYPES | types
-        seeded_files.write_gguf(file, network.state_dict(), lambda name: types.get(name.split(".")[-2], "Q8_0"))
+        quantised_files.write_gguf(file, network.state_dict(), lambda name: types.get(name.split(".")[-2], "Q8_0"))
         return file
 
     return write
@@ -104,7 +104,7 @@ def assert_near(fast, model, **request):
 
 
 def test_a_gguf_file_is_unpacked_inside_the_plans(classic_vram, gguf_file, bound):
-    model = seeded_files.load_gguf(gguf_file())
+    model = quantised_files.load_gguf(gguf_file())
     assert FLUX.build(model).startswith("fluxgguf-")
     assert_near(fast := loader(model), model)
     assert not report(fast).notes
@@ -114,14 +114,14 @@ def test_a_gguf_file_is_unpacked_inside_the_plans(classic_vram, gguf_file, bound
 
 @pytest.mark.thorough
 def test_a_lora_on_a_gguf_file_is_merged_by_its_pack_between_the_plans(classic_vram, gguf_file):
-    FLUX.build(model := seeded_files.load_gguf(gguf_file()))
+    FLUX.build(model := quantised_files.load_gguf(gguf_file()))
     without = assert_near(fast := loader(model), model)
     assert_follows_a_lora(fast, model, without)
     assert torch.equal(assert_near(fast, model), without)
 
 
 def test_a_gguf_file_larger_than_the_card(classic_vram, gguf_file, monkeypatch):
-    FLUX.build(model := seeded_files.load_gguf(gguf_file()))
+    FLUX.build(model := quantised_files.load_gguf(gguf_file()))
     model.detach()
     load = type(model).partially_load
     monkeypatch.setattr(
@@ -133,7 +133,7 @@ def test_a_gguf_file_larger_than_the_card(classic_vram, gguf_file, monkeypatch):
 
 @pytest.mark.thorough
 def test_a_layer_of_an_unknown_gguf_type_is_a_call_out(classic_vram, gguf_file, bound):
-    FLUX.build(model := seeded_files.load_gguf(gguf_file(linear2="IQ4_NL")))
+    FLUX.build(model := quantised_files.load_gguf(gguf_file(linear2="IQ4_NL")))
     assert_near(loader(model), model)
     assert "linear1.weight" in bound and "linear2.weight" not in bound
 

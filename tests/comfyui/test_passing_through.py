@@ -9,11 +9,11 @@ from machine import LATENT_TOLERANCE
 from small_models import FLUX
 from workflow import CPU, build, load_checkpoint, loader, node, report, sample
 
+from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
 from trt_builder.hosts.comfyui import running
-from trt_builder.hosts.comfyui.node_states import STATES
-from trt_builder.hosts.comfyui.node_texts import text_of
-from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
+from trt_builder.hosts.comfyui.panel.node_states import STATES
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 

@@ -9,7 +9,7 @@ from machine import LATENT_TOLERANCE, VISIBLE, assert_ran_on_plans, no_tensor_le
 from paging import AsOnACard
 from workflow import assert_honoured, build, load_checkpoint, loader, prompt, report, sample, write_small
 
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.unet import ldm_patches
 from trt_builder.weights.seeded import seed_weights

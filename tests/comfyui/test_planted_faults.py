@@ -6,9 +6,11 @@ from machine import LATENT_TOLERANCE
 from small_models import FLUX, WAN, assert_same
 from workflow import loader, report
 
+from trt_builder.graph.part import TracedPart
 from trt_builder.models.accuracy import LIMIT, relative_error
-from trt_builder.models.transformer.graph import TracedPart
-from trt_builder.runtime import dispatch, traced_block, traced_check
+from trt_builder.runtime import dispatch
+from trt_builder.runtime.block import check as traced_check
+from trt_builder.runtime.block import segment as traced_block
 
 
 def without_rotary_embedding(patch):

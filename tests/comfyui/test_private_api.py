@@ -11,7 +11,7 @@ from small_models import FLUX, assert_same
 from workflow import build, load_checkpoint, loader, report, sample
 
 from trt_builder.hosts.comfyui import private_api
-from trt_builder.hosts.comfyui.node_texts import text_of
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 
 pytestmark = pytest.mark.each_comfyui

@@ -23,12 +23,13 @@ from workflow import (
     write_small,
 )
 
+from trt_builder.bench.fixtures import comfyui_unets
 from trt_builder.core.errors import NotFinite
-from trt_builder.hosts.comfyui import checkpoints, obstacles
+from trt_builder.hosts.comfyui.adapters import obstacles
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime import network_segment
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.guards.watch import Watch
+from trt_builder.runtime.unet import whole_call as network_segment
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 
@@ -157,7 +158,7 @@ def narrow_model(kind, width, label):
 
     if getattr(getattr(comfy, "memory_management", None), "aimdo_enabled", False):
         pytest.skip("Under dynamic VRAM, layers get their weights only from a file.")
-    narrow = checkpoints.CONFIGS["small"] | {"model_channels": 64, "context_dim": width, "adm_in_channels": label}
+    narrow = comfyui_unets.CONFIGS["small"] | {"model_channels": 64, "context_dim": width, "adm_in_channels": label}
     narrow |= {"use_linear_in_transformer": True, "transformer_depth": [2, 0], "num_classes": label and "sequential"}
     config = getattr(comfy.supported_models, kind)(narrow)
     config.set_inference_dtype(torch.float16 if ON_GPU else torch.float32, None)

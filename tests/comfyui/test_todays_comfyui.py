@@ -14,13 +14,14 @@ from test_int8 import assert_as_near_as_the_host
 from workflow import IS_TODAYS, assert_honoured, loader, report, sample
 from zoo import ZOO
 
+from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.hosts.comfyui.adapters.vae import vae_with_engines
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
-from trt_builder.hosts.comfyui.quantizing import format_entry, linear_layers
-from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
-from trt_builder.hosts.comfyui.vae import vae_with_engines
+from trt_builder.hosts.comfyui.weights.quantizing import format_entry, linear_layers
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime import dispatch, traced_run
-from trt_builder.runtime.choice import Preferences
+from trt_builder.runtime import dispatch
+from trt_builder.runtime.block import run as traced_run
+from trt_builder.runtime.selection import Preferences
 
 pytestmark = [
     pytest.mark.each_comfyui,

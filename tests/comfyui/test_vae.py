@@ -7,8 +7,8 @@ import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
 from workflow import CPU, node
 
-from trt_builder.hosts.comfyui.node_texts import text_of
-from trt_builder.hosts.comfyui.seeded_vaes import seeded_vae
+from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seeded_tensor
@@ -54,7 +54,7 @@ def test_encoding_waits_for_its_engine_on_request(vae):
 
 
 def test_crops_and_tiles_run_on_the_same_engine_with_one_check(vae, shared_store, monkeypatch):
-    from trt_builder.runtime.network_segment import NetworkSegment
+    from trt_builder.runtime.unet.whole_call import NetworkSegment
 
     fast, tiles = on_engines(vae, wait=True), {"tile_x": 4, "tile_y": 4, "overlap": 1}
     fast.decode(LATENT)

@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from workflow import IS_TODAYS, report
 from zoo import ZOO
 
-from trt_builder.hosts.comfyui.loader import with_engines
+from trt_builder.hosts.comfyui.adapters.model import with_engines
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.choice import Preferences
+from trt_builder.runtime.selection import Preferences
 from trt_builder.service.jobs import JOBS
 
 # Between them: sound, masks, grouped heads, dataclasses, sizes as integers, references, and experts.

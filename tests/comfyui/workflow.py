@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
 
-from trt_builder.hosts.comfyui import checkpoints, sampling
+from trt_builder.bench.fixtures import comfyui_sampling, comfyui_unets
 from trt_builder.hosts.comfyui.headless import find_comfyui, load_checkpoint
 from trt_builder.models.accuracy import relative_error
 
@@ -20,7 +20,7 @@ RANGES = {"min_width": 48, "max_width": 128, "min_height": 48, "max_height": 128
 
 
 def write_small(path, seed=0, **changes):
-    checkpoints.write_checkpoint(path, checkpoints.CONFIGS["small"] | changes, CPU, seed)
+    comfyui_unets.write_checkpoint(path, comfyui_unets.CONFIGS["small"] | changes, CPU, seed)
     return path
 
 
@@ -41,7 +41,7 @@ def report(model):
 
 
 def prompt(seed, tokens=77, width=768, **extras):
-    ((embedding, options),) = checkpoints.seeded_conditioning(width, seed, tokens)
+    ((embedding, options),) = comfyui_unets.seeded_conditioning(width, seed, tokens)
     return [[embedding, options | extras]]
 
 
@@ -51,7 +51,7 @@ def as_callback(on_step):
 
 def sample(model, positive=None, negative=None, width=64, height=64, images=1, cfg=4.0, steps=3, on_step=None):
     latent = torch.zeros(images, 4, height // 8, width // 8)
-    return sampling.sample(
+    return comfyui_sampling.sample(
         model, positive or prompt(1), negative or prompt(2), latent, steps, cfg, as_callback(on_step)
     )
 
@@ -71,7 +71,7 @@ def assert_honoured(fast, actual, expected, without):
 
 
 def lora_file(model, seed=5):
-    return checkpoints.lora_weights(model.model.diffusion_model, seed)
+    return comfyui_unets.lora_weights(model.model.diffusion_model, seed)
 
 
 def with_lora(model, strength=1.0, tensors=None):

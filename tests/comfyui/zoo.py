@@ -6,8 +6,9 @@ import pytest
 import torch
 from small_models import CHROMA, DTYPE, FLUX, FLUX2, HIDREAM, QWEN, WAN, WIDTH, noise
 
-from trt_builder.hosts.comfyui import sampling
-from trt_builder.hosts.comfyui.seeded_models import seeded_model
+from trt_builder.bench.fixtures import comfyui_sampling
+from trt_builder.bench.fixtures.comfyui_transformers import seeded_model
+from trt_builder.hosts.comfyui.panel.benchmark import streams_of
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class Architecture:
             return [[noise(1, count, self.prompt_width, seed=seed), {"pooled_output": noise(1, WIDTH)} | extras]]
 
         prompts = list(map(prompt, (1, 2), tokens))
-        empty = sampling.empty_latent([latent.shape, *filter(None, [self.audio])])
-        return sampling.streams_of(sampling.sample(model, *prompts, empty, 2, self.cfg))
+        empty = comfyui_sampling.empty_latent([latent.shape, *filter(None, [self.audio])])
+        return streams_of(comfyui_sampling.sample(model, *prompts, empty, 2, self.cfg))
 
 
 def _first_frame_given(tokens, latent):
-    return sampling.mask_of_later_frames([(1, 1, *latent.shape[2:])])
+    return comfyui_sampling.mask_of_later_frames([(1, 1, *latent.shape[2:])])
 
 
 _MASK = {"attention_mask": lambda tokens, latent: torch.ones(1, tokens, dtype=torch.long)}

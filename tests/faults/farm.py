@@ -18,8 +18,8 @@ from engines import add_engine, probe
 from trt_builder import Profile
 from trt_builder.backends import onnxruntime
 from trt_builder.backends.registry import TACTICS
-from trt_builder.compiler import child
-from trt_builder.compiler.request import BUILD
+from trt_builder.compiler.process import child
+from trt_builder.compiler.process.request import BUILD
 from trt_builder.core.errors import NoEngineFits
 from trt_builder.runtime.engine import load_plan
 from trt_builder.store import Store

@@ -10,8 +10,8 @@ import torch
 from trt_builder.cli import main
 from trt_builder.core.errors import DamagedManifest, NotCovered, UnsupportedModel
 from trt_builder.core.records import digest
+from trt_builder.graph.signature import join
 from trt_builder.hosts.config import network_class
-from trt_builder.models.transformer.arguments import join
 from trt_builder.service.verify import verify
 
 FIXTURE = Path(__file__).parents[1] / "formats" / "1-traced-qwen-image"

@@ -8,7 +8,7 @@ from PIL import Image
 from unets import RANGED, unet
 
 import trt_builder
-from trt_builder.hosts.diffusers import seeded_pipelines as seeded
+from trt_builder.bench.fixtures import diffusers_pipelines as seeded
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 

@@ -5,7 +5,7 @@ import torch
 from machine import DEVICE, DTYPE
 from small_pipelines import encoder, vae
 
-from trt_builder.hosts.diffusers import seeded_pipelines as seeded
+from trt_builder.bench.fixtures import diffusers_pipelines as seeded
 from trt_builder.weights.seeded import seeded_tensor
 
 HEADS = {"attention_head_dim": 16, "num_attention_heads": 2, "num_layers": 2}

@@ -16,7 +16,7 @@ from unets import call, noise
 import trt_builder
 from trt_builder import report
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.network_segment import NetworkSegment, Replay
+from trt_builder.runtime.unet.whole_call import NetworkSegment, Replay
 
 
 def test_a_seed_repeats_to_the_bit_whatever_came_between():

@@ -23,7 +23,7 @@ from small_transformers import flux, render
 import trt_builder
 from trt_builder import accelerate, report
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime import traced_block
+from trt_builder.runtime.block import segment as traced_block
 from trt_builder.runtime.dispatch import Dispatch
 
 FOR_EVERY_RUN = ["flux", "zimage"]

@@ -20,19 +20,21 @@ def main():
     from trt_builder import Profile
     from trt_builder.backends import tensorrt
     from trt_builder.backends.tactic import InputRanges
-    from trt_builder.compiler.blueprint import blueprint
     from trt_builder.compiler.export import export_part
-    from trt_builder.compiler.survey import EXPORT_CALL, Survey
+    from trt_builder.compiler.factory import factory_for
+    from trt_builder.compiler.shape_analysis import EXPORT_CALL, ShapeAnalysis
     from trt_builder.models import FAMILIES
 
     name = "forge" if (root / "modules_forge").is_dir() else "webui"
     architecture, settings = importlib.import_module("trt_builder.bench.other_hosts").sd15(name, root, "float16")
-    source = blueprint(name, settings)
+    source = factory_for(name, settings)
     network = source.network(architecture)
-    survey = Survey(network, FAMILIES[architecture.family], functools.partial(source.call, network, architecture))
+    analysis = ShapeAnalysis(
+        network, FAMILIES[architecture.family], functools.partial(source.call, network, architecture)
+    )
     profile = Profile.of((512, 512, 1024), (512, 512, 1024))
     calls = EXPORT_CALL, profile.smallest_call, profile.usual_call, profile.largest_call
-    parts = {uses[0].part: uses for uses in zip(*map(survey.uses, calls), strict=True) if uses[0].part != "attention"}
+    parts = {uses[0].part: uses for uses in zip(*map(analysis.uses, calls), strict=True) if uses[0].part != "attention"}
     for use, *corners in parts.values():
         graph = export_part(architecture, network.get_submodule(use.block), use.part, use.shapes)
         assert tensorrt.build(graph, InputRanges(*(corner.shapes for corner in corners)), torch.device("cpu"), root)

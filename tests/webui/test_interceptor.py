@@ -12,13 +12,13 @@ from unets import noise
 
 from trt_builder import Profile
 from trt_builder.bench.other_hosts import sd15
-from trt_builder.compiler.blueprint import blueprint
+from trt_builder.compiler.factory import factory_for
 from trt_builder.core.records import dtype_name
 from trt_builder.hosts.webui import adapter
 from trt_builder.hosts.webui.installs import find_install
 from trt_builder.hosts.webui.interceptor import ForwardInterceptor
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.choice import Chooser, Preferences
+from trt_builder.runtime.selection import EngineSelector, Preferences
 from trt_builder.service.orders import Target
 from trt_builder.weights.seeded import seed_weights
 
@@ -29,13 +29,13 @@ def networks(shared_store):
     root = find_install("webui") or pytest.skip("WEBUI IS ABSENT, so its tests did not run. Set WEBUI_PATH.")
     architecture, settings = sd15("webui", root, dtype_name(DTYPE))
     architecture = replace(architecture, config=architecture.config | {"channel_mult": [1, 1], "num_res_blocks": 1})
-    plain = seed_weights(blueprint("webui", settings).as_shipped(architecture), DEVICE)
+    plain = seed_weights(factory_for("webui", settings).as_shipped(architecture), DEVICE)
     ours, host = copy.deepcopy(plain), replace(adapter.host(), settings=settings)
     Target(architecture, host, DEVICE, shared_store).build(Profile.of(72, 64)).wait()
 
     def on_engine():
-        chooser = Chooser(Target(architecture, host, DEVICE, shared_store), Preferences())
-        interceptor = ForwardInterceptor.begin(ours, chooser, functools.partial(adapter.plain_call, ours))
+        selector = EngineSelector(Target(architecture, host, DEVICE, shared_store), Preferences())
+        interceptor = ForwardInterceptor.begin(ours, selector, functools.partial(adapter.plain_call, ours))
         assert interceptor.open()
         result = call(ours)
         interceptor.settle()

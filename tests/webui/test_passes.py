@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from trt_builder.hosts.webui import passes, running
-from trt_builder.runtime.choice import Preferences
 from trt_builder.runtime.report import Report
+from trt_builder.runtime.selection import Preferences
 
 
 @pytest.mark.parametrize("path", ["/home/Ann Lee/my models", r"C:\Users\Ann Lee\models", r"\\server\Ann Lee"])

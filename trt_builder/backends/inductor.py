@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..core.triton_setup import is_installed
 from ..cuda.epilogues import fuse_activations
-from ..cuda.int8_operators import use_own_kernels
 from ..cuda.torch_api import inductor, sound_launcher
+from ..kernels.int8_operators import use_own_kernels
 from ..models.family import Family
 from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
 from .tactic import Kernel, Tactic

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.int8_operators import triton_multiplies_int8
 from ..cuda.timing import best_ms
+from ..kernels.int8_operators import triton_multiplies_int8
 from ..models.family import Family
 from ..store.manifest import ATTENTION, Choice, Shapes, Spec
 from ..weights.formats import INT8, Kitchen, formats_in

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..hosts.comfyui import headless, running
-from ..hosts.comfyui.obstacles import KEY
+from ..hosts.comfyui.adapters.obstacles import KEY
 from . import options as names
 from .meters import GIB, Stopwatch, card_time, matmul_tflops, say, take_turns
 from .workload import Result, Workload

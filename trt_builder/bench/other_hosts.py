@@ -13,23 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.blueprint import blueprint
+from ..compiler.factory import factory_for
 from ..core.errors import EngineError, TRTBuilderError
 from ..core.host import Architecture
 from ..core.policy import STOP
 from ..core.profiles import PIXELS_PER_LATENT, Profile
-from ..hosts.comfyui.checkpoints import CONFIGS
 from ..hosts.forge import adapter as forge
 from ..hosts.webui import adapter as webui
 from ..hosts.webui.installs import VARIABLES, find_install
 from ..hosts.webui.interceptor import ForwardInterceptor
 from ..models.unet.ldm_unet import LDM_UNET
 from ..models.unet.stability_unet import STABILITY_UNET
-from ..runtime.choice import Chooser, Preferences
+from ..runtime.selection import EngineSelector, Preferences
 from ..service.jobs import JOBS
 from ..service.orders import Target
 from ..store import Store
 from ..weights.seeded import seed_weights, seeded_tensor
+from .fixtures.comfyui_unets import CONFIGS
 from .meters import measuring, take_turns
 from .options import OURS, STOCK, Options
 
@@ -52,7 +52,7 @@ def run(options: Options) -> dict[str, Any]:
     sys.path += [str(root), str(root / "packages_3rdparty")] if name == "forge" else []
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     architecture, settings = sd15(name, root, "float16" if device.type == "cuda" else "float32")
-    source: Any = blueprint(name, settings)
+    source: Any = factory_for(name, settings)
     make = source.network if name == "forge" else source.as_shipped
     stock = seed_weights(make(architecture), device)
     ours, host = copy.deepcopy(stock), replace((forge if name == "forge" else webui).host(), settings=settings)
@@ -63,11 +63,11 @@ def run(options: Options) -> dict[str, Any]:
         (target := Target(architecture, host, device, store)).build(profile, options.backend).wait()
         build_s = time.perf_counter() - started
         JOBS.wait_for_tuning(store) if options.tune else JOBS.cancel_all(store)
-        chooser = Chooser(target, Preferences(when_no_engine_fits=STOP))
+        selector = EngineSelector(target, Preferences(when_no_engine_fits=STOP))
         reports = []
 
         def on_engine() -> Tensor:
-            interceptor = ForwardInterceptor.begin(ours, chooser, calls)
+            interceptor = ForwardInterceptor.begin(ours, selector, calls)
             interceptor.open()
             latent = _sample(ours, options, device)
             interceptor.settle()

@@ -9,14 +9,15 @@ import torch
 from ..backends.triton_library import check_precision
 from ..core.errors import BackendUnavailable, summary
 from ..cuda.graphs import give_back_memory
-from ..hosts.comfyui import running, sampling
-from ..hosts.comfyui.describe import describe
-from ..hosts.comfyui.features import with_int8_attention
+from ..hosts.comfyui import running
+from ..hosts.comfyui.adapters.describe import describe
 from ..hosts.comfyui.private_api import release
 from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
 from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
+from .fixtures import comfyui_sampling
+from .fixtures.comfyui_workflows import with_int8_attention
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import FIRST_START, Options
 from .pixels import Decoders
@@ -170,9 +171,9 @@ def _prepare(work: Workload, way: str, source: Any, built: str | None) -> dict[s
     model = source if way == names.OURS else work.load(narrow) if narrow else work.load_for_another_way()
     models = {names.STOCK_FP8: model} if narrow else {}
     if way == names.COMPILE_NODE:
-        models[way] = sampling.with_compile_node(model)
+        models[way] = comfyui_sampling.with_compile_node(model)
     elif way in (names.EAGER_GRAPH, names.COMPILE_GRAPH):
-        models[way] = sampling.in_cuda_graph(model, compiled=way == names.COMPILE_GRAPH)
+        models[way] = comfyui_sampling.in_cuda_graph(model, compiled=way == names.COMPILE_GRAPH)
     else:
         work.tune(engine := built or work.build(model, **_BUILD_INPUTS[way]))
         work.remember(way, engine)

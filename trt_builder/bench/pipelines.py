@@ -12,10 +12,10 @@ from ..core.errors import EngineError, TRTBuilderError
 from ..core.profiles import Profile
 from ..cuda.timing import Stages
 from ..hosts.diffusers import adapter
-from ..hosts.diffusers import seeded_pipelines as seeded
 from ..service.jobs import JOBS
 from ..store import Store
 from . import transformer_pipelines
+from .fixtures import diffusers_pipelines as seeded
 from .meters import measuring, say, take_turns
 from .options import COMPILE_GRAPH, OURS, STOCK, Options
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..core.errors import EngineError
 from ..hosts.comfyui import running
-from ..hosts.comfyui.seeded_vaes import seeded_vae
 from .compare import in_turns
+from .fixtures.comfyui_vaes import seeded_vae
 from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import OURS, STOCK
 from .workload import Result, Workload

@@ -13,19 +13,19 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..compiler.blueprint import blueprint
-from ..compiler.survey import Survey
+from ..compiler.factory import factory_for
+from ..compiler.shape_analysis import ShapeAnalysis
 from ..core.host import Architecture, Host
 from ..core.profiles import Profile
 from ..hosts.comfyui import headless
-from ..hosts.comfyui.checkpoints import CONFIGS
 from ..models import FAMILIES
-from ..runtime.choice import Chooser, Preferences
+from ..runtime.selection import EngineSelector, Preferences
 from ..service.listing import as_text, listing
 from ..service.orders import Target
 from ..store import Manifest, Spec, Store, catalog
 from ..store.index import INDEX
 from ..store.manifest import TUNER, PlanRecord
+from .fixtures.comfyui_unets import CONFIGS
 
 CPU = torch.device("cpu")
 
@@ -47,7 +47,9 @@ def run(count: int, rounds: int) -> dict[str, Any]:
         def list_and_choose() -> None:
             store = Store(home)
             as_text(listing(store, with_choices=False), with_choices=False)
-            chosen = Chooser(Target(last.architecture, Host("comfy"), CPU, store), Preferences()).choose(last.call)
+            chosen = EngineSelector(Target(last.architecture, Host("comfy"), CPU, store), Preferences()).choose(
+                last.call
+            )
             assert isinstance(chosen, Manifest) and chosen.name == last.name, chosen
 
         def lose_the_index() -> None:
@@ -70,17 +72,19 @@ def _fill(store: Store, count: int) -> Spec:
     """Copies of one manifest with the parts of full-size SDXL, each for another size. Its plans are random bytes."""
     architecture, source = (
         Architecture("comfyui", "ldm-unet", "SDXL", "float16", CONFIGS["sdxl"]),
-        blueprint("comfyui", {}),
+        factory_for("comfyui", {}),
     )
     network, profile = source.network(architecture), Profile.of(1024, 1024)
-    survey = Survey(network, FAMILIES[architecture.family], lambda call: source.call(network, architecture, call))
+    analysis = ShapeAnalysis(
+        network, FAMILIES[architecture.family], lambda call: source.call(network, architecture, call)
+    )
     spec = Spec(architecture, profile, profile.usual_call, backends.environment(backends.TORCH, CPU, "float16"))
     timings = dict.fromkeys((backends.TENSORRT, backends.INDUCTOR, "triton", "pytorch"), 1 / 3)
     with store.staging() as staging:
-        files = [staging.add(torch.randn(150_000).numpy().tobytes(), ".plan") for _ in survey.choices(spec)]
+        files = [staging.add(torch.randn(150_000).numpy().tobytes(), ".plan") for _ in analysis.choices(spec)]
         choices = tuple(
             replace(choice, tactic=backends.TENSORRT, plan=PlanRecord(file.sha256[:24], file), timings=timings)
-            for choice, file in zip(survey.choices(spec), files, strict=True)
+            for choice, file in zip(analysis.choices(spec), files, strict=True)
         )
         engine = Manifest(spec, choices, (), 1e-3, time.time(), 2.0, tuner=TUNER)
         store.publish(engine, staging)

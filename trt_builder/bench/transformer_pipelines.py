@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..core.errors import EngineError
 from ..hosts.diffusers import adapter
-from ..hosts.diffusers import seeded_pipelines as seeded
 from ..service.jobs import JOBS
 from ..store import Store
 from ..weights.seeded import seeded_tensor
+from .fixtures import diffusers_pipelines as seeded
 from .meters import card_time, measuring, say, take_turns
 from .options import OURS, STOCK, Options
 from .transformers import REQUESTS

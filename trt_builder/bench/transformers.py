@@ -54,8 +54,8 @@ def conditioning_for(start: str | None, shape: tuple[int, ...]) -> dict[str, Any
     """What the host's node for a start image adds to the prompts."""
     import torch
 
-    from ..hosts.comfyui.sampling import mask_of_later_frames
     from ..weights.seeded import seeded_tensor
+    from .fixtures.comfyui_sampling import mask_of_later_frames
 
     if start not in (BESIDE, KEYFRAME):
         return {}

@@ -4,17 +4,17 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from ..hosts.comfyui import features
 from .compare import time_models
+from .fixtures import comfyui_workflows
 from .meters import measuring, say
 from .options import COMPILE_GRAPH, EAGER_GRAPH, OURS, OURS_TORCH, STOCK
 from .pixels import Decoders
 from .workload import Result, Workload
 
 _PATCHES = {
-    "free_u": features.with_free_u,
-    "cross_attention_patch": features.with_cross_attention_patch,
-    "cross_attention_replaced": features.with_cross_attention_replaced,
+    "free_u": comfyui_workflows.with_free_u,
+    "cross_attention_patch": comfyui_workflows.with_cross_attention_patch,
+    "cross_attention_replaced": comfyui_workflows.with_cross_attention_replaced,
 }
 _CHANGES_OF_WEIGHTS = 3
 
@@ -26,8 +26,8 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
     if not work.is_unet:
         with measuring("the workflows"):
             return _with_an_attention_node(work, both)
-    ours, loras = {way: model for way, model in both.items() if way != STOCK}, features.two_loras(stock)
-    controlled = work.with_prompts(features.with_controlnet(work.prompts, work.config, work.device))
+    ours, loras = {way: model for way, model in both.items() if way != STOCK}, comfyui_workflows.two_loras(stock)
+    controlled = work.with_prompts(comfyui_workflows.with_controlnet(work.prompts, work.config, work.device))
     decoders = Decoders(work, work.video_or_image(stock, 2))
 
     def changed(change: Callable[[Any], Any], some: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
         rows = {"controlnet": _row(controlled, pair)}
         rows |= {name: _row(work, changed(patch, pair)) for name, patch in _PATCHES.items()}
         graph = models.get(COMPILE_GRAPH, models[EAGER_GRAPH])
-        rows["easy_cache"] = _beside_plain(work, both | {"graph": graph}, features.with_easy_cache)
+        rows["easy_cache"] = _beside_plain(work, both | {"graph": graph}, comfyui_workflows.with_easy_cache)
         rows |= _with_an_attention_node(work, both)
         source = work.load()
         with_loras = {STOCK: loras(stock, 1.0), OURS: loras(work.accelerate(source, engines[OURS]), 1.0)}
@@ -53,9 +53,9 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
 
 
 def _with_an_attention_node(work: Workload, models: dict[str, Any]) -> Result:
-    if not features.with_int8_attention(models[STOCK]):
+    if not comfyui_workflows.with_int8_attention(models[STOCK]):
         return {}
-    return {"int8_attention": _beside_plain(work, models, features.with_int8_attention)}
+    return {"int8_attention": _beside_plain(work, models, comfyui_workflows.with_int8_attention)}
 
 
 def _row(work: Workload, models: dict[str, Any]) -> Result:

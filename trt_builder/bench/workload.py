@@ -13,18 +13,20 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..compiler.request import TUNE, WAITING_FOR_IDLE
+from ..compiler.process.request import TUNE, WAITING_FOR_IDLE
 from ..core.errors import EngineError
 from ..core.profiles import PIXELS_PER_LATENT
 from ..cuda.timing import now
-from ..hosts.comfyui import checkpoints, features, headless, running, sampling, seeded_files
-from ..hosts.comfyui.node_texts import text_of
-from ..hosts.comfyui.obstacles import KEY
-from ..hosts.comfyui.quantizing import int8_state_dict
-from ..hosts.comfyui.seeded_models import MODELS, cut_to, seeded_model
-from ..runtime.choice import SLOWER
+from ..hosts.comfyui import headless, running
+from ..hosts.comfyui.adapters.obstacles import KEY
+from ..hosts.comfyui.panel.benchmark import streams_of
+from ..hosts.comfyui.panel.node_texts import text_of
+from ..hosts.comfyui.weights.quantizing import int8_state_dict
+from ..runtime.selection import SLOWER
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
+from .fixtures import comfyui_sampling, comfyui_unets, comfyui_workflows, quantised_files
+from .fixtures.comfyui_transformers import MODELS, cut_to, seeded_model
 from .meters import measuring, peak_of, say, timed, vram_in_use
 from .options import FP8_FILE, GGUF_FILE, INT8_FILE, Options
 from .transformers import KEPT, REQUESTS, conditioning_for
@@ -52,8 +54,8 @@ class Workload:
         self.options, self._nodes, self.is_unet = options, nodes, options.arch not in MODELS
         self.checkpoint = folder / ("model.gguf" if options.file == GGUF_FILE else "model.safetensors")
         self._engines = folder / "engines.json"
-        self.config, self._request = checkpoints.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
-        self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), sampling.device()
+        self.config, self._request = comfyui_unets.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
+        self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), comfyui_sampling.device()
         self._start = self._request.start if self._request and options.start_image else None
         self.prompts, self.vae = self.seeded_prompts(), (self._request and self._request.vae) or "sd"
         self._first: Any = None
@@ -62,7 +64,7 @@ class Workload:
     def seeded_prompts(self, more_tokens: int = 0) -> list[Any]:
         tokens, width = self._request.prompt if self._request else (77, self.config["context_dim"])
         tokens, pooled = (self.options.tokens or tokens) + more_tokens, 1280 if self.is_unet else 2048
-        prompts = [checkpoints.seeded_conditioning(width, seed, tokens, pooled) for seed in (1, 2)]
+        prompts = [comfyui_unets.seeded_conditioning(width, seed, tokens, pooled) for seed in (1, 2)]
         start = conditioning_for(self._start, self.latent_shapes[0])
         return [[[embedding, extras | start] for embedding, extras in prompt] for prompt in prompts]
 
@@ -85,21 +87,21 @@ class Workload:
 
     def write(self) -> None:
         if self.is_unet:
-            return checkpoints.write_checkpoint(self.checkpoint, self.config, self.device)
+            return comfyui_unets.write_checkpoint(self.checkpoint, self.config, self.device)
         name, config = MODELS[self.options.arch]
         config = cut_to(config, self.options.blocks) if self.options.blocks else config
         network, file = seeded_model(name, config, torch.bfloat16).model.diffusion_model, self.options.file
         weights = int8_state_dict(network) if file == INT8_FILE else network.state_dict()
         if file == GGUF_FILE:
-            return seeded_files.write_gguf(self.checkpoint, weights, lambda name: GGUF_FILE.upper())
-        return save_file(seeded_files.in_scaled_fp8(weights) if file == FP8_FILE else weights, self.checkpoint)
+            return quantised_files.write_gguf(self.checkpoint, weights, lambda name: GGUF_FILE.upper())
+        return save_file(quantised_files.in_scaled_fp8(weights) if file == FP8_FILE else weights, self.checkpoint)
 
     def load(self, narrow: bool = False) -> Any:
         if self.is_unet:
             return headless.load_checkpoint(self.checkpoint)
-        load = seeded_files.load_gguf if self.options.file == GGUF_FILE else headless.load_diffusion_model
+        load = quantised_files.load_gguf if self.options.file == GGUF_FILE else headless.load_diffusion_model
         model = load(self.checkpoint, **({"dtype": torch.float8_e4m3fn} if narrow else {}))
-        model = features.with_lora(model, self.options.lora) if self.options.lora else model
+        model = comfyui_workflows.with_lora(model, self.options.lora) if self.options.lora else model
         self._first = self._first or model
         return model
 
@@ -166,7 +168,7 @@ class Workload:
         return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
 
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
-        return sampling.streams_of(self._checked(model, self._sample(model, steps, on_step)))
+        return streams_of(self._checked(model, self._sample(model, steps, on_step)))
 
     def video_or_image(self, model: Any, steps: int | None = None) -> Tensor:
         latent = self._checked(model, self._sample(model, steps))
@@ -182,10 +184,12 @@ class Workload:
         return latent
 
     def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
-        (positive, negative), empty = self.prompts, sampling.empty_latent(self.latent_shapes)
+        (positive, negative), empty = self.prompts, comfyui_sampling.empty_latent(self.latent_shapes)
         callback = on_step and (lambda step, *rest: on_step(step))
-        mask = sampling.mask_of_later_frames(self.latent_shapes) if self._start == KEPT else None
-        return sampling.sample(model, positive, negative, empty, steps or self.options.steps, self.cfg, callback, mask)
+        mask = comfyui_sampling.mask_of_later_frames(self.latent_shapes) if self._start == KEPT else None
+        return comfyui_sampling.sample(
+            model, positive, negative, empty, steps or self.options.steps, self.cfg, callback, mask
+        )
 
     def first_image(self, model: Any, before: int) -> Result:
         """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""
@@ -204,7 +208,7 @@ class Workload:
         def run(call: Any) -> Any:
             del accelerator.run
             if merged:
-                features.merge_now(accelerator.network.module, call.inputs["latent"])
+                comfyui_workflows.merge_now(accelerator.network.module, call.inputs["latent"])
             ms, output = self.timed(lambda: accelerator.run(call))
             calls.append((call, ms))
             return output

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..bench.fixtures.demo_unet import SIDE, STEPS, denoise, small_unet
 from ..core.errors import EngineError
 from ..core.profiles import Profile
 from ..hosts.diffusers import adapter
-from ..hosts.diffusers.demo_model import SIDE, STEPS, denoise, small_unet
 from ..models import accuracy
 from ..service.jobs import JOBS
 from ..store import Store

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
     from ..hosts.targets import start_comfyui
 
     start_comfyui(comfyui)  # type: ignore[arg-type]
-    from ..hosts.comfyui.quantizing import quantize_file
+    from ..hosts.comfyui.weights.quantizing import quantize_file
 
     layers, before, after = quantize_file(source, output), source.stat().st_size, output.stat().st_size
     result = {"output": str(output), "layers": layers, "bytes_before": before, "bytes": after}

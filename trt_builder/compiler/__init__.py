@@ -1,1 +1,1 @@
-"""The build process: survey, trace, export, check and tune."""
+"""The build process: analysis, trace, export, check and tune."""

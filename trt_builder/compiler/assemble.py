@@ -10,17 +10,17 @@ from .. import backends
 from ..backends.registry import TACTICS
 from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, NotOnThisCard, UnsupportedModel, is_out_of_memory, summary
-from ..models.convolutional import DOWNSAMPLE, FIRST_LAYER
+from ..models.unet.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..runtime.engine import is_stale
 from ..store import Manifest, Spec
 from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
-from .blocks import check_blocks
+from .block_checks import check_blocks
 from .context import BuildContext
-from .link import Link
 from .plans import Plans, Result
-from .request import is_tunable, starts_on_inductor
-from .trial import Trial
+from .process.link import Link
+from .process.request import is_tunable, starts_on_inductor
+from .tune.part_tester import PartTester
 
 # A plan gains by fusing layers, so these wait for the tuner, and the first image does not wait for them.
 _SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
@@ -30,7 +30,7 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
     """An engine that gains traces keeps the choices that it had `before`."""
     spec, kept = context.spec, _kept(context, before)
     known = {(choice.kind, choice.part, choice.low, choice.high) for choice in kept}
-    choices = [c for c in context.survey.choices(spec) if (c.kind, c.part, c.low, c.high) not in known]
+    choices = [c for c in context.analysis.choices(spec) if (c.kind, c.part, c.low, c.high) not in known]
     if spec.whole_blocks:
         whole = {choice.kind for choice in choices if choice.tactic == IN_PARTS}
         choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
@@ -56,7 +56,7 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
 
 
 def _kept(context: BuildContext, before: Manifest | None) -> list[Choice]:
-    parts = {(choice.kind, choice.part) for choice in context.survey.choices(context.spec)} if before else ()
+    parts = {(choice.kind, choice.part) for choice in context.analysis.choices(context.spec)} if before else ()
     wanted = (c for c in (before.choices if before else ()) if (c.kind, c.part) in parts and not is_stale(c))
     return [c for c in wanted if not c.plan or context.store.lend_plan(c.plan.key, context.staging)]
 
@@ -125,12 +125,12 @@ def _checked(context: BuildContext, choice: Choice) -> Choice:
     usual = choice.exact or context.spec.block_by_block
     if choice.rejected or not (compiled or (timed and usual and choice.tactic == PYTORCH)):
         return choice
-    trial, tactic = Trial(context, choice), TACTICS[choice.tactic]
-    runner = trial.runner(tactic, choice.plan)
+    tester, tactic = PartTester(context, choice), TACTICS[choice.tactic]
+    runner = tester.runner(tactic, choice.plan)
     if compiled:
-        verdict = trial.check(runner, tactic)
+        verdict = tester.check(runner, tactic)
         if not verdict.passed:
             remedy = "" if choice.tactic == backends.INDUCTOR else " Try the 'torch' backend."
             raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
         choice = replace(choice, error=verdict.error)
-    return replace(choice, timings={choice.tactic: trial.time(runner)}) if timed else choice
+    return replace(choice, timings={choice.tactic: tester.time(runner)}) if timed else choice

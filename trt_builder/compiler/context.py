@@ -15,16 +15,16 @@ from ..backends.tactic import Plan, Tactic
 from ..core.errors import UnsupportedModel
 from ..cuda.graphs import give_back_memory, own_stream
 from ..models import FAMILIES
-from ..models.transformer.blockwise import BlockwiseFamily
+from ..models.traced import TracedFamily
 from ..runtime.engine import Engine, load_plan
 from ..store import Manifest, Store
 from ..store.manifest import Choice, PlanRecord, Trace
 from ..store.staging import StagingDir
 from ..weights.seeded import seed_weights
-from .blueprint import blueprint
-from .request import Request
-from .survey import Survey
-from .traced_survey import TracedSurvey
+from .factory import factory_for
+from .process.request import Request
+from .shape_analysis import ShapeAnalysis
+from .traces import BlockTraces
 
 _SLACK_BYTES = 96 << 20
 
@@ -35,22 +35,22 @@ class BuildContext:
         architecture = request.spec.architecture
         self.device, self.dtype = torch.device(request.device), getattr(torch, architecture.dtype)
         self.family = FAMILIES[architecture.family]
-        source = blueprint(architecture.host, request.host_settings)
+        source = factory_for(architecture.host, request.host_settings)
         self.host, self.network = source.host(), self.family.prepare(source.network(architecture), request.spec)
         forward = functools.partial(source.call, self.network, architecture)
-        self.survey: Survey | TracedSurvey = (
-            TracedSurvey(self.network, self.family, self.host, forward)
-            if isinstance(self.family, BlockwiseFamily)
-            else Survey(self.network, self.family, forward, source.can_share_halves(self.network))
+        self.analysis: ShapeAnalysis | BlockTraces = (
+            BlockTraces(self.network, self.family, self.host, forward)
+            if isinstance(self.family, TracedFamily)
+            else ShapeAnalysis(self.network, self.family, forward, source.can_share_halves(self.network))
         )
-        if not self.survey.kinds:
+        if not self.analysis.kinds:
             raise UnsupportedModel(f"{architecture} has no block that an engine can run.")
         self._free_bytes = math.inf
         self._plans: dict[PlanRecord, Plan] = {}
 
     @property
     def traces(self) -> tuple[Trace, ...]:
-        return tuple(self.survey.traces) if isinstance(self.survey, TracedSurvey) else ()
+        return tuple(self.analysis.traces) if isinstance(self.analysis, BlockTraces) else ()
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
@@ -74,12 +74,12 @@ class BuildContext:
 
     def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
         engine, copy_bytes = Engine(choices, self.plan), 0
-        for use in self.survey.uses(self.spec.call):
+        for use in self.analysis.uses(self.spec.call):
             choice = engine.choice(use.kind, use.part, use.shapes)
             if choice and choice.tactic in TACTICS and TACTICS[choice.tactic].keeps_copies:
                 copy_bytes += self.family.part(use.part).copy_bytes(self.network.get_submodule(use.block))
         facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
-        shares = self.survey.shares_halves(self.spec)
+        shares = self.analysis.shares_halves(self.spec)
         return Manifest(*facts, shares_halves=shares, copy_bytes=copy_bytes, traces=self.traces)
 
     def tactics_for(self, choice: Choice) -> list[Tactic]:

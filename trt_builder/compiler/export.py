@@ -8,7 +8,7 @@ from ..models import FAMILIES
 from ..models.parts import WeightFree
 from ..store.manifest import Shapes
 from ..weights.formats import format_of, operand_of
-from .trace import OPSET, Axes, trace
+from .onnx_export import OPSET, Axes, trace
 
 __all__ = ["OPSET", "export_part"]
 

@@ -9,13 +9,13 @@ import torch
 
 from ..backends.tactic import InputRanges, Tactic
 from ..core.records import digest
-from ..models.transformer.replica import StoredLinear
+from ..models.replica import StoredLinear
 from ..runtime.guards.sources import checksum
 from ..store.files import write_atomically
 from ..store.manifest import Choice, PlanRecord
-from . import tasks
 from .context import BuildContext
-from .workers import Workers
+from .process import tasks
+from .process.workers import Workers
 
 GRAPH_VERSION, COMPILE_VERSION = 1, 2
 """Raise these when the same block would be exported, or compiled from its Python, differently."""
@@ -69,7 +69,7 @@ class Plans:
             write_atomically(self._graph_path(name), stored)
             self._exports[name] = _done(None)
         else:
-            traced = self._context.survey.to_trace(choice, self._context.spec)
+            traced = self._context.analysis.to_trace(choice, self._context.spec)
             self._exports[name] = self._exporters.submit(tasks.export, self._graph_path(name), choice, *traced)
 
     def _from_graph(self, choice: Choice) -> Future:
@@ -103,7 +103,9 @@ class Plans:
             weights = [(name, weight.shape, str(weight.dtype)) for name, weight in part.weights(block).items()]
             products = [vars(layer).get("fp8_inputs") for layer in block.modules()]
             products += [x.settings for x in block.modules() if isinstance(x, StoredLinear) and x.settings]
-            return digest(GRAPH_VERSION, choice.part, weights, products, context.survey.to_trace(choice, context.spec))
+            return digest(
+                GRAPH_VERSION, choice.part, weights, products, context.analysis.to_trace(choice, context.spec)
+            )
         sources = sorted({checksum(inspect.getfile(type(layer))) for _, layer in context.family.layers(block)})
         return digest(GRAPH_VERSION, choice.kind, choice.part, sources, list(map(len, choice.usual)))
 

@@ -16,7 +16,7 @@ from torch._inductor.codegen.triton import TritonKernelOverrides
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V, ops
 
-from .int8_operators import SQUARE
+from ..kernels.int8_operators import SQUARE
 from .operators import define
 
 _MARK = "trt_builder rotate "

@@ -15,8 +15,8 @@ from torch._inductor.codegen import triton as codegen
 from torch._inductor.codegen.triton_utils import signature_to_meta
 from torch._inductor.virtualized import V
 
+from ..kernels.int8_operators import SQUARE, warps_for
 from .inductor_rotation import is_rotation, rotating
-from .int8_operators import SQUARE, warps_for
 
 _TILE, _LEAST_ROW = 512, 32
 _LONGEST_IN_REGISTERS = 16384

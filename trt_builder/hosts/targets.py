@@ -53,9 +53,9 @@ def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISI
     """ComfyUI's own loader decides on the architecture and the dtype. It reads pickles as weights only."""
     import comfy.diffusers_load
 
-    from .comfyui.building import target
-    from .comfyui.describe_blocks import require_stored_at
-    from .comfyui.int8_copy import at_precision
+    from .comfyui.adapters.building import target
+    from .comfyui.adapters.describe_blocks import require_stored_at
+    from .comfyui.weights.int8_copy import at_precision
 
     path = existing(path)
     try:

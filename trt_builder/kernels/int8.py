@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..cuda.int8_operators import ROUNDER, SQUARE, warps_for
+from .int8_operators import ROUNDER, SQUARE, warps_for
 from .launch import launch
 
 _ROUNDER = tl.constexpr(ROUNDER)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cuda.int8_operators import group_for
 from ..cuda.torch_api import scaled_mm
 from . import int8, norms, pointwise, products, upsampling
+from .int8_operators import group_for
 from .int8_products import product
 
 # FP8 is floating point, so a scale need only bring values into its range. This one keeps three bits of every weight

@@ -43,7 +43,7 @@ class Family:
     heads: Callable[[Any], int] = lambda block: block.attn1.heads
     """Of a block's attentions."""
     block_by_block: bool = False
-    """See `BlockwiseFamily`."""
+    """See `TracedFamily`."""
     fused_paths: tuple[str, ...] = ()
     """Flags on which the host's layers take a path of their own, past their blocks. They are off while ours run."""
 

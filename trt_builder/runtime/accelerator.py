@@ -18,25 +18,25 @@ from ..cuda.torch_api import autocast_dtype
 from ..weights.lease import Lender
 from ..weights.resident import OFFLOADED, ResidentWeights
 from .binding import Binding
-from .block_run import BlockRun
+from .block.run import TracedRun
 from .call import Call
-from .choice import Chooser
 from .engine import OTHER_SETTINGS
 from .executor import OUT_OF_MEMORY, Outcome
 from .guards.finite import FiniteCheck
 from .network import BoundNetwork, EngineInUse
-from .network_segment import NetworkSegment
 from .preloading import load_in_background
 from .report import Report, as_sentence
-from .traced_run import TracedRun
+from .selection import EngineSelector
+from .unet.by_block import BlockRun
+from .unet.whole_call import NetworkSegment
 
 _BY_ITSELF = "a node calls them by itself"
 log = logging.getLogger(__name__)
 
 
 class Accelerator:
-    def __init__(self, network: BoundNetwork, chooser: Chooser) -> None:
-        self.network, self.chooser = network, chooser
+    def __init__(self, network: BoundNetwork, selector: EngineSelector) -> None:
+        self.network, self.selector = network, selector
         self.report = Report()
         """Of the current image, or the last one."""
         self.in_image = False
@@ -45,10 +45,10 @@ class Accelerator:
         self._finite = FiniteCheck()
 
     @classmethod
-    def of(cls, module: nn.Module, chooser: Chooser, lender: Lender | None = None) -> "Accelerator":
-        target = chooser.target
+    def of(cls, module: nn.Module, selector: EngineSelector, lender: Lender | None = None) -> "Accelerator":
+        target = selector.target
         lender = lender or ResidentWeights(target.host, target.device)
-        return cls(BoundNetwork(module, target.architecture, target.host, target.device, lender), chooser)
+        return cls(BoundNetwork(module, target.architecture, target.host, target.device, lender), selector)
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
         """It belongs to its network, not to whatever holds it."""
@@ -59,12 +59,12 @@ class Accelerator:
         return self.network.executor.holds_memory
 
     def load_ahead(self) -> None:
-        load_in_background(self.network, self.chooser.target.store, self.chooser.likely_engine)
+        load_in_background(self.network, self.selector.target.store, self.selector.likely_engine)
 
     def next_image(self) -> None:
         self.report, self.suspended, self._finite = Report(), None, FiniteCheck()
         self.network.next_image()
-        self.chooser.next_image()
+        self.selector.next_image()
 
     @contextmanager
     def image(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class Accelerator:
                 return work()
         except NotFinite as error:
             reason = str(error)
-            if self.chooser.preferences.when_no_engine_fits == STOP:
+            if self.selector.preferences.when_no_engine_fits == STOP:
                 raise
         except RuntimeError as error:
             if not (is_out_of_memory(error) and self.holds_memory):
@@ -140,7 +140,7 @@ class Accelerator:
 
     def allow(self, reason: str) -> None:
         """Raise if the user wants no PyTorch. Running out of memory says nothing of the engine, and is let through."""
-        if self.chooser.preferences.when_no_engine_fits == STOP and reason != as_sentence(OUT_OF_MEMORY):
+        if self.selector.preferences.when_no_engine_fits == STOP and reason != as_sentence(OUT_OF_MEMORY):
             raise NoEngineFits(f"{reason} To run in PyTorch instead, change when_no_engine_fits.")
 
     def _run(self, call: Call) -> Any:
@@ -148,7 +148,7 @@ class Accelerator:
         with network.intercepted(None):
             using = self._choose(call)
             if network.family.block_by_block:
-                if isinstance(reason := self._usable(using), str) and not self.chooser.order_for(None):
+                if isinstance(reason := self._usable(using), str) and not self.selector.order_for(None):
                     return self.in_pytorch(call.as_given, reason)
                 return self._by_block(call.as_given, lambda: self._usable(self._choose(call)), outcome, None)
             if isinstance(using, str):
@@ -170,7 +170,7 @@ class Accelerator:
         self, work: Callable[[], Any], choose: Callable[[], EngineInUse | str], outcome: Outcome, because: str | None
     ) -> Any:
         network, traced = self.network, self.network.family.block_by_block
-        run = TracedRun(network, self.chooser, choose, outcome) if traced else BlockRun(network, choose, outcome)
+        run = TracedRun(network, self.selector, choose, outcome) if traced else BlockRun(network, choose, outcome)
         try:
             with network.intercepted(run.enter_block) as replaced:
                 output = work()
@@ -190,7 +190,7 @@ class Accelerator:
         if isinstance(using, EngineInUse) and (outcome.tally.plan_runs or outcome.replays):
             if using.manifest.name not in self.report.engines and (caches := using.engine.new_caches()):
                 log.info("TRT Builder: TensorRT compiled the kernels of %s again. They are kept.", using.manifest.name)
-                self.chooser.target.store.replace_caches(using.manifest.name, caches)
+                self.selector.target.store.replace_caches(using.manifest.name, caches)
             self.report.add(using.manifest, outcome, whole)
             if self.network.executor.out_of_memory:
                 self.report.note(as_sentence(OUT_OF_MEMORY))
@@ -205,10 +205,12 @@ class Accelerator:
         if reason := self.suspended or self._obstacle(call):
             return reason
         try:
-            chosen = self.chooser.choose(call.shape)
+            chosen = self.selector.choose(call.shape)
         except OSError as error:
             return f"The store could not be read. {summary(error)}"
-        return chosen if isinstance(chosen, str) else EngineInUse(self.network, chosen, self.chooser.target.store, call)
+        return (
+            chosen if isinstance(chosen, str) else EngineInUse(self.network, chosen, self.selector.target.store, call)
+        )
 
     def _usable(self, using: EngineInUse | str) -> EngineInUse | str:
         return using if isinstance(using, str) else self._refusal(using) or using

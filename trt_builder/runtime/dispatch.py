@@ -17,7 +17,7 @@ from ..models.parts import Part, Piece, Run, Tensors
 from ..store.manifest import ATTENTION, PYTORCH, Choice
 from ..weights.layout import is_aligned
 from .engine import Engine
-from .invariants import StepInvariantCache
+from .unet.invariants import StepInvariantCache
 
 MEASURED_FASTER, NOT_TUNED = "that is faster on this card", "no plan is built yet"
 
@@ -56,7 +56,7 @@ class Dispatch(Run):
     copies: dict[Any, Tensor] = field(default_factory=dict)
     """Of weights, for tactics at another precision."""
     invariants: StepInvariantCache = field(default_factory=StepInvariantCache)
-    rehearsed: dict[Hashable, Tensors] | None = None
+    warmed_up: dict[Hashable, Tensors] | None = None
     """While this is set, results are not used, and what has run once at some shapes is skipped."""
     tally: Tally = field(default_factory=Tally)
     _kernels: set[Kernel] = field(default_factory=set)
@@ -92,14 +92,14 @@ class Dispatch(Run):
         return self.invariants.from_time(layer, embedding)
 
     def _once(self, block: nn.Module, part: str, inputs: Tensors, compute: Callable[[], Tensors]) -> Tensors:
-        if self.rehearsed is None:
+        if self.warmed_up is None:
             return compute()
         key = self.kinds[block], part, shapes_of(inputs)
-        if key in self.rehearsed:
-            likes, new = self.rehearsed[key], inputs[0].new_empty_strided  # On meta tensors, empty_like is slow Python.
+        if key in self.warmed_up:
+            likes, new = self.warmed_up[key], inputs[0].new_empty_strided  # On meta tensors, empty_like is slow Python.
             return tuple(new(like.shape, like.stride(), dtype=like.dtype) for like in likes)
         outputs = compute()
-        self.rehearsed[key] = tuple(torch.empty_like(output, device="meta") for output in outputs)
+        self.warmed_up[key] = tuple(torch.empty_like(output, device="meta") for output in outputs)
         return outputs
 
     def _compute(self, choice: Choice | None, part: Part, block: nn.Module, inputs: Tensors) -> Tensors:

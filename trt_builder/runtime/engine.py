@@ -13,7 +13,7 @@ from ..backends.registry import TACTICS, tactic_named
 from ..backends.tactic import Kernel, Plan
 from ..core.lru import keep_recent
 from ..core.open_sizes import Constraints
-from ..models.transformer.arguments import Signature, from_json
+from ..graph.signature import Signature, from_json
 from ..store import Manifest, Store
 from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
 from .guards.sources import is_current

@@ -41,7 +41,7 @@ class Outcome:
     left_out: Counter[str] = field(default_factory=Counter)
     """How many ran in PyTorch, by the end of a sentence that says why."""
     notes: set[str] = field(default_factory=set)
-    rehearsed: dict[Hashable, Any] = field(default_factory=dict)
+    warmed_up: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Segment(ABC):
@@ -200,12 +200,12 @@ class Executor:
         fill(inputs, segment.inputs)
         function, dispatch = segment.function(inputs, graphed=True), segment.dispatch
         if dispatch:
-            dispatch.rehearsed = outcome.rehearsed
+            dispatch.warmed_up = outcome.warmed_up
         with own_stream(self._device):
             outputs = [torch.empty_like(output, device="meta") for output in function(*inputs)]
         tally = _tally_of(segment)
         if dispatch:
-            dispatch.rehearsed, dispatch.tally = None, Tally()
+            dispatch.warmed_up, dispatch.tally = None, Tally()
         try:
             with self._host.capturing():
                 return segment.capture(function, inputs, outputs, self._pool), tally, dispatch

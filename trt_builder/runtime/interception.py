@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from ..graph.hooks import with_entries
 from ..models.family import Family
 from ..models.parts import Run
-from ..models.transformer.taps import with_entries
 
 
 class OurForward(functools.partial):

@@ -19,15 +19,15 @@ from ..store import Manifest, Store
 from ..weights.formats import is_int8, is_packed
 from ..weights.lease import Lender
 from .binding import Binding
+from .block.binding import TracedBinding
 from .call import Call
 from .dispatch import Dispatch
 from .executor import Executor
-from .guards.bytecode import option_reader
 from .guards.patches import find_patch, patch_of_class
 from .guards.streams import keeps_to_the_stream
 from .interception import OurForward, with_forwards
 from .loaded import LoadedEngines
-from .traced_binding import TracedBinding
+from .unet.options import option_reader
 
 MAX_NETWORK_GRAPHS = 6
 MAX_BLOCK_GRAPHS = 16

@@ -9,7 +9,7 @@ import torch
 
 from ..backends.registry import TACTICS
 from ..cuda.graphs import LOCK
-from ..models.transformer.replica import Storage, replica_of
+from ..models.replica import Storage, replica_of
 from ..store import Manifest, Store
 from ..store.manifest import Choice
 from .engine import Engine

@@ -18,7 +18,7 @@ import torch
 
 from .. import backends
 from ..backends import tensorrt_library
-from ..compiler.request import BUILD, TRY_TRITON
+from ..compiler.process.request import BUILD, TRY_TRITON
 from ..core import triton_setup
 from ..core.errors import BackendUnavailable, TRTBuilderError
 from ..core.host import Architecture, Host

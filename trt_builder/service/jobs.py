@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..compiler.request import BUILD, TUNE, Request, is_tunable
+from ..compiler.process.request import BUILD, TUNE, Request, is_tunable
 from ..core.errors import BuildFailed, StoreUnwritable, UnsupportedModel, summary
 from ..core.host import Host
 from ..store import Manifest, Store

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .. import backends
 from ..backends.triton_library import check_precision_for
-from ..compiler.request import Request
+from ..compiler.process.request import Request
 from ..core import triton_setup
 from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuilderError
 from ..core.host import Architecture, Host

@@ -16,13 +16,13 @@ from typing import IO, Any
 import psutil
 
 from ..backends.tensorrt_library import crash_remedy
-from ..compiler.request import Request
-from ..compiler.watchdog import patience
+from ..compiler.process.request import Request
+from ..compiler.process.watchdog import patience
 from ..core.errors import BuildFailed, StoreUnwritable, TRTBuilderError, UnsupportedModel
 from ..core.records import to_json
 from ..store import Store
 
-LAUNCH = Path(__file__).parents[1] / "compiler" / "launch.py"
+LAUNCH = Path(__file__).parents[1] / "compiler" / "process" / "launch.py"
 POLL_SECONDS = 0.05
 QUIET_SECONDS = 1.0
 MAX_OUTPUT = 20_000

@@ -60,9 +60,9 @@ def _program(program: dict[str, Any], inputs: int) -> None:
     _require(bool(program["steps"]), "a program without steps")
     for step in program["steps"]:
         _require(known.issuperset(step["inputs"]), "a value that no step gives")
-        _sizes([*step["rulers"], *(size for shape in step["shapes"] for size in shape)], symbols)
+        _sizes([*step["size_inputs"], *(size for shape in step["shapes"] for size in shape)], symbols)
         if step["part"]:
-            counts = len(step["inputs"]) + len(step["rulers"]), len(step["outputs"])
+            counts = len(step["inputs"]) + len(step["size_inputs"]), len(step["outputs"])
             _require(_part(step["part"]) == counts, "a part with other inputs or results than its step")
         elif call := step["call"]:
             _require(vocabulary.is_target(call["target"]), call["target"])

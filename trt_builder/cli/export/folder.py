@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from ...bench.meters import peak_of
-from ...compiler.trace import USES_TORCHSCRIPT
+from ...compiler.onnx_export import USES_TORCHSCRIPT
 from ...core.errors import TRTBuilderError, UnsupportedModel
 from ...core.packages import install_command, is_importable
 from ...core.records import dtype_name

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends.tactic import operand_name
-from ...compiler.trace import result_name, trace
+from ...compiler.onnx_export import result_name, trace
 from ...core.profiles import CallShape
 from ...models.parts import with_weights
 from .networks import Axes, Network

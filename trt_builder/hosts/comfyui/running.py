@@ -49,12 +49,12 @@ def host() -> Host:
     from comfy.model_management import throw_exception_if_processing_interrupted
 
     from ...models.parts import ATTENTION_OPTION
-    from . import format_code
-    from .allocation_graph import paused
-    from .attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention, preferred_by
-    from .classic_weights import patches_at_use, rounds_inputs
-    from .dynamic_weights import after_error
-    from .memory import capturing
+    from .adapters.attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention, preferred_by
+    from .weights import format_code
+    from .weights.allocation_graph import paused
+    from .weights.classic import patches_at_use, rounds_inputs
+    from .weights.dynamic import after_error
+    from .weights.memory import capturing
 
     layer_packages, settings = format_code.adopt()
     return Host(

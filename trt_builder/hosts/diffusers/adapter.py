@@ -9,8 +9,8 @@ from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...models.unet.int8_layers import is_in_int8
 from ...models.vae.diffusers_vae import DIFFUSERS_VAE
-from ...runtime.choice import Preferences
 from ...runtime.report import Report
+from ...runtime.selection import Preferences
 from ...service.jobs import JOBS
 from ...service.orders import Target
 from ...store import Store

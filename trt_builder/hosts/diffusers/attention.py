@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import NotCovered
-from ...models.transformer.taps import with_entries
+from ...graph.hooks import with_entries
 
 _NATIVE = "native"
 _DEFAULTS = {"dropout_p": 0.0, "is_causal": False, "enable_gqa": False}

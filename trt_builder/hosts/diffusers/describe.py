@@ -10,13 +10,13 @@ from ...core.errors import UnsupportedModel
 from ...core.host import Architecture
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.records import dtype_name
-from ...models.transformer.described import DIFFUSERS_TRANSFORMER
+from ...models.transformers import DIFFUSERS_TRANSFORMER
 from ...models.unet.diffusers_unet import DIFFUSERS_UNET
 from ...models.unet.int8_layers import in_int8
 from ...models.vae.causal_vae import WAN_VAE
 from ...models.vae.diffusers_vae import DIFFUSERS_VAE
 from ...runtime.autoencoder import HALVES
-from ...runtime.traced_binding import storage_of
+from ...runtime.block.binding import storage_of
 from ...weights.formats import INT8
 from ...weights.resident import ResidentWeights
 from ..config import DTYPES, LABELS, plain_config, require_plain_weights

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...cuda.torch_api import CALL_OVERRIDE
-from ...models.transformer.taps import with_entries
+from ...graph.hooks import with_entries
 from ...runtime.guards.fingerprint import layers_of
 from ...runtime.interception import OurForward, with_forwards
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...core.host import Host
-from ...models.transformer.replica import StoredLinear
+from ...models.replica import StoredLinear
 from . import attention
 
 # Nothing says when a script has finished, so it counts as busy for this long after each call.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...cuda.int8_operators import group_for
+from ...kernels.int8_operators import group_for
 from ...models.unet.int8_layers import empty_like, rounded_layers
 from ...runtime.guards.fingerprint import sample_of
 from ...weights.formats import is_packed

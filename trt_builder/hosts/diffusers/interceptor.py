@@ -12,11 +12,11 @@ from ...core.errors import TRTBuilderError
 from ...core.host import Architecture
 from ...core.records import dtype_name
 from ...core.tree_spec import tensors_in
-from ...models.transformer.described import DIFFUSERS_TRANSFORMER
+from ...models.transformers import DIFFUSERS_TRANSFORMER
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
-from ...runtime.choice import Chooser, Preferences
 from ...runtime.guards.fingerprint import Fingerprint, weights_of
+from ...runtime.selection import EngineSelector, Preferences
 from ...service.orders import Target
 from ...store import Store
 from ...weights.moving import MovingWeights
@@ -115,10 +115,10 @@ class ForwardInterceptor(ModuleAttachment):
         by_layer = group_of(self.first_layer) and self._architecture.family == DIFFUSERS_TRANSFORMER.name
         kind = OffloadedWeights if by_layer else MovingWeights if group_of(self.network) else ResidentWeights
         if (key := (device, dtype, kind)) not in self._accelerators:
-            chooser = Chooser(
+            selector = EngineSelector(
                 Target(known or self.architecture_at(dtype), HOST, device, self._store), self._preferences
             )
-            self._accelerators[key] = Accelerator.of(self.network, chooser, kind(HOST, device))
+            self._accelerators[key] = Accelerator.of(self.network, selector, kind(HOST, device))
         return self._accelerators[key]
 
 

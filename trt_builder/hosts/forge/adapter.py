@@ -13,8 +13,8 @@ from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
 from ...models.unet.ldm_unet import LDM_UNET
 from ...runtime.call import Call, fresh
-from ...runtime.guards.bytecode import option_reader
 from ...runtime.guards.patches import foreign_origin
+from ...runtime.unet.options import option_reader
 from ..config import LABELS, plain_config, require_plain_weights
 
 _INPUTS = {"latent": "x", "timestep": "timesteps", "prompt": "context", "label": "y", "control": "control"}

@@ -16,11 +16,11 @@ from ...runtime.call import Call
 from ...runtime.guards.patches import foreign_origin
 from ..config import LABELS, plain_config, require_plain_weights
 from ..ldm_layout import prompt_width
-from .blueprint import PACKAGES, Blueprint
+from .factory import PACKAGES, ModelFactory
 
 # WebUI puts its own forwards on the layers' classes, and so does "networks", its LoRA extension. Where WebUI is
 # not started, as in the benchmark, the blueprint's stand in for them.
-_OWN_CODE = (*PACKAGES, "modules", "networks", Blueprint.__module__)
+_OWN_CODE = (*PACKAGES, "modules", "networks", ModelFactory.__module__)
 _LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 _IRRELEVANT = ("use_checkpoint", "use_fp16", "spatial_transformer_attn_type")
 

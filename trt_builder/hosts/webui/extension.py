@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...core.policy import BUILD, POLICIES
-from ...runtime.choice import Preferences
+from ...runtime.selection import Preferences
 from . import running
 from .interceptor import ForwardInterceptor
 from .passes import Pass

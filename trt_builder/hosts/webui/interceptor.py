@@ -17,27 +17,27 @@ from ...cuda.torch_api import CALL_OVERRIDE
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
 from ...runtime.call import Call
-from ...runtime.choice import Chooser
+from ...runtime.selection import EngineSelector
 
 Calls = Callable[[dict[str, Any], Callable[[], Tensor]], Call | str]
 """From a call's arguments by name, and the call as it was made, to the library's call or why there is none."""
 
 
 class ForwardInterceptor(ModuleAttachment):
-    def __init__(self, network: Any, chooser: Chooser, calls: Calls) -> None:
-        self.accelerator = Accelerator.of(network, chooser)
+    def __init__(self, network: Any, selector: EngineSelector, calls: Calls) -> None:
+        self.accelerator = Accelerator.of(network, selector)
         self._calls, self._image = calls, ExitStack()
         super().__init__(network)
 
     @classmethod
-    def begin(cls, network: Any, chooser: Chooser, calls: Calls) -> "ForwardInterceptor":
+    def begin(cls, network: Any, selector: EngineSelector, calls: Calls) -> "ForwardInterceptor":
         """The network's interceptor, at the start of an image."""
         interceptor = cls.of(network)
-        if interceptor and interceptor.accelerator.chooser.target.architecture.id != chooser.target.architecture.id:
+        if interceptor and interceptor.accelerator.selector.target.architecture.id != selector.target.architecture.id:
             interceptor.release()
             interceptor = None
-        interceptor = interceptor or cls(network, chooser, calls)
-        interceptor.accelerator.chooser, interceptor._calls = chooser, calls
+        interceptor = interceptor or cls(network, selector, calls)
+        interceptor.accelerator.selector, interceptor._calls = selector, calls
         interceptor._image.enter_context(interceptor.accelerator.image())
         return interceptor
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from ...core.errors import TRTBuilderError
 from ...core.policy import STOP
-from ...runtime.choice import Chooser, Preferences
 from ...runtime.report import Report
+from ...runtime.selection import EngineSelector, Preferences
 from . import running
 from .interceptor import ForwardInterceptor
 
@@ -58,8 +58,8 @@ class Pass:
             if self._preferences.when_no_engine_fits == STOP:
                 raise
             return Report(notes=[str(error)])
-        chooser = Chooser(target, self._preferences)
-        return ForwardInterceptor.begin(network, chooser, running.adapter().Calls(network)).accelerator.report
+        selector = EngineSelector(target, self._preferences)
+        return ForwardInterceptor.begin(network, selector, running.adapter().Calls(network)).accelerator.report
 
     def _settle(self) -> None:
         try:

@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import convolutional, fused
 from ..family import Block
 from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
-from . import spatial_transformer
+from . import convolutional, fused, spatial_transformer
 from .int8_layers import UNetFamily
 
 

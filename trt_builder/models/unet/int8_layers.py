@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from ...core.host import Architecture
-from ...cuda.int8_operators import group_for
+from ...kernels.int8_operators import group_for
 from ...store import Spec
 from ...weights.formats import INT8, formats_in
 from ...weights.formats.int8 import suits
 from ..family import Family
 from ..parts import layer_at
-from ..transformer.replica import StoredLinear
+from ..replica import StoredLinear
 
 _ROUNDED = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "attn1.to_out.0", "attn2.to_q", "attn2.to_out.0"]
 _ROUNDED += ["ff.net.0.proj", "ff.net.2"]

@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import fused
 from ..parts import Part, Run, Tensors, nchw, nhwc, twice
+from . import fused
 
 
 def _project(layer: Any, tokens: Tensor) -> Tensor:

@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import convolutional, fused
 from ..family import Block, Family
 from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
-from . import ldm_unet, spatial_transformer
+from . import convolutional, fused, ldm_unet, spatial_transformer
 
 
 def _with_plain_norm(layers: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...cuda.channels_last import ChannelsLast, channels_first, channels_last, dense
 from ..parts import own_forward
-from ..transformer.blockwise import BlockwiseFamily
+from ..traced import TracedFamily
 from .caches import Caches, Kept, lent
 
 _LEAST_SIDE = 4
@@ -21,11 +21,11 @@ _FRAMES, _HEIGHT, _WIDTH = 1, 2, 3
 
 
 @dataclass(frozen=True)
-class CausalVae(BlockwiseFamily):
+class CausalVae(TracedFamily):
     """Attentions stay the host's. diffusers puts the model's name before each of `classes`."""
 
     settings: tuple[str, ...] = ("_padding", "_reversed_padding_repeated_twice")
-    trial_elements: int | None = 1 << 24
+    example_elements: int | None = 1 << 24
     any_chunk: bool = False
     """The length of a chunk follows the video's. Else there are few, and each gets plans of its own."""
 

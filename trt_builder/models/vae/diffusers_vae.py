@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import convolutional, fused
 from ..family import Block, Family
 from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward
+from ..unet import convolutional, fused
 from ..unet.diffusers_unet import DIFFUSERS_UNET
 
 

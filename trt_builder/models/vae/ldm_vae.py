@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import convolutional, fused
 from ..family import Block, Family
 from ..parts import Part, Run, Tensors, own_forward
+from ..unet import convolutional, fused
 
 
 def _fused_residual(kit: Any, block: Any, x: Tensor) -> Tensors:

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import NotCovered
-from ...cuda.int8_operators import DTYPES, GROUPS, int8_linear, triton_multiplies_int8
 from ...cuda.operators import define
 from ...cuda.torch_api import int8_mm
+from ...kernels.int8_operators import DTYPES, GROUPS, int8_linear, triton_multiplies_int8
 from .plain import Format, Settings, Shape
 
 WIDE_INPUTS = "wide_inputs"

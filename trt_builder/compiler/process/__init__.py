@@ -1,0 +1,1 @@
+"""The build process and its workers."""

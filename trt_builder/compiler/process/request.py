@@ -1,0 +1,71 @@
+"""What the build process is told. It gets no weights."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ...backends import ONNXRUNTIME, TENSORRT, TORCH
+from ...core.host import Host
+from ...store import Spec, Store
+from ...store.manifest import Example
+
+if TYPE_CHECKING:
+    import torch
+
+BUILD, TUNE, TRY_TRITON = "build", "tune", "try Triton"
+WAITING_FOR_IDLE = "waiting until the host is idle"
+"""The tuner's stage between compiling and timing."""
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: Spec
+    home: str
+    device: str
+    host_settings: dict[str, str]
+    again: bool = False
+    """Build it though the store has it, and reuse none of the store's plans or graphs."""
+    former: str = ""
+    """The engine whose traces a rebuild makes again. On another machine, it has another name."""
+    automatic: bool = False
+    """A loader ordered it, not the user, so the store may evict it."""
+    examples: tuple[Example, ...] = ()
+    """Calls of blocks to trace. An engine that is stored gains them."""
+    conditions: tuple[str, ...] = ()
+    """In the host: see `Manifest.tuned_with`."""
+    any_backend: bool = False
+    """The user has left the backend to us."""
+    fell_back: str = ""
+    """See `Manifest.fell_back`."""
+
+    @classmethod
+    def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":
+        from ...backends.conditions import present
+
+        return cls(spec, str(store.home), str(device), host.settings, conditions=present(device.type == "cuda"))
+
+    @property
+    def may_fall_back(self) -> bool:
+        on_tensorrt = self.spec.environment.backend == TENSORRT and not (self.spec.whole_blocks or self.fell_back)
+        return on_tensorrt and (self.any_backend or self.automatic)
+
+    def on_torch(self) -> "Request":
+        environment = replace(self.spec.environment, backend=TORCH, library=TORCH, cuda="")
+        return replace(self, spec=replace(self.spec, environment=environment))
+
+
+def is_tunable(spec: Spec) -> bool:
+    """ONNX Runtime is there to run the graphs without a GPU, not to be fast, so its plans are always used."""
+    return spec.environment.backend != ONNXRUNTIME and not spec.whole_blocks
+
+
+def starts_on_inductor(spec: Spec) -> bool:
+    """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
+    from ...weights.formats import exports, formats_in
+
+    if not spec.block_by_block:
+        return False
+    if not exports(spec.architecture):
+        return True
+    if spec.environment.backend == TENSORRT:  # Its plans widen all weights.
+        return not all(form.gains_when_widened for form in formats_in(spec.architecture))
+    return spec.environment.backend == TORCH

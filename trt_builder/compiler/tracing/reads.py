@@ -1,0 +1,130 @@
+"""What a block's code reads while it is traced: options, settings and source files. Those become the trace's guards."""
+
+import functools
+import types
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch import nn
+
+from ...core.errors import NotCovered
+from ...graph.options import BY_KEY, WHOLE, Options, Table
+from ...models.family import lies_under
+from ...models.settings import is_setting, key_of
+from ...runtime.guards.code import on_each_call
+from ...runtime.unet.options import strings_in
+
+
+class Reads:
+    """One serves all attempts at a trace."""
+
+    def __init__(self, block: nn.Module, packages: tuple[str, ...], foreign: Collection[str] = ()) -> None:
+        """`foreign` has the settings whose values this process could not take over from the host."""
+        self._paths = {id(layer): path for path, layer in block.named_modules()}
+        self._is_the_hosts, self._foreign = functools.cache(functools.partial(lies_under, layers=packages)), foreign
+        self._ran: dict[types.CodeType, str] = {}
+        self._options: set[str] = set()
+        self._has_escaped = False
+        self.settings: set[str] = set()
+
+    @property
+    def modules(self) -> set[str]:
+        """The host's modules whose code has run."""
+        return set(self._ran.values())
+
+    @property
+    def options(self) -> set[str]:
+        """As `entries_read` takes them. A plain copy hides its reads, so then each word of the code counts."""
+        constants = (word for code in self._ran for word in strings_in(code.co_consts))
+        words = set(filter(str.isidentifier, constants if self._has_escaped else ()))
+        return self._options | words | {word + BY_KEY for word in words}
+
+    def table(self, entries: Options) -> Options:
+        """Return a table of options that notes its reads here."""
+        own = {key: _Table(self, value, key) if type(value) is dict else value for key, value in entries.items()}
+        return _Table(self, own)
+
+    def note_option(self, name: str) -> None:
+        self._options.add(name)
+
+    def note_escape(self) -> None:
+        self._has_escaped = True
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def attribute(layer: nn.Module, name: str) -> Any:
+            if id(layer) in self._paths and is_setting(layer, name):
+                self._note_setting(layer, name)
+            return object.__getattribute__(layer, name)
+
+        def call(frame: types.FrameType) -> None:
+            if self._is_the_hosts(module := str(frame.f_globals.get("__name__"))):
+                self._ran[frame.f_code] = module
+
+        with mock.patch.object(nn.Module, "__getattribute__", attribute), on_each_call(call):
+            yield
+
+    def _note_setting(self, layer: nn.Module, name: str) -> None:
+        tables = layer._modules, layer._parameters, layer._buffers
+        if any(name in table for table in tables) or hasattr(getattr(type(layer), name, None), "__get__"):
+            return
+        self.settings.add(key := key_of(self._paths[id(layer)], name))
+        if key in self._foreign:
+            raise NotCovered(f"they read {key}, which holds something that plans do not know")
+
+
+class _Table(Table):
+    """The call's options or, with `name`, a table among them."""
+
+    def __init__(self, reads: Reads, entries: Options, name: str = "") -> None:
+        super().__init__(dict.items(entries))
+        self._reads, self._name = reads, name
+
+    def __getitem__(self, key: Any) -> Any:
+        self._note(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        self._note(key)
+        return super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._note(key)
+        stand_in = _Table(self._reads, default, key) if type(default) is dict and not self._name else default
+        return super().get(key, stand_in)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        self._note(key)
+        return super().pop(key, *default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        self._note(key)
+        return super().setdefault(key, default)
+
+    def copy(self) -> "_Table":
+        return _Table(self._reads, self, self._name)
+
+    __copy__ = copy
+
+    def __bool__(self) -> bool:
+        """The call's own table is never empty in a host."""
+        return not self._name or len(self) > 0
+
+    def _note(self, key: Any) -> None:
+        if self._name:
+            self._reads.note_option(self._name + (BY_KEY if type(key) is str else WHOLE))
+        if type(key) is str:
+            self._reads.note_option(key)
+
+    def _note_all(self, method: str, *args: Any) -> Any:
+        if self._name:
+            self._reads.note_option(self._name + WHOLE)
+        else:
+            self._reads.note_escape()
+        return getattr(dict, method)(self, *args)
+
+
+for _method in ("__iter__", "__len__", "__or__", "__ror__", "keys", "values", "items"):
+    setattr(_Table, _method, functools.partialmethod(_Table._note_all, _method))

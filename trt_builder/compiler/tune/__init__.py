@@ -1,0 +1,1 @@
+"""The tuner, which times each tactic on the user's card."""

@@ -1,0 +1,94 @@
+"""Trying the tactics for one part, on seeded weights and inputs."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...backends import triton
+from ...backends.tactic import Tactic, shapes_of
+from ...core.precisions import PRECISIONS
+from ...cuda.timing import best_ms, copies_for
+from ...models import accuracy
+from ...models.parts import attend
+from ...runtime.unet.invariants import StepInvariantCache
+from ...store.manifest import ATTENTION, Choice, PlanRecord
+from ...weights.seeded import seeded_tensor
+from ..context import BuildContext
+
+_TILE = 256
+Runner = Callable[[Any], Sequence[Tensor]]
+"""Runs the part on the tester's inputs, with the weights of the block that it is given."""
+
+
+class PartTester:
+    def __init__(self, context: BuildContext, choice: Choice) -> None:
+        self._context, self._part = context, None if choice.part == ATTENTION else context.family.part(choice.part)
+        self._block = context.seeded_block(choice.block)
+        self._heads = 0 if self._part else choice.heads or context.family.heads(self._block)
+        count = len(choice.usual)
+        dtypes = self._part.dtypes_of(count, context.dtype) if self._part else [context.dtype] * count
+        self._inputs = [seeded_tensor(choice.usual[at], dtypes[at], context.device, at + 1) for at in range(count)]
+
+    @functools.cached_property
+    def _truth(self) -> Sequence[Tensor]:
+        batched = self._part.batched if self._part else None
+        inputs = self._inputs[:batched]
+        rest, function = self._inputs[len(inputs) :], functools.partial(self._function, self._block)
+        if not inputs:
+            return accuracy.in_float32(function, *rest)
+        return accuracy.in_float32_by_image(lambda *some: function(*some, *rest), *inputs)
+
+    def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
+        return self._function(block, *self._inputs)
+
+    def runner(self, tactic: Tactic, record: PlanRecord | None) -> Runner:
+        part, inputs = self._part, self._inputs
+        if part is None:
+            return lambda block: [tactic.attend(*inputs, self._heads)]  # type: ignore[misc, call-arg, arg-type]
+        if record:
+            kernel = self._context.plan(tactic.name, record).kernel(shapes_of(part.operands(self._block, inputs)))
+            return lambda block: kernel(part.operands(block, inputs))
+        if tactic.toolkit is None or part.fused is None:
+            return self.in_pytorch
+        if not triton.fits(inputs):
+            raise NotImplementedError("The tensors are too large for our kernels.")
+        # As in a step, where what depends on the weights alone has been computed before.
+        function, toolkit = part.fused, tactic.toolkit({}, StepInvariantCache(inputs[0]).from_weights)
+        return lambda block: function(toolkit, block, *inputs)
+
+    def tuned(self, tactic: Tactic, record: PlanRecord) -> PlanRecord:
+        """With the cache that makes its plan fastest here."""
+        assert tactic.tune is not None
+        run = functools.partial(self.runner(tactic, replace(record, cache=None)), self._block)
+        return replace(record, cache=self._context.staging.add(tactic.tune(run, self._context.device), ".cache"))
+
+    def check(self, runner: Runner, tactic: Tactic) -> accuracy.Verdict:
+        limit = PRECISIONS[tactic.precision].block_limit
+        return accuracy.judge(runner(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
+
+    def time(self, runner: Runner) -> float:
+        self._context.free_memory()
+        weights = self._part.weights(self._block).values() if self._part else ()
+        count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
+        blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
+        return best_ms([functools.partial(runner, block) for block in blocks], self._context.device)
+
+    def meet_other_lengths(self, tactic: Tactic) -> None:
+        """cuDNN compiles other kernels for lengths that fill its tiles than for those that do not. CUDA keeps them."""
+        assert tactic.attend is not None
+        q, k, v = self._inputs
+        whole = (-(-each.shape[1] // _TILE) * _TILE for each in (q, k))
+        for queries, keys in itertools.product(*((length, length - 1) for length in whole)):
+            q, k, v = (x.new_zeros(len(x), n, x.shape[2]) for x, n in ((q, queries), (k, keys), (v, keys)))
+            tactic.attend(q, k, v, self._heads)
+
+    def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
+        if self._part:
+            return self._part.function(block, *inputs)
+        q, k, v = inputs
+        return [attend(q, k, v, self._heads)]

@@ -1,0 +1,94 @@
+"""What the tuner's choices gain on traced blocks."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.open_sizes import shape_under
+from ...cuda.timing import best_ms
+from ...graph.block import LAYER, OBJECT, CallOut, Program
+from ...graph.hooks import hooked
+from ...graph.signature import filled, from_json, join
+from ...models.settings import give_settings, settings_of
+from ...models.traced import TracedFamily
+from ...runtime.block.call import TracedCall
+from ...runtime.block.segment import attention
+from ...runtime.dispatch import Dispatch
+from ...runtime.engine import Engine
+from ...store.manifest import Choice, Trace
+from ...weights.seeded import seeded_tensor
+from ..context import BuildContext
+from ..process.link import Link
+from ..traces import BlockTraces
+
+_WORTH_A_PLAN = 0.98
+_TURNS = 3
+
+
+def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
+    """A choice for exact shapes stays only if it is faster than the one for all sizes, timed on those shapes."""
+    opened = {(c.kind, c.part, c.usual): _ms(c) for c in choices if not c.exact and c.timings}
+    return [c for c in choices if not c.exact or _ms(c) < _WORTH_A_PLAN * opened.get((c.kind, c.part, c.usual), 1e9)]
+
+
+def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:
+    """Over the host's own blocks, by the first trace of each kind. Both are timed with their Python."""
+    engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
+    for trace, program in {trace.kind: (trace, each) for trace, each in reversed(list(analysis.programs()))}.values():
+        turns = _turns(context, analysis.family, engine, trace, program)
+        # By turns, since a ratio under 1 sets the engine aside, and other programs come and go on the card.
+        times = [link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns * _TURNS]
+        host, own = min(times[0::2]), min(times[1::2])
+        theirs, ours = theirs + analysis.counts[trace.kind] * host, ours + analysis.counts[trace.kind] * own
+        del turns
+        context.free_memory()
+    return theirs / ours
+
+
+def _ms(choice: Choice) -> float:
+    """One that could not be timed, as when memory ran out, wins nothing."""
+    return choice.timings.get(choice.tactic, math.inf)
+
+
+def _turns(
+    context: BuildContext, family: TracedFamily, engine: Engine, trace: Trace, program: Program
+) -> list[Callable[[], Any]]:
+    """The host's block, and its program. In both, a patch takes no time, and gives tensors like those it gave."""
+    block, example = context.seeded_block(trace.block), trace.example
+
+    def seeded(signature: str, sizes: Sequence[int]) -> Any:
+        tensors, numbers = filled(from_json(signature), sizes, lambda *like: seeded_tensor(*like, context.device))  # type: ignore[call-arg]
+        return join(from_json(signature), tensors, numbers, lambda at: functools.partial(given, f"{OBJECT} {at}", None))
+
+    def given(target: str, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return next(results[target])
+
+    returned = [(each.target, seeded(each.signature, each.sizes)) for each in example.results]
+    results = {target: itertools.cycle([x for own, x in returned if own == target]) for target, _ in returned}
+    sizes = shape_under(program.sizes[: len(example.sizes)], program.example)
+    args, kwargs = seeded(example.arguments, sizes)
+    call = TracedCall(family, block, args, kwargs, example.options, context.host.packages)
+    give_settings(block, settings_of(block) | dict(example.settings))  # type: ignore[arg-type]
+    dispatch = Dispatch(engine, {block: trace.kind}, context.dtype)
+
+    def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
+        if out.target in results or out.heads:
+            return call.split(attention(dispatch, block, out, tensors) if out.heads else given(out.target, None))
+        args, kwargs = call.join(out.arguments, tensors, numbers)
+        return call.split(call.function_of(out.target)(*args, **kwargs))
+
+    def hosts() -> Any:
+        with torch.inference_mode(), hooked(block, [each for each in results if each.startswith(LAYER)], given):
+            return family.forward(block, *args, **kwargs)
+
+    def ours() -> Any:
+        inputs = [call.leaves.tensors[at] for at in program.inputs]
+        with torch.inference_mode():
+            return program.run(inputs, sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
+
+    return [hosts, ours]

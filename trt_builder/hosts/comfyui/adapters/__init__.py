@@ -1,0 +1,1 @@
+"""Adapters that describe ComfyUI's networks, catch their calls and hand those to the runtime."""

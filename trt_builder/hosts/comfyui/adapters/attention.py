@@ -1,0 +1,78 @@
+"""Which attention ComfyUI is set to, by a flag or by a node."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ....models.parts import ATTENTION_OPTION
+from ....runtime.guards.patches import foreign_origin
+
+ATTENTION_NAMES = ("optimized_attention",)
+# Nobody asks for xformers: ComfyUI takes it if it is there. Both compute what the tuner's kernels do.
+_PLAIN = ("attention_pytorch", "attention_xformers")
+
+
+@dataclass(frozen=True)
+class HostAttention:
+    """One of ComfyUI's own functions. They keep no state, so a CUDA graph may hold them."""
+
+    function: Callable[..., Tensor]
+
+    def __call__(self, block: Any, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
+        return self.function(q, k, v, heads, attn_precision=getattr(block, "attn_precision", None), **hints)
+
+
+def attention_under(options: dict[str, Any]) -> HostAttention | str | None:
+    """See `Host.attention`."""
+    from comfy.ldm.modules import attention
+
+    chosen = by_flag = attention.optimized_attention
+    if foreign := _foreign(by_flag):
+        return f"{foreign} has replaced ComfyUI's optimized_attention"
+    if ATTENTION_OPTION in options:
+        override = options[ATTENTION_OPTION]
+        # ComfyUI's own node sets a closure over nothing but the function.
+        cells = list(getattr(override, "__closure__", None) or ())
+        ours = len(cells) == 1 and not foreign_origin(override, "comfy.model_patcher")
+        chosen = cells[0].cell_contents if ours else override
+        if foreign := _foreign(chosen) or (None if ours else "a node"):
+            return f"{foreign} has set another attention ({ATTENTION_OPTION})"
+    return None if chosen.__name__ in _PLAIN and by_flag.__name__ in _PLAIN else HostAttention(chosen)
+
+
+def preferred_by(layer: Any, options: dict[str, Any]) -> HostAttention | str | None:
+    """See `Host.preferred_attention`. An override goes before the file's choice."""
+    function = vars(layer).get("function")
+    if function is None or ATTENTION_OPTION in options:
+        return None
+    bare = function.func if isinstance(function, functools.partial) else function
+    return f"{foreign} has set another attention" if (foreign := _foreign(bare)) else HostAttention(bare)
+
+
+def is_attention(function: Any) -> bool:
+    from comfy.ldm.modules import attention
+
+    return function is attention.optimized_attention
+
+
+def own_attention(options: dict[str, Any]) -> HostAttention | None:
+    return found if isinstance(found := attention_under(options), HostAttention) else None
+
+
+def plain_attention(wrapped: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """An override that undoes a flag."""
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    return attention_pytorch(*args, **kwargs)
+
+
+def _foreign(function: Any) -> str | None:
+    """Other packs wrap their functions in ComfyUI's own decorator."""
+    origin = foreign_origin(function, "comfy.ldm.modules.attention") or foreign_origin(
+        inspect.unwrap(function), "comfy"
+    )
+    return origin or (None if inspect.isfunction(function) else type(function).__name__)

@@ -1,0 +1,54 @@
+"""Where the calls of a network that runs block by block are caught."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ....core.tree_spec import tensors_in
+from ....cuda.torch_api import CALL_OVERRIDE
+from ....graph.options import OPTIONS
+from ....runtime.accelerator import Accelerator
+from ....runtime.call import Call
+from ....runtime.report import Report
+from ..wrappers import replaced
+from .attention import own_attention
+from .block_calls import shape_of
+
+_PREFETCH = "prefetch_dynamic_vbars"
+"""With this, some models ask for each layer of a block ahead of it. A lease asks for the whole block at once."""
+
+
+@contextmanager
+def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
+    network = accelerator.network.module
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        original = functools.partial(network._call_impl, *args, **kwargs)
+        if len(args) != 2:
+            return accelerator.in_pytorch(original, "A node calls the network in a way of its own.")
+        if _all_lies_on_the_card(accelerator.report) and _PREFETCH in (options := kwargs.get(OPTIONS, {})):
+            options[_PREFETCH] = False  # The table is this call's own.
+        found = block_call(accelerator, {"latent": args[0], "timestep": args[1], **kwargs}, original, weights)
+        return accelerator.in_pytorch(original, found) if isinstance(found, str) else accelerator.run(found)
+
+    if compiled := vars(network).get(CALL_OVERRIDE) is not None:
+        accelerator.report.note("Something else has compiled the network.")
+    with replaced(network, **({} if compiled else {CALL_OVERRIDE: call})):
+        yield
+
+
+def _all_lies_on_the_card(report: Report) -> bool:
+    """The image's earlier calls have run every block on plans, and streamed none."""
+    return bool(report.engines) and not (report.pytorch or report.left_out or report.streamed)
+
+
+def block_call(
+    accelerator: Accelerator, given: dict[str, Any], original: Callable[[], Any], weights: Hashable
+) -> Call | str:
+    """From the network's arguments by name to the library's call, or why there is none."""
+    latents, attention = tensors_in(given["latent"]), own_attention(given.get(OPTIONS, {}))
+    if not latents:
+        return "Engines do not take this call: its latent is no tensor."
+    inputs, shape = {"latent": latents[0]}, shape_of(accelerator.selector.target.architecture, given)
+    return Call(None, inputs, weights, original=original, size=shape, attention=attention)

@@ -1,0 +1,122 @@
+"""Building an engine for a MODEL."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from .... import backends
+from ....core.errors import BadProfile
+from ....core.precisions import DEFAULT_PRECISION
+from ....core.profiles import Profile
+from ....runtime.selection import EngineSelector, Order
+from ....service.jobs import JOBS, Job
+from ....service.orders import Target
+from ....store import Spec
+from ....store.manifest import Example
+from .. import running
+from ..panel.node_states import state_of
+from ..panel.status import passing_through
+from ..weights import int8_copy
+from .block_calls import usual_call
+from .describe import describe
+from .describe_blocks import family_of, require_stored_at
+
+NO_ENGINE = "No engine is built."
+_BAR_STEPS = 100
+
+# By architecture and node.
+_asked_for: dict[str, dict[str | None, tuple[Spec, Order]]] = {}
+
+
+def target(patcher: Any) -> Target:
+    architecture = describe(patcher)
+    usual = functools.partial(usual_call, architecture) if family_of(architecture) else None
+    return Target(architecture, running.host(), patcher.load_device, running.store(), usual)
+
+
+def build_engine(
+    patcher: Any,
+    profile: Profile,
+    backend: str,
+    whole_blocks: bool,
+    wait: bool,
+    node_id: str | None = None,
+    precision: str = DEFAULT_PRECISION,
+    reference_images: int = 0,
+) -> Job | None:
+    """The model is neither loaded nor changed. Precision `int8` unloads it, to make the copy that the loader uses.
+
+    None for a model that no family describes: its build starts at its next call through a loader.
+    """
+    wanted = target(int8_copy.at_precision(patcher, precision))
+    state = state_of(node_id)
+    state.advice = wanted.advice() * (backend == backends.AUTO)
+    require_stored_at(precision, wanted.architecture)
+    family = family_of(wanted.architecture)
+    if family is None and reference_images:
+        raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
+    learns = family is not None and not family.example
+    call = usual_call(wanted.architecture, profile, reference_images) if family and not learns else None
+    request = wanted.request(profile, backend, precision, whole_blocks, call or profile.usual_call)
+    if backends.has_hopper_fault(request.spec.environment):
+        state.advice = f"{backends.HOPPER_FAULT} To use this engine, connect its name to the loader's engine input."
+    if learns:  # Its usual call is a guess, so a stored engine's may be another.
+        specs = (engine.spec for engine in wanted.store.summaries()[0])
+        same = (spec for spec in specs if replace(spec, call=request.spec.call).name == request.spec.name)
+        request = replace(request, spec=next(same, request.spec))
+
+    def build(examples: Sequence[Example]) -> Job:
+        job = JOBS.build(replace(request, examples=tuple(examples)), wanted.host)
+        state.engine = job.name
+        if wait:
+            wait_for(job)
+        return job
+
+    def place(examples: Sequence[Example]) -> str:
+        with passing_through(node_id, NO_ENGINE):
+            job = build(examples)
+            return f"{job.name} is being built in the background." if job.is_pending else ""
+        return NO_ENGINE
+
+    if family:
+        _asked_for.setdefault(wanted.architecture.id, {})[node_id] = request.spec, Order(place, wait)
+    if not learns or ((stored := wanted.store.find_intact(request.spec.name)) and not stored.is_outdated):
+        return build(())
+    state.message = f"The blocks of {wanted.architecture.label} are found from its next image. Connect a loader."
+    return None
+
+
+@contextmanager
+def learning(selector: EngineSelector) -> Iterator[None]:
+    """Around an image. What a Build node has asked for learns the calls of the next one that is finished."""
+    waiting, outer = _asked_for.get(selector.target.architecture.id, {}), selector.asked_for
+    wanted, backend = selector.preferences.precision, selector.preferences.backend
+    own = {
+        node: (spec, order)
+        for node, (spec, order) in waiting.items()
+        if spec.precision == wanted and backend in (backends.AUTO, spec.environment.backend)
+    }
+    selector.asked_for = {spec.name: order for spec, order in own.values()}
+    try:
+        yield
+    finally:
+        selector.asked_for = outer
+    for node in own:
+        waiting.pop(node, None)
+
+
+def wait_for(job: Job) -> None:
+    """With a progress bar. ComfyUI's Cancel ends the job."""
+    import comfy.utils
+
+    bar = comfy.utils.ProgressBar(_BAR_STEPS)
+
+    def poll(job: Job) -> None:
+        job.host.raise_if_cancelled()
+        if (done := int(job.progress * _BAR_STEPS)) != bar.current:
+            bar.update_absolute(done)
+
+    job.wait(poll)
+    bar.update_absolute(_BAR_STEPS)

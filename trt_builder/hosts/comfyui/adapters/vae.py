@@ -1,0 +1,128 @@
+"""A copy of a VAE that decodes and encodes on engines."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....core.errors import BuildFailed
+from ....cuda.downloads import downloaded
+from ....models.parts import stand_in
+from ....runtime.accelerator import Accelerator
+from ....runtime.autoencoder import image_size, run_chunks, run_each_image
+from ....runtime.guards.patches import patch_on
+from ....runtime.selection import EngineSelector, Preferences
+from ....service.jobs import JOBS
+from ....service.orders import Target
+from .. import running
+from ..panel.node_states import begin
+from ..panel.status import Status, passing_through
+from ..weights.memory import bound_network, releasing_clone
+from ..weights.reloading import shortened_load
+from ..wrappers import replaced
+from .building import wait_for
+from .describe_vae import describe_vae
+
+# For each value of the result: the decoder's own, and ComfyUI's two copies in float32.
+_FINISHING_BYTES = 10
+
+
+def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
+    """The VAE itself, if engines can do nothing for it."""
+    begin(node_id)
+    with passing_through(node_id):
+        return _on_engines(getattr(vae, "trt_builder_source", vae), preferences, wait, Status(node_id))
+    return vae
+
+
+def _on_engines(vae: Any, preferences: Preferences, wait: bool, status: Status) -> Any:
+    architectures, ours, halves = describe_vae(vae), copy.copy(vae), {}
+    patcher, changes = releasing_clone(vae.patcher), dict[str, Any]()
+    for name, architecture in architectures.items():
+        selector = EngineSelector(Target(architecture, running.host(), vae.device, running.store()), preferences)
+        network = bound_network(patcher, getattr(patcher.model, name), selector)
+        half = halves[name] = _Half(Accelerator(network, selector), name, wait, status)
+        if network.family.block_by_block:
+            changes[name[:-1]] = functools.partial(half.call_in_chunks, patcher.model)
+        else:
+            changes[name] = stand_in(network.module, forward=half.call)
+        half.accelerator.load_ahead()
+    # Other VAEs share these layers, so only stand-ins get other methods.
+    ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **changes)
+    ours.__class__ = _with_images(vae.__class__)
+    ours.trt_builder_halves, ours.trt_builder_source = halves, vae
+    return ours
+
+
+@functools.cache
+def _with_images(base: type) -> type:
+    """The VAE's class, with each of its jobs as one image of an accelerator."""
+
+    def method(name: str, half: str) -> Callable[..., Any]:
+        def run(vae: Any, *args: Any, **kwargs: Any) -> Any:
+            def work() -> Any:
+                # ComfyUI turns to tiles when the card is full, and those must not stay there.
+                with replaced(vae, output_device=vae.device if on_the_card else outside):
+                    return downloaded(getattr(base, name)(vae, *args, **kwargs), outside)
+
+            outside = vars(vae).get("trt_builder_output", vae.output_device)
+            on_the_card = name == "decode" and bool(args) and _can_finish_on_the_card(vae, args[0].shape)
+            network = vae.trt_builder_halves["decoder"].accelerator.network  # One load serves both halves.
+            with replaced(vae, trt_builder_output=outside), shortened_load(vae.patcher, network):
+                return vae.trt_builder_halves[half].image(work)
+
+        return run
+
+    ends = "", "_tiled", "_tiled_", "_tiled_3d"
+    methods = {verb + end: method(verb + end, f"{verb}r") for verb in ("decode", "encode") for end in ends}
+    # A node that copies a VAE means to change it, so the copy runs in PyTorch.
+    methods["__deepcopy__"] = lambda vae, memo: copy.deepcopy(vae.trt_builder_source, memo)
+    return type(base.__name__, (base,), methods)
+
+
+def _can_finish_on_the_card(vae: Any, latent: torch.Size) -> bool:
+    """In RAM, ComfyUI's passes over the pixels take long. On the card they must fit in what the decoder has freed."""
+    if latent[0] != 1 or getattr(vae.first_stage_model, "comfy_has_chunked_io", False):
+        return False
+    pixels = math.prod(latent[2:]) * vae.spacial_compression_decode() ** 2 * (vae.temporal_compression_decode() or 1)
+    return 4 * _FINISHING_BYTES * vae.output_channels * pixels <= vae.memory_used_decode(latent, vae.vae_dtype)
+
+
+class _Half:
+    def __init__(self, accelerator: Accelerator, name: str, wait: bool, status: Status) -> None:
+        self.accelerator, self._name, self._wait, self._status = accelerator, name, wait, status
+
+    def image(self, work: Callable[[], Any]) -> Any:
+        result = self._status.render(self.accelerator, work)
+        if not self.accelerator.in_image:
+            self._wait_for_builds()
+        return result
+
+    def call(self, x: Tensor, **rest: Any) -> Tensor:
+        accelerator, network = self.accelerator, self.accelerator.network.module
+        if rest or x.ndim != 4 or patch_on(network, "comfy"):
+            return accelerator.in_pytorch(lambda: network.forward(x, **rest), "The VAE is patched, or has options.")
+        if isinstance(accelerator.selector.choose(image_size(self._name, x)), str) and self._wait_for_builds():
+            accelerator.selector.next_image()
+        with torch.no_grad():
+            return run_each_image(accelerator, self._name, network, x)
+
+    def call_in_chunks(self, model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        work = functools.partial(getattr(model, self._name[:-1]), x, *args, **kwargs)
+        with torch.no_grad():
+            return run_chunks(self.accelerator, self._name, work, x)
+
+    def _wait_for_builds(self) -> bool:
+        """If the user has asked for that. Gives whether there were any."""
+        target = self.accelerator.selector.target
+        pending = JOBS.pending(target.store) if self._wait else []
+        own = [job for job in pending if job.request.spec.architecture.id == target.architecture.id]
+        for job in own:
+            with suppress(BuildFailed):  # The next choice names the failure.
+                wait_for(job)
+        return bool(own)

@@ -1,0 +1,86 @@
+"""ComfyUI's networks without weights, for the build process."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.host import Architecture, Host
+from ...core.profiles import CallShape
+from ...models.unet import int8_layers
+from ...models.vae.ldm_vae import LDM_VAE
+from ...runtime.autoencoder import meta_image
+from ...weights.seeded import weights_on_meta
+from ..config import network_class
+from ..ldm_layout import meta_inputs
+from .adapters.block_calls import meta_arguments
+from .adapters.describe_blocks import arguments_of, family_of
+from .running import PACKAGES
+from .tracing import cutting
+from .weights import format_code
+from .wrappers import replaced
+
+
+class ModelFactory:
+    def __init__(self, settings: dict[str, str]) -> None:
+        from comfy.cli_args import args
+
+        # The host's memory management must not take the card: the build process only borrows its layers.
+        args.cpu = args.use_pytorch_cross_attention = True
+        self._settings = settings
+
+    def host(self) -> Host:
+        return Host(PACKAGES, tracing=_as_in_training, cutting=cutting)
+
+    def network(self, architecture: Architecture) -> nn.Module:
+        from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
+        from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+        from comfy.ops import disable_weight_init, manual_cast
+
+        dtype = getattr(torch, architecture.dtype)
+        format_code.load(architecture, self._settings)
+        if path := architecture.config.get("network"):
+            module, _, name = path.removeprefix("comfy.").rpartition(".")
+            make = network_class(getattr(importlib.import_module(f"comfy.{module}"), name, None), path)
+            with weights_on_meta():
+                if architecture.is_vae:
+                    network = getattr(make(**architecture.config["arguments"]), architecture.config["half"])
+                else:
+                    network = make(**arguments_of(architecture), dtype=dtype, device="cpu", operations=manual_cast)
+            network.to("meta")
+        elif architecture.family == LDM_VAE.name:
+            config = dict(architecture.config)
+            with torch.device("meta"):
+                network = {"decoder": Decoder, "encoder": Encoder}[config.pop("half")](**config).to(dtype)
+        else:
+            config = int8_layers.arguments_of(architecture)
+            network = UNetModel(**config, dtype=dtype, device="meta", operations=disable_weight_init)
+        return network.eval().requires_grad_(False)
+
+    @staticmethod
+    def can_share_halves(network: Any) -> bool:
+        return type(network).__name__ == "UNetModel" and network.num_classes is None
+
+    @staticmethod
+    def call(network: Any, architecture: Architecture, shape: CallShape) -> Any:
+        if family_of(architecture):
+            given = meta_arguments(architecture, shape)
+            with _as_in_training():
+                return network(
+                    given.pop("latent"), given.pop("timestep"), **given, control=None, transformer_options={}
+                )
+        if architecture.family != LDM_VAE.name:
+            return network(*meta_inputs(architecture, shape), None, {})
+        return network(meta_image(network, architecture.config["half"], shape))
+
+
+@contextmanager
+def _as_in_training() -> Iterator[None]:
+    """Only then does ComfyUI do without its compiled operations."""
+    from comfy import model_management
+
+    with replaced(model_management, in_training=True):
+        yield

@@ -1,0 +1,1 @@
+"""The sidebar's panel, and the texts under the nodes."""

@@ -1,0 +1,137 @@
+"""What the sidebar's panel shows and does. Jobs and engines are known by their ids, never by paths."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ....core.errors import NoSuchJob
+from ....service import orders
+from ....service.bug_report import bug_report
+from ....service.jobs import JOBS, Job
+from ....service.listing import problem_of
+from ....store import Spec, Store, Summary
+from ....store.manifest import NEEDS_REBUILD, vram_cost
+from .. import private_api, running
+from . import benchmark, node_texts
+from .between_prompts import between_prompts
+from .node_states import STATES
+
+JOB_EVENT = "trt_builder.job_ended"
+
+
+def status() -> dict[str, Any]:
+    texts = node_texts.texts()
+    latest = {node: texts[workflow][node] for workflow, node in list(STATES) if node in texts.get(workflow, ())}
+    jobs = list(map(job_row, JOBS.shown(running.store())))
+    return {"nodes": latest, "workflows": texts, "jobs": jobs, "last_image": _last_image()}
+
+
+def job_row(job: Job) -> dict[str, Any]:
+    facts = {"id": job.id, "task": job.task, "engine": job.name, "state": job.state, "stage": job.stage}
+    return facts | {"progress": job.progress, "text": str(job)}
+
+
+def announce(job: Job) -> None:
+    if server := running.server():
+        server.send_sync(JOB_EVENT, job_row(job))
+
+
+def find_job(job_id: str) -> Job:
+    job = next((job for job in JOBS.all() if job.id == job_id), None)
+    if job is None:
+        raise NoSuchJob("There is no such job. It may be from before ComfyUI was restarted.")
+    return job
+
+
+def engine_rows() -> list[dict[str, Any]]:
+    store = running.store()
+    engines, unreadable = store.summaries()
+    rows = [_engine_row(store, engine) for engine in sorted(engines, key=lambda engine: -engine.written)]
+    for name, problem in unreadable.items():
+        spec = store.spec_of(name)
+        rows.append({"id": name, "problem": problem, "can_rebuild": bool(spec and spec.architecture.host == "comfyui")})
+    return rows
+
+
+def check() -> dict[str, Any]:
+    from ....service.doctor import verdict
+
+    return {"verdict": verdict(findings := _findings()), "findings": list(map(asdict, findings))}
+
+
+def measure() -> dict[str, Any]:
+    return _benchmark_row(between_prompts(benchmark.run))
+
+
+def report() -> dict[str, str]:
+    from ....service.doctor import verdict
+
+    image, findings = _last_image(), _findings()
+    sections: dict[str, Any] = {"Set-up": [verdict(findings), *findings]}
+    if image:
+        seconds = ", ".join(f"{kind} {each:.2f} s" for kind, each in image["seconds"].items())
+        sections["Last image"] = [image["model"], image["headline"], seconds, image["details"]]
+        sections["Measured"] = [image["measured"]["text"] if image["measured"] else "Not yet."]
+    rows = (row for row in engine_rows() if row.get("architecture"))
+    sections["Engines"] = [f"{x['id']}: speed-up {x['speedup']}, {x['problem'] or 'usable'}" for x in rows] or ["None."]
+    return {"text": bug_report(sections, running.store())}
+
+
+def delete(engine_id: str) -> None:
+    JOBS.cancel(running.store(), engine_id)
+    running.store().remove(engine_id)
+
+
+def rebuild(engine_id: str) -> Job:
+    store = running.store()
+    return orders.rebuild(
+        store, engine_id, "comfyui", running.host(), _device(orders.spec_to_rebuild(store, engine_id))
+    )
+
+
+def _last_image() -> dict[str, Any] | None:
+    if (image := benchmark.last_image()) is None:
+        return None
+    measured, facts = (
+        benchmark.RESULTS.get(image.key),
+        {"model": image.architecture.label, "details": str(image.report)},
+    )
+    times = {"headline": node_texts.headline(image), "seconds": node_texts.split_of(image)}
+    return facts | times | {"measured": measured and _benchmark_row(measured)}
+
+
+def _benchmark_row(result: benchmark.Result) -> dict[str, Any]:
+    error = f"{result.error:.2%}" if result.error >= 0.0001 else "under 0.01%"
+    text = f"A step takes {result.engine_ms:,.0f} ms on the engine and {result.pytorch_ms:,.0f} ms in PyTorch"
+    text += f": {result.speedup:.2f}x the speed. The results differ by {error}."
+    return asdict(result) | {"error": min(result.error, 1e9), "speedup": result.speedup, "text": text}
+
+
+def _findings() -> list[Any]:
+    from comfy import model_management
+
+    from ....service.doctor import examine
+
+    return [*examine(running.store(), model_management.get_torch_device()), private_api.finding()]
+
+
+def _engine_row(store: Store, engine: Summary) -> dict[str, Any]:
+    spec, ours = engine.spec, engine.spec.architecture.host == "comfyui"
+    return {
+        "id": engine.name,
+        "architecture": str(spec.architecture),
+        "ranges": spec.coverage,
+        "bytes": engine.size,
+        "speedup": engine.speedup,
+        "error": engine.error,
+        "note": NEEDS_REBUILD if engine.is_outdated else vram_cost(engine),
+        "needs_rebuild": engine.is_outdated,
+        "problem": problem_of(store, engine, _device(spec)) if ours else f"It is for {spec.architecture.host}.",
+        "can_rebuild": ours,
+        "in_loader": running.is_for_a_unet(engine),
+    }
+
+
+def _device(spec: Spec) -> Any:
+    from comfy import model_management
+
+    return model_management.vae_device() if spec.architecture.is_vae else model_management.get_torch_device()

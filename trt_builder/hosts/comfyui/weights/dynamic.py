@@ -1,0 +1,298 @@
+"""Leases under dynamic VRAM, ComfyUI's default.
+
+Each larger layer has one address for good, in a range whose pages are mapped by a fault and unmapped by an eviction.
+A fault pins them, and its signature changes whenever they have been mapped anew. All of this is private to the host.
+"""
+
+import math
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....core.errors import NotCovered, NotCoveredNow
+from ....core.host import Host
+from ....cuda.torch_api import copy_each
+from ....weights.formats import is_packed, is_plain, unpacked
+from ....weights.layout import bindable, is_bindable
+from ....weights.lease import Lease, Lender, Weights, stored, tables_of
+from ....weights.streaming import PATCHED_AT_USE
+from ..private_api import DYNAMIC_VRAM, missing, require
+from .classic import PATCH_LISTS, PLAIN_SETTINGS
+
+# The host gives layers up to this size no address, and puts them on the card anew for each image.
+_UNPAGED_BYTES = 16 << 10
+_MAX_COPIED_BYTES = 1 << 20
+_MAX_GAP = 1024
+_PAIR = ("weight", "bias")
+
+
+def after_error(error: BaseException) -> None:
+    """Drop what a cast of the host's has left half done, which it would take for whole from then on.
+
+    A layer keeps pointing into a buffer that the next one reuses, and a transfer also fills a copy in pinned RAM.
+    """
+    from comfy import model_management
+
+    inside = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if inside.isdisjoint(("cast_modules_with_vbar", "resolve_cast_module_with_vbar")) or missing(DYNAMIC_VRAM):
+        return
+    model_management.synchronize()
+    for patcher in (each for each in model_management.loaded_models() if each.is_dynamic()):
+        _forget([layer for layer in patcher.model.modules() if getattr(layer, "_prefetch", None)])
+        if "cast_modules_with_vbar" in inside:
+            patcher.unpin_all_weights()
+
+
+def _forget(layers: list[Any]) -> None:
+    """The host then fills them anew."""
+    for layer in layers:
+        layer._v_signature = None
+        sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(None, [layer])
+
+
+class DynamicWeights(Lender):
+    patch_lists = PATCH_LISTS
+    bookkeeping = frozenset(("_v", "_v_signature", "_v_weight", "_v_bias", "_v_block", "_v_block_faulted", "_prefetch"))
+    bookkeeping |= {"_pins", "_pin_state", "weight_lowvram_function", "bias_lowvram_function", "comfy_patched_weights"}
+
+    def __init__(self, host: Host, device: torch.device, dtype: torch.dtype) -> None:
+        """`dtype` is what the model computes in."""
+        self.host, self.device, self.dtype = host, device, dtype
+        self.room = math.inf
+        """The bytes that may be pinned at once, without starving the rest of the image."""
+        self.turned: set[Any] = set()
+
+    def lease(self, layers: Sequence[nn.Module]) -> Lease:
+        require(DYNAMIC_VRAM)
+        return DynamicLease(self, [layer for layer in layers if tables_of([layer])])
+
+    def state(self, layers: Sequence[nn.Module]) -> Callable[[bool], Any]:
+        """Leases follow the weights wherever the host moves them, so only their shapes and pages count."""
+        tables, states = tables_of(layers), [vars(layer) for layer in layers if layer._parameters]
+
+        def look(thorough: bool) -> Any:
+            shapes = thorough and [w.shape for table in tables for w in table.values() if w is not None]
+            return shapes, thorough and [state.get("_v") for state in states]
+
+        return look
+
+    def dtype_of(self, layer: nn.Module, name: str, weight: Tensor) -> torch.dtype:
+        """Weights have the file's dtype, and the model's is noted beside them."""
+        own = getattr(layer, name, None)
+        noted = None if own is None or is_packed(own) else getattr(layer, f"{name}_comfy_model_dtype", None)
+        if noted in (None, weight.dtype):
+            return weight.dtype
+        unpaged = name in _PAIR and sum(each.nbytes for each in stored(layer).values()) <= _UNPAGED_BYTES
+        return self.dtype if unpaged and hasattr(layer, "comfy_cast_weights") and noted.itemsize == 1 else noted
+
+    def end_image(self, network: nn.Module) -> None:
+        """An error inside one of the host's layers leaves that layer pinned, and perhaps half filled."""
+        paged: Any = (layer for layer in network.modules() if getattr(layer, "_v", None))
+        first = next(paged, None)
+        if first is None or missing(DYNAMIC_VRAM) or not _is_pinned(first._v[0]):
+            return
+        _forget(layers := [first, *paged])
+        for layer in layers:
+            layer._v[0].unpin(*layer._v[1:])
+
+    def restore(self) -> None:
+        for layer in self.turned:
+            layer._v_signature = None  # So the host fills it again, in its own layout.
+        self.turned.clear()
+
+
+@dataclass
+class _Span:
+    """Layers that lie side by side, and so take one fault."""
+
+    pages: tuple[Any, int, int]
+    layers: list[Any]
+    signature: Any = None
+    fills: list[Any] = field(default_factory=list)
+    """The signature of each layer's last fill. The host drops it when a LoRA changes."""
+
+    def is_as_filled(self, signature: Any, unchanged: bool) -> bool:
+        from comfy_aimdo.model_vbar import vbar_signature_compare
+
+        fills = map(operator.attrgetter("_v_signature"), self.layers)
+        same_pages = vbar_signature_compare(signature, self.signature)
+        return same_pages and (unchanged or all(map(operator.is_, fills, self.fills)))
+
+
+class DynamicLease(Lease):
+    plain_settings = PLAIN_SETTINGS
+
+    def __init__(self, lender: DynamicWeights, layers: Sequence[Any]) -> None:
+        self._lender = lender
+        paged = dict.fromkeys(x for x in layers if getattr(x, "_v", None) and not x.weight.is_cuda)
+        self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
+        if any(layer not in paged or _is_quantised(lender, layer) for layer in self._patched):
+            raise NotCovered(PATCHED_AT_USE)
+        self._spans = _spans_of([layer for layer in paged if layer not in self._patched])
+        self._bytes = sum(span.pages[2] for span in self._spans)
+        self._weights: Weights = {layer: {} for layer in layers}
+        self._borrowed: Weights = {}
+        """What was made for this use alone, or may move before the next."""
+        self._paged_at: Hashable = None
+        self._unchanged: Hashable = None
+        # Small tensors move between images, so graphs read copies. Other large ones are read where they lie.
+        self._copied: list[tuple[Any, str]] = []
+        self._large: list[tuple[Any, str]] = []
+        self._copies: list[Tensor] = []
+        for layer in layers:
+            for name, weight in (*layer._parameters.items(), *layer._buffers.items()):
+                if weight is not None and not (layer in paged and name in _PAIR):
+                    self._add_loose(layer, name, weight)
+
+    def fits(self) -> bool:
+        from comfy_aimdo.model_vbar import vbar_fault, vbar_unpin
+
+        if self._patched or self._bytes > self._lender.room:
+            return False
+        for span in self._spans:
+            if vbar_fault(span.pages) is None:
+                return False
+            vbar_unpin(span.pages)
+        return True
+
+    @contextmanager
+    def held(self, unchanged: Hashable = None) -> Iterator[None]:
+        same = unchanged is not None and unchanged == self._unchanged
+        with ExitStack() as stack:
+            stack.callback(self._borrowed.clear)
+            absent = [*self._patched, *(layer for span in self._spans for layer in self._pin(span, stack, same))]
+            if absent:
+                self._stream(absent, stack)
+            if not same:
+                copy_each(self._copies, [each for place in self._copied for each in _tensors_at(*place).values()])
+            self._unchanged, self.streamed, large = unchanged, bool(absent), self._borrow_large()
+            if self._paged_at is None:
+                self._paged_at = hash(tuple(w.data_ptr() for own in self._weights.values() for w in own.values()))
+            self.addresses = None if absent or large is None else (self._paged_at, large)
+            yield
+
+    def weights(self) -> Weights:
+        return self._weights | {layer: self._weights[layer] | own for layer, own in self._borrowed.items()}
+
+    def _add_loose(self, layer: Any, name: str, weight: Tensor) -> None:
+        lender, tensors = self._lender, unpacked(name, weight)
+        small = sum(each.nbytes for each in tensors.values()) <= _MAX_COPIED_BYTES
+        (self._copied if small else self._large).append((layer, name))
+        for key, each in tensors.items() if small else ():
+            copy = torch.empty(each.shape, dtype=lender.dtype_of(layer, key, each), device=lender.device)
+            self._weights[layer][key] = copy = bindable(copy)
+            self._copies.append(copy)
+
+    def _borrow_large(self) -> Hashable:
+        """Their addresses, unless some had to be copied."""
+        lender, addresses, steady = self._lender, [], True
+        for layer, name in self._large:
+            for key, each in _tensors_at(layer, name).items():
+                ours = bindable(each.to(lender.device, lender.dtype_of(layer, key, each)))
+                self._borrowed.setdefault(layer, {})[key], steady = ours, steady and ours is each
+                addresses.append(ours.data_ptr())
+        return tuple(addresses) if steady else None
+
+    def _pin(self, span: _Span, stack: ExitStack, unchanged: bool) -> list[Any]:
+        """Have the host fill what is stale. Gives the layers for which the card has no room."""
+        from comfy_aimdo.model_vbar import vbar_fault, vbar_unpin
+
+        if (signature := vbar_fault(span.pages)) is None:
+            return span.layers
+        stack.callback(vbar_unpin, span.pages)
+        if span.is_as_filled(signature, unchanged):
+            return []
+        span.signature = self._paged_at = None
+        absent = [layer for layer in span.layers if not self._fill(layer)]
+        if not absent:
+            span.signature, span.fills = signature, [layer._v_signature for layer in span.layers]
+        return absent
+
+    def _fill(self, layer: Any) -> bool:
+        """One at a time, so that the host's buffer for LoRAs and casts stays small."""
+        with _cast(self._lender, [layer]) as resolve:
+            if layer._prefetch["signature"] is None:
+                return False
+            given = _named(*resolve(layer))
+        paged = _named(layer._v_weight, layer._v_bias)
+        if any(paged[name].dtype != given.get(name, paged[name]).dtype for name in paged):
+            return False  # A weight that was replaced since the load is paged as it is, and cast at each use.
+        if layer._v_weight.ndim == 4 and not is_bindable(weight := layer._v_weight):
+            turned = weight.clone(memory_format=torch.channels_last)
+            layer._v_weight = weight.as_strided(turned.shape, turned.stride()).copy_(turned)
+            self._lender.turned.add(layer)
+        self._weights[layer] |= _named(layer._v_weight, layer._v_bias)
+        return True
+
+    def _stream(self, layers: list[Any], stack: ExitStack) -> None:
+        """They travel together, into the host's buffer, while the card computes the segment before."""
+        lender = self._lender
+        for layer in layers:
+            with_lora = any(getattr(layer, f"{name}_lowvram_function", None) for name in _PAIR)
+            if with_lora and _is_quantised(lender, layer) and not lender.host.rounds_inputs(layer):
+                raise NotCoveredNow(PATCHED_AT_USE)
+        resolve = stack.enter_context(_cast(lender, layers))
+        for layer in layers:
+            self._borrowed[layer] = {name: bindable(each) for name, each in _named(*resolve(layer)).items()}
+
+
+@contextmanager
+def _cast(lender: DynamicWeights, layers: list[Any]) -> Iterator[Callable[[Any], Any]]:
+    """The host's own transfer. Gives a function that merges a layer's LoRAs, and returns its weight and bias."""
+    from comfy import model_management, model_prefetch, ops
+
+    def resolve(layer: Any) -> Any:
+        pair = [(name, getattr(layer, name)) for name in _PAIR]
+        dtype, bias_dtype = (None if own is None else lender.dtype_of(layer, name, own) for name, own in pair)
+        try:
+            return ops.resolve_cast_module_with_vbar(layer, dtype, device, bias_dtype, lender.dtype, True)
+        except BaseException:
+            layer._v_signature = None  # The host takes it for filled before it has merged the LoRAs.
+            raise
+
+    # Some models start the transfers for a block by themselves, and end them too.
+    ours, device, stream = [layer for layer in layers if not getattr(layer, "_prefetch", None)], lender.device, None
+    try:
+        stream = ops.cast_modules_with_vbar(ours, lender.dtype, device, lender.dtype, device.type == "cuda")
+        model_management.sync_stream(device, stream)
+        yield resolve
+    finally:
+        model_prefetch.cleanup_prefetched_modules(None, ours)
+        if stream is not None:
+            stream.wait_stream(model_management.current_stream(device))
+
+
+def _spans_of(layers: list[Any]) -> list[_Span]:
+    spans: list[_Span] = []
+    for layer in sorted(layers, key=lambda layer: layer._v[1]):
+        vbar, start, size = layer._v
+        if spans and spans[-1].pages[0] is vbar and start - sum(spans[-1].pages[1:]) < _MAX_GAP:
+            spans[-1].pages = vbar, spans[-1].pages[1], start + size - spans[-1].pages[1]
+            spans[-1].layers.append(layer)
+        else:
+            spans.append(_Span(layer._v, [layer]))
+    return spans
+
+
+def _is_pinned(vbar: Any) -> bool:
+    return any(flags & 2 for flags in vbar.get_residency())
+
+
+def _tensors_at(layer: Any, name: str) -> dict[str, Tensor]:
+    return unpacked(name, layer._parameters[name] if name in layer._parameters else layer._buffers[name])
+
+
+def _named(*pair: Any) -> dict[str, Tensor]:
+    given = ((name, weight) for name, weight in zip(_PAIR, pair, strict=True) if weight is not None)
+    return {key: each for name, weight in given for key, each in unpacked(name, weight).items()}
+
+
+def _is_quantised(lender: DynamicWeights, layer: Any) -> bool:
+    return not is_plain(lender.dtype_of(layer, "weight", stored(layer)["weight"]))

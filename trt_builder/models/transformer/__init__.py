@@ -1,1 +1,0 @@
-"""Transformers and video models, which run block by block."""

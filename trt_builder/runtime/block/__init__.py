@@ -1,0 +1,1 @@
+"""Running traced blocks: binding, guards, the first call's check, and the run itself."""

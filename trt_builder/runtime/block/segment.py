@@ -1,0 +1,217 @@
+"""A block as a segment that runs its program: parts on plans, and call-outs between them."""
+
+import functools
+import inspect
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.errors import NotCovered
+from ...core.open_sizes import Symbols, evaluate, holds
+from ...cuda.timeline import CALL_OUTS
+from ...cuda.torch_api import in_callers_mode
+from ...graph.block import FUNCTION, OBJECT, CallOut, OtherResult, Program
+from ...graph.part import TracedPart
+from ...models.parts import Run
+from ...weights.lease import Lease, Weights
+from ..executor import Function, Outputs, Segment
+from ..guards.code import ATTENTION
+from ..guards.patches import foreign_origin
+from ..network import EngineInUse
+from .binding import TracedBinding
+from .call import TracedCall, note_attention, samples_of
+from .check import Aliases, BlockCheck
+
+# All of a block's Python, with its guards and its lease, over that which launches its kernels.
+_PYTHON_OVER_LAUNCH = 1.6
+MAX_GRAPH_BYTES = 256 << 20
+
+
+class TracedBlock(Segment):
+    binding: TracedBinding
+    runs_replacements = True
+
+    def __init__(
+        self, binding: TracedBinding, call: TracedCall, kind: str, program: Program, using: EngineInUse
+    ) -> None:
+        self._call, self._kind, self._program, self._using = call, kind, program, using
+        self._host, self.binding = using.network.host, binding
+        self._preferred = self._preferences()
+        self._foreign = self._patches()
+        """Each target that is not known to be pure, with the reason."""
+        symbols: Any = program.solve(call.sizes)
+        self._symbols: Symbols = symbols
+        variant = using.id, program.id, *self._foreign, *self._preferred.items()
+        inputs = [call.leaves.tensors[at] for at in program.inputs]
+        # The host brings weights of its own to the card in a call-out, so none of ours are held across one.
+        lease = _ByPart() if self._foreign else binding.lease()
+        super().__init__(binding, lease, inputs, (variant, call.sizes), using.weights)
+        if not binding.refusals:  # One block then stands for its kind, at every size that broadcasts alike.
+            ones = *(size == 1 for size in call.sizes), *(holds(each, symbols) for each in program.assumptions)
+            self.checks, self.check_key = using.network.lasting_checks, (binding.kind, variant, ones, using.weights)
+        self._check: BlockCheck | None = None
+        self._is_replayed, self.has_other_results = False, False
+
+    def run_host_if_unchecked(self) -> None:
+        """Call this before the executor."""
+        if self.check_key not in self.checks and self.refusal_key not in self.refusals:
+            self._check = BlockCheck(self.binding, self._call, self._program, [*self._foreign], self._using)
+            self.inputs = [self._check.inputs[at] for at in self._program.inputs]
+
+    def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
+        samples = self._check.samples if self._check and not graphed else None
+        call, binding, hook = self._call, self.binding, self._call.hook(samples)
+        self.dispatch = dispatch = self._using.dispatch({binding.replica: self._kind})
+        install = nullcontext if self._foreign else binding.installer()
+
+        def part(part: TracedPart, given: list[Tensor]) -> Outputs:
+            with binding.holding(part.layers if self._foreign else ()) as streamed:
+                self.lease.streamed |= streamed
+                return dispatch.part(part, binding.replica, *given)
+
+        def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
+            function, patch = call.function_of(out.target), self._foreign.get(out.target)
+            if reason := patch or out.cause:
+                dispatch.tally.in_pytorch.add((reason, _title(out.target, function)))
+            if samples is not None and not patch:
+                note_attention(samples, samples_of(tensors[:3]))
+            if not patch and self._takes_a_tactic(out, function):
+                return call.split(attention(dispatch, binding.replica, out, tensors))
+            args, kwargs = call.join(out.arguments, tensors, numbers)
+            if not patch:
+                return call.split(function(*args, **kwargs))
+            with self._using.network.executor.timeline.on(CALL_OUTS):
+                return call.split(hook(out.target, function, *args, **kwargs))
+
+        def run(*given: Tensor) -> Outputs:
+            started = time.perf_counter()
+            try:
+                with install():
+                    outputs, self._symbols = self._program.run(given, call.sizes, part, call_out)
+            except OtherResult:
+                self.has_other_results = True
+                raise
+            if not dispatch.tally.plan_runs:  # The host's own block is then the faster.
+                raise NotCovered(self._using.engine.why_no_plan(self._kind))
+            if not (graphed or self._foreign or self._check):
+                self._using.engine.note_launch(self._program.id, 1000 * (time.perf_counter() - started))
+            return outputs
+
+        return run
+
+    def wants_a_graph(self) -> bool:
+        """A replay costs the card copies of the inputs and results, so it is left out while Python can afford to."""
+        can_afford = self.graph_key in self.binding.graphs and self._using.network.backlog.is_long()
+        return not can_afford and self._is_short()
+
+    def replay(self, graph: Any) -> Outputs | None:
+        self._is_replayed = True
+        return super().replay(graph)
+
+    def reference(self) -> list[Tensor]:
+        assert self._check is not None
+        return self._check.reference(self._numbers())
+
+    def check(self, outputs: Outputs, reference: list[Tensor]) -> Aliases:
+        assert self._check is not None
+        if self._is_replayed:  # A graph shows nothing of what its attentions are given.
+            with torch.inference_mode(), self.lease.held():
+                self.function(self.inputs, graphed=False)(*self.inputs)
+        return self._check.require(outputs, reference)
+
+    def result(self, outputs: Outputs, checked: Aliases) -> Any:
+        """A step cache that keeps a block's input sees in it what it would see without us."""
+        program, inputs = self._program, self._call.leaves.tensors
+        returned = {pair[0]: pair[1] for pair in program.returned} | checked
+        values = dict(zip(program.outputs, outputs, strict=True))
+        handed_over = Tensor.clone if self._is_replayed else in_callers_mode
+        results = [
+            inputs[returned[at]] if at in returned else handed_over(values[number])
+            for at, number in enumerate(program.results)
+        ]
+        written = [*program.written, *((which, program.results[at]) for at, which in checked.items())]
+        for at, number in written:  # Last, so that a failure leaves the inputs for the host's block.
+            inputs[at].copy_(values[number])
+        if self.binding.graphs:
+            self._using.network.backlog.add_block(self._card_ms)
+        return self._call.join(program.signature, results, self._numbers())
+
+    def in_pytorch(self) -> Any:
+        return self._check.result if self._check else self._call.run_host(self.binding.targets)
+
+    def _is_short(self) -> bool:
+        """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
+        using = self._using
+        if not (
+            using.worth_a_graph and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
+        ):
+            return False
+        if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
+            return False
+        return self._card_ms <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._program.id)
+
+    @functools.cached_property
+    def _card_ms(self) -> float:
+        """An estimate, from the engine's timings."""
+        timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._program.timed)
+        return timed * self._program.growth(self._call.sizes)
+
+    def _preferences(self) -> dict[str, Any]:
+        """Return the attentions that the model's file has chosen and that no node overrides, by their layers' paths."""
+        prefers, options = self._host.preferred_attention, self._call.options or {}
+        found = ((path, prefers(layer, options)) for path, layer in self.binding.preferring(self._program))
+        return {path: chosen for path, chosen in found if chosen}
+
+    def _patches(self) -> dict[str, str]:
+        using, found = self._using, dict[str, str]()
+        chosen = self._host.attention(self._call.options or {})
+        replaced = using.network.executor.code.current.replaced.get(type(self.binding.root), {}).get(ATTENTION)
+        named = (each for each in (chosen, replaced, *self._preferred.values()) if isinstance(each, str))
+        other = next(named, None if chosen == using.attention else "the attention has been changed within the call")
+        for out in {out.target: out for out in self._program.calls}.values():
+            (kind, _, name), function = out.target.partition(" "), self._call.function_of(out.target)
+            if kind == FUNCTION:
+                origins = (foreign_origin(each, self._host.package) for each in (function, inspect.unwrap(function)))
+                reason = next((f"{origin} has replaced it" for origin in origins if origin), other)
+            elif kind == OBJECT:
+                reason = f"{foreign_origin(function, ()) or 'a node'} hands it to them, and it may keep state"
+            else:
+                reason = out.cause or self.binding.reasons[name]
+            found |= {out.target: reason} if reason else {}
+        return found
+
+    def _takes_a_tactic(self, out: CallOut, function: Any) -> bool:
+        """Any other attention is the host's own function, with every argument that the block has given it."""
+        is_plain = not self._using.attention and out.preferred not in self._preferred
+        return bool(out.heads) and is_plain and self._host.is_attention(function)
+
+    def _numbers(self) -> list[int]:
+        return [evaluate(each, self._symbols) for each in self._program.numbers]
+
+
+def attention(run: Run, block: Any, out: CallOut, tensors: list[Tensor]) -> Tensor:
+    """One that has `heads`, by the tactic that `run` has for it."""
+    q, k, v = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in tensors[:3])
+    result = run.attention(block, out.heads, q, k, v)
+    return result.unflatten(2, (out.heads, -1)).transpose(1, 2) if out.split_result else result
+
+
+def _title(target: str, function: Any) -> str:
+    kind, _, name = target.partition(" ")
+    if kind == OBJECT:
+        return f"the function {getattr(function, '__name__', type(function).__name__)}"
+    return "attention" if kind == FUNCTION else name.rpartition(":")[2]
+
+
+class _ByPart(Lease):
+    """It holds nothing, and so allows no graph."""
+
+    def held(self, unchanged: Any = None) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def weights(self) -> Weights:
+        return {}
