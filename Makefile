@@ -7,7 +7,7 @@ PIP := $(QUIETLY) $(BIN)/python -m pip install --disable-pip-version-check --no-
 # Python compiles the little that is imported of several GB of packages, and must keep it: tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-thorough test-zoo test-trained test-install test-windows lint
+.PHONY: demo test test-unit test-thorough test-zoo test-trained test-install test-windows lint
 
 demo: .venv/.demo
 	@$(BIN)/trt-builder demo $(ARGS)
@@ -17,13 +17,17 @@ test: .venv/.test
 	@requirements="$$($(BIN)/python tests/host_requirements.py)" && { [ -z "$$requirements" ] || echo "$$requirements" | $(PIP) -r /dev/stdin; }
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
+# The tracer, the passes, the partition and the guards, with no host and no build.
+test-unit: .venv/.test
+	$(BIN)/pytest tests/unit $(ARGS)
+
 # Further cases, for which `test` has no time.
 test-thorough: .venv/.test
 	TEST_THOROUGH=1 $(MAKE) test ARGS="-m thorough $(ARGS)"
 
 # Every transformer, of which `test` takes a third. BACKEND may also be torch, or tensorrt.
 test-zoo: .venv/.test
-	TRT_BUILDER_TEST_ZOO=$(or $(BACKEND),auto) $(MAKE) test ARGS="tests/comfyui/test_zoo.py tests/pipelines/test_transformers.py $(ARGS)"
+	TRT_BUILDER_TEST_ZOO=$(or $(BACKEND),auto) $(MAKE) test ARGS="tests/hosts/comfyui/test_zoo.py tests/hosts/diffusers/test_transformers.py $(ARGS)"
 
 # It downloads two trained vision transformers, 430 MB in all.
 test-trained: .venv/.test

@@ -6,17 +6,18 @@ from machine import CALL_TOLERANCE, DEVICE, DTYPE
 from trt_builder import Profile
 from trt_builder.compiler.factory import factory_for
 from trt_builder.core.host import Architecture, Host
+from trt_builder.core.profiles import CallShape
 from trt_builder.core.records import dtype_name
 from trt_builder.models.accuracy import relative_error
-from trt_builder.runtime.accelerator import Accelerator
-from trt_builder.runtime.autoencoder import run_each_image
+from trt_builder.runtime.factory import accelerator_for, bind_network
 from trt_builder.runtime.selection import EngineSelector, Preferences
+from trt_builder.runtime.unet.call import UNetCall
 from trt_builder.service.orders import Target
 from trt_builder.store import Manifest, Spec
 from trt_builder.store.manifest import Choice, Environment, PlanRecord
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
-PROBE = Architecture("probe", "ldm-vae", "probe", dtype_name(DTYPE), {})
+PROBE = Architecture("probe", "probe", "probe", dtype_name(DTYPE), {})
 HOST = Host("torch")
 
 
@@ -52,7 +53,11 @@ def run_probe(store, side=32, when_no_engine_fits="use PyTorch"):
     """The report of one call, whose result is right."""
     network = seed_weights(factory_for("probe", {}).network(PROBE), DEVICE)
     selector = EngineSelector(probe(store), Preferences(when_no_engine_fits=when_no_engine_fits))
-    accelerator, x = Accelerator.of(network, selector), seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1)
+    accelerator, x = (
+        accelerator_for(bind_network(network, selector.target), selector),
+        seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1),
+    )
     expected = network(x)
-    assert relative_error(run_each_image(accelerator, "encoder", network, x), expected) < CALL_TOLERANCE
+    call = UNetCall.of(lambda given: network(given["latent"]), {"latent": x}, shape=CallShape(1, side, side, 77))
+    assert relative_error(accelerator.run(call), expected) < CALL_TOLERANCE
     return accelerator.report

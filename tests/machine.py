@@ -65,3 +65,8 @@ def wait_until(condition, seconds=120, pause=0.05):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
     return result
+
+
+def facts_of(report, code):
+    """The facts of each reason in a report that has this code."""
+    return [fact for reason in report.reasons if reason.code is code for fact in reason.facts]

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from machine import CALL_TOLERANCE, assert_ran_on_plans, copy_store, finish_builds
+from machine import CALL_TOLERANCE, assert_ran_on_plans, copy_store, facts_of, finish_builds
 from unets import accelerated, call, unet
 
 from trt_builder import report
 from trt_builder.core.errors import EngineError
+from trt_builder.core.reasons import Code
 from trt_builder.models import accuracy
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.engine import Engine
@@ -41,7 +42,7 @@ def test_a_faulty_engine_is_set_aside_at_its_first_call(monkeypatch, spoil, reas
     for timestep in (999, 400):
         assert relative_error(call(fast, timestep=timestep), call(unet(), timestep=timestep)) < CALL_TOLERANCE
     assert not report(fast).engines
-    assert reason in str(report(fast)) and "PyTorch: 2 calls" in str(report(fast))
+    assert reason in facts_of(report(fast), Code.ENGINE_SET_ASIDE)[1] and report(fast).fallbacks.total() == 2
 
 
 def test_weights_that_overflow_later_get_a_message():
@@ -50,7 +51,7 @@ def test_weights_that_overflow_later_get_a_message():
     assert_ran_on_plans(report(fast))
     fast.mid_block.resnets[0].conv1.weight.data.fill_(torch.inf)
     assert not call(fast).isfinite().all()
-    assert "overflows" in str(report(fast)) and not report(fast).engines
+    assert Code.OVERFLOW in report(fast).codes and not report(fast).engines
 
 
 def test_a_call_that_the_host_refuses_does_not_cost_the_engine():
@@ -68,7 +69,7 @@ def test_a_damaged_plan_is_never_loaded_and_is_built_again(shared_store, own_sto
     for plan in own_store.home.glob("plans/*.plan"):
         plan.write_bytes(plan.read_bytes()[:-1] + b"?")
     assert relative_error(call(fast), call(unet())) < CALL_TOLERANCE
-    assert "damaged" in str(report(fast)) and not report(fast).engines
+    assert Code.ENGINE_UNUSABLE in report(fast).codes and not report(fast).engines
     finish_builds()
     assert relative_error(call(fast), call(unet())) < CALL_TOLERANCE
     assert_ran_on_plans(report(fast))

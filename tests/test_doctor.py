@@ -15,6 +15,7 @@ from trt_builder import Profile, backends
 from trt_builder.backends import tensorrt_library
 from trt_builder.cli import main
 from trt_builder.core.errors import BackendUnavailable
+from trt_builder.core.reasons import Code
 from trt_builder.runtime import selection
 from trt_builder.runtime.dispatch import Tally
 from trt_builder.runtime.executor import Outcome
@@ -156,7 +157,7 @@ def test_on_hopper_auto_passes_over_a_tensorrt_engine_and_orders_another(hopper,
     monkeypatch.setattr(Target, "being_built", lambda target: [spec])
     for policy, builds in (("use PyTorch", []), ("build in background", ["torch"])):
         selector = selection.EngineSelector(target, selection.Preferences(when_no_engine_fits=policy))
-        assert backends.HOPPER_FAULT in selector.choose(spec.call)
+        assert Code.ENGINE_UNUSABLE in selector.choose(spec.call).codes
         assert ordered == builds and selector.likely_engine() is None and not tuned
     sound, selector = stored(target, "torch"), selection.EngineSelector(target, selection.Preferences())
     assert selector.choose(spec.call) == selector.likely_engine() == sound

@@ -11,6 +11,7 @@ from machine import DEVICE, assert_ran_on_plans, rewrite
 from trt_builder import Profile
 from trt_builder.backends.registry import TACTICS
 from trt_builder.backends.tactic import Tactic
+from trt_builder.core.reasons import Code
 from trt_builder.runtime.engine import KERNELS_PER_CHOICE, Engine, load_plan
 from trt_builder.store.manifest import Choice, PlanRecord, StoredFile
 
@@ -22,7 +23,7 @@ def test_a_static_engine_that_is_slower_than_pytorch_hides_no_other(own_store):
     assert_ran_on_plans(report := run_probe(own_store))
     assert list(report.engines) == [ranged.name]
     rewrite(own_store, ranged, speedup=0.9)
-    assert "0.80x of PyTorch's speed" in str(run_probe(own_store))
+    assert Code.ENGINE_SLOWER in run_probe(own_store).codes
 
 
 def test_only_the_kernels_of_the_latest_shapes_are_kept():

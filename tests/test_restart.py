@@ -7,13 +7,14 @@ import pytest
 import torch
 from engines import PROBE, probe, run_probe
 from machine import BACKEND, DEVICE, DTYPE, ON_GPU, assert_ran_on_plans
+from trt_builder.runtime.autoencoder import run_each_image
 
 from trt_builder import Profile
 from trt_builder.backends import onnxruntime
 from trt_builder.compiler.factory import factory_for
+from trt_builder.core.reasons import Code
 from trt_builder.runtime import engine as engines
 from trt_builder.runtime.accelerator import Accelerator
-from trt_builder.runtime.autoencoder import run_each_image
 from trt_builder.runtime.preloading import wait_for_loads
 from trt_builder.runtime.selection import EngineSelector, Preferences
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
@@ -44,7 +45,7 @@ def test_plans_are_loaded_before_the_first_call_unless_they_are_damaged(own_stor
     assert_ran_on_plans(loaded_ahead(own_store))
     assert loads and threading.main_thread() not in loads
     (own_store.home / "plans" / engine.plans[0].plan.name).write_bytes(b"cut short")
-    assert "is damaged" in str(loaded_ahead(own_store, when_no_engine_fits="use PyTorch"))
+    assert Code.ENGINE_UNUSABLE in loaded_ahead(own_store, when_no_engine_fits="use PyTorch").codes
 
 
 def test_a_cache_that_is_refused_is_written_anew(own_store, monkeypatch):

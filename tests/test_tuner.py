@@ -14,6 +14,7 @@ from trt_builder.compiler.process.link import Link
 from trt_builder.compiler.process.request import Request
 from trt_builder.compiler.tune.part_tester import PartTester
 from trt_builder.core.host import Host
+from trt_builder.core.reasons import Code
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.service.listing import as_text, listing
@@ -82,7 +83,7 @@ def test_the_tuned_engine_matches_pytorch(tuned):
     rewrite(store, after, speedup=1.5)  # On a noisy machine, the measured figure may be below 1.
     for shape in ({}, {"batch": 1}):
         assert relative_error(call(fast, **shape), call(unet(), **shape)) < CALL_TOLERANCE
-        assert report(fast).replays == 1 and "1.50x" in str(report(fast))
+        assert report(fast).replays == 1 and [*report(fast).speedups.values()] == [1.5]
     call(fast)
     planned = [c for c in after.choices if c.plan and c.exact]
     assert (report(fast).plan_runs > 0) == bool(planned)
@@ -92,7 +93,7 @@ def test_an_engine_that_is_slower_than_pytorch_is_not_used(tuned):
     fast, store, _, after, _ = tuned
     rewrite(store, after, speedup=0.8)
     assert relative_error(call(fast), call(unet())) < CALL_TOLERANCE
-    assert not report(fast).engines and "0.80x of PyTorch's speed" in str(report(fast))
+    assert not report(fast).engines and Code.ENGINE_SLOWER in report(fast).codes
 
 
 def test_the_tuner_leaves_an_engine_that_another_host_has_changed_meanwhile(own_store):

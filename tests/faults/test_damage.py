@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 from engines import contents_of, manifest_path, probe, run_probe
-from machine import BACKEND, assert_ran_on_plans, finish_builds
+from machine import BACKEND, assert_ran_on_plans, facts_of, finish_builds
 
 from trt_builder import Profile
 from trt_builder.cli import main
 from trt_builder.core.errors import NewerFormat
+from trt_builder.core.reasons import Code
 from trt_builder.store import catalog
 from trt_builder.store.index import INDEX
 
@@ -85,7 +86,7 @@ def test_it_is_refused_before_loading_and_verify_finds_it(store, capsys, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(f"trt_builder.backends.{BACKEND}.LoadedPlan.__init__", lambda *_: pytest.fail("Deserialised."))
         report = run_probe(store)
-    assert said in str(report) and not report.engines
+    assert said in " ".join(facts_of(report, Code.ENGINE_UNUSABLE)) and not report.engines
     assert_ran_on_plans(run_probe(store, 48))
     code, problems = verified(capsys)
     assert code == 1 and said in problems[name] and not problems[other.name]
@@ -105,7 +106,7 @@ def test_a_loader_rebuilds_by_itself_and_exports_a_damaged_graph_again(store, ca
     edit(store.graph(other.graphs[0]), flip)
     assert ".onnx, which later builds reuse, is damaged" in verified(capsys)[1][other.name]
     DAMAGE["a truncated manifest"][0](store, engine)
-    assert "is being built" in str(run_probe(store, when_no_engine_fits="build in background"))
+    assert Code.BEING_BUILT in run_probe(store, when_no_engine_fits="build in background").codes
     finish_builds()
     assert_ran_on_plans(run_probe(store))
     assert verified(capsys)[0] == 0
@@ -117,7 +118,7 @@ def test_what_a_newer_release_stored_is_left_alone(store):
     store.remove(other.name)
     before = contents_of(store)
     assert all((store.home / "plans" / file.name).exists() for file in engine.files)
-    assert "None can be built" in str(run_probe(store, when_no_engine_fits="build in background"))
+    assert Code.CANNOT_BUILD in run_probe(store, when_no_engine_fits="build in background").codes
     with pytest.raises(NewerFormat):
         probe(store).build(Profile.of(32, 32))
     assert contents_of(store) == before
@@ -137,4 +138,4 @@ def test_a_manifest_that_rots_behind_the_indexs_back_is_refused(store):
     edit(path, flip)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     catalog.forget()
-    assert "manifest is damaged" in str(run_probe(type(store)(store.home)))
+    assert Code.ENGINE_UNUSABLE in run_probe(type(store)(store.home)).codes

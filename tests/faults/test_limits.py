@@ -10,6 +10,7 @@ from machine import finish_builds
 
 from trt_builder import Profile, TRTBuilderError
 from trt_builder.core.errors import BuildFailed, NoEngineFits
+from trt_builder.core.reasons import Code
 from trt_builder.service import jobs
 from trt_builder.service.jobs import JOBS
 from trt_builder.service.orders import spec_to_rebuild
@@ -67,7 +68,7 @@ def test_the_queue_and_its_history_are_bounded(store):
         waiting = [probe(store).build(profile) for profile in profiles[: jobs.MAX_PENDING]]
         with pytest.raises(BuildFailed, match="32 builds are waiting"):
             probe(store).build(profiles[-1])
-        assert "None can be built: 32" in str(run_probe(Store(store.home / "other"), 56, "build in background"))
+        assert Code.CANNOT_BUILD in run_probe(Store(store.home / "other"), 56, "build in background").codes
         assert probe(store).build(profiles[1]) is waiting[1] and probe(store).build(Profile.of(32, 32)).engine
         waiting[-1].cancel()
         for profile in profiles[jobs.MAX_PENDING :]:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ..core.triton_setup import is_installed
-from ..cuda.epilogues import fuse_activations
+from ..cuda import epilogues  # noqa: F401 - It defines an operator that plans call.
 from ..cuda.torch_api import inductor, sound_launcher
-from ..kernels.int8_operators import use_own_kernels
-from ..models.family import Family
-from ..store.manifest import ATTENTION, IN_PARTS, Choice, Shapes, Spec
+from ..graph.part import Part
+from ..kernels.int8_operators import rotation_source
+from ..store.manifest import IN_PARTS, Choice, Shapes, Spec
+from . import INDUCTOR
 from .tactic import Kernel, Tactic
 
 _SETTINGS = {
@@ -30,11 +31,9 @@ _FOR_OPEN_SIZES = {
 }
 
 
-def suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
+def suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
     available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or is_installed())
-    return (
-        available and (choice.exact or family.block_by_block) and choice.part != ATTENTION and choice.tactic != IN_PARTS
-    )
+    return available and part is not None and (choice.exact or spec.traced) and choice.tactic != IN_PARTS
 
 
 def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
@@ -56,26 +55,35 @@ def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     return (wide * (wide * (slope + 0.044715 * slope * wide * wide)).sigmoid()).to(x.dtype)
 
 
-_DECOMPOSITIONS = {torch.ops.aten.nan_to_num.default: _nan_to_num}
-# A kernel that also rounds to INT8 has no time for PyTorch's exact exp, tanh and erf. A sigmoid is quick.
-_BESIDE_INT8 = {torch.ops.aten.silu.default: _silu, torch.ops.aten.gelu.default: _gelu}
+# A kernel that also normalises or rounds has no time for PyTorch's exact exp, tanh and erf. A sigmoid is quick.
+_DECOMPOSITIONS = {torch.ops.aten.nan_to_num.default: _nan_to_num, torch.ops.aten.silu.default: _silu}
 
 
-def compile_part(function: Callable[..., Any], operands: Sequence[Tensor], own_int8: bool = False) -> bytes:
+def compile_part(
+    function: Callable[..., Any],
+    operands: Sequence[Tensor],
+    run_passes: Callable[[Any], None] = lambda graph: None,
+    quick_gelu: bool = False,
+) -> bytes:
     """Compile for the shapes of `operands`, whose symbols stay open."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    from ..cuda.inductor_rotation import rotating
     from ..cuda.inductor_tiles import own_tiles
 
     examples: list[Any] = list(operands)
     is_open = any(isinstance(size, torch.SymInt) for operand in operands for size in operand.shape)
     shapes = "from_tracing_context" if is_open else "from_example_inputs"
-    with torch.no_grad(), own_tiles(), sound_launcher(), tempfile.TemporaryDirectory() as folder:
-        decompositions: Any = _DECOMPOSITIONS | (_BESIDE_INT8 if own_int8 else {})
+    with (
+        torch.no_grad(),
+        own_tiles(),
+        rotating(rotation_source),
+        sound_launcher(),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        decompositions: Any = _DECOMPOSITIONS | ({torch.ops.aten.gelu.default: _gelu} if quick_gelu else {})
         graph = make_fx(function, decompositions, tracing_mode="symbolic" if is_open else "fake")(*examples)
-        fuse_activations(graph)
-        if own_int8:
-            use_own_kernels(graph)
+        run_passes(graph)
         options = {"config_patches": _SETTINGS | (_FOR_OPEN_SIZES if is_open else {"size_asserts": False})}
         # A graph from Inductor's cache would lack our tiles, and what was assumed of its sizes. Kernels are reused.
         with torch.compiler.config.patch(cache_key_tag=folder):  # type: ignore[attr-defined]
@@ -106,4 +114,4 @@ class LoadedPlan:
         return None
 
 
-TACTICS = (Tactic("inductor", suits, compile=compile_part, load=LoadedPlan, leaks=True),)
+TACTICS = (Tactic(INDUCTOR, suits, compile=compile_part, load=LoadedPlan, leaks=True),)

@@ -2,9 +2,10 @@
 
 from ..core.errors import BackendUnavailable
 from . import inductor, int8, onnxruntime, pytorch, tensorrt, triton
+from .attention import kitchen, sdpa
 from .tactic import Tactic
 
-_MODULES = inductor, int8, tensorrt, onnxruntime, triton, pytorch
+_MODULES = inductor, int8, tensorrt, onnxruntime, triton, kitchen, sdpa, pytorch
 TACTICS = {each.name: each for module in _MODULES for each in module.TACTICS}
 
 

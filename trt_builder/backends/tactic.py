@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ..core.precisions import DEFAULT_PRECISION
-from ..models.family import Family
-from ..store.manifest import ATTENTION, Choice, Shapes, Spec
+from ..graph.part import Part
+from ..store.manifest import Choice, Shapes, Spec
 from ..weights.formats import exports
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 """Operands to new outputs. It keeps no reference to either, and queues its work on the current stream."""
 Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+Suits = Callable[[Spec, Part | None, Choice, torch.device], bool]
+"""Whether a tactic is a candidate for a choice. An attention has no part."""
 
 
 class Plan(Protocol):
@@ -43,12 +45,11 @@ class Tactic:
     """One way to run a part or an attention. With neither `load` nor `toolkit`, a part runs in PyTorch."""
 
     name: str
-    suits: Callable[[Spec, Family, Choice, torch.device], bool]
-    """Whether it is a candidate for a choice."""
+    suits: Suits
     build: Callable[[bytes, InputRanges, torch.device, Path], bytes] | None = None
     """From a part's ONNX graph to a plan."""
-    compile: Callable[[nn.Module, Sequence[Tensor]], bytes] | None = None
-    """From a part's Python, and operands of its exact shapes, to a plan."""
+    compile: Callable[[nn.Module, Sequence[Tensor], Callable[[Any], None]], bytes] | None = None
+    """From a part's Python, its operands, and a function that runs this tactic's passes, to a plan."""
     load: Callable[[bytes, bytes | None, torch.device], Plan] | None = None
     """From a plan and its cache."""
     tune: Callable[[Callable[[], Any], torch.device], bytes] | None = None
@@ -67,13 +68,18 @@ class Tactic:
         """Of a part's weights, at its precision."""
         return self.toolkit is not None and self.precision != DEFAULT_PRECISION
 
-    def compile_kernels(self, family: Family, block: nn.Module, choice: Choice, dtype: torch.dtype) -> None:
-        """For a tactic with a `toolkit`. `block` is on the meta device, so this takes no memory, and nothing runs."""
+    def compile_kernels(self, part: Part | None, block: nn.Module, choice: Choice, dtype: torch.dtype) -> None:
+        """Compile the kernels of a `toolkit`. `block` is on the meta device, so nothing runs."""
         inputs: Any = [torch.empty(shape, dtype=dtype, device="meta") for shape in choice.usual]
-        if choice.part == ATTENTION and self.attend:
-            self.attend(inputs[0], inputs[1], inputs[2], family.heads(block))
-        elif self.toolkit and (function := family.part(choice.part).fused):
-            function(self.toolkit({}, lambda key, compute: compute()), block, *inputs)
+        if part is None and self.attend:
+            self.attend(inputs[0], inputs[1], inputs[2], heads_of(choice, block))
+        elif self.toolkit and part and part.fused:
+            part.fused(self.toolkit({}, lambda key, compute: compute()), block, *inputs)
+
+
+def heads_of(choice: Choice, block: Any) -> int:
+    """A traced attention's choice has them. A UNet's block has the same number in both of its attentions."""
+    return choice.heads or block.attn1.heads
 
 
 def operand_name(index: int) -> str:
@@ -84,8 +90,8 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
     return tuple(tuple(tensor.shape) for tensor in tensors)
 
 
-def of_backend(name: str) -> Callable[[Spec, Family, Choice, torch.device], bool]:
+def of_backend(name: str) -> Suits:
     """A backend's plans suit every part of the engines that are built for it, if ONNX can decode their weights."""
-    return lambda spec, family, choice, device: (
-        spec.environment.backend == name and choice.part != ATTENTION and exports(spec.architecture)
+    return lambda spec, part, choice, device: (
+        spec.environment.backend == name and part is not None and exports(spec.architecture)
     )

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.family import Family
-from ..models.parts import attend
-from ..store.manifest import ATTENTION, Choice, Spec
+from ..graph.part import Part
+from ..models.layers import attend
+from ..store.manifest import Choice, Spec
 from ..weights.formats import formats_in
+from . import TRITON
 from .tactic import Tactic
 from .triton_library import is_installed
 
@@ -33,19 +34,17 @@ def _toolkits() -> Any:
     return toolkit
 
 
-def _suits(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
-    ours = not family.block_by_block if choice.part == ATTENTION else family.part(choice.part).fused is not None
-    ours &= choice.part == ATTENTION or not (formats_in(spec.architecture) and family.part(choice.part).narrowed)
+def _suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
+    """Its attention is for the few keys of a UNet's prompt."""
+    ours = bool(part.fused) and not (formats_in(spec.architecture) and part.narrowed) if part else not spec.traced
     return ours and device.type == "cuda" and spec.architecture.dtype != "float32" and is_installed()
 
 
-def _suits_fp8(spec: Spec, family: Family, choice: Choice, device: torch.device) -> bool:
-    """It keeps copies of the weights, which a family that binds them anew at each block has no place for."""
-    narrowed = choice.part != ATTENTION and family.part(choice.part).narrowed
-    return spec.precision == "fp8" and not (family.block_by_block or formats_in(spec.architecture)) and bool(narrowed)
+def _suits_fp8(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
+    return spec.precision == "fp8" and not formats_in(spec.architecture) and bool(part and part.narrowed)
 
 
 TACTICS = (
-    Tactic("triton", _suits, toolkit=lambda copies, keep: _toolkits().Toolkit(), attend=few_keys),
+    Tactic(TRITON, _suits, toolkit=lambda copies, keep: _toolkits().Toolkit(), attend=few_keys),
     Tactic("fp8", _suits_fp8, toolkit=lambda copies, keep: _toolkits().Fp8Toolkit(copies, keep), precision="fp8"),
 )

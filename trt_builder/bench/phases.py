@@ -10,7 +10,7 @@ from ..backends.triton_library import check_precision
 from ..core.errors import BackendUnavailable, summary
 from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running
-from ..hosts.comfyui.adapters.describe import describe
+from ..hosts.comfyui.adapters.building import described
 from ..hosts.comfyui.private_api import release
 from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
@@ -159,7 +159,7 @@ def _impossible_ways(work: Workload, model: Any) -> dict[str, str]:
     skipped = {} if work.is_unet else dict.fromkeys(sorted(for_unets), "It is for UNets.")
     for way in sorted({names.OURS_FP8, names.OURS_INT8} & set(work.options.ways)):
         try:
-            check_precision(_BUILD_INPUTS[way]["precision"], work.device, describe(model).dtype)
+            check_precision(_BUILD_INPUTS[way]["precision"], work.device, described(model)[1].architecture.dtype)
         except BackendUnavailable as error:
             skipped[way] = str(error)
     return skipped

@@ -18,7 +18,7 @@ from ..compiler.shape_analysis import ShapeAnalysis
 from ..core.host import Architecture, Host
 from ..core.profiles import Profile
 from ..hosts.comfyui import headless
-from ..models import FAMILIES
+from ..models.unet.ldm_unet import LDM_UNET
 from ..runtime.selection import EngineSelector, Preferences
 from ..service.listing import as_text, listing
 from ..service.orders import Target
@@ -75,9 +75,7 @@ def _fill(store: Store, count: int) -> Spec:
         factory_for("comfyui", {}),
     )
     network, profile = source.network(architecture), Profile.of(1024, 1024)
-    analysis = ShapeAnalysis(
-        network, FAMILIES[architecture.family], lambda call: source.call(network, architecture, call)
-    )
+    analysis = ShapeAnalysis(network, LDM_UNET, lambda call: source.call(network, architecture, call))
     spec = Spec(architecture, profile, profile.usual_call, backends.environment(backends.TORCH, CPU, "float16"))
     timings = dict.fromkeys((backends.TENSORRT, backends.INDUCTOR, "triton", "pytorch"), 1 / 3)
     with store.staging() as staging:

@@ -39,7 +39,7 @@ REQUESTS = {
     "zimage": Request((1024, 1024, 1), (90, 2560)),
     "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2"),
     "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21"),
-    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae=None),
+    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21"),
     "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21"),
     "h3": Request(
         (864, 480, 124), (600, 5120), channels=24, scale=16, span=3.4, sound=(32, 2, -40), vae=None, start=KEYFRAME

@@ -16,13 +16,13 @@ from torch import Tensor
 from ..compiler.process.request import TUNE, WAITING_FOR_IDLE
 from ..core.errors import EngineError
 from ..core.profiles import PIXELS_PER_LATENT
+from ..core.reasons import Code
 from ..cuda.timing import now
 from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.adapters.obstacles import KEY
 from ..hosts.comfyui.panel.benchmark import streams_of
 from ..hosts.comfyui.panel.node_texts import text_of
 from ..hosts.comfyui.weights.quantizing import int8_state_dict
-from ..runtime.selection import SLOWER
 from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .fixtures import comfyui_sampling, comfyui_unets, comfyui_workflows, quantised_files
@@ -177,7 +177,7 @@ class Workload:
     def _checked(self, model: Any, latent: Any) -> Any:
         if accelerator := model.get_attachment(KEY):
             report = accelerator.report
-            if not self.options.triton and report.pytorch and all(SLOWER in reason for reason in report.pytorch):
+            if not self.options.triton and {reason.code for reason in report.fallbacks} == {Code.ENGINE_SLOWER}:
                 return latent  # The tuner has found PyTorch to be faster, which `engine_calls` then shows.
             if any(each.pytorch or not each.engines for each in [report, *report.controlnets]):
                 raise EngineError(f"The engine did not run every step. {report}")

@@ -58,6 +58,13 @@ def _verify(options: argparse.Namespace) -> tuple[Any, str]:
     return found, verify.as_text(found)
 
 
+def _graphs(options: argparse.Namespace) -> tuple[Any, str]:
+    from ..service.graphs import graphs_of
+
+    found = graphs_of(shared.store_of(options), options.engine)
+    return found, "\n".join(each["text"] for each in found)
+
+
 def _remove(options: argparse.Namespace) -> tuple[Any, str]:
     shared.store_of(options).remove(options.engine)
     return {"removed": options.engine}, f"Removed {options.engine}."
@@ -105,6 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--choices", action="store_true", help="show how each part runs, and its timings")
     remove = add("remove", _remove, "delete an engine, and the files that no other engine uses")
     remove.add_argument("engine", help="its name, as `list` shows it")
+    graphs = add("graphs", _graphs, "print the FX graphs of an engine's blocks")
+    graphs.add_argument("engine", help="its name, as `list` shows it")
     verify = add("verify", _verify, "check each engine's files, and whether it suits this machine")
     doctor = add("doctor", _doctor, "check the card, TensorRT and the store, and try a build")
     shared.add_comfyui(doctor, "also check this ComfyUI, and take its store")

@@ -10,6 +10,7 @@ from .. import backends
 from ..backends.registry import TACTICS
 from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, NotOnThisCard, UnsupportedModel, is_out_of_memory, summary
+from ..core.reasons import Reason
 from ..models.unet.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..runtime.engine import is_stale
@@ -36,7 +37,9 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
         choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
     tactics = {index: tactic for index, choice in enumerate(choices) if (tactic := _first_tactic(context, choice))}
     # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
-    tactics = dict(sorted(tactics.items(), key=lambda item: -len(context.family.part(choices[item[0]].part).layers)))
+    tactics = dict(
+        sorted(tactics.items(), key=lambda item: -len(context.analysis.part_named(choices[item[0]].part).layers))
+    )
     wanted = [(choices[index], TACTICS[tactic]) for index, tactic in tactics.items()]
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
     for (index, tactic), result in zip(tactics.items(), results, strict=True):
@@ -65,7 +68,7 @@ def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
     spec, suited = context.spec, {tactic.name: tactic for tactic in context.tactics_for(choice)}
     lossy = next((name for name, tactic in suited.items() if tactic.keeps_copies), None)
     if starts_on_inductor(spec):
-        return lossy or (backends.INDUCTOR if backends.INDUCTOR in suited else None)
+        return next((name for name in (backends.TRITON, backends.INDUCTOR) if name in suited), None)
     return lossy or (spec.environment.backend if _gets_a_plan(spec, choice) else None)
 
 
@@ -76,11 +79,13 @@ def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tacti
     try:
         yield
     except Exception as error:
-        foreseen = choice.part == ATTENTION or context.family.part(choice.part).any_shape
-        fatal = foreseen or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
-        if fatal and tactic != backends.INDUCTOR and not isinstance(error, NotOnThisCard):
+        fatal = (
+            not context.spec.traced or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
+        )
+        optional = tactic in (backends.INDUCTOR, backends.TRITON)
+        if fatal and not optional and not isinstance(error, NotOnThisCard):
             raise
-        loser = tactic if tactic == backends.INDUCTOR else context.spec.environment.backend
+        loser = tactic if optional else context.spec.environment.backend
         choices[index] = replace(choice, tactic=PYTORCH, plan=None, rejected={loser: summary(error)})
 
 
@@ -90,7 +95,7 @@ def _require_some(context: BuildContext, choices: list[Choice]) -> None:
         print(
             *(cause for choice in parts for cause in choice.rejected.values()), sep="\n", file=sys.stderr
         )  # For the log.
-        causes = [trace.cause for trace in context.traces if trace.cause and not parts]
+        causes = [Reason.load(trace.reason) for trace in context.traces if trace.reason and not parts]
         why = causes[0] if causes else "none of them could be compiled"
         raise UnsupportedModel(f"No block of {context.spec.architecture} can run on plans: {why}.")
 
@@ -102,7 +107,7 @@ def _gets_a_plan(spec: Spec, choice: Choice) -> bool:
         return spec.whole_blocks
     # A static profile needs ranged plans only for smaller batches. They would double the wait for the first image,
     # so the tuner builds them; until then those calls run PyTorch's kernels in the CUDA graph.
-    if spec.profile.is_static and is_tunable(spec) and not spec.block_by_block:
+    if spec.profile.is_static and is_tunable(spec) and not spec.traced:
         return choice.exact and choice.part not in _SINGLE_LAYERS
     return True
 
@@ -122,7 +127,7 @@ def _checked(context: BuildContext, choice: Choice) -> Choice:
     # The host may be rendering, so these timings only say roughly where the time goes until the tuner has run.
     timed = context.spec.environment.backend == backends.TENSORRT or starts_on_inductor(context.spec)
     compiled = choice.tactic not in (PYTORCH, IN_PARTS)
-    usual = choice.exact or context.spec.block_by_block
+    usual = choice.exact or context.spec.traced
     if choice.rejected or not (compiled or (timed and usual and choice.tactic == PYTORCH)):
         return choice
     tester, tactic = PartTester(context, choice), TACTICS[choice.tactic]

@@ -15,9 +15,9 @@ from ..core.tree_spec import tensors_in
 from ..cuda.timing import best_ms, copies_for
 from ..cuda.torch_api import tree_map, tree_map_only
 from ..models import accuracy
-from ..runtime.dispatch import Dispatch
 from ..runtime.engine import Engine
-from ..runtime.interception import attached
+from ..runtime.unet.by_block import attached
+from ..runtime.unet.dispatch import UNetDispatch
 from ..store.manifest import Choice
 from ..weights.seeded import seeded_tensor
 from .context import BuildContext
@@ -49,7 +49,7 @@ def _check(context: BuildContext, engine: Engine, call: BlockCall) -> float:
     def forward(given: Any) -> list[Tensor]:
         return _call(block, tree_map_only(Tensor, torch.clone, given))  # Some blocks write into their inputs.
 
-    with attached(Dispatch(engine, {block: call.kind}, context.dtype), context.family, [block]):
+    with attached(UNetDispatch(engine, {block: call.kind}, context.dtype), context.family, [block]):
         ours = forward(arguments)
     by_image = len({len(tensor) for tensor in tensors_in(arguments)}) == 1
     truth = (accuracy.in_float32_by_image if by_image else accuracy.in_float32)(forward, arguments)

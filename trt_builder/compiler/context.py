@@ -6,6 +6,8 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,11 +16,11 @@ from ..backends.registry import TACTICS
 from ..backends.tactic import Plan, Tactic
 from ..core.errors import UnsupportedModel
 from ..cuda.graphs import give_back_memory, own_stream
+from ..graph.part import Part
 from ..models import FAMILIES
-from ..models.traced import TracedFamily
 from ..runtime.engine import Engine, load_plan
 from ..store import Manifest, Store
-from ..store.manifest import Choice, PlanRecord, Trace
+from ..store.manifest import ATTENTION, Choice, PlanRecord, Trace
 from ..store.staging import StagingDir
 from ..weights.seeded import seed_weights
 from .factory import factory_for
@@ -34,13 +36,14 @@ class BuildContext:
         self.spec, self.store, self.staging = request.spec, store, staging
         architecture = request.spec.architecture
         self.device, self.dtype = torch.device(request.device), getattr(torch, architecture.dtype)
-        self.family = FAMILIES[architecture.family]
+        family: Any = FAMILIES[architecture.family]
+        self.family = family
         source = factory_for(architecture.host, request.host_settings)
         self.host, self.network = source.host(), self.family.prepare(source.network(architecture), request.spec)
         forward = functools.partial(source.call, self.network, architecture)
         self.analysis: ShapeAnalysis | BlockTraces = (
-            BlockTraces(self.network, self.family, self.host, forward)
-            if isinstance(self.family, TracedFamily)
+            BlockTraces(self.network, family, self.host, forward)
+            if family.traced
             else ShapeAnalysis(self.network, self.family, forward, source.can_share_halves(self.network))
         )
         if not self.analysis.kinds:
@@ -51,6 +54,10 @@ class BuildContext:
     @property
     def traces(self) -> tuple[Trace, ...]:
         return tuple(self.analysis.traces) if isinstance(self.analysis, BlockTraces) else ()
+
+    def part(self, choice: Choice) -> Part | None:
+        """Return what a choice runs, or None for an attention."""
+        return None if choice.part == ATTENTION else self.analysis.part_named(choice.part)
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
@@ -67,23 +74,24 @@ class BuildContext:
     def seeded_block(self, path: str, layout: torch.memory_format = torch.channels_last) -> nn.Module:
         """A block with weights, on the device. The blocks nested in it are left out: they are kinds of their own."""
         block = self.network.get_submodule(path)
-        lists = [child for child in block.children() if isinstance(child, nn.ModuleList)]
+        lists = [child for child in block.children() if isinstance(child, nn.ModuleList) and not self.family.traced]
         nested = {id(items): nn.ModuleList() for items in lists if items and all(map(self.family.block, items))}
         seeded = seed_weights(copy.deepcopy(block, nested), self.device)
         return seeded._apply(lambda weight: weight.contiguous(memory_format=layout) if weight.ndim == 4 else weight)
 
     def manifest(self, choices: Sequence[Choice], graphs: Iterable[str], error: float) -> Manifest:
-        engine, copy_bytes = Engine(choices, self.plan), 0
+        engine = Manifest(self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time(), traces=self.traces)
+        if isinstance(self.analysis, BlockTraces):
+            return engine
+        lookup, copy_bytes = Engine(choices, self.plan), 0
         for use in self.analysis.uses(self.spec.call):
-            choice = engine.choice(use.kind, use.part, use.shapes)
+            choice = lookup.choice(use.kind, use.part, use.shapes)
             if choice and choice.tactic in TACTICS and TACTICS[choice.tactic].keeps_copies:
                 copy_bytes += self.family.part(use.part).copy_bytes(self.network.get_submodule(use.block))
-        facts = self.spec, tuple(choices), tuple(sorted(set(graphs))), error, time.time()
-        shares = self.analysis.shares_halves(self.spec)
-        return Manifest(*facts, shares_halves=shares, copy_bytes=copy_bytes, traces=self.traces)
+        return replace(engine, shares_halves=self.analysis.shares_halves(self.spec), copy_bytes=copy_bytes)
 
     def tactics_for(self, choice: Choice) -> list[Tactic]:
-        return [tactic for tactic in TACTICS.values() if tactic.suits(self.spec, self.family, choice, self.device)]
+        return [x for x in TACTICS.values() if x.suits(self.spec, self.part(choice), choice, self.device)]
 
     def free_memory(self) -> None:
         """This is slow, so it waits until the card has filled by some amount."""

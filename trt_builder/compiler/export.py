@@ -4,20 +4,16 @@ import torch
 from torch import nn
 
 from ..core.host import Architecture
-from ..models import FAMILIES
-from ..models.parts import WeightFree
+from ..graph.part import Part, WeightFree
 from ..store.manifest import Shapes
 from ..weights.formats import format_of, operand_of
-from .onnx_export import OPSET, Axes, trace
-
-__all__ = ["OPSET", "export_part"]
+from .onnx_export import Axes, trace
 
 
 def export_part(
-    architecture: Architecture, block: nn.Module, part_name: str, shapes: Shapes, varying: Axes | None = None
+    architecture: Architecture, block: nn.Module, part: Part, shapes: Shapes, varying: Axes | None = None
 ) -> bytes:
     """`block` is on the meta device. No open axis has length 1 in `shapes`. By default all are open but the last."""
-    part = FAMILIES[architecture.family].part(part_name)
     dtype = getattr(torch, architecture.dtype)
     dtypes = part.dtypes_of(len(shapes), dtype)
     inputs = [torch.empty(shape, dtype=own, device="meta") for shape, own in zip(shapes, dtypes, strict=True)]

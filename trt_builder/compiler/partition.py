@@ -1,145 +1,159 @@
-"""From a block's recorded operators to its program: one part for each stretch between two call-outs."""
+"""Splitting a block's graph at its attentions and call-outs. Each stretch between two becomes a part."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import operator
+from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import sympy
+import torch
+from torch import fx, nn
+from torch.fx.passes.split_module import split_module
 
 from ..core.errors import NotCovered
-from ..core.open_sizes import LONGEST, Expression, allowing_ones, bind, renamed, symbols_in
-from ..core.records import dtype_name
-from ..cuda.symbolic import example_of, expression_of
-from ..graph.block import SIZE_INPUT, Program, Step, view_step
-from ..graph.part import LINEAR, Node, found_in, name_of, values_in
-from .tracing.recorder import Operation, Recorder
+from ..core.open_sizes import Expression, evaluate, from_sympy, renamed, symbols_in
+from ..core.reasons import Code
+from ..core.records import digest, dtype_name
+from ..graph import operators as ops
+from ..graph.block import Subgraph
+from ..graph.serialization import Nodes, is_view, save
 
 
-def cut(block: nn.Module, recorded: Recorder) -> Program:
-    outputs = [*recorded.results, *(value for _, value in recorded.written)]
-    cutter, sizes = _Cutter(block, recorded), tuple(map(expression_of, recorded.sizes))
-    counts = (expression_of(math.prod(tensor.shape)) for tensor in recorded.values)
-    axes = (expression_of(size) for tensor in recorded.values for size in tensor.shape if example_of(size))
-    found = recorded.symbols.guards()
-    guards = [*map(allowing_ones, found), *(["GreaterThan", size, 1] for size in axes if isinstance(size, list))]
-    return Program(
-        sizes,
-        _distinct(guard for guard in guards if guard is not True),
-        _distinct(guard for guard in found if allowing_ones(guard) != guard),
-        _distinct(["LessThan", count, LONGEST] for count in counts if not _is_fixed(count) or count > LONGEST),
-        bind(sizes, list(map(example_of, recorded.sizes))),
-        cutter.steps(outputs),
-        recorded.result,
-        recorded.results,
-        tuple(map(expression_of, recorded.leaves.numbers)),
-        recorded.written,
-        recorded.returned,
+def partition(module: fx.GraphModule, block: nn.Module) -> tuple[Nodes, dict[str, Subgraph], tuple[int, ...]]:
+    """Return the outer graph, its parts by name, and the places of the block's tensors that it reads."""
+    stages = _assign_stages(module.graph)
+    split = split_module(module, module, stages.__getitem__, keep_original_order=True)
+    outer, subgraphs = fx.Graph(), dict[str, Subgraph]()
+    _, scope, *tensors = _inputs_of(split.graph)
+    run = outer.placeholder("run")
+    values: dict[Any, Any] = {scope: run} | {node: outer.node_copy(node) for node in tensors if node.users}
+    for node in split.graph.nodes:
+        if node.op == "call_module":
+            inner: Any = split.get_submodule(node.target).graph
+            given: Any = dict(zip(_inputs_of(inner), map(values.get, node.args), strict=True))
+            is_part = int(node.target.rpartition("_")[2]) % 2 == 0
+            values[node] = (
+                _call_part(run, inner, given, block, subgraphs) if is_part else outer.graph_copy(inner, given)
+            )
+        elif node.target is operator.getitem:
+            values[node] = values[node.args[0]][node.args[1]]
+        elif node.op == "output":
+            outer.output(fx.map_arg(node.args[0], values.__getitem__))
+    _write_out(outer, lambda name: outer.call_function(ops.symbol, (run, name)), {})
+    return save(outer), subgraphs, tuple(at for at, node in enumerate(tensors) if node.users)
+
+
+def _assign_stages(graph: fx.Graph) -> dict[fx.Node, int]:
+    """Give parts even numbers, and call-outs odd ones. A view is made again where it is read, so no part copies one."""
+    stages, copies, stage = dict[fx.Node, int](), dict[tuple[fx.Node, int], fx.Node](), 0
+
+    def local(node: fx.Node, own: int) -> fx.Node:
+        if _is_free(node) and (node, own) not in copies:
+            if node.target is ops.weight and own % 2:
+                raise NotCovered(Code.HANDS_ON_WEIGHT())
+            copies[node, own] = graph.node_copy(node, lambda source: local(source, own))
+            stages[copies[node, own]] = own
+        return copies.get((node, own), node)
+
+    for node in [node for node in graph.nodes if node.op != "placeholder" and not _is_free(node)]:
+        leaves_the_part = node.op == "output" or node.target in (ops.attention, ops.call_out)
+        own = stages[node] = stages[node.args[0]] if node.target is operator.getitem else stage + leaves_the_part
+        stage += 2 * leaves_the_part
+        with graph.inserting_before(node):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x, own=own: local(x, own))  # type: ignore[misc]
+    graph.eliminate_dead_code()
+    return stages
+
+
+def _is_free(node: Any) -> bool:
+    """Tell whether a node computes nothing."""
+    target = node.args[0].target if node.target is operator.getitem else node.target
+    return target is ops.weight or is_view(target)
+
+
+def _call_part(
+    run: fx.Node, inner: fx.Graph, given: dict[Any, Any], block: nn.Module, parts: dict[str, Subgraph]
+) -> Any:
+    """Add a part to `parts`, and its call to the outer graph. Returns its results, laid out as `inner` returns them."""
+    outer, inputs = run.graph, [node for node in given if "shape" in node.meta]
+    subgraph, lengths = _as_subgraph(inner, inputs, block)
+    parts[name := f"part{len(parts) + 1}_{digest(subgraph)[:12]}"] = subgraph
+    tensors = [given[node] for node in inputs]
+    for length in lengths:
+        tensors.append(outer.call_function(ops.size_input, (run, length)))
+        tensors[-1].meta = {"dtype": ops.SIZE_INPUT, "shape": [length]}
+    call, results = outer.call_function(ops.part, (run, name, tensors)), list[fx.Node]()
+
+    def result(node: fx.Node) -> fx.Node:
+        results.append(outer.call_function(operator.getitem, (call, len(results))))
+        results[-1].meta = dict(node.meta)
+        return results[-1]
+
+    return fx.map_arg(next(reversed(inner.nodes)).args[0], result)
+
+
+def _as_subgraph(inner: fx.Graph, inputs: list[fx.Node], block: nn.Module) -> tuple[Subgraph, list[Any]]:
+    """Return a part, and the sizes that it needs and no input has. Equal parts come out equal, and so share plans."""
+    axes = [size for node in inputs for size in node.meta["shape"]]
+    found = list(axes)
+    for node in inner.nodes:
+        fx.node.map_aggregate((node.args, node.kwargs, node.meta.get("shape", [])), found.append)
+    symbols = {x.name: x for size in found if isinstance(size, sympy.Expr) for x in size.free_symbols}
+    used = dict.fromkeys(
+        name for size in found if isinstance(size, sympy.Expr) for name in symbols_in(from_sympy(size))
     )
+    lengths = [symbols[name] for name in used if symbols[name] not in axes] or [1] * (not inputs)
+
+    graph = fx.Graph()
+    values: dict[Any, Any] = dict.fromkeys(_inputs_of(inner), graph.placeholder("block"))
+    values |= {node: graph.node_copy(node) for node in inputs}
+    for length in lengths:
+        graph.placeholder("size").meta = {"dtype": ops.SIZE_INPUT, "shape": [length]}
+    tensors, results = _inputs_of(graph)[1:], list[fx.Node]()
+    fx.map_arg(graph.graph_copy(inner, values), results.append)  # type: ignore[arg-type]
+    graph.output(results)
+
+    def size_of(name: str) -> fx.Node:
+        places = ((x, axis) for x in tensors for axis, size in enumerate(x.meta["shape"]) if size == symbols[name])
+        return graph.call_function(torch.ops.aten.sym_size.int, next(places))
+
+    _write_out(graph, size_of, {name: f"s{at}" for at, name in enumerate(used)})
+    return Subgraph(save(graph), _weights_of(graph, block)), lengths
 
 
-class _Cutter:
-    """A view is made again wherever it is read, so that no part copies one out."""
+def _write_out(graph: fx.Graph, symbol: Callable[[str], fx.Node], names: dict[str, str]) -> None:
+    """Turn the open sizes and devices among the arguments into nodes, and give each node its type as plain data."""
+    made: dict[Any, fx.Node] = {}
 
-    def __init__(self, block: nn.Module, recorded: Recorder) -> None:
-        self._block, self._values, self._operations = block, recorded.values, recorded.operations
-        self._makers = {number: at for at, each in enumerate(self._operations) for number in each.outputs}
+    def call(function: Any, *operands: Any) -> fx.Node:
+        if (function, operands) not in made:
+            made[function, operands] = (
+                symbol(*operands) if function is None else graph.call_function(function, operands)
+            )
+        return made[function, operands]
 
-    def steps(self, outputs: list[int]) -> tuple[Step, ...]:
-        """Made from the end, because a part gives only what is read after it."""
-        calls = [at for at, each in enumerate(self._operations) if each.call]
-        steps, wanted = self._views(outputs), set(self._bases(outputs))
-        for start, end in reversed(list(zip([-1, *calls], [*calls, len(self._operations)], strict=True))):
-            if results := sorted(number for number in wanted if start < self._makers.get(number, -1) < end):
-                steps.insert(0, self._part(calls.index(start) + 2 if start >= 0 else 1, start, results))
-                wanted.update(steps[0].inputs)
-            if start >= 0:
-                steps[:0] = self._call(self._operations[start])
-                wanted.update(self._bases(values_in(self._operations[start].args)))
-        return tuple(steps)
+    def as_node(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return call(ops.device_of, _inputs_of(graph)[1])
+        if not isinstance(value, sympy.Expr):
+            return value
+        expression: Expression = from_sympy(value)
+        return evaluate(expression, {name: call(None, name) for name in symbols_in(expression)}, call)
 
-    def _call(self, operation: Operation) -> list[Step]:
-        assert operation.call is not None
-        inputs = values_in(operation.args)
-        call = replace(operation.call, numbers=tuple(map(expression_of, operation.call.numbers)))
-        step = Step(tuple(inputs), tuple(operation.outputs), call=call, shapes=tuple(map(self._shape, inputs)))
-        return [*self._views(inputs), step]
-
-    def _views(self, wanted: Iterable[int]) -> list[Step]:
-        nodes = [_node(self._operations[at]) for at in self._needed(wanted, len(self._operations))[0]]
-        if found_in(nodes, "weight"):
-            raise NotCovered("they hand a weight on")
-        return list(map(view_step, nodes))
-
-    def _bases(self, wanted: Iterable[int]) -> list[int]:
-        return self._needed(wanted, len(self._operations))[1]
-
-    def _needed(self, wanted: Iterable[int], after: int) -> tuple[list[int], list[int]]:
-        """The views, and the operations after a place, that give some values. Then the values that those start from."""
-        operations, inputs, pending = set(), set(), list(wanted)
-        while pending:
-            at = self._makers.get(number := pending.pop(), -1)
-            if at < 0 or (at <= after and not self._operations[at].is_view):
-                inputs.add(number)
-            elif at not in operations:
-                operations.add(at)
-                pending += values_in([self._operations[at].args, self._operations[at].kwargs])
-        return sorted(operations), sorted(inputs)
-
-    def _part(self, count: int, after: int, results: list[int]) -> Step:
-        """Values and symbols are numbered afresh, so that equal parts of two programs share their plans."""
-        places, inputs = self._needed(results, after)
-        nodes, shapes = [_node(self._operations[at]) for at in places], list(map(self._shape, inputs))
-        axes = [size for shape in shapes for size in shape]
-        used = dict.fromkeys(name for size in (*axes, *found_in(nodes, "size")) for name in symbols_in(size))
-        size_inputs: list[Expression] = [name for name in used if name not in axes] or [1] * (not inputs)
-        shapes += [[length] for length in size_inputs]
-        dtypes = [self._values[number].dtype for number in inputs] + [SIZE_INPUT] * len(size_inputs)
-        names = {name: f"s{at}" for at, name in enumerate(used)}
-        order = [*inputs, *[None] * len(size_inputs), *(number for node in nodes for number in node[3])]
-        numbers = {number: at for at, number in enumerate(order)}
-
-        def local(argument: Any) -> Any:
-            if isinstance(argument, dict) and argument.keys() == {"value"}:
-                return {"value": numbers[argument["value"]]}
-            return _with_sizes(argument, lambda size: renamed(size, names), local)
-
-        own = [(name, local(args), local(kwargs), [numbers[n] for n in given]) for name, args, kwargs, given in nodes]
-        described = [
-            ([renamed(n, names) for n in shape], dtype_name(x)) for shape, x in zip(shapes, dtypes, strict=True)
-        ]
-        name = name_of(f"part{count}", described, self._weights(nodes), own, [numbers[number] for number in results])
-        return Step(tuple(inputs), tuple(results), name, tuple(size_inputs), shapes=tuple(shapes))
-
-    def _weights(self, nodes: Sequence[Node]) -> list[str]:
-        layers = (node[1][0] for node in nodes if node[0] == LINEAR)
-        of_products = (name for path in layers for name, _ in self._block.get_submodule(path).named_parameters(path))
-        return sorted({*of_products, *found_in(nodes, "weight")})
-
-    def _shape(self, number: int) -> list[Expression]:
-        return list(map(expression_of, self._values[number].shape))
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), as_node)
+        if "shape" in node.meta:
+            node.meta["type"] = (
+                dtype_name(node.meta["dtype"]),
+                [renamed(from_sympy(x), names) for x in node.meta["shape"]],
+            )
 
 
-def _node(operation: Operation) -> Node:
-    def settled(argument: Any) -> Any:
-        return _with_sizes(argument, expression_of, settled)
-
-    return operation.name, settled(operation.args), settled(operation.kwargs), operation.outputs
-
-
-def _with_sizes(argument: Any, change: Any, inner: Any) -> Any:
-    if isinstance(argument, list):
-        return list(map(inner, argument))
-    if not isinstance(argument, dict):
-        return argument
-    if argument.keys() == {"size"}:
-        return size if _is_fixed(size := change(argument["size"])) else {"size": size}
-    return {key: inner(each) for key, each in argument.items()}
+def _weights_of(graph: fx.Graph, block: nn.Module) -> tuple[str, ...]:
+    paths: Any = (node.args[1] for node in graph.nodes if node.target is ops.linear)
+    of_products = (name for path in paths for name, _ in block.get_submodule(path).named_parameters(path))
+    return tuple(sorted({*of_products, *(node.args[1] for node in graph.nodes if node.target is ops.weight)}))
 
 
-def _distinct(guards: Iterable[Expression]) -> tuple[Expression, ...]:
-    return tuple({str(guard): guard for guard in guards}.values())
-
-
-def _is_fixed(size: Expression) -> bool:
-    return isinstance(size, int | float)
+def _inputs_of(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]

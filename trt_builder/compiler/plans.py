@@ -9,17 +9,17 @@ import torch
 
 from ..backends.tactic import InputRanges, Tactic
 from ..core.records import digest
+from ..core.sources import checksum, own_checksum
 from ..models.replica import StoredLinear
-from ..runtime.guards.sources import checksum
 from ..store.files import write_atomically
 from ..store.manifest import Choice, PlanRecord
 from .context import BuildContext
 from .process import tasks
 from .process.workers import Workers
 
-GRAPH_VERSION, COMPILE_VERSION = 1, 2
-"""Raise these when the same block would be exported, or compiled from its Python, differently."""
-
+_EXPORTING = "compiler/export.py", "compiler/onnx_export.py", "graph/*.py", "models/**/*.py", "weights/formats/*.py"
+_COMPILING = "backends/in*.py", "compiler/passes/*.py", "cuda/*.py", "kernels/int8*.py"
+"""The sources that an exported graph, and beyond those a compiled plan, depend on."""
 Result = PlanRecord | BaseException | None
 """A plan, or why there is none. None for a tactic without plans: Triton keeps our own kernels in its cache."""
 
@@ -59,7 +59,10 @@ class Plans:
             return self._from_graph(choice)
         if tactic.compile:
             return self._from_python(choice, tactic)
-        return self._compilers.submit(tasks.compile_kernels, choice, tactic.name) if tactic.toolkit else _done(None)
+        part = self._context.part(choice)
+        return (
+            self._compilers.submit(tasks.compile_kernels, part, choice, tactic.name) if tactic.toolkit else _done(None)
+        )
 
     def _export(self, choice: Choice) -> None:
         name = self._graph_id(choice)
@@ -69,8 +72,8 @@ class Plans:
             write_atomically(self._graph_path(name), stored)
             self._exports[name] = _done(None)
         else:
-            traced = self._context.analysis.to_trace(choice, self._context.spec)
-            self._exports[name] = self._exporters.submit(tasks.export, self._graph_path(name), choice, *traced)
+            traced = self._context.part(choice), *self._context.analysis.to_export(choice)
+            self._exports[name] = self._exporters.submit(tasks.export, self._graph_path(name), choice.block, *traced)
 
     def _from_graph(self, choice: Choice) -> Future:
         context, name = self._context, self._graph_id(choice)
@@ -78,7 +81,7 @@ class Plans:
             return self._exports[name]
         ranges = InputRanges(choice.low, choice.usual, choice.high)
         key = digest(name, ranges, context.spec.environment)
-        operands = context.family.part(choice.part).operand_shapes(
+        operands = context.analysis.part_named(choice.part).operand_shapes(
             context.network.get_submodule(choice.block), choice.usual
         )
         arguments = context.staging, key, self._graph_path(name), ranges, operands
@@ -86,10 +89,10 @@ class Plans:
 
     def _from_python(self, choice: Choice, tactic: Tactic) -> Future:
         context = self._context
-        versions = torch.__version__, COMPILE_VERSION, tactic.name
+        versions = torch.__version__, own_checksum(*_COMPILING), tactic.name
         key = digest(self._graph_id(choice), choice.usual, context.spec.environment.device, *versions)
         return self._stored(key) or self._compilers.submit(
-            tasks.compile_part, context.staging, key, choice, tactic.name
+            tasks.compile_part, context.staging, key, context.part(choice), choice, tactic.name
         )
 
     def _stored(self, key: str) -> Future | None:
@@ -98,16 +101,15 @@ class Plans:
 
     def _graph_id(self, choice: Choice) -> str:
         context = self._context
-        block, part = context.network.get_submodule(choice.block), context.family.part(choice.part)
-        if not part.any_shape:  # Its name has all of its arithmetic.
+        block, part = context.network.get_submodule(choice.block), context.analysis.part_named(choice.part)
+        exporter = own_checksum(*_EXPORTING)
+        if context.spec.traced:  # The part's name has a digest of its arithmetic.
             weights = [(name, weight.shape, str(weight.dtype)) for name, weight in part.weights(block).items()]
             products = [vars(layer).get("fp8_inputs") for layer in block.modules()]
             products += [x.settings for x in block.modules() if isinstance(x, StoredLinear) and x.settings]
-            return digest(
-                GRAPH_VERSION, choice.part, weights, products, context.analysis.to_trace(choice, context.spec)
-            )
-        sources = sorted({checksum(inspect.getfile(type(layer))) for _, layer in context.family.layers(block)})
-        return digest(GRAPH_VERSION, choice.kind, choice.part, sources, list(map(len, choice.usual)))
+            return digest(exporter, choice.part, weights, products, context.analysis.to_export(choice))
+        sources = sorted({checksum(Path(inspect.getfile(type(layer)))) for _, layer in context.family.layers(block)})
+        return digest(exporter, choice.kind, choice.part, sources, list(map(len, choice.usual)))
 
     def _graph_path(self, name: str) -> Path:
         return self._context.staging.folder / f"{name}.onnx"

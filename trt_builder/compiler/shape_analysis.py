@@ -1,8 +1,8 @@
-"""Which parts a network runs, and at which shapes. It calls the host's own forward on the meta device."""
+"""Shape analysis of a UNet: which parts it runs, and at which shapes."""
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from ..backends.tactic import shapes_of
 from ..core.profiles import CallShape
 from ..core.tree_spec import tensors_in
 from ..cuda.torch_api import tree_map
-from ..models.family import Family
-from ..models.parts import Part, Run, Tensors
-from ..runtime.interception import attached
+from ..graph.part import Part, Tensors
+from ..models.unet.family import UNetFamily
+from ..models.unet.run import Run
+from ..runtime.unet.by_block import attached
 from ..store import Spec
 from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, Shapes
 
@@ -44,7 +45,7 @@ class BlockCall:
 
 class ShapeAnalysis(Run):
     def __init__(
-        self, network: nn.Module, family: Family, forward: Callable[[CallShape], Any], can_share: bool = False
+        self, network: nn.Module, family: UNetFamily, forward: Callable[[CallShape], Any], can_share: bool = False
     ) -> None:
         self._family, self._forward, self._can_share = family, forward, can_share
         self._paths = {block: path for path, block in family.find_blocks(network).items()}
@@ -64,15 +65,17 @@ class ShapeAnalysis(Run):
             self._known[call, halves_equal] = self._run(call, halves_equal)
         return self._known[call, halves_equal]
 
-    def to_trace(self, choice: Choice, spec: Spec) -> tuple[Shapes, list[list[int]] | None]:
-        """The shapes to trace a part at, and the axes to leave open if those are not all but the last."""
+    def part_named(self, name: str) -> Part:
+        return self._family.part(name)
+
+    def to_export(self, choice: Choice) -> tuple[Shapes, list[list[int]] | None]:
+        """Return the shapes to export a part at, and the axes to leave open if those are not all but the last."""
         key = choice.kind, choice.part
         return next(use.shapes for use in self.uses(EXPORT_CALL) if (use.kind, use.part) == key), None
 
     def choices(self, spec: Spec) -> list[Choice]:
         """One for each part at its exact shapes, and one for its range. None has a plan yet."""
         smallest, largest = spec.corners
-        largest = replace(largest, batch=1) if self._family.one_image_at_a_time else largest
         corners = map(self.uses, (smallest, spec.call, largest))
         first: dict[tuple[Any, ...], Use] = {}
         counts: Counter[tuple[Any, ...]] = Counter()

@@ -1,14 +1,16 @@
-"""Which parts a network of traced blocks runs: from the calls that the host has seen, or else from its description."""
+"""The traces of one build: those that the engine has, and those of the calls that the host has seen since."""
 
 import copy
 import functools
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import backends
@@ -16,21 +18,22 @@ from ..core.errors import NotCovered, UnsupportedModel
 from ..core.host import Host
 from ..core.open_sizes import LONGEST, shape_under
 from ..core.profiles import CallShape
-from ..core.records import to_json
-from ..graph.block import TOO_LARGE, Program, program_from
-from ..graph.part import part_named
+from ..core.reasons import Code
+from ..core.records import digest, to_json
+from ..core.sources import is_current, source_of
+from ..graph.block import BlockGraph, SizeGuards, block_graph
+from ..graph.part import Part, TracedPart
 from ..models.settings import ABSENT, Settings, agree, give_settings, settings_of
 from ..models.traced import TracedFamily
 from ..runtime.block.call import TracedCall
-from ..runtime.engine import OTHER_SETTINGS
-from ..runtime.guards.sources import is_current, source_of
-from ..store import Spec
-from ..store.manifest import ATTENTION, Choice, Example, Shapes, Trace, is_full
+from ..runtime.interception import with_forwards
+from ..store import Manifest, Spec, Store
+from ..store.manifest import ATTENTION, Choice, Example, Shapes, Trace
+from ..store.traces import by_last_use, is_full, within_bounds
 from .process.request import Request
-from .shape_analysis import Use
 from .tracing.examples import narrowed
 from .tracing.reads import Reads
-from .tracing.tracer import program_for
+from .tracing.tracer import trace_block
 
 log = logging.getLogger(__name__)
 
@@ -41,65 +44,76 @@ class BlockTraces:
     ) -> None:
         self.family, self._host, self._forward = family, host, forward
         self._blocks = family.find_blocks(network)
-        self.kinds = {block: family.kind(block) for block in self._blocks.values()}
+        # A plan of Inductor's is for one release of PyTorch, so hosts with different ones share no choice.
+        self.kinds = {block: digest(family.kind(block), torch.__version__) for block in self._blocks.values()}
         self.counts = Counter(self.kinds.values())
         self.traces: list[Trace] = []
+        """Those of this host's code, and those of other hosts that share the engine."""
         self._paths: dict[tuple[str, tuple[str, ...]], str | None] = {}
 
-    def trace(self, request: Request, stored: Sequence[Trace], progress: Callable[[], None]) -> None:
-        """An engine's traces are kept. Those of code that has changed are made again, and in a rebuild all are."""
-        environment = request.spec.environment
-        bounded = environment.backend != backends.TORCH and (
-            environment.backend == backends.TENSORRT or request.device != "cpu"
-        )
-        self.traces = [trace for trace in stored if is_current(trace.source) and not request.again]
-        earlier = filter(None, (self._as_called_now(trace) for trace in stored if trace not in self.traces))
-        examples = [*earlier, *request.examples]
-        for example in examples if examples or self.traces else self._described(request.spec):
-            if self._is_new(example):
+    @property
+    def own(self) -> list[Trace]:
+        return [trace for trace in self.traces if is_current(trace.source)]
+
+    def trace(self, request: Request, store: Store, stored: Manifest | None, progress: Callable[[], None]) -> None:
+        """Add the request's examples. A rebuild, and the first build after an update, also trace earlier ones again."""
+        environment, before, started = request.spec.environment, stored.traces if stored else (), time.time()
+        on_a_card = environment.backend != backends.TORCH and request.device != "cpu"
+        bounded, examples = on_a_card or environment.backend == backends.TENSORRT, list(request.examples)
+        self.traces = [trace for trace in before if trace.is_readable and not request.again]
+        if stored and not self.own:
+            examples += filter(None, map(self._as_called_now, by_last_use(store, stored.name, before)))
+        for example in examples if examples or self.own else self._made_up(request.spec):
+            if self._is_new(example, started):
                 progress()
                 trace = self._traced(example, bounded)
-                alike = (old for old in self.traces if old.example.guards == trace.example.guards)
-                if not any(trace.program and replace(old, example=trace.example) == trace for old in alike):
+                alike = (old for old in self.own if old.example.guards == trace.example.guards)
+                if not any(trace.graph and old.graph == trace.graph for old in alike):
                     self.traces.append(trace)
+        self.traces = within_bounds(store, request.spec.name, self.traces)
 
-    def programs(self) -> Iterator[tuple[Trace, Program]]:
-        return ((trace, program_from(trace.program)) for trace in self.traces if trace.program)
+    def graphs(self) -> Iterator[tuple[Trace, BlockGraph]]:
+        return ((trace, block_graph(trace.graph)) for trace in self.own if trace.graph)
+
+    def part_named(self, name: str) -> Part:
+        return next(graph.parts[name] for _, graph in self.graphs() if name in graph.parts)
 
     def choices(self, spec: Spec, exact_too: bool = False) -> list[Choice]:
-        """One for each part at all sizes, and perhaps one at its example's. None has a plan yet."""
+        """Return one for each part at all sizes, and perhaps one at its example's. None has a plan yet."""
         found: dict[tuple[Any, ...], Choice] = {}
         exact_too &= not self.family.example_elements
-        for trace, program in self.programs():
-            for choice in self._choices_of(trace, program):
+        for trace, graph in self.graphs():
+            for choice in self._choices_of(trace, graph):
                 exact = replace(choice, low=choice.usual, high=choice.usual)
                 for each in [choice, exact] if exact_too and choice.part != ATTENTION else [choice]:
                     found.setdefault((each.kind, each.part, each.low, each.high), each)
         return list(found.values())
 
-    def to_trace(self, choice: Choice, spec: Spec) -> tuple[Shapes, list[list[int]] | None]:
+    def choices_of_other_hosts(self, stored: Sequence[Choice], own: Sequence[Choice]) -> list[Choice]:
+        others = (trace for trace in self.traces if trace.graph and not is_current(trace.source))
+        needed = {(trace.kind, name) for trace in others for name in (*block_graph(trace.graph).subgraphs, ATTENTION)}
+        taken = {(each.kind, each.part, each.low, each.high) for each in own}
+        return [x for x in stored if (x.kind, x.part) in needed and (x.kind, x.part, x.low, x.high) not in taken]
+
+    def to_export(self, choice: Choice) -> tuple[Shapes, list[list[int]] | None]:
+        """Return the shapes to export a part at, and the axes to leave open."""
+        part: Any = self.part_named(choice.part)
         sides = zip(choice.low, choice.high, strict=True)
         axes = [[at for at in range(len(low)) if low[at] != high[at]] for low, high in sides]
-        return part_named(choice.part).with_symbols(choice.low, choice.usual, choice.high), axes
+        return part.with_symbols(choice.low, choice.usual, choice.high), axes
 
-    def uses(self, call: CallShape) -> list[Use]:
-        return []
-
-    def shares_halves(self, spec: Spec) -> bool:
-        return False
-
-    def _choices_of(self, trace: Trace, program: Program) -> Iterator[Choice]:
+    def _choices_of(self, trace: Trace, graph: BlockGraph) -> Iterator[Choice]:
         facts, count = (trace.kind, trace.block), self.counts[trace.kind]
-        for step in program.steps:
-            if step.part:
-                yield Choice(*facts, step.part, *_span(program, step.shapes), count)
-            elif step.call and step.call.heads:
-                shapes = (shape_under(shape, program.example) for shape in step.shapes[:3])
+        for step in graph.steps:
+            if isinstance(step.what, TracedPart):
+                yield Choice(*facts, step.what.name, *_span(graph.sizes, step.shapes), count)
+            elif step.what.heads:
+                shapes = (shape_under(shape, graph.sizes.example) for shape in step.shapes[:3])
                 usual = tuple((x[0], x[2], x[1] * x[3]) if len(x) == 4 else x for x in shapes)
                 # Some kernels refuse a single token, so that is left to PyTorch's own choice.
                 low = tuple((1, min(shape[1], 2), shape[2]) for shape in usual)
                 high = tuple((LONGEST, LONGEST, shape[2]) for shape in usual)
-                yield Choice(*facts, ATTENTION, low, usual, high, count, heads=step.call.heads)
+                yield Choice(*facts, ATTENTION, low, usual, high, count, heads=step.what.heads)
 
     def _as_called_now(self, trace: Trace) -> Example | None:
         """Return the example of a stored trace for this release's block, unless its classes or functions are gone."""
@@ -112,15 +126,14 @@ class BlockTraces:
             return replace(example, kind=kind, settings=tuple(settings.items()))
         return None
 
-    def _is_new(self, example: Example) -> bool:
+    def _is_new(self, example: Example, since: float) -> bool:
         settings: Settings = dict(example.settings)  # type: ignore[arg-type]
-        own = [x for x in self.traces if x.example.kind == example.kind and agree(x.example.settings, settings)]
-        if is_full(own, self.traces):
-            return False
+        own = [x for x in self.own if x.example.kind == example.kind and agree(x.example.settings, settings)]
         if (path := self._path_of(example)) is None:
             return not own
         seen = functools.cache(lambda options: narrowed(example, options, self._blocks[path], self._host.packages))
-        return not any(_answers(trace, seen(trace.example.options)) for trace in own)
+        alike = [trace for trace in own if trace.example.pattern == seen(trace.example.options).pattern]
+        return not (is_full(alike, self.own, since) or any(_answers(x, seen(x.example.options)) for x in alike))
 
     def _path_of(self, example: Example) -> str | None:
         if (key := (example.kind, example.layers)) not in self._paths:
@@ -129,65 +142,65 @@ class BlockTraces:
         return self._paths[key]
 
     def _traced(self, example: Example, bounded: bool) -> Trace:
-        """Trace it without its options, and again for as long as it asks for one that it was not given."""
+        """Trace a call without its options, and again for as long as it asks for one that it was not given."""
         if (path := self._path_of(example)) is None:
-            return Trace(Example(example.kind, example.layers, "[]", ()), source_of(()), cause=OTHER_SETTINGS)
+            unknown = Example(example.kind, example.layers, "[]", ())
+            return Trace(unknown, source_of(()), reason=Code.OTHER_SETTINGS().stored, made=time.time())
         block, packages = copy.deepcopy(self._blocks[path]), self._host.packages
         settings: Settings = dict(example.settings)  # type: ignore[arg-type]
         reads = Reads(block, packages, give_settings(block, settings))
         given, wanted = None, narrowed(example, (), block, packages)
         while given is None or given.arguments != wanted.arguments:
-            given, program, cause = wanted, "", ""
+            given, graph, reason = wanted, "", tuple[str, ...]()
             try:
-                program = to_json(program_for(block, given, self.family, self._host, bounded, reads))
+                graph = to_json(trace_block(block, given, self.family, self._host, bounded, reads))
             except NotCovered as error:
                 log.warning("%s cannot be traced", path, exc_info=True)
-                cause = str(error)
-            wanted = narrowed(example, reads.options - set(self.family.idle_options), block, packages)
+                reason = error.reason.stored
+            wanted = narrowed(example, reads.options(self.family.idle_options), block, packages)
         read = tuple((key, settings.get(key, ABSENT)) for key in sorted(reads.settings))
-        facts = source_of(reads.modules), self.kinds[self._blocks[path]], path, program, cause
+        facts = source_of(reads.modules), self.kinds[self._blocks[path]], path, graph, reason, time.time()
         return Trace(replace(wanted, settings=read), *facts)
 
-    def _described(self, spec: Spec) -> list[Example]:
-        """From the host's own forward on the meta device. The profile's largest call may need wider ranges."""
+    def _made_up(self, spec: Spec) -> list[Example]:
+        """Return the calls that the host's forward makes on the meta device. The largest may need wider ranges."""
         found: dict[Example, None] = {}
+        kinds = {block: self.family.kind(block) for block in self.kinds}
 
-        def record(block: nn.Module, args: Any, kwargs: Any) -> None:
-            call = TracedCall(self.family, block, args, kwargs, None, self._host.packages)
-            found[call.example(self.kinds[block], (), settings_of(block))] = None
+        def record(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            call = TracedCall(self.family, self._host, block, args, kwargs, None)
+            found[call.example(kinds[block], settings_of(block))] = None
+            return self.family.forward(block, *args, **kwargs)
 
-        hooks = [block.register_forward_pre_hook(record, with_kwargs=True) for block in self.kinds]
         for call in dict.fromkeys(
             [spec.call, replace(spec.corners[1], batch=spec.call.batch, tokens=spec.call.tokens)]
         ):
             try:
-                self._forward(call)
+                with with_forwards({x: functools.partial(self.family.enter, record, x) for x in kinds}):
+                    self._forward(call)
             except Exception as error:
                 if call == spec.call:
-                    raise UnsupportedModel(
-                        f"The model's code cannot be followed without its weights, or does not take {call}."
-                    ) from error
-        for hook in hooks:
-            hook.remove()
+                    message = f"The model's code cannot be followed without its weights, or does not take {call}."
+                    raise UnsupportedModel(message) from error
         return list(found)
 
 
 def _answers(trace: Trace, example: Example) -> bool:
-    """What a patch gives can be held against a program only as that runs."""
+    """Tell whether a trace is what the example would give. A patch's result is checked only at run time."""
     if trace.example.form != example.form:
         return False
     if (trace.example.sizes, trace.example.results) == (example.sizes, example.results):
         return True
-    if not trace.program:
-        return trace.cause != TOO_LARGE
-    return not example.results and program_from(trace.program).solve(example.sizes) is not None
+    if not trace.graph:
+        return trace.reason != Code.TOO_LARGE().stored
+    return not example.results and block_graph(trace.graph).sizes.solve(example.sizes) is not None
 
 
-def _span(program: Program, shapes: Any) -> tuple[Shapes, Shapes, Shapes]:
-    """The smallest, the usual and the largest."""
-    usual = tuple(shape_under(shape, program.example) for shape in shapes)
-    if not program.high:
+def _span(sizes: SizeGuards, shapes: Any) -> tuple[Shapes, Shapes, Shapes]:
+    """Return the smallest, the usual and the largest of some shapes."""
+    usual = tuple(shape_under(shape, sizes.example) for shape in shapes)
+    if not sizes.high:
         low, high = (tuple(tuple(x if isinstance(x, int) else end for x in s) for s in shapes) for end in (1, LONGEST))
         return low, usual, high
-    sizes = [[shape_under(shape, each) for each in (program.low, program.example, program.high)] for shape in shapes]
-    return tuple(tuple(map(min, *some)) for some in sizes), usual, tuple(tuple(map(max, *some)) for some in sizes)
+    ends = [[shape_under(shape, each) for each in (sizes.low, sizes.example, sizes.high)] for shape in shapes]
+    return tuple(tuple(map(min, *some)) for some in ends), usual, tuple(tuple(map(max, *some)) for some in ends)

@@ -1,5 +1,7 @@
 """Errors meant for the user. Each message names the cause and the remedy."""
 
+from .reasons import Reason
+
 
 class TRTBuilderError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -14,11 +16,15 @@ class UnsupportedModel(TRTBuilderError):
 
 
 class NotCovered(TRTBuilderError):
-    """A block's call, or its weights, are of a form that plans do not take. The message is the end of a sentence."""
+    """A block's call, or its weights, are of a form that plans do not take."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class NotCoveredNow(NotCovered):
-    """The same, for a cause that may be gone at the next call."""
+    """Plans do not take this call, for a reason that may be gone at the next one."""
 
 
 class BadCheckpoint(TRTBuilderError):
@@ -74,6 +80,10 @@ class StoreUnwritable(BuildFailed):
 
 class NotFinite(TRTBuilderError):
     """An engine returned NaN or infinity in the middle of an image."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason.sentence)
+        self.reason = reason
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -53,11 +53,13 @@ class Host:
     """Those of other packs whose layers compute as the host's do, from weights in a format that plans read."""
     is_patched: Callable[["nn.Module"], bool] = lambda layer: False
     """Whether one of those layers does more than that for now."""
+    wrapped_forward: Callable[["nn.Module"], tuple[dict[str, Any], str] | None] = lambda layer: None
+    """For a layer whose forward the host has wrapped: the table and key under which that keeps the layer's own."""
     rounds_inputs: Callable[["nn.Module"], bool | None] = lambda layer: None
     """For a quantised layer: true if the host rounds its inputs to that format too, false if the file forbids it."""
     attention: Callable[[dict[str, Any]], Any] = lambda options: None
     """The attention under a call's options: None for the plain one, the host's own function that the user has chosen,
-    as `(block, heads, q, k, v)`, or the end of a sentence that names another pack's."""
+    as `(block, heads, q, k, v)`, or a `Reason` that names another pack's."""
     preferred_attention: Callable[["nn.Module", dict[str, Any]], Any] = lambda layer, options: None
     """As `attention`, for a layer through which the model's file has chosen one. None if it has no say."""
     exact_options: dict[str, Any] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import NotCovered
+from .reasons import Code
 
 Expression = Any
 Symbols = dict[str, Any]
@@ -17,27 +18,27 @@ LONGEST = 2**31 - 1
 """Kernels index with 32 bits."""
 
 
-def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda *operands: functools.reduce(function, operands)
+def maximum(a: Any, b: Any) -> Any:
+    """Return the larger size without a comparison, which would fix a symbolic size's side of it."""
+    return (a + b + abs(a - b)) // 2
 
 
-# By sympy's names. The maximum and minimum do without a comparison, which would fix a symbolic size's side of it.
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "Add": _folded(operator.add),
-    "Mul": _folded(operator.mul),
-    "Max": _folded(lambda a, b: (a + b + abs(a - b)) // 2),
-    "Min": _folded(lambda a, b: (a + b - abs(a - b)) // 2),
-    "And": lambda *operands: all(operands),
-    "Or": lambda *operands: any(operands),
-    "Not": operator.not_,
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "LessThan": operator.le,
-    "StrictLessThan": operator.lt,
-    "GreaterThan": operator.ge,
-    "StrictGreaterThan": operator.gt,
+def minimum(a: Any, b: Any) -> Any:
+    return (a + b - abs(a - b)) // 2
+
+
+def to_float(number: Any) -> Any:
+    return number * 1.0
+
+
+# By sympy's names. With more than two operands, each is folded.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": maximum,
+    "Min": minimum,
     "Abs": abs,
-    "ToFloat": lambda number: number * 1.0,
+    "ToFloat": to_float,
     "TruncToInt": math.trunc,
     **dict.fromkeys(("FloorToInt", "floor"), math.floor),
     **dict.fromkeys(("CeilToInt", "ceiling"), math.ceil),
@@ -46,10 +47,25 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
     **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), operator.pow),
 }
+_OPERATORS: dict[str, Callable[..., Any]] = ARITHMETIC | {
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Not": operator.not_,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "StrictGreaterThan": operator.gt,
+}
+_SIGNS = {"add": "+", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/", "pow": "**", "and_": "and", "or_": "or"}
+_SIGNS |= {"eq": "==", "ne": "!=", "le": "<=", "lt": "<", "ge": ">=", "gt": ">"}
 
 
 def from_sympy(expression: Any) -> Expression:
     kind = type(expression).__name__
+    if isinstance(expression, int | float):
+        return expression
     if kind in ("BooleanTrue", "BooleanFalse"):
         return bool(expression)
     if expression.is_Symbol:
@@ -57,14 +73,24 @@ def from_sympy(expression: Any) -> Expression:
     if expression.is_Number:
         return int(expression) if expression.is_Integer else float(expression)
     if kind not in _OPERATORS:
-        raise NotCovered(f"they compute a size in a way that plans cannot ({kind})")
+        raise NotCovered(Code.UNKNOWN_SIZE(kind))
     return [kind, *map(from_sympy, expression.args)]
 
 
-def evaluate(expression: Expression, symbols: Symbols) -> Any:
-    if isinstance(expression, list):
-        return _OPERATORS[expression[0]](*(evaluate(each, symbols) for each in expression[1:]))
-    return symbols[expression] if isinstance(expression, str) else expression
+def evaluate(expression: Expression, symbols: Any, apply: Callable[..., Any] = lambda f, *given: f(*given)) -> Any:
+    """`apply(function, *operands)` may record each operation in place of computing it."""
+    if not isinstance(expression, list):
+        return symbols[expression] if isinstance(expression, str) else expression
+    function, (first, *rest) = _OPERATORS[expression[0]], (evaluate(each, symbols, apply) for each in expression[1:])
+    return functools.reduce(functools.partial(apply, function), rest, first) if rest else apply(function, first)
+
+
+def as_text(expression: Expression) -> str:
+    if not isinstance(expression, list):
+        return str(expression)
+    if not (sign := _SIGNS.get(name := _OPERATORS[expression[0]].__name__)):
+        return f"{name}({', '.join(map(as_text, expression[1:]))})"
+    return f" {sign} ".join(f"({as_text(x)})" if isinstance(x, list) else str(x) for x in expression[1:])
 
 
 def holds(guard: Expression, symbols: Symbols) -> bool:
@@ -123,7 +149,7 @@ def symbols_in(expression: Expression) -> Iterator[str]:
 def renamed(expression: Expression, names: Mapping[str, str]) -> Expression:
     if isinstance(expression, list):
         return [expression[0], *(renamed(each, names) for each in expression[1:])]
-    return names[expression] if isinstance(expression, str) else expression
+    return names.get(expression, expression) if isinstance(expression, str) else expression
 
 
 def bind(expressions: Sequence[Expression], sizes: Sequence[Any]) -> Symbols:

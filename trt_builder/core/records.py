@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def optional(default: T) -> T:
+def optional(default: T, key: str = "") -> T:
     """A field that is left out of the JSON while it has its default, so that adding it changes no id."""
-    return dataclasses.field(default=default, metadata={"optional": True})
+    return dataclasses.field(default=default, metadata={"optional": True} | ({"key": key} if key else {}))  # type: ignore[operator]
 
 
 def stored_as(key: str, default: Any = dataclasses.MISSING) -> Any:

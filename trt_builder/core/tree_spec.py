@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .errors import NotCovered
+from .reasons import Code
 from .records import dtype_name
 
 Axis = int | str
@@ -38,7 +39,7 @@ def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
         return {"dict": {name: tree_spec(value[name], of_tensor) for name in sorted(value)}}
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
-    raise NotCovered(f"a value of the class {type(value).__name__} cannot be handed to a plan")
+    raise NotCovered(Code.UNKNOWN_OBJECT(type(value).__name__))
 
 
 def from_tree_spec(tree: Any, make_tensor: Callable[[Any], Tensor], lengths: dict[str, int] | None = None) -> Any:
@@ -67,22 +68,6 @@ def record(kind: type, attributes: dict[str, Any]) -> Any:
     made: Any = object.__new__(kind)
     vars(made).update(attributes)
     return made
-
-
-def flatten(value: Any) -> tuple[Any, list[Tensor]]:
-    """A tree spec that has each tensor's rank and dtype, and the tensors."""
-    tensors: list[Tensor] = []
-
-    def note(found: Tensor) -> list[Any]:
-        tensors.append(found)
-        return [found.ndim, dtype_name(found.dtype)]
-
-    return tree_spec(value, note), tensors
-
-
-def unflatten(tree: Any, tensors: Any) -> Any:
-    rest = iter(tensors)
-    return from_tree_spec(tree, lambda described: next(rest))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

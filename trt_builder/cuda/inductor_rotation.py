@@ -3,9 +3,8 @@
 Inductor runs a sort along whole rows, in order, and fuses it with its neighbours. So the rotation poses as a sort.
 """
 
-import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -16,15 +15,9 @@ from torch._inductor.codegen.triton import TritonKernelOverrides
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V, ops
 
-from ..kernels.int8_operators import SQUARE
-from .operators import define
+from .rotation_tiles import SQUARE
 
 _MARK = "trt_builder rotate "
-
-define("rotated(Tensor x, int group) -> Tensor", None, lambda x, group: x.new_empty(x.shape, dtype=torch.float32))
-define("stored(Tensor x) -> Tensor", None, torch.empty_like)
-ROTATED, STORED = torch.ops.trt_builder.rotated.default, torch.ops.trt_builder.stored.default
-"""Without the second, Inductor stores a cheap result once for each operator that reads it."""
 
 
 class _Rotation(ir.Sort):
@@ -42,17 +35,19 @@ def is_rotation(node: Any) -> bool:
 
 
 @contextmanager
-def rotating() -> Iterator[None]:
-    """Meanwhile, Inductor compiles `ROTATED` and `STORED`."""
+def rotating(source: Callable[[], str]) -> Iterator[None]:
+    """Let Inductor compile the operators `rotated` and `stored`. `source` gives the Triton code of `rotate`."""
 
     def emit(*inputs: Any, asm: str, **rest: Any) -> Any:
-        return _call(inputs[0], asm.removeprefix(_MARK)) if asm.startswith(_MARK) else usual(*inputs, asm=asm, **rest)
+        if asm.startswith(_MARK):
+            return _call(source(), inputs[0], asm.removeprefix(_MARK))
+        return usual(*inputs, asm=asm, **rest)
 
-    usual = TritonKernelOverrides.inline_asm_elementwise
+    ours, usual = torch.ops.trt_builder, TritonKernelOverrides.inline_asm_elementwise
     with (
         mock.patch.object(TritonKernelOverrides, "inline_asm_elementwise", staticmethod(emit)),
         mock.patch.object(TritonKernelOverrides, "sigmoid", staticmethod(_sigmoid)),
-        mock.patch.dict(lowering.lowerings, {ROTATED: _rotated, STORED: _stored}),
+        mock.patch.dict(lowering.lowerings, {ours.rotated.default: _rotated, ours.stored.default: _stored}),
     ):
         yield
 
@@ -81,10 +76,8 @@ def _sigmoid(x: Any) -> str:
     return instruction("rcp", "1.0 + " + instruction("ex2", f"{x} * {-1 / math.log(2)}"))
 
 
-def _call(values: Any, request: str) -> str:
-    from ..kernels.int8 import rotate
-
-    source = inspect.getsource(rotate.fn).replace("def rotate", "def {name}")
+def _call(source: str, values: Any, request: str) -> str:
+    source = source.replace("def rotate", "def {name}")
     *_, row = trees = V.kernel.range_trees
     if row.numel % SQUARE:  # Beyond its end there may be NaN, which a product would spread over its last square.
         values = f"tl.where({' & '.join(f'{tree.prefix}mask' for tree in trees)}, {values}, 0.0)"

@@ -15,8 +15,8 @@ from torch._inductor.codegen import triton as codegen
 from torch._inductor.codegen.triton_utils import signature_to_meta
 from torch._inductor.virtualized import V
 
-from ..kernels.int8_operators import SQUARE, warps_for
-from .inductor_rotation import is_rotation, rotating
+from .inductor_rotation import is_rotation
+from .rotation_tiles import SQUARE, warps_for
 
 _TILE, _LEAST_ROW = 512, 32
 _LONGEST_IN_REGISTERS = 16384
@@ -38,7 +38,7 @@ def own_tiles() -> Iterator[None]:
     narrow_sizes = mock.patch.object(codegen, "signature_to_meta", _with_narrow_sizes)
     usual = getattr(codegen.TritonSymbols, "get_block_shape", None)
     shapes = mock.patch.object(codegen.TritonSymbols, "get_block_shape", partial(_block_shape, usual), create=True)
-    with V.set_choices_handler(_Tiles()), narrow_sizes, shapes, rotating():
+    with V.set_choices_handler(_Tiles()), narrow_sizes, shapes:
         yield
 
 

@@ -83,8 +83,15 @@ def current(tensor: Tensor) -> Tensor:
     return torch._from_functional_tensor(tensor)
 
 
+def sympy_of(size: Any) -> Any:
+    """Return a size as a sympy expression, or as a number if the trace has fixed it."""
+    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return size
+    return size.node.expr if size.node.expr.free_symbols else from_sympy(size.node.expr)
+
+
 def expression_of(size: Any) -> Expression:
-    return from_sympy(size.node.expr) if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    return from_sympy(sympy_of(size))
 
 
 def example_of(size: Any) -> Any:

@@ -37,6 +37,12 @@ def tree_map_only(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
+def with_tensors(tree: Any, tensors: Sequence[Tensor]) -> Any:
+    """Return new lists and dicts like those of `tree`, with other tensors."""
+    rest = iter(tensors)
+    return tree_map_only(Tensor, lambda tensor: next(rest), tree)
+
+
 def tree_leaves(tree: Any) -> list[Any]:
     return _pytree.tree_flatten(tree)[0]
 

@@ -1,4 +1,4 @@
-"""A block as it was traced: its parts, and the views and call-outs between them."""
+"""A traced block after partitioning: an FX graph of parts, views and call-outs, and the sizes for which it holds."""
 
 import functools
 import json
@@ -7,115 +7,108 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.errors import NotCoveredNow
 from ..core.lru import keep_recent
-from ..core.open_sizes import Constraints, Symbols, evaluate, shape_under
-from ..core.records import digest, from_plain, optional
+from ..core.open_sizes import Constraints, Expression, Symbols, shape_under
+from ..core.reasons import Code
+from ..core.records import digest, from_plain
 from ..store.manifest import ATTENTION
-from .part import Frame, TracedPart, last_uses, part_named, values_in
+from .call_outs import CallOut
+from .part import TracedPart
+from .serialization import load, types_in
 from .signature import Leaves, Signature, as_tuples
 
-LAYER, OBJECT, FUNCTION, OPERATOR = "layer", "object", "function", "operator"
-SIZE_INPUT = torch.int32
-TOO_LARGE = "their tensors are too large for plans"
 _MAX_SOLVED = 256
+RunPart = Callable[[TracedPart, list[Tensor]], Sequence[Tensor]]
+RunCallOut = Callable[[CallOut, list[Tensor], list[int]], tuple[Signature, Leaves]]
+"""From a call's tensors and numbers to its result, split."""
 
 
 class OtherResult(NotCoveredNow):
-    def __init__(self) -> None:
-        super().__init__("a patch gives something else than when they were traced")
+    """A call-out has given a result of another structure or size than the trace takes."""
 
 
 @dataclass(frozen=True)
-class CallOut:
-    target: str
-    """A kind and a name: a layer's path, an object's number, or an attention or operator as "module:name"."""
-    arguments: Any
-    numbers: tuple[Any, ...]
-    result: Any
-    heads: int = 0
-    """Of an attention that any tactic can compute from the first three tensors."""
-    split_result: bool = False
-    """It gives each head an axis of its own."""
-    preferred: str = optional("")
-    """Of an attention: the path of the layer through which the model's file may choose another."""
-    cause: str = optional("")
-    """Why no plan or tactic can take its place, as the end of a sentence. A patch has none."""
-
-    def __post_init__(self) -> None:
-        for name in ("arguments", "result"):
-            object.__setattr__(self, name, as_tuples(getattr(self, name)))
-
-
-@dataclass(frozen=True)
-class Step:
-    """A part, a view that costs nothing in PyTorch, or a call-out."""
-
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    part: str | None = None
-    size_inputs: tuple[Any, ...] = ()
-    """Sizes that the part needs and that no input has. Each is handed over as the length of a further input."""
-    view: Any = None
-    call: CallOut | None = None
-    shapes: tuple[Any, ...] = ()
-    """Of all that it is given."""
-
-
-@dataclass(frozen=True)
-class Program:
-    """Values are numbered, and the first are the tensors among the block's arguments."""
-
+class SizeGuards:
     sizes: tuple[Any, ...]
-    """Those of the arguments, then those of each call-out's result."""
+    """The sizes of the arguments, and then of each call-out's result."""
     guards: tuple[Any, ...]
     assumptions: tuple[Any, ...]
     """That some lengths are not 1. A call that breaks one may still run, after a check of its own."""
     limits: tuple[Any, ...]
     """Guards that come from the plans, not from the block's code."""
     example: dict[str, int]
-    """The symbols in the call that was traced."""
-    steps: tuple[Step, ...]
-    result: Any
-    results: tuple[int, ...]
-    """The values of the tensors in `result`."""
-    numbers: tuple[Any, ...]
-    written: tuple[tuple[int, ...], ...]
-    """Each input that the block writes into, with the value that it leaves there."""
-    returned: tuple[tuple[int, ...], ...]
-    """Each result that is one of the inputs, with that input."""
+    """The symbols' values in the call that was traced."""
     low: dict[str, int] = field(default_factory=dict)
     high: dict[str, int] = field(default_factory=dict)
     """The range of each symbol, where a backend needs one."""
 
     @functools.cached_property
-    def id(self) -> str:
-        return digest(self)
-
-    @functools.cached_property
     def constraints(self) -> Constraints:
         return Constraints(list(self.sizes), [*self.guards, *self.limits])
+
+    def solve(self, sizes: tuple[int, ...]) -> Symbols | None:
+        """Return the symbols' values for a call, or None if it breaks a guard."""
+        if sizes not in self._solved:
+            keep_recent(self._solved, sizes, self.constraints.solve(sizes), _MAX_SOLVED)
+        return self._solved[sizes]
+
+    @functools.cached_property
+    def _solved(self) -> dict[tuple[int, ...], Symbols | None]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    nodes: Any
+    weights: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One use of a part or of a call-out, with the shapes of the tensors that it is given."""
+
+    what: TracedPart | CallOut
+    shapes: list[list[Expression]]
+
+
+@dataclass(frozen=True)
+class BlockGraph:
+    nodes: Any
+    """The outer graph, as `serialization.save` gives it."""
+    subgraphs: dict[str, Subgraph]
+    calls: tuple[CallOut, ...]
+    sizes: SizeGuards
+    inputs: tuple[int, ...]
+    """The places, among the block's tensors, of those that the graph reads."""
+    result: Any
+    results: tuple[int, ...]
+    numbers: tuple[Any, ...]
+    """The signature of the block's result, the output for each of its tensors, and its numbers."""
+    written: tuple[tuple[int, ...], ...]
+    """Each tensor that the block writes into, with the output that it leaves there."""
+    returned: tuple[tuple[int, ...], ...]
+    """Each result that is one of the block's tensors, with that tensor."""
+
+    @functools.cached_property
+    def id(self) -> str:
+        return digest(self.nodes, self.calls, self.sizes, self.inputs, self.result, self.results, self.written)
 
     @functools.cached_property
     def signature(self) -> Signature:
         return as_tuples(self.result)
 
     @functools.cached_property
-    def outputs(self) -> list[int]:
-        return list(dict.fromkeys([*self.results, *(value for _, value in self.written)]))
+    def parts(self) -> dict[str, TracedPart]:
+        return {name: TracedPart.of(name, each.nodes, each.weights) for name, each in self.subgraphs.items()}
 
     @functools.cached_property
-    def inputs(self) -> list[int]:
-        """Those that it reads."""
-        read = {number for step in self.steps for number in step.inputs} | set(self.outputs)
-        return sorted(read - {number for step in self.steps for number in step.outputs})
-
-    @functools.cached_property
-    def calls(self) -> list[CallOut]:
-        return [step.call for step in self.steps if step.call]
+    def steps(self) -> list[Step]:
+        tables: dict[str, Any] = {"part": self.parts, "attention": self.calls, "call_out": self.calls}
+        uses = ((tables[target][args[1]], args[2]) for target, args, _, _ in self.nodes if target in tables)
+        return [Step(what, [shape for _, shape in types_in(self.nodes, tensors)]) for what, tensors in uses]
 
     @functools.cached_property
     def targets(self) -> list[str]:
@@ -123,76 +116,72 @@ class Program:
 
     @functools.cached_property
     def timed(self) -> list[tuple[str, float]]:
-        """The names of its choices, each with the share of its time. An attention counts by its work in the example."""
-        attentions = (step.shapes for step in self.steps if step.call and step.call.heads)
-        pairs = ((shape_under(q, self.example), shape_under(k, self.example)) for q, k, *_ in attentions)
+        """The names of its choices, each with a weight for its time. An attention counts by its work in the example."""
+        attentions = (step.shapes for step in self.steps if isinstance(step.what, CallOut) and step.what.heads)
+        pairs = ((shape_under(q, self.sizes.example), shape_under(k, self.sizes.example)) for q, k, *_ in attentions)
         work = [math.prod(q) * k[-2] for q, k in pairs]
-        return [(step.part, 1.0) for step in self.steps if step.part] + [(ATTENTION, x / max(work)) for x in work]
+        return [(name, 1.0) for name in self.parts] + [(ATTENTION, x / max(work)) for x in work]
 
     def growth(self, sizes: tuple[int, ...]) -> float:
-        """How many times as large as in the example the largest input of its first step is."""
+        """Return how many times as large as in the example the largest input of the first step is."""
         if sizes not in self._growths:
-            shapes = next(step.shapes for step in self.steps if step.shapes)
-            both = self._require(sizes), self.example
+            shapes, both = (
+                next(step.shapes for step in self.steps if step.shapes),
+                (self.solve(sizes), self.sizes.example),
+            )
             now, then = (max(math.prod(shape_under(shape, symbols)) for shape in shapes) for symbols in both)
             keep_recent(self._growths, sizes, now / max(then, 1), _MAX_SOLVED)
         return self._growths[sizes]
 
-    def solve(self, sizes: tuple[int, ...]) -> Symbols | None:
-        if sizes not in self._solved:
-            keep_recent(self._solved, sizes, self.constraints.solve(sizes), _MAX_SOLVED)
-        return self._solved[sizes]
+    def solve(self, sizes: tuple[int, ...]) -> Symbols:
+        if (symbols := self.sizes.solve(sizes)) is None:
+            raise OtherResult(Code.OTHER_RESULT())
+        return symbols
 
     def run(
-        self,
-        inputs: Sequence[Tensor],
-        sizes: tuple[int, ...],
-        part: Callable[[TracedPart, list[Tensor]], Sequence[Tensor]],
-        call_out: Callable[[CallOut, list[Tensor], list[int]], tuple[Signature, Leaves]],
-    ) -> tuple[list[Tensor], Symbols]:
-        """From `self.inputs` to `self.outputs`. `call_out` gets a call's tensors and numbers, and splits its result."""
-        frame = Frame(None, inputs[0].device, self._require(sizes), dict(zip(self.inputs, inputs, strict=True)))
-        for step, done in zip(self.steps, self._unused, strict=True):
-            given = [frame.values[number] for number in step.inputs]
-            if step.part:
-                lengths = (evaluate(each, frame.symbols) for each in step.size_inputs)
-                given += [torch.empty(length, dtype=SIZE_INPUT, device=frame.device) for length in lengths]
-                frame.values.update(zip(step.outputs, part(part_named(step.part), given), strict=True))
-            elif step.call:
-                signature, leaves = call_out(step.call, given, [evaluate(n, frame.symbols) for n in step.call.numbers])
-                if signature != step.call.result:
-                    raise OtherResult
-                frame.symbols = self._require(sizes := sizes + leaves.sizes)
-                frame.values.update(zip(step.outputs, leaves.tensors, strict=True))
-                del leaves
-            else:
-                frame.run(step.view)
-            for number in done:
-                del frame.values[number]
-        return [frame.values[number] for number in self.outputs], frame.symbols
+        self, inputs: Sequence[Tensor], sizes: tuple[int, ...], part: RunPart, call_out: RunCallOut
+    ) -> tuple[Sequence[Tensor], Symbols]:
+        """Return the outputs, and the symbols with those that call-outs have added."""
+        run = _Run(self, inputs[0].device, sizes, self.solve(sizes), part, call_out)
+        return self.forward(run, *inputs), run.symbols
 
-    def _require(self, sizes: tuple[int, ...]) -> Symbols:
-        if (symbols := self.solve(sizes)) is None:
-            raise OtherResult
-        return symbols
+    def compile(self) -> None:
+        """Have FX make its Python now, and not in the first call."""
+        _ = self.forward, self.id, self.timed
+
+    @functools.cached_property
+    def forward(self) -> Callable[..., Sequence[Tensor]]:
+        return load(self.nodes, "run").forward
 
     @functools.cached_property
     def _growths(self) -> dict[tuple[int, ...], float]:
         return {}
 
-    @functools.cached_property
-    def _solved(self) -> dict[tuple[int, ...], Symbols | None]:
-        return {}
 
-    @functools.cached_property
-    def _unused(self) -> list[list[int]]:
-        return last_uses([step.inputs for step in self.steps], self.outputs)
+@dataclass
+class _Run:
+    """One call of a block's outer graph: see `operators.Run`."""
 
+    graph: BlockGraph
+    device: Any
+    sizes: tuple[int, ...]
+    symbols: Symbols
+    run_part: RunPart
+    run_call_out: RunCallOut
 
-def view_step(node: Any) -> Step:
-    return Step(tuple(values_in(node[1:3])), tuple(node[3]), view=node)
+    def part(self, name: str, tensors: list[Tensor]) -> Sequence[Tensor]:
+        return self.run_part(self.graph.parts[name], tensors)
+
+    def call_out(self, index: int, tensors: list[Tensor], numbers: list[int]) -> Sequence[Tensor]:
+        signature, leaves = self.run_call_out(call := self.graph.calls[index], tensors, numbers)
+        if signature != call.result:
+            raise OtherResult(Code.OTHER_RESULT())
+        self.sizes += leaves.sizes
+        self.symbols = self.graph.solve(self.sizes)
+        return leaves.tensors
 
 
 @functools.lru_cache(256)
-def program_from(text: str) -> Program:
-    return from_plain(Program, json.loads(text))
+def block_graph(text: str) -> BlockGraph:
+    """Read the graph of a trace."""
+    return from_plain(BlockGraph, json.loads(text))

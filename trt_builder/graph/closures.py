@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import NotCovered
+from ..core.reasons import Code
 
 _LOCALS = ".<locals>."
 Captured = tuple[tuple[Any, ...], tuple[Any, ...] | None, dict[str, Any] | None]
@@ -33,7 +34,7 @@ def closure(name: str, captured: Captured) -> types.FunctionType:
     """Undo `name_of` and `captured_by`."""
     (module, _, qualname), (cells, defaults, keywords) = name.partition(":"), captured
     if (code := _code_named(name)) is None:
-        raise NotCovered(f"the host has no function {name}")
+        raise NotCovered(Code.MISSING_NAME(name))
     made = types.FunctionType(code, vars(sys.modules[module]), None, defaults, tuple(map(types.CellType, cells)))
     made.__qualname__, made.__kwdefaults__ = qualname, keywords
     return made

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-OPTIONS = "transformer_options"
+OPTIONS, ATTENTION_OPTION = "transformer_options", "optimized_attention_override"
 Options = dict[str, Any]
 
 BY_KEY, WHOLE = "/", "/*"
-"""After a name: that option is a table, of which single entries were looked up, or of which all were."""
+"""After a name: that option is a table, of which single entries were looked up, or of which all were.
+
+By itself, `WHOLE` says that all of the call's options were read."""
+IDLE = "-"
+"""Before a name: that option does not count among all, since blocks only hand it on."""
 
 
 class Table(dict[str, Any]):
@@ -20,6 +24,10 @@ def options_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Options | None:
 
 def entries_read(options: Options, names: Collection[str]) -> Options:
     """Return the entries that a trace which has read `names` depends on. A table without any counts as absent."""
+    if WHOLE in names:
+        return {
+            key: options[key] for key in sorted(key for key in options if type(key) is str) if IDLE + key not in names
+        }
     found = {}
     for key in sorted(options.keys() & names):
         value = options[key]
@@ -33,3 +41,8 @@ def entries_read(options: Options, names: Collection[str]) -> Options:
 
 def _is_empty(value: Any) -> bool:
     return isinstance(value, dict | list) and not value
+
+
+def every_option(idle: Collection[str]) -> set[str]:
+    """Return the names with which `entries_read` takes all options but the `idle` ones."""
+    return {WHOLE, *(IDLE + name for name in idle)}

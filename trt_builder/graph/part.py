@@ -1,146 +1,166 @@
-"""A traced part: PyTorch's operators as JSON, and running them. Its name holds all of it, for any process to read."""
+"""A part: a pure function of a block's weights and some tensors, which one plan computes."""
 
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.open_sizes import Expression, Symbols, bind, evaluate, shape_under
-from ..cuda.channels_last import convolve
-from ..models.parts import Part, Tensors
+from ..core.open_sizes import Expression, bind, shape_under
+from ..cuda.channels_last import channels_first, channels_last
 from ..store.manifest import Shapes
+from .convolutions import KERNELS
+from .operators import weight
+from .serialization import INPUT, OUTPUT, Nodes, load
 
-LINEAR = "linear"
-"""The operator that calls one of the block's `StoredLinear` layers, whose format says how the product runs."""
-Node = tuple[str, list[Any], dict[str, Any], list[int]]
-"""An operator, its arguments, and the numbers of the values that it gives."""
-
+Tensors = tuple[Tensor, ...]
 _NARROW = torch.float16, torch.bfloat16
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return source.to(target.dtype).expand(target.shape).clone()
-
-
-_OWN: dict[str, Any] = {
-    # The trace's strides are not those of a part's inputs.
-    **dict.fromkeys(("view.default", "_unsafe_view.default"), torch.reshape),
-    "copy.default": _copy,
-    "convolve.default": convolve,
+_ON_KERNELS = {"convolve", "upsample", "group_norm"}
+_BESIDE_KERNELS = {
+    INPUT,
+    OUTPUT,
+    "weight",
+    "aten.permute.default",
+    "aten.clone.default",
+    "aten.constant_pad_nd.default",
 }
 
 
-@dataclass
-class Frame:
-    """One run of some nodes."""
+@dataclass(frozen=True)
+class Part:
+    """Inputs and outputs are contiguous, with their channels last. A UNet's parts are written by hand."""
 
-    block: Any
-    device: torch.device
-    symbols: Symbols
-    values: dict[int, Tensor]
-    in_float32: bool = False
+    name: str
+    function: Callable[..., Tensors]
+    """(block, *tensors) to outputs."""
+    layers: tuple[str, ...]
+    """The layers whose parameters it reads. A block may lack some of them."""
+    fused: Callable[..., Tensors] | None = None
+    """(toolkit, block, *tensors) to the same outputs, on our own kernels."""
+    narrowed: tuple[str, ...] = ()
+    """The layers whose products `fused` computes in 8 bits, given a toolkit for that."""
+    batched: int | None = None
+    """How many of the inputs have the batch as their first axis, if not all."""
+    dtypes: tuple[str, ...] = ()
+    """The inputs' dtypes, where those are not the model's."""
 
-    def run(self, node: Node) -> None:
-        name, args, kwargs, results = node
-        given = self._decode(args)
-        if name == LINEAR:
-            result = self.block.get_submodule(given[0])(given[1])
-        else:
-            result = _operator(name)(*given, **{key: self._decode(each) for key, each in kwargs.items()})
-        self.values.update(zip(results, [result] if isinstance(result, Tensor) else result, strict=True))
+    def dtypes_of(self, count: int, usual: torch.dtype) -> list[torch.dtype]:
+        return [getattr(torch, name) for name in self.dtypes] or [usual] * count
 
-    def _decode(self, argument: Any) -> Any:
-        match argument:
-            case list():
-                return [self._decode(each) for each in argument]
-            case {"value": number}:
-                return self.values[number]
-            case {"size": expression}:
-                return evaluate(expression, self.symbols)
-            case {"weight": name}:
-                weight = _weight(self.block, name)
-                return weight.float() if self.in_float32 and weight.dtype in _NARROW else weight
-            case {"torch": name}:
-                return torch.float32 if self.in_float32 and getattr(torch, name) in _NARROW else getattr(torch, name)
-            case {"device": _}:
-                return self.device
-        return argument
+    def slice(self, inputs: Sequence[Tensor], start: int, count: int) -> list[Tensor]:
+        sliced = [tensor[start : start + count] for tensor in inputs[: self.batched]]
+        return [*sliced, *inputs[len(sliced) :]]
+
+    def weights(self, block: nn.Module) -> dict[str, Tensor]:
+        weights: dict[str, Tensor] = {}
+        for path in self.layers:
+            if (layer := layer_at(block, path)) is not None:
+                weights.update(layer.named_parameters(path))
+        # Hosts do not all register a layer's weight before its bias.
+        return dict(sorted(weights.items()))
+
+    def operands(self, block: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return all that a plan reads, in order: the inputs, then views of the block's own weights."""
+        return [*inputs, *(channels_last(each) if each.ndim == 4 else each for each in self.weights(block).values())]
+
+    def operand_shapes(self, block: nn.Module, shapes: Sequence[tuple[int, ...]]) -> Shapes:
+        return (*shapes, *(tuple(each.shape) for each in self.operands(block, ())))
+
+    def copy_bytes(self, block: nn.Module) -> int:
+        """Return the size of the 8-bit copies of the `narrowed` layers."""
+        weights = self.weights(block).items()
+        return sum(each.numel() for name, each in weights if name.startswith(self.narrowed) and each.ndim > 1)
 
 
 @dataclass(frozen=True)
 class TracedPart(Part):
-    """`layers` has the names of its weights. Each symbol is by itself the length of an axis of some input."""
+    """A subgraph of a traced block. `layers` has the names of its weights."""
 
     shapes: tuple[list[Expression], ...] = ()
+    """The inputs' shapes. Each symbol is by itself the length of some axis."""
+
+    @classmethod
+    def of(cls, name: str, nodes: Nodes, weights: Sequence[str]) -> "TracedPart":
+        dtypes, shapes = zip(*(kind for target, _, _, kind in nodes if target == INPUT and kind), strict=True)
+        text, targets = json.dumps(nodes), {node[0] for node in nodes}
+        covered = targets & _ON_KERNELS and targets <= _ON_KERNELS | _BESIDE_KERNELS
+        function, fused = functools.partial(_in_pytorch, text, dtypes), functools.partial(_on_kernels, text)
+        return cls(name, function, tuple(weights), fused if covered else None, batched=0, dtypes=dtypes, shapes=shapes)
 
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
-        return {name: _weight(block, name) for name in self.layers}
+        return {name: weight(block, name) for name in self.layers}
 
     def with_symbols(self, low: Shapes, usual: Shapes, high: Shapes, symbol: Callable[[int], Any] = int) -> Shapes:
-        """For a plan of this range: shapes whose open sizes come from `symbol(an example other than 1)`."""
-        sizes, least, most = (_symbols(self.shapes, each) for each in (usual, low, high))
+        """Return the input shapes for a plan of this range. Open sizes come from `symbol(an example other than 1)`."""
+        sizes, least, most = (bind(_flat(self.shapes), _flat(each)) for each in (usual, low, high))
         symbols = {name: size if least[name] == most[name] else symbol(max(size, 2)) for name, size in sizes.items()}
         return tuple(shape_under(shape, symbols) for shape in self.shapes)
 
 
-def name_of(title: str, inputs: Sequence[Any], weights: Sequence[str], nodes: Sequence[Node], results: Any) -> str:
-    """`inputs` has the shape and dtype of the first values."""
-    return f"{title} {json.dumps([inputs, weights, nodes, results], separators=(',', ':'))}"
+class WeightFree(nn.Module):
+    """A part as a function of its operands. It owns no parameter, so none can end up in a plan."""
+
+    def __init__(self, part: Part, block: nn.Module, decode: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
+        """`decode(operand, the block's own weight)` gives the weight to compute with."""
+        super().__init__()
+        self.names = list(part.weights(block))
+        self.hidden, self.decode = (part, block), decode
+
+    def forward(self, *operands: Tensor) -> Tensors:
+        (part, block), count = self.hidden, len(operands) - len(self.names)
+        weights = [channels_first(each) if each.ndim == 4 else each for each in operands[count:]]
+        if self.decode:
+            weights = list(map(self.decode, weights, part.weights(block).values()))
+        with with_weights(block, dict(zip(self.names, weights, strict=True))):
+            return tuple(output.contiguous() for output in part.function(block, *operands[:count]))
+
+
+@contextmanager
+def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Give a module other weights for a while. `torch.func.functional_call` refuses to under the TorchScript tracer."""
+    places = [name.rpartition(".") for name in weights]
+    slots: list[tuple[Any, str]] = [(module.get_submodule(path)._parameters, name) for path, _, name in places]
+    before = [table[name] for table, name in slots]
+    try:
+        for (table, name), each in zip(slots, weights.values(), strict=True):
+            table[name] = each
+        yield
+    finally:
+        for (table, name), each in zip(slots, before, strict=True):
+            table[name] = each
+
+
+def layer_at(block: nn.Module, path: str) -> nn.Module | None:
+    layer: Any = block
+    for name in filter(None, path.split(".")):
+        layer = getattr(layer, name, None)
+    return layer if isinstance(layer, nn.Module) else None
+
+
+def _in_pytorch(text: str, dtypes: Sequence[str], block: nn.Module, *inputs: Tensor) -> Tensors:
+    """Run a saved subgraph. Inputs that are wider than it was traced with ask for all of it in float32."""
+    widened = any(each.dtype != getattr(torch, own) for each, own in zip(inputs, dtypes, strict=True))
+    return tuple(each.contiguous() for each in _loaded(text, "float32" if widened else "")(block, *inputs))
+
+
+def _on_kernels(text: str, toolkit: Any, block: nn.Module, *inputs: Tensor) -> Tensors:
+    return tuple(each.contiguous() for each in _loaded(text, "kernels")(block, *inputs))
+
+
+def _wide_weight(block: nn.Module, name: str) -> Tensor:
+    found = weight(block, name)
+    return found.float() if found.dtype in _NARROW else found
 
 
 @functools.lru_cache(1024)
-def part_named(name: str) -> TracedPart:
-    inputs, weights, nodes, results = json.loads(name.partition(" ")[2])
-    shapes, dtypes = zip(*inputs, strict=True)
-    unused = last_uses([list(values_in(node[1:3])) for node in nodes], results)
-
-    def function(block: nn.Module, *given: Tensor) -> Tensors:
-        widened = any(each.dtype != getattr(torch, own) for each, own in zip(given, dtypes, strict=True))
-        symbols = _symbols(shapes, [each.shape for each in given])
-        frame = Frame(block, given[0].device, symbols, dict(enumerate(given)), widened)
-        for node, done in zip(nodes, unused, strict=True):
-            frame.run(node)
-            for number in done:
-                del frame.values[number]
-        return tuple(frame.values[number].contiguous() for number in results)
-
-    return TracedPart(name, function, tuple(weights), batched=0, dtypes=dtypes, any_shape=False, shapes=shapes)
+def _loaded(text: str, variant: str) -> Callable[..., Tensors]:
+    swaps: Any = {"float32": {weight: _wide_weight, **dict.fromkeys(_NARROW, torch.float32)}, "kernels": KERNELS}
+    return load(json.loads(text), "block", swaps.get(variant)).forward
 
 
-def found_in(argument: Any, tag: str) -> list[Any]:
-    """The content of each encoded argument of one kind."""
-    if isinstance(argument, dict) and argument.keys() == {tag}:
-        return [argument[tag]]
-    items = argument.values() if isinstance(argument, dict) else argument if isinstance(argument, list | tuple) else ()
-    return [each for item in items for each in found_in(item, tag)]
-
-
-def values_in(argument: Any) -> list[int]:
-    return found_in(argument, "value")
-
-
-def last_uses(reads: Sequence[Sequence[int]], kept: Sequence[int]) -> list[list[int]]:
-    """For each step, the values that no later one reads, so that their memory is freed at once."""
-    last = {number: at for at, numbers in enumerate(reads) for number in numbers if number not in kept}
-    return [[number for number, used in last.items() if used == at] for at in range(len(reads))]
-
-
-def _symbols(expressions: Sequence[Sequence[Expression]], shapes: Sequence[Sequence[int]]) -> Symbols:
-    return bind([size for shape in expressions for size in shape], [size for shape in shapes for size in shape])
-
-
-def _weight(block: Any, name: str) -> Tensor:
-    *path, own = name.split(".")
-    for each in path:
-        block = block._modules[each]
-    return block._parameters[own]
-
-
-@functools.cache
-def _operator(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return _OWN.get(name) or getattr(getattr(torch.ops.aten, packet), overload)
+def _flat(shapes: Sequence[Sequence[Any]]) -> list[Any]:
+    return [size for shape in shapes for size in shape]

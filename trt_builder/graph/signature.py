@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import NotCovered
+from ..core.reasons import Code
 from ..core.records import dtype_name
 from . import closures
 from .complex_numbers import Pairs
@@ -39,7 +40,7 @@ class Opaque:
         return self._call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        raise Unknown(f"they read {name} of an object that plans do not know")
+        raise Unknown(Code.UNKNOWN_OBJECT(f"{name} of an argument"))
 
 
 @dataclass
@@ -244,7 +245,7 @@ def _is_record(kind: type) -> bool:
 def _record_class(name: str) -> Any:
     kind = named(name)
     if not (isinstance(kind, type) and f"{kind.__module__}:{kind.__qualname__}" == name and _is_record(kind)):
-        raise NotCovered(f"{name} is no class of plain data")
+        raise NotCovered(Code.UNKNOWN_OBJECT(name))
     return kind
 
 

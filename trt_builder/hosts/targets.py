@@ -53,9 +53,7 @@ def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISI
     """ComfyUI's own loader decides on the architecture and the dtype. It reads pickles as weights only."""
     import comfy.diffusers_load
 
-    from .comfyui.adapters.building import target
-    from .comfyui.adapters.describe_blocks import require_stored_at
-    from .comfyui.weights.int8_copy import at_precision
+    from .comfyui.adapters.building import described
 
     path = existing(path)
     try:
@@ -65,6 +63,4 @@ def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISI
             model = headless.load_checkpoint(path)
     except Exception as error:  # Its loader raises what it likes.
         raise BadCheckpoint(f"ComfyUI cannot load {path.name} ({summary(error)}). Name a whole checkpoint.") from error
-    found = target(at_precision(model, precision))
-    require_stored_at(precision, found.architecture)
-    return replace(found, store=store)
+    return replace(described(model, precision)[1], store=store)

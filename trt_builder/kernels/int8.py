@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .int8_operators import ROUNDER, SQUARE, warps_for
+from ..cuda.rotation_tiles import SQUARE, warps_for
+from .int8_operators import ROUNDER
 from .launch import launch
 
 _ROUNDER = tl.constexpr(ROUNDER)

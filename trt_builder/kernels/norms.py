@@ -24,23 +24,33 @@ def layer_norm(
 
 
 def group_norm(
-    norm: nn.GroupNorm, x: Tensor, silu: bool, bias: Tensor | None = None, time: Tensor | None = None
+    x: Tensor,
+    gain: Tensor,
+    bias: Tensor,
+    count: int,
+    eps: float,
+    silu: bool,
+    shift: Tensor | None = None,
+    time: Tensor | None = None,
 ) -> Tensor:
-    """The norm of `x + bias + time`. `bias` has a value for each channel, and `time` for each image and channel."""
+    """Return the norm of `x + shift + time` in `count` groups.
+
+    `shift` has a value for each channel, and `time` for each image and channel.
+    """
     batch, channels = len(x), x.shape[-1]
-    pixels, size = x[0].numel() // channels, channels // norm.num_groups
+    pixels, size = x[0].numel() // channels, channels // count
     # A program takes whole groups: as many as fill 128 lanes.
     groups = 1
-    while 2 * groups * size <= 128 and norm.num_groups % (2 * groups) == 0:
+    while 2 * groups * size <= 128 and count % (2 * groups) == 0:
         groups *= 2
-    bands = norm.num_groups // groups
+    bands = count // groups
     programs = processors(x.device) * (2 if x.numel() < 1 << 23 else 8)
     chunks = 1 if pixels <= 2 * _ROWS else min(_MAX_CHUNKS, max(1, programs // (batch * bands)))
     span = triton.cdiv(triton.cdiv(pixels, chunks), _ROWS) * _ROWS
     chunks = triton.cdiv(pixels, span)
     slots = max(32, triton.next_power_of_2(chunks))
-    out, sums = torch.empty_like(x), x.new_empty(batch * norm.num_groups, 2, slots, dtype=torch.float32)
-    arguments = x, bias, time, norm.weight, norm.bias, out, sums, pixels, span, norm.eps
+    out, sums = torch.empty_like(x), x.new_empty(batch * count, 2, slots, dtype=torch.float32)
+    arguments = x, shift, time, gain, bias, out, sums, pixels, span, eps
     shape = {"channels": channels, "size": size, "groups": groups, "lanes": triton.next_power_of_2(groups * size)}
     for gather, apply in [(True, True)] if chunks == 1 else [(True, False), (False, True)]:
         flags = {"gather": gather, "apply": apply, "silu": silu and apply}

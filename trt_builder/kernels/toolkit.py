@@ -23,10 +23,12 @@ Keep = Callable[[Any, Callable[[], Tensor]], Tensor]
 
 
 class Toolkit:
-    group_norm = staticmethod(norms.group_norm)
     add_into = staticmethod(pointwise.add_into)
     upsample = staticmethod(upsampling.upsample)
     _scale = 1.0
+
+    def group_norm(self, norm: Any, x: Tensor, silu: bool, bias: Tensor | None = None, time: Any = None) -> Tensor:
+        return norms.group_norm(x, norm.weight, norm.bias, norm.num_groups, norm.eps, silu, bias, time)
 
     def layer_norm(self, norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | None = None) -> Any:
         """`x + add + bias`, and the norm of `x + add` in the form that the products below take."""

@@ -95,17 +95,6 @@ def limit_for_added(result: Tensor, inputs: Sequence[Tensor], limit: float) -> f
     return max(limit * added, min(limit, TIMES_PYTORCH * rounding))
 
 
-def check_by_miniature(
-    actual: Tensor, pytorch: Tensor, function: Callable[[Any], Tensor], miniature: Any, limit: float
-) -> Verdict:
-    """As `check_call`, with PyTorch's own error measured on small inputs."""
-    difference, margin = relative_error(actual, pytorch), 1 - 1 / TIMES_PYTORCH
-    if difference > limit * margin:
-        own = relative_error(function(miniature), in_float32(function, miniature))
-        limit = max(limit, TIMES_PYTORCH * own) if math.isfinite(own) else limit
-    return Verdict(difference, limit * margin)
-
-
 def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
     """Call `function` in float32. Weights are widened one layer at a time, so no second model is needed."""
     with _WidenWeights(), without_autocast("cuda"), without_autocast("cpu"):

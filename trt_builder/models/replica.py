@@ -14,7 +14,7 @@ from ..weights.formats import FORMATS, INT8, PLAIN, Format, format_of, is_plain,
 from ..weights.formats.int8 import WIDE_INPUTS
 from ..weights.formats.plain import Settings
 from ..weights.lease import stored
-from .family import lies_under
+from .layers import lies_under
 
 _SCALES = {name: form for form in reversed(FORMATS) for name in form.scales}
 

@@ -16,12 +16,15 @@ ABSENT = ""
 
 _DATA = int, float, str, type(None), tuple, list, dict
 # What PyTorch and the hosts note on layers.
-_BOOKKEEPING = re.compile(r"^_|comfy|_function$|^(training|seed_key|dtype|device|forward|weight|bias)$")
+_BOOKKEEPING = re.compile(r"^__|comfy|_function$|^(seed_key|dtype|device|forward|weight|bias)$")
+_PYTORCHS = frozenset(dir(nn.Module()))
 
 
 def is_setting(layer: nn.Module, name: str) -> bool:
     """Tell whether a layer could have a setting of this name. A linear layer's are part of its block's kind."""
-    return not (is_linear(layer) or _BOOKKEEPING.search(name))
+    if name in _PYTORCHS or is_linear(layer) or _BOOKKEEPING.search(name):
+        return False
+    return bool(layer._modules) or not name.startswith("_")  # Hosts keep private notes on layers with weights.
 
 
 def settings_of(block: nn.Module) -> Settings:

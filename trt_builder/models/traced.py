@@ -1,21 +1,17 @@
-"""How a family is described whose networks run block by block, with the host's Python in between.
-
-No CUDA graph spans a call, so weights are bound anew at each block.
-"""
+"""How a family is described whose blocks are traced. The host's own Python runs between them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from ..core.profiles import USUAL_TOKENS
 from ..core.records import from_plain
-from ..graph.part import part_named
 from ..store import Spec
-from .family import Block, DtypeOf, Family
-from .parts import Part, own_forward
+from .family import Family
+from .layers import own_forward
 from .replica import Storage, StoredLinear, replica_of
 
 _LISTS = nn.ModuleList, nn.Sequential
@@ -24,12 +20,7 @@ _OF_A_PRODUCT = "in_features", "out_features", "fp8_inputs", "settings"
 
 @dataclass(frozen=True)
 class TracedFamily(Family):
-    """Its blocks are traced from the host's own code."""
-
-    blocks: dict[str, Block] = field(default_factory=dict)
-    parts: tuple[Part, ...] = ()
-    settings: tuple[str, ...] = ()
-    block_by_block: bool = True
+    traced = True
     idle_options: tuple[str, ...] = ("img_slice", "wrappers", "callbacks")
     """Options that its blocks only hand on to patches."""
     label: str = ""
@@ -46,6 +37,12 @@ class TracedFamily(Family):
     usual_tokens: int = USUAL_TOKENS
     guided: bool = True
     """Whether it is usually sampled with CFG, and so at twice the batch."""
+    fused_paths: tuple[str, ...] = ()
+    """Flags on which the host's layers take a path of their own, past their blocks. They are off while ours run."""
+    learns_from_calls: bool = True
+    """Whether a loader's build waits for real calls of the blocks. Else the build process makes them up."""
+    channels_last: bool = False
+    """Whether the tracer lays images and videos out with their channels last."""
     frames_in_batch: str | None = None
     """If each frame is an item of the batch, the argument that counts them."""
     example_elements: int | None = None
@@ -59,19 +56,12 @@ class TracedFamily(Family):
         """The host's code, as a function of its arguments and weights alone."""
         return own_forward(block, *args, **kwargs)
 
-    def traced(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """`forward`, as it is recorded."""
-        return self.forward(block, *args, **kwargs)
+    def crop(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Return smaller arguments that do for a block's first check, if these are large."""
+        return None
 
     def open_axes(self, place: int) -> tuple[int, ...] | None:
         """Of a tensor among the arguments, if they are known. A length of 1 then gets a trace of its own."""
-        return None
-
-    def part(self, name: str) -> Part:
-        return part_named(name)
-
-    def block(self, module: nn.Module) -> Block | None:
-        """No block lies inside another."""
         return None
 
     def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
@@ -83,23 +73,18 @@ class TracedFamily(Family):
 
     def prepare(self, network: nn.Module, spec: Spec) -> nn.Module:
         """Put replicas in place of the blocks, with weights of the types that the host has."""
-        architecture = spec.architecture
-        for entry in architecture.config["storage"]:
-            for path in entry["blocks"]:
-                parent, _, name = path.rpartition(".")
-                block, storage = network.get_submodule(path), from_plain(Storage, entry)
-                replica = replica_of(block, storage, architecture.dtype, spec.precision)
-                network.get_submodule(parent)._modules[name] = replica
+        architecture, entries = spec.architecture, spec.architecture.config.get("storage", ())
+        stored = {path: from_plain(Storage, entry) for entry in entries for path in entry["blocks"]}
+        for path, storage in (stored or dict.fromkeys(self.find_blocks(network), Storage({}, {}))).items():
+            parent, _, name = path.rpartition(".")
+            replica = replica_of(network.get_submodule(path), storage, architecture.dtype, spec.precision)
+            network.get_submodule(parent)._modules[name] = replica
         return network
 
-    def _describe(self, layer: nn.Module, dtype_of: DtypeOf) -> list[Any]:
-        # The host's layers come in several makes, which differ in how they cast their weights.
-        return [type(layer).__name__, *super()._describe(layer, dtype_of)[1:]]
-
-    def settings_of(self, layer: nn.Module) -> dict[str, Any]:
-        """Return what the kind depends on. Other settings count only for the traces that have read them."""
+    def constants_of(self, layer: nn.Module) -> dict[str, Any]:
+        """Other settings count only for the traces that have read them."""
         own = _OF_A_PRODUCT if isinstance(layer, StoredLinear) else ()
-        return {name: getattr(layer, name) for name in own} | super().settings_of(layer)
+        return {name: getattr(layer, name) for name in own} | super().constants_of(layer)
 
 
 def _is_listed(parent: nn.Module, child: nn.Module) -> bool:

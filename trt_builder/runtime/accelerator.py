@@ -4,33 +4,29 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
 
 from ..core.errors import NoEngineFits, NotFinite, is_out_of_memory, summary
 from ..core.policy import STOP
+from ..core.reasons import Code, Reason
 from ..core.tree_spec import tensors_in
 from ..cuda.graphs import LOCK, keep_in_order
 from ..cuda.timeline import PYTORCH
 from ..cuda.torch_api import autocast_dtype
-from ..weights.lease import Lender
-from ..weights.resident import OFFLOADED, ResidentWeights
-from .binding import Binding
+from ..models.traced import TracedFamily
 from .block.run import TracedRun
 from .call import Call
-from .engine import OTHER_SETTINGS
-from .executor import OUT_OF_MEMORY, Outcome
-from .guards.finite import FiniteCheck
+from .executor import Outcome
+from .guards.finite import FiniteCheck, SetAside
+from .interception import unfused
 from .network import BoundNetwork, EngineInUse
 from .preloading import load_in_background
-from .report import Report, as_sentence
+from .report import Report
 from .selection import EngineSelector
-from .unet.by_block import BlockRun
-from .unet.whole_call import NetworkSegment
 
-_BY_ITSELF = "a node calls them by itself"
+Choose = Callable[[], EngineInUse | Reason]
 log = logging.getLogger(__name__)
 
 
@@ -40,15 +36,9 @@ class Accelerator:
         self.report = Report()
         """Of the current image, or the last one."""
         self.in_image = False
-        self.suspended: str | None = None
+        self.suspended: Reason | None = None
         """Why the rest of this image runs in PyTorch."""
         self._finite = FiniteCheck()
-
-    @classmethod
-    def of(cls, module: nn.Module, selector: EngineSelector, lender: Lender | None = None) -> "Accelerator":
-        target = selector.target
-        lender = lender or ResidentWeights(target.host, target.device)
-        return cls(BoundNetwork(module, target.architecture, target.host, target.device, lender), selector)
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
         """It belongs to its network, not to whatever holds it."""
@@ -95,13 +85,13 @@ class Accelerator:
             with self.image():
                 return work()
         except NotFinite as error:
-            reason = str(error)
+            reason = error.reason
             if self.selector.preferences.when_no_engine_fits == STOP:
                 raise
         except RuntimeError as error:
             if not (is_out_of_memory(error) and self.holds_memory):
                 raise
-            reason = as_sentence(OUT_OF_MEMORY)
+            reason = Code.OUT_OF_MEMORY()
             self.network.executor.make_room()
         before_retry()
         with self.image():
@@ -111,141 +101,105 @@ class Accelerator:
     def run(self, call: Call) -> Any:
         with LOCK, self.network.executor.timeline.on(PYTORCH):
             keep_in_order(call.device)
-            try:
-                return self._run(call)
-            except RuntimeError as error:
-                # Graphs for other sizes may hold what this call needs. Only a plain call can be made again.
-                plain = call.forward and not call.patch and self.holds_memory and is_out_of_memory(error)
-                if not plain or self.network.has_patched_layers:
-                    raise
-            self.network.executor.make_room()
-            return self.in_pytorch(call.as_given, as_sentence(OUT_OF_MEMORY))
+            return self._run(call)
 
-    def run_around(self, work: Callable[[], Any], like: Callable[[], Call | str]) -> Any:
+    def run_around(self, work: Callable[[], Any], like: Callable[[], Call | Reason]) -> Any:
         """Run another pack's `work`, which may call the network or its blocks. `like` gives a call of its shape."""
 
-        def choose() -> EngineInUse | str:
-            return call if isinstance(call := like(), str) else self._usable(self._choose(call))
+        def choose() -> EngineInUse | Reason:
+            return call if isinstance(call := like(), Reason) else self._usable(self._choose(call))
 
         with LOCK, self.network.executor.timeline.on(PYTORCH):
-            return self._by_block(work, choose, Outcome(), _BY_ITSELF)
+            return self._by_block(work, choose, Outcome(), Code.CALLED_BY_A_NODE())
 
-    def in_pytorch(self, work: Callable[[], Any], reason: str) -> Any:
+    def in_pytorch(self, work: Callable[[], Any], reason: Reason) -> Any:
         """Run and record a call that uses no engine."""
         self.allow(reason)
         with self.network.executor.timeline.on(PYTORCH), self.network.intercepted(None):
             output = work()
-        self.report.pytorch[reason] += 1
+        self.report.fallbacks[reason] += 1
         return self._expect_finite(output, None)
 
-    def allow(self, reason: str) -> None:
+    def allow(self, reason: Reason) -> None:
         """Raise if the user wants no PyTorch. Running out of memory says nothing of the engine, and is let through."""
-        if self.selector.preferences.when_no_engine_fits == STOP and reason != as_sentence(OUT_OF_MEMORY):
-            raise NoEngineFits(f"{reason} To run in PyTorch instead, change when_no_engine_fits.")
+        if self.selector.preferences.when_no_engine_fits == STOP and reason.code is not Code.OUT_OF_MEMORY:
+            raise NoEngineFits(f"{reason.sentence} To run in PyTorch instead, change when_no_engine_fits.")
 
     def _run(self, call: Call) -> Any:
-        network, outcome = self.network, Outcome(call.alone)
-        with network.intercepted(None):
-            using = self._choose(call)
-            if network.family.block_by_block:
-                if isinstance(reason := self._usable(using), str) and not self.selector.order_for(None):
-                    return self.in_pytorch(call.as_given, reason)
-                return self._by_block(call.as_given, lambda: self._usable(self._choose(call)), outcome, None)
-            if isinstance(using, str):
-                return self.in_pytorch(call.as_given, using)
-            whole = (call.patch or network.bind_whole(call.alone)) if call.forward else None
-            if obstacle := self._obstacle_for(using, call, whole):
-                return self.in_pytorch(call.as_given, obstacle)
-            if isinstance(whole, Binding) and whole.lease().fits():
-                if unknown := using.unknown_blocks(whole):
-                    self.report.note(f"{unknown} blocks ran in PyTorch: {OTHER_SETTINGS}.")
-                output = network.executor.run(NetworkSegment(whole, call, using, self.in_image), outcome)
-                return self._record(output, using, outcome, whole=True)
-        if isinstance(whole, Binding):
-            whole.graphs.clear()
-        because = whole if isinstance(whole, str) and whole != OFFLOADED else None
-        return self._by_block(call.as_given, lambda: using, outcome, because)
+        with self.network.intercepted(None):
+            if isinstance(reason := self._usable(self._choose(call)), Reason) and not self.selector.order_for(None):
+                return self.in_pytorch(call.original, reason)
+            with unfused(cast(TracedFamily, self.network.family), self.network.module):
+                return self._by_block(call.original, lambda: self._usable(self._choose(call)), Outcome(), None)
 
-    def _by_block(
-        self, work: Callable[[], Any], choose: Callable[[], EngineInUse | str], outcome: Outcome, because: str | None
-    ) -> Any:
-        network, traced = self.network, self.network.family.block_by_block
-        run = TracedRun(network, self.selector, choose, outcome) if traced else BlockRun(network, choose, outcome)
+    def _block_run(self, choose: Choose, outcome: Outcome) -> Any:
+        """Return what takes the blocks of one call."""
+        return TracedRun(self.network, self.selector, choose, outcome)
+
+    def _by_block(self, work: Callable[[], Any], choose: Choose, outcome: Outcome, because: Reason | None) -> Any:
+        run = self._block_run(choose, outcome)
         try:
-            with network.intercepted(run.enter_block) as replaced:
+            with self.network.intercepted(run.enter_block) as replaced:
                 output = work()
         finally:
-            network.lender.end_call(self.holds_memory)
-        if isinstance(run, TracedRun):
-            run.finish()
-        if run.using is None and (because == _BY_ITSELF or not replaced):  # A step cache may skip every block.
+            self.network.lender.end_call(self.holds_memory)
+        run.finish()
+        if run.using is None and (because == Code.CALLED_BY_A_NODE() or not replaced):  # A step cache may skip all.
             return output
-        outcome.left_out += {"a node has replaced their forward": replaced}
+        outcome.left_out += {Code.FORWARD_REPLACED(): replaced}
         if because and isinstance(run.using, EngineInUse):
-            self.report.note(f"Python ran between the blocks, because {because}.")
+            self.report.remark(Code.BLOCK_BY_BLOCK(because))
         return self._record(output, run.using, outcome, whole=False)
 
-    def _record(self, output: Any, using: EngineInUse | str | None, outcome: Outcome, whole: bool) -> Any:
-        """The call is the engine's if a plan or a CUDA graph of its ran."""
+    def _record(self, output: Any, using: EngineInUse | Reason | None, outcome: Outcome, whole: bool) -> Any:
+        """Count a call, which is the engine's if a plan or a CUDA graph of that has run."""
         if isinstance(using, EngineInUse) and (outcome.tally.plan_runs or outcome.replays):
             if using.manifest.name not in self.report.engines and (caches := using.engine.new_caches()):
                 log.info("TRT Builder: TensorRT compiled the kernels of %s again. They are kept.", using.manifest.name)
                 self.selector.target.store.replace_caches(using.manifest.name, caches)
             self.report.add(using.manifest, outcome, whole)
             if self.network.executor.out_of_memory:
-                self.report.note(as_sentence(OUT_OF_MEMORY))
+                self.report.remark(Code.OUT_OF_MEMORY())
             elif using.engine.can_be_captured and not using.can_be_captured:
-                self.report.note("The plans ran without CUDA graphs, which cannot hold the attention that is set.")
+                self.report.remark(Code.ATTENTION_NOT_CAPTURED())
             return self._expect_finite(output, functools.partial(self._set_aside, using))
-        cause = next((cause for cause, _ in outcome.left_out.most_common(1)), "no plan is faster, or none is built yet")
-        bare = whole or isinstance(using, str) or cause == OUT_OF_MEMORY
-        return self.in_pytorch(lambda: output, as_sentence(cause if bare else f"no block can run on plans: {cause}"))
+        reason = next((reason for reason, _ in outcome.left_out.most_common(1)), Code.NO_PLAN())
+        bare = whole or isinstance(using, Reason) or reason.code is Code.OUT_OF_MEMORY
+        return self.in_pytorch(lambda: output, reason if bare else Code.NO_BLOCK(reason))
 
-    def _choose(self, call: Call) -> EngineInUse | str:
+    def _choose(self, call: Call) -> EngineInUse | Reason:
         if reason := self.suspended or self._obstacle(call):
             return reason
         try:
             chosen = self.selector.choose(call.shape)
         except OSError as error:
-            return f"The store could not be read. {summary(error)}"
+            return Code.STORE_UNREADABLE(summary(error))
         return (
-            chosen if isinstance(chosen, str) else EngineInUse(self.network, chosen, self.selector.target.store, call)
+            chosen
+            if isinstance(chosen, Reason)
+            else EngineInUse(self.network, chosen, self.selector.target.store, call)
         )
 
-    def _usable(self, using: EngineInUse | str) -> EngineInUse | str:
-        return using if isinstance(using, str) else self._refusal(using) or using
+    def _usable(self, using: EngineInUse | Reason) -> EngineInUse | Reason:
+        return using if isinstance(using, Reason) else self.network.refusals.get(using.refusal_key, using)
 
-    def _refusal(self, using: EngineInUse) -> str | None:
-        refusal = self.network.refusals.get(using.refusal_key)
-        return refusal and as_sentence(refusal)
-
-    def _obstacle(self, call: Call) -> str | None:
-        latent, prompt, network = call.inputs["latent"], call.inputs.get("prompt"), self.network
-        if not (call.size or (latent.ndim == 4 and isinstance(prompt, Tensor) and prompt.ndim == 3)):
-            return "The call does not have one latent and one prompt."
-        allowed = (None, latent.dtype) if network.host.autocast else (None,)
-        if latent.dtype != getattr(torch, network.dtype) or autocast_dtype(latent.device.type) not in allowed:
-            return f"The call does not compute in {network.dtype}, which is how the weights are stored."
-        if latent.device != network.device:
-            return f"The call runs on {latent.device}, and the engines are for {network.device}."
+    def _obstacle(self, call: Call) -> Reason | None:
+        network = self.network
+        allowed = (None, call.dtype) if network.host.autocast else (None,)
+        if call.dtype != getattr(torch, network.dtype) or autocast_dtype(call.device.type) not in allowed:
+            return Code.OTHER_DTYPE(network.dtype)
+        if call.device != network.device:
+            return Code.OTHER_DEVICE(call.device, network.device)
         if torch.is_grad_enabled():
-            return "Gradients are enabled, and engines have none. Use torch.no_grad()."
-        return as_sentence(OUT_OF_MEMORY) if network.executor.out_of_memory else None
+            return Code.GRADIENTS()
+        return Code.OUT_OF_MEMORY() if network.executor.out_of_memory else None
 
-    def _obstacle_for(self, using: EngineInUse, call: Call, whole: Binding | str | None) -> str | None:
-        if isinstance(whole, Binding) and using.engine.kinds.isdisjoint(whole.kinds.values()):
-            return f"The settings of every block differ from those that {using.manifest.name} was built for."
-        if not call.worth_a_graph and not (isinstance(whole, Binding) and whole.lease().fits()):
-            return f"The network is not as it was loaded: {whole if isinstance(whole, str) else OFFLOADED}."
-        return self._refusal(using)
-
-    def _set_aside(self, using: EngineInUse, cause: str) -> str:
-        reason = f"Engine {using.manifest.name} was set aside. {cause}"
-        self.network.refusals[using.refusal_key] = reason
-        log.warning("TRT Builder: %s", reason)
+    def _set_aside(self, using: EngineInUse, cause: Reason) -> Reason:
+        reason = self.network.refusals[using.refusal_key] = Code.ENGINE_SET_ASIDE(using.manifest.name, cause)
+        log.warning("TRT Builder: %s", reason.sentence)
         return reason
 
-    def _expect_finite(self, output: Any, set_aside: Callable[[str], str] | None) -> Any:
+    def _expect_finite(self, output: Any, set_aside: SetAside | None) -> Any:
         self._finite.add(tensors_in(output), set_aside if self.in_image else None, self.report)
         if not self.in_image:
             self._finite.read(self.report)

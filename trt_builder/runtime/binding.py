@@ -7,9 +7,10 @@ from torch import nn
 
 from ..core.errors import NotCovered
 from ..core.lru import keep_recent
-from ..models.parts import layer_at
+from ..core.reasons import Reason
+from ..graph.part import layer_at
 from ..weights.lease import Lease, Lender
-from .guards.watch import Watch
+from .guards.watch import Ignores, Watch
 
 
 class GraphCache:
@@ -47,23 +48,29 @@ class Binding:
     """Valid until it `is_stale`. Between calls it holds no weight."""
 
     def __init__(
-        self, root: nn.Module, layers: Mapping[str, nn.Module], lender: Lender, patch: str | None, max_graphs: int
+        self,
+        root: nn.Module,
+        layers: Mapping[str, nn.Module],
+        lender: Lender,
+        patch: Reason | None,
+        max_graphs: int,
+        ignores: Ignores | None = None,
     ) -> None:
         self.root, self._lender, self._layers = root, lender, list(layers.values())
         self.obstacle = patch
-        """Why these layers cannot run on plans, as the end of a sentence."""
+        """Why these layers cannot run on plans."""
         self.kinds: dict[nn.Module, str] = {}
         self.graphs = GraphCache(max_graphs)
         self.checks: dict[Hashable, Any] = {}
         """What the first run of each form has shown."""
-        self.refusals: dict[Hashable, str] = {}
+        self.refusals: dict[Hashable, Reason] = {}
         self._leases: dict[tuple[str, ...], Lease] = {}
         try:
             if not patch:
                 self.lease()
         except NotCovered as error:
-            self.obstacle = str(error)
-        self.watch = Watch(self._layers, lender)  # After the lease, which may lay the weights out anew.
+            self.obstacle = error.reason
+        self.watch = Watch(self._layers, lender, ignores)  # After the lease, which may lay the weights out anew.
 
     def is_stale(self, thorough: bool) -> bool:
         return self.watch.changed(thorough)

@@ -12,14 +12,11 @@ from torch import Tensor, nn
 from ..backends import triton
 from ..backends.registry import TACTICS, tactic_named
 from ..backends.tactic import Kernel, shapes_of
-from ..cuda.torch_api import autocast_dtype, without_autocast
-from ..models.parts import Part, Piece, Run, Tensors
-from ..store.manifest import ATTENTION, PYTORCH, Choice
+from ..core.reasons import Code, Reason
+from ..graph.part import Part, Tensors
+from ..store.manifest import ATTENTION, PYTORCH, Choice, title_of
 from ..weights.layout import is_aligned
 from .engine import Engine
-from .unet.invariants import StepInvariantCache
-
-MEASURED_FASTER, NOT_TUNED = "that is faster on this card", "no plan is built yet"
 
 
 @dataclass
@@ -29,8 +26,8 @@ class Tally:
     runs: Counter[str] = field(default_factory=Counter)
     ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     """By the timings in the manifest."""
-    in_pytorch: set[tuple[str, str]] = field(default_factory=set)
-    """Work within the blocks that ran on no plan: why, as the end of a sentence, and what."""
+    in_pytorch: set[tuple[Reason, str]] = field(default_factory=set)
+    """Work within the blocks that ran on no plan: why, and what."""
 
     @property
     def plan_runs(self) -> int:
@@ -44,7 +41,7 @@ class Tally:
 
 
 @dataclass(eq=False)
-class Dispatch(Run):
+class Dispatch:
     """Serves one segment. It holds the kernels that it has used, so a CUDA graph of its work must keep it alive."""
 
     engine: Engine
@@ -52,30 +49,15 @@ class Dispatch(Run):
     dtype: torch.dtype
     """What the blocks compute in."""
     hosts_attention: Callable[..., Tensor] | None = None
-    autocast: bool = False
-    copies: dict[Any, Tensor] = field(default_factory=dict)
-    """Of weights, for tactics at another precision."""
-    invariants: StepInvariantCache = field(default_factory=StepInvariantCache)
     warmed_up: dict[Hashable, Tensors] | None = None
     """While this is set, results are not used, and what has run once at some shapes is skipped."""
     tally: Tally = field(default_factory=Tally)
     _kernels: set[Kernel] = field(default_factory=set)
 
-    def piece(self, function: Piece, block: nn.Module, *inputs: Tensor, layers: tuple[str, ...] = ()) -> Tensors:
-        return outside_autocast(functools.partial(function, self, block), self.autocast, inputs)
-
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
-        if share := self._share_of_batch(part, block, inputs):
-            slices = [part.slice(inputs, start, share) for start in range(0, len(inputs[0]), share)]
-            return tuple(map(torch.cat, zip(*(self.part(part, block, *some) for some in slices), strict=True)))
         choice = self._use(block, part.name, inputs)
-        if choice and tactic_named(choice.tactic).keeps_copies:  # Each block needs its own.
-            return self._compute(choice, part, block, inputs)
-        return self._once(block, part.name, inputs, lambda: self._compute(choice, part, block, inputs))
-
-    def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
-        choice = self.engine.choice(self.kinds[block], part.name, shapes_of(inputs))
-        return choice is not None and choice.plan is not None and self.hosts_attention is None
+        for_each_block = bool(choice and tactic_named(choice.tactic).keeps_copies)
+        return self._once(block, part.name, inputs, lambda: self._compute(choice, part, block, inputs), for_each_block)
 
     def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
         choice = self._use(block, ATTENTION, (q, k, v), self.hosts_attention is None)
@@ -85,20 +67,16 @@ class Dispatch(Run):
             attend = functools.partial(TACTICS[choice.tactic if choice else PYTORCH].attend, q, k, v, heads)  # type: ignore[arg-type]
         return self._once(block, ATTENTION, (q, k, v), lambda: (attend(),))[0]
 
-    def from_prompt(self, layer: nn.Module, prompt: Tensor) -> Tensor:
-        return self.invariants.from_prompt(layer, prompt)
-
-    def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
-        return self.invariants.from_time(layer, embedding)
-
-    def _once(self, block: nn.Module, part: str, inputs: Tensors, compute: Callable[[], Tensors]) -> Tensors:
-        if self.warmed_up is None:
-            return compute()
+    def _once(
+        self, block: nn.Module, part: str, inputs: Tensors, compute: Callable[[], Tensors], always: bool = False
+    ) -> Tensors:
         key = self.kinds[block], part, shapes_of(inputs)
+        if self.warmed_up is None or always:
+            return self.engine.with_own_caches(key, compute)
         if key in self.warmed_up:
             likes, new = self.warmed_up[key], inputs[0].new_empty_strided  # On meta tensors, empty_like is slow Python.
             return tuple(new(like.shape, like.stride(), dtype=like.dtype) for like in likes)
-        outputs = compute()
+        outputs = self.engine.with_own_caches(key, compute)
         self.warmed_up[key] = tuple(torch.empty_like(output, device="meta") for output in outputs)
         return outputs
 
@@ -117,50 +95,34 @@ class Dispatch(Run):
             return tuple(kernel(operands))
         toolkit = TACTICS[choice.tactic].toolkit
         assert part.fused is not None and toolkit is not None
-        return part.fused(toolkit(self.copies, self.invariants.from_weights), block, *inputs)
+        return part.fused(self._toolkit(toolkit), block, *inputs)
 
-    def _share_of_batch(self, part: Part, block: nn.Module, inputs: Sequence[Tensor]) -> int | None:
-        """For a batch that is larger than the engine's, how much of it to run at a time."""
-        for share in range(len(inputs[0]), 0, -1) if part.batched != 0 else ():
-            some = inputs if share == len(inputs[0]) else part.slice(inputs, 0, share)
-            if choice := self.engine.choice(self.kinds[block], part.name, shapes_of(some)):
-                if some is inputs:
-                    return None
-                if _is_compiled(choice, some):
-                    return share
-        return None
+    def _toolkit(self, make: Callable[..., Any]) -> Any:
+        return make({}, None)
 
     def _use(self, block: nn.Module, part: str, inputs: Sequence[Tensor], allowed: bool = True) -> Choice | None:
         """Count a run, and give its choice unless that is plain PyTorch."""
         kind = self.kinds[block]
         choice = self.engine.choice(kind, part, shapes_of(inputs))
-        tactic = choice.tactic if choice and allowed and _is_compiled(choice, inputs) else PYTORCH
+        tactic = choice.tactic if choice and allowed and is_compiled(choice, inputs) else PYTORCH
         used = choice if tactic != PYTORCH or (allowed and part == ATTENTION) else None
         self.tally.runs[tactic] += 1
         ms = choice.timings.get(choice.tactic, 0) if choice else self.engine.typical_ms(kind, part)
         self.tally.ms[used.tactic if used else PYTORCH] += ms
         if tactic == PYTORCH and part != ATTENTION:
-            self.tally.in_pytorch.add((why_in_pytorch(choice), part.partition(" ")[0]))
+            self.tally.in_pytorch.add((why_in_pytorch(choice), title_of(part)))
         return used
 
 
-def outside_autocast(piece: Callable[..., Tensors], autocast: bool, inputs: Tensors) -> Tensors:
-    """Under autocast a host may hand over wider tensors, which its first layer would narrow."""
-    if not autocast or (dtype := autocast_dtype(inputs[0].device.type)) is None:
-        return piece(*inputs)
-    with without_autocast(inputs[0].device.type):
-        return piece(*(tensor.to(dtype) for tensor in inputs))
-
-
-def why_in_pytorch(choice: Choice | None) -> str:
+def why_in_pytorch(choice: Choice | None) -> Reason:
     if choice is None or choice.tactic != PYTORCH:
-        return "no plan takes these sizes"
+        return Code.NO_PLAN_FOR_SIZES()
     if len(choice.timings) > 1:
-        return MEASURED_FASTER
-    return next((cause.rstrip(".") for cause in choice.rejected.values()), NOT_TUNED)
+        return Code.MEASURED_FASTER()
+    return next(map(Code.TACTIC_FAILED, choice.rejected.values()), Code.NOT_TUNED())
 
 
-def _is_compiled(choice: Choice, inputs: Sequence[Tensor]) -> bool:
+def is_compiled(choice: Choice, inputs: Sequence[Tensor]) -> bool:
     tactic = TACTICS.get(choice.tactic)
     return choice.plan is not None or bool(tactic and tactic.toolkit and triton.fits(inputs))
 

@@ -1,9 +1,12 @@
 """An engine in memory."""
 
+import functools
 import json
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -13,18 +16,19 @@ from ..backends.registry import TACTICS, tactic_named
 from ..backends.tactic import Kernel, Plan
 from ..core.lru import keep_recent
 from ..core.open_sizes import Constraints
+from ..core.reasons import Code, Reason
+from ..core.sources import is_current
 from ..graph.signature import Signature, from_json
-from ..store import Manifest, Store
+from ..store import Manifest, Store, compile_caches
 from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
-from .guards.sources import is_current
 
-OTHER_SETTINGS = "their settings differ from those of the engine"
 _MAX_LOOKUPS = 4096
 # One call needs about one kernel for each choice.
 KERNELS_PER_CHOICE = 2
 _MAX_KEPT = 128
 LAUNCHES_TIMED = 7
 
+T = TypeVar("T")
 _kept: dict[Hashable, Plan] = {}
 
 
@@ -36,6 +40,7 @@ class Engine:
         choices: Sequence[Choice],
         load: Callable[[str, PlanRecord], Plan],
         can_be_captured: bool = True,
+        cache: Path | None = None,
     ) -> None:
         self._load, self._max_kernels = load, KERNELS_PER_CHOICE * len(choices)
         self._plans: dict[str, Plan] = {}
@@ -46,10 +51,11 @@ class Engine:
             usable = replace(choice, tactic=PYTORCH, plan=None) if is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.choices = [choice for some in self._choices.values() for choice in some]
+        self._cache, self._compiled = cache, dict[Hashable, None]()
         self._renewed: set[str] = set()
         self._launches: dict[str, list[float]] = {}
         self.kinds = frozenset(kind for kind, _ in self._choices)
-        self.can_be_captured, self.is_outdated, self.is_loaded_ahead = can_be_captured, False, False
+        self.can_be_captured, self.is_loaded_ahead, self.settings_read = can_be_captured, False, frozenset[str]()
         self.traces: list[tuple[Trace, Signature]] = []
         """Those of the host's present code, each with the signature of its arguments."""
 
@@ -57,9 +63,12 @@ class Engine:
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
         # ONNX Runtime allocates and waits on the card, which no CUDA graph can hold.
         can_be_captured = device.type != "cuda" or manifest.spec.environment.backend != backends.ONNXRUNTIME
-        engine = cls(manifest.choices, lambda name, plan: load_plan(name, plan, store.read, device), can_be_captured)
+        cache = compile_caches.folder_of(store.home, manifest.name)
+        engine = cls(
+            manifest.choices, lambda name, plan: load_plan(name, plan, store.read, device), can_be_captured, cache
+        )
         engine.traces = [(x, from_json(x.example.arguments)) for x in manifest.traces if is_current(x.source)]
-        engine.is_outdated = manifest.is_outdated or len(engine.traces) < len(manifest.traces)
+        engine.settings_read = frozenset(key for trace, _ in engine.traces for key, _ in trace.example.settings)
         return engine
 
     def choice(self, kind: str, part: str, shapes: Shapes) -> Choice | None:
@@ -73,22 +82,22 @@ class Engine:
         """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
-    def note_launch(self, program: str, ms: float) -> None:
+    def note_launch(self, graph: str, ms: float) -> None:
         """Only its first runs count: later, Python may have run so far ahead that it waits for the card."""
-        if len(times := self._launches.setdefault(program, [])) < LAUNCHES_TIMED:
+        if len(times := self._launches.setdefault(graph, [])) < LAUNCHES_TIMED:
             times.append(ms)
 
-    def launch_ms(self, program: str) -> float:
+    def launch_ms(self, graph: str) -> float:
         """How long this machine's CPU takes to launch a traced block's kernels. It is 0 until that is known."""
-        times = self._launches.get(program, ())
+        times = self._launches.get(graph, ())
         return statistics.median(times) if len(times) == LAUNCHES_TIMED else 0.0
 
-    def why_no_plan(self, kind: str) -> str:
+    def why_no_plan(self, kind: str) -> Reason:
         if kind not in self.kinds:
-            return OTHER_SETTINGS
+            return Code.OTHER_SETTINGS()
         choices = (choice for (own, _), some in self._choices.items() if own == kind for choice in some)
         causes = [cause for choice in choices if not choice.plan for cause in choice.rejected.values()]
-        return causes[0].rstrip(".") if causes else "no plan is faster at their shapes, or none is built yet"
+        return Code.TACTIC_FAILED(causes[0]) if causes else Code.NO_PLAN()
 
     def kernel(self, tactic: str, record: PlanRecord, shapes: Shapes) -> Kernel:
         """Each may own a context, so only those that were used last are kept."""
@@ -99,8 +108,16 @@ class Engine:
         if record.key not in self._plans:
             for own, each in [(tactic, record), *self._behind(record)]:
                 if each.key not in self._plans:
-                    self._plans[each.key] = self._load(own, each)
+                    self._plans[each.key] = self.with_own_caches(each.key, functools.partial(self._load, own, each))
         return self._plans[record.key]
+
+    def with_own_caches(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Run work that may compile kernels the first time that it is done."""
+        if key in self._compiled:
+            return work()
+        keep_recent(self._compiled, key, None, _MAX_LOOKUPS)
+        with compile_caches.caching_in(self._cache):
+            return work()
 
     def new_caches(self) -> dict[str, bytes]:
         """By key, of the plans that have run after their stored cache was refused. Each is given once."""
@@ -122,9 +139,15 @@ def load_plan(tactic: str, record: PlanRecord, read: Callable[[StoredFile], byte
 
 
 def needs_tuning(engine: Manifest, conditions: tuple[str, ...] | None = None) -> bool:
-    untuned = engine.speedup is None or engine.tuner < TUNER or any(map(is_stale, engine.choices))
-    untuned |= conditions not in (None, engine.tuned_with)
-    return untuned and not engine.is_outdated
+    if engine.spec.traced:
+        tunings = [trace.tuned_with for trace in engine.traces if trace.graph and is_current(trace.source)]
+        kinds = {trace.kind for trace in engine.traces if is_current(trace.source)}
+    else:
+        tunings, kinds = [engine.tuned_with], {choice.kind for choice in engine.choices}
+    untuned = (
+        engine.speedup is None or engine.tuner < TUNER or any(is_stale(x) for x in engine.choices if x.kind in kinds)
+    )
+    return bool(tunings) and (untuned or any(each is None or conditions not in (None, each) for each in tunings))
 
 
 def _takes(choice: Choice, shapes: Shapes) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core.errors import NotCovered, NotCoveredNow, is_interrupt, is_out_of_memory, summary
 from ..core.host import Host
 from ..core.lru import keep_recent
+from ..core.reasons import Code, Reason
 from ..cuda.graphed import BufferPool, GraphedCallable
 from ..cuda.graphs import fill, give_back_memory, no_collection, own_stream
 from ..cuda.timeline import ENGINE, Untimed
@@ -22,7 +23,6 @@ from .binding import Binding
 from .dispatch import Dispatch, Tally
 from .guards.code import CodeGuards
 
-OUT_OF_MEMORY = "the card ran out of memory, so the engine's was freed. Try a smaller size or batch"
 MAX_VERDICTS = 256
 log = logging.getLogger(__name__)
 Outputs = Sequence[Tensor]
@@ -33,21 +33,20 @@ Function = Callable[..., Outputs]
 class Outcome:
     """What the segments of one call did."""
 
-    alone: Hashable = None
-    """As in `Call`."""
+    frozen: Hashable = None
+    """As in `UNetCall`."""
     tally: Tally = field(default_factory=Tally)
     replays: int = 0
     streamed: int = 0
-    left_out: Counter[str] = field(default_factory=Counter)
-    """How many ran in PyTorch, by the end of a sentence that says why."""
-    notes: set[str] = field(default_factory=set)
+    left_out: Counter[Reason] = field(default_factory=Counter)
+    """How many ran in PyTorch, by reason."""
+    remarks: set[Reason] = field(default_factory=set)
     warmed_up: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Segment(ABC):
     """Work that depends on its inputs and on leased weights alone: a network's call, a block, or a piece of one."""
 
-    set_aside = "they were set aside"
     reference_first = False
     """Run PyTorch before a graph takes its memory, so that the two never add up."""
     runs_replacements = False
@@ -88,6 +87,9 @@ class Segment(ABC):
     def in_pytorch(self) -> Any:
         """The result without us."""
 
+    def set_aside(self, cause: str) -> Reason:
+        return Code.BLOCKS_SET_ASIDE(cause)
+
     def wants_a_graph(self) -> bool:
         return True
 
@@ -120,7 +122,7 @@ class Executor:
     def next_image(self) -> None:
         self._image, self.out_of_memory = object(), False
 
-    def bind(self, key: Hashable, make: Callable[[], Binding], thorough: bool = True) -> Binding | str:
+    def bind(self, key: Hashable, make: Callable[[], Binding], thorough: bool = True) -> Binding | Reason:
         """The binding for the layers as they are now, or why they run in PyTorch."""
         try:
             if key not in self.bindings or self.bindings[key].is_stale(thorough):
@@ -129,7 +131,7 @@ class Executor:
                 with no_collection(), self._host.own_memory():
                     self.bindings[key] = make()
         except Exception as error:
-            return self._recover(error, "the weights could not be bound to the engine")
+            return self._recover(error, Code.NOT_BOUND)
         return self.bindings[key].obstacle or self.bindings[key]
 
     def run(self, segment: Segment, outcome: Outcome) -> Any:
@@ -138,7 +140,7 @@ class Executor:
             return self._run_or_fall_back(segment, outcome)
 
     def _run_or_fall_back(self, segment: Segment, outcome: Outcome) -> Any:
-        reason = OUT_OF_MEMORY if self.out_of_memory else segment.refusals.get(segment.refusal_key)
+        reason = Code.OUT_OF_MEMORY() if self.out_of_memory else segment.refusals.get(segment.refusal_key)
         lasting = False
         if reason is None:
             try:
@@ -155,7 +157,7 @@ class Executor:
 
     def make_room(self) -> None:
         """The rest of the image runs in PyTorch. The next one tries again."""
-        log.warning("TRT Builder: %s.", OUT_OF_MEMORY)
+        log.warning("TRT Builder: %s", Code.OUT_OF_MEMORY().sentence)
         self.out_of_memory = True
         for binding in self.bindings.values():
             binding.graphs.clear()
@@ -165,7 +167,7 @@ class Executor:
     def _run(self, segment: Segment, outcome: Outcome) -> Any:
         unchecked = segment.check_key not in segment.checks
         reference = self._reference(segment) if unchecked and segment.reference_first else None
-        with self.timeline.on(ENGINE), torch.inference_mode(), segment.lease.held(outcome.alone):
+        with self.timeline.on(ENGINE), torch.inference_mode(), segment.lease.held(outcome.frozen):
             outputs, tally, replayed = self._compute(segment, outcome)
         if unchecked:
             checked = segment.check(outputs, reference if segment.reference_first else self._reference(segment))
@@ -213,11 +215,11 @@ class Executor:
             if is_out_of_memory(error):
                 raise
             log.debug("A capture failed", exc_info=True)
-            outcome.notes.add(f"Some work runs without a CUDA graph ({summary(error)}).")
+            outcome.remarks.add(Code.CAPTURE_FAILED(summary(error)))
             return None
 
-    def _recover(self, error: Exception, what: str) -> str:
-        """Why the work runs in PyTorch, as the end of a sentence."""
+    def _recover(self, error: Exception, otherwise: Callable[[str], Reason]) -> Reason:
+        """Clean up after an error, and return why the work runs in PyTorch."""
         if is_interrupt(error):
             raise error
         self._host.after_error(error)
@@ -225,8 +227,8 @@ class Executor:
         if is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)
             self.make_room()
-            return OUT_OF_MEMORY
-        return str(error) if isinstance(error, NotCovered) else f"{what}. {summary(error).rstrip('.')}"
+            return Code.OUT_OF_MEMORY()
+        return error.reason if isinstance(error, NotCovered) else otherwise(summary(error))
 
 
 def _tally_of(segment: Segment) -> Tally:

@@ -2,15 +2,14 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 
-from ..graph.hooks import with_entries
-from ..models.family import Family
-from ..models.parts import Run
+from ..core.overrides import with_entries
+from ..models.traced import TracedFamily
 
 
 class OurForward(functools.partial):
@@ -27,12 +26,8 @@ class OurForward(functools.partial):
         return getattr(vars(self).get("__wrapped__"), name)
 
 
-def attached(run: Run, family: Family, blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    return with_forwards({block: OurForward.on(block, run.enter, family.rule(block).forward) for block in blocks})
-
-
 @contextmanager
-def unfused(family: Family, network: nn.Module) -> Iterator[None]:
+def unfused(family: TracedFamily, network: nn.Module) -> Iterator[None]:
     """Meanwhile, the host's forward calls each of its blocks."""
     with ExitStack() as stack:
         for state in map(vars, network.modules() if family.fused_paths else ()):

@@ -7,11 +7,15 @@ from contextlib import nullcontext
 
 import torch
 
+from ..backends import TRITON
 from ..backends.registry import TACTICS
 from ..cuda.graphs import LOCK
+from ..graph.block import block_graph
+from ..graph.part import Part
 from ..models.replica import Storage, replica_of
+from ..models.unet.family import UNetFamily
 from ..store import Manifest, Store
-from ..store.manifest import Choice
+from ..store.manifest import ATTENTION, Choice
 from .engine import Engine
 from .network import BoundNetwork
 
@@ -43,7 +47,10 @@ def _load(network: BoundNetwork, store: Store, manifest: Manifest) -> None:
     with LOCK:
         engine, images = network.engines.get(manifest, store), network.images
         is_new, engine.is_loaded_ahead = not engine.is_loaded_ahead, True
-    one_size = manifest.spec.profile.is_static and not manifest.spec.block_by_block
+    for trace, _ in engine.traces if is_new else ():
+        if trace.graph:
+            block_graph(trace.graph).compile()
+    one_size = manifest.spec.profile.is_static and not manifest.spec.traced
     for choice in (choice for choice in engine.choices if is_new and (choice.exact or not one_size)):
         with LOCK:
             if network.images != images or not threading.main_thread().is_alive():
@@ -56,7 +63,17 @@ def _prepare(network: BoundNetwork, engine: Engine, choice: Choice) -> None:
     tactic = TACTICS.get(choice.tactic)
     if choice.plan:
         engine.plan(choice.tactic, choice.plan)
-    elif tactic and tactic.name == "triton" and network.device.type == "cuda":
+    elif tactic and tactic.name == TRITON and network.device.type == "cuda":
         drop = network.lender.bookkeeping | network.lender.patch_lists
         block = replica_of(network.module.get_submodule(choice.block), Storage({}, {}), network.dtype, "", drop)
-        tactic.compile_kernels(network.family, block, choice, getattr(torch, network.dtype))
+        arguments = _part(network, engine, choice), block, choice, getattr(torch, network.dtype)
+        engine.with_own_caches(
+            ("ahead", choice.kind, choice.part, choice.usual), lambda: tactic.compile_kernels(*arguments)
+        )
+
+
+def _part(network: BoundNetwork, engine: Engine, choice: Choice) -> Part | None:
+    if isinstance(network.family, UNetFamily):
+        return None if choice.part == ATTENTION else network.family.part(choice.part)
+    graphs = (block_graph(trace.graph) for trace, _ in engine.traces if trace.graph)
+    return next((graph.parts[choice.part] for graph in graphs if choice.part in graph.parts), None)

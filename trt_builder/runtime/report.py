@@ -7,6 +7,7 @@ from typing import Any
 
 from ..backends import HOPPER_FAULT, TENSORRT, has_hopper_fault
 from ..core.precisions import PRECISIONS
+from ..core.reasons import Code, Reason
 from ..store.manifest import PYTORCH, Manifest, vram_cost
 from .executor import Outcome
 
@@ -15,14 +16,14 @@ from .executor import Outcome
 class Report:
     engines: Counter[str] = field(default_factory=Counter)
     """Network calls that ran on each engine."""
-    pytorch: Counter[str] = field(default_factory=Counter)
+    fallbacks: Counter[Reason] = field(default_factory=Counter)
     """Network calls that ran in PyTorch, by reason."""
     plan_runs: int = 0
     replays: int = 0
     """Engine calls that were one CUDA graph."""
     speedups: dict[str, float] = field(default_factory=dict)
     """Of each tuned engine, as the tuner measured it."""
-    notes: list[str] = field(default_factory=list)
+    remarks: list[Reason] = field(default_factory=list)
     ms: dict[str, float] = field(default_factory=dict)
     controlnets: list["Report"] = field(default_factory=list)
     vae: list["Report"] = field(default_factory=list)
@@ -35,8 +36,30 @@ class Report:
     """In diffusers, runs of the text encoders' layers as CUDA graphs."""
     left_out: int = 0
     """Runs of blocks in PyTorch, within calls on an engine."""
-    within_blocks: dict[str, list[str]] = field(default_factory=dict)
+    eager_work: dict[Reason, list[str]] = field(default_factory=dict)
     """What ran in PyTorch within the blocks that were on the engine, by reason."""
+
+    @property
+    def pytorch(self) -> Counter[str]:
+        """`fallbacks`, by sentence."""
+        return Counter({reason.sentence: count for reason, count in self.fallbacks.items()})
+
+    @property
+    def notes(self) -> list[str]:
+        return [remark.sentence for remark in self.remarks]
+
+    @property
+    def within_blocks(self) -> dict[str, list[str]]:
+        return {str(reason): work for reason, work in self.eager_work.items()}
+
+    @property
+    def reasons(self) -> set[Reason]:
+        """All its reasons and remarks, with those that they hold."""
+        return {part for reason in (*self.fallbacks, *self.remarks, *self.eager_work) for part in reason.parts}
+
+    @property
+    def codes(self) -> set[Code]:
+        return {reason.code for reason in self.reasons}
 
     @property
     def tensorrt_share(self) -> float:
@@ -62,41 +85,41 @@ class Report:
         if engine.speedup:
             self.speedups[engine.name] = engine.speedup
         self._add_within(tally.in_pytorch)
-        for reason, count in outcome.left_out.most_common():
-            self.note(f"{count} block{'s' * (count != 1)} ran in PyTorch: {reason}.")
-        for note in sorted(outcome.notes):
-            self.note(note)
+        remarks = [left_out(count, reason) for reason, count in outcome.left_out.most_common()]
+        remarks += sorted(outcome.remarks, key=str)
         if not tally.plan_runs:
-            self.note("No plan ran: the engine replayed PyTorch's own kernels as a CUDA graph.")
+            remarks.append(Code.GRAPH_ONLY())
         if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):
-            self.note(f"{HOPPER_FAULT} Build an engine with the backend 'torch'.")
+            remarks.append(Code.HOPPER_FAULT(HOPPER_FAULT))
         if precision.is_lossy:
-            caveat = f"Each step may be off by up to {precision.call_limit:.0%}, so images differ in detail."
-            self.note(f"{vram_cost(engine)} {caveat}".lstrip())
+            caveat = Code.LOSSY(f"{precision.call_limit:.0%}")
+            remarks.append(cost.then(caveat) if (cost := vram_cost(engine)) else caveat)
+        for remark in remarks:
+            self.remark(remark)
 
     def joined(self, other: "Report") -> "Report":
         """With that of a second network, which took some of the image's steps."""
         sums: Any = {name: value + vars(other)[name] for name, value in vars(self).items() if type(value) is not dict}
         ms = {name: self.ms.get(name, 0.0) + other.ms.get(name, 0.0) for name in self.ms | other.ms}
-        notes = list(dict.fromkeys(sums["notes"]))
-        both = Report(**sums | {"ms": ms, "speedups": self.speedups | other.speedups, "notes": notes})
-        both._add_within((why, x) for each in (self, other) for why, some in each.within_blocks.items() for x in some)
+        remarks = list(dict.fromkeys(sums["remarks"]))
+        both = Report(**sums | {"ms": ms, "speedups": self.speedups | other.speedups, "remarks": remarks})
+        both._add_within((why, x) for each in (self, other) for why, some in each.eager_work.items() for x in some)
         return both
 
-    def said_of(self, reason: str) -> str:
-        """Return the sentence for one of the reasons in `within_blocks`."""
-        first, *others = self.within_blocks[reason]
+    def said_of(self, reason: Reason) -> str:
+        """Return the sentence for one of the reasons in `eager_work`."""
+        first, *others = self.eager_work[reason]
         more = f" and {others[0] if len(others) == 1 else f'{len(others)} more'}" if others else ""
         return f"Within the blocks, {first}{more} stayed in PyTorch: {reason}."
 
-    def _add_within(self, found: Iterable[tuple[str, str]]) -> None:
-        for reason, what in sorted(found):
-            if what not in self.within_blocks.setdefault(reason, []):
-                self.within_blocks[reason].append(what)
+    def _add_within(self, found: Iterable[tuple[Reason, str]]) -> None:
+        for reason, what in sorted(found, key=lambda each: (each[0].code.name, each[1])):
+            if what not in self.eager_work.setdefault(reason, []):
+                self.eager_work[reason].append(what)
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def remark(self, remark: Reason) -> None:
+        if remark not in self.remarks:
+            self.remarks.append(remark)
 
     def __str__(self) -> str:
         lines = []
@@ -107,7 +130,7 @@ class Report:
             lines.append(f"{self.tensorrt_share:.0%} of the blocks' time was in TensorRT.")
         lines += [f"PyTorch: {_calls(count)}. {reason}" for reason, count in self.pytorch.items()]
         lines += ["Some weights were brought to the card block by block."] * bool(self.streamed) + self.notes
-        lines += map(self.said_of, self.within_blocks)
+        lines += map(self.said_of, self.eager_work)
         lines += [f"ControlNet: {report}".replace("\n", " ") for report in self.controlnets]
         lines += [f"VAE: {report}".replace("\n", " ") for report in self.vae]
         return "\n".join(lines) or "Nothing has run yet."
@@ -117,5 +140,5 @@ def _calls(count: int) -> str:
     return f"{count} call{'s' * (count != 1)}"
 
 
-def as_sentence(clause: str) -> str:
-    return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."
+def left_out(blocks: int, reason: Reason) -> Reason:
+    return Code.LEFT_OUT(f"{blocks} block{'s' * (blocks != 1)}", reason)

@@ -15,12 +15,12 @@ from ..core.host import Architecture, Host
 from ..core.policy import BUILD, STOP
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import CallShape
+from ..core.reasons import Code, Reason
 from ..models import FAMILIES
-from ..store import Manifest, Spec, Store, Summary, automatic
-from ..store.manifest import Example
+from ..store import Manifest, Spec, Store, Summary, automatic, traces
+from ..store.manifest import Example, Trace
 
 IMAGES_BEFORE_STATIC = 3
-SLOWER = "of PyTorch's speed on this card"
 
 # Outlives each selector, because a change to the workflow makes a new one.
 _images_on_ranged_plans: Counter[tuple[str, CallShape]] = Counter()
@@ -40,8 +40,8 @@ class Preferences:
 class Order:
     """How an engine comes by traces for the calls that it has none for."""
 
-    place: Callable[[Sequence[Example]], str]
-    """It says what came of it."""
+    place: Callable[[Sequence[Example]], Reason | None]
+    """It returns what is being done, or None once the engine has the traces."""
     waits: bool = False
 
 
@@ -65,10 +65,10 @@ class BuildTarget(Protocol):
 
     def order(
         self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = (), wait: bool = False
-    ) -> str:
+    ) -> Reason | None:
         """Queue an engine for `call`, and say what came of it."""
 
-    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> str:
+    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> Reason | None:
         """The same for more traces in an engine that is stored, or being built."""
 
     def tune_if_needed(self, engine: Manifest) -> object:
@@ -84,13 +84,14 @@ class EngineSelector:
         self._store, self._architecture = target.store, target.architecture
         self._engines: list[Summary] | None = None
         self._opened: dict[str, Manifest | str] = {}
-        self._chosen: dict[CallShape, Manifest | str] = {}
+        self._chosen: dict[CallShape, Manifest | Reason] = {}
         self._verified: set[tuple[str, float]] = set()
         self.asked_for: dict[str, Order] = {}
         """The engines that the user has ordered for the calls of this image, by name."""
         self._unserved: CallShape | None = None
         self._placed: set[Example] = set()
-        self._said = self._last = ""
+        self._said: Reason | None = None
+        self._last, self._used = "", set[str]()
 
     def engines(self) -> list[Summary]:
         """For this model and precision, as the store had them when the image began."""
@@ -113,6 +114,12 @@ class EngineSelector:
     def next_image(self) -> None:
         self._look_again()
         self._placed.clear()
+        self._used.clear()
+
+    def note_use(self, engine: Manifest, trace: Trace) -> None:
+        if trace.id not in self._used:
+            self._used.add(trace.id)
+            traces.note_use(self._store, engine.name, trace)
 
     def order_for(self, engine: Manifest | None) -> Order | None:
         """For a model whose blocks are traced, and the engine that was chosen. None if nothing is to be built."""
@@ -123,7 +130,7 @@ class EngineSelector:
             return Order(functools.partial(self.target.extend, engine.spec, wait=waits), waits)
         if call and (orders := list(self.asked_for.values())):
             waits = any(order.waits for order in orders)
-            return Order(lambda examples: " ".join(order.place(examples) for order in orders), waits)
+            return Order(lambda examples: next(filter(None, [x.place(examples) for x in orders]), None), waits)
         if call is None or policy != BUILD:
             return None
         if coming := next((spec for spec in self.target.being_built() if self._serves(spec, call)), None):
@@ -131,7 +138,7 @@ class EngineSelector:
         wanted = call, self.preferences.backend, self.preferences.precision
         return Order(functools.partial(self.target.order, *wanted, wait=waits), waits)
 
-    def place(self, order: Order, examples: Sequence[Example]) -> tuple[str, bool]:
+    def place(self, order: Order, examples: Sequence[Example]) -> tuple[Reason | None, bool]:
         """Each example is ordered once in an image. Gives what came of it, and whether to choose again."""
         if new := [each for each in examples if each not in self._placed]:
             self._placed.update(new)
@@ -140,11 +147,11 @@ class EngineSelector:
                 self._look_again()
         return self._said, bool(new) and order.waits
 
-    def choose(self, call: CallShape) -> Manifest | str:
+    def choose(self, call: CallShape) -> Manifest | Reason:
         """The engine for `call`, or why it runs in PyTorch."""
         if call not in self._chosen:
             chosen = self._chosen[call] = self._choose(call)
-            self._last = self._last if isinstance(chosen, str) else chosen.name
+            self._last = self._last if isinstance(chosen, Reason) else chosen.name
         return self._chosen[call]
 
     def check_named_engine(self) -> None:
@@ -172,7 +179,7 @@ class EngineSelector:
         self._opened.clear()
         self._chosen.clear()
 
-    def _choose(self, call: CallShape) -> Manifest | str:
+    def _choose(self, call: CallShape) -> Manifest | Reason:
         name, backend = self.preferences.engine, self.preferences.backend
         allowed = [
             engine
@@ -184,12 +191,12 @@ class EngineSelector:
         known = [spec.name for spec in (*(each.spec for each in self.engines()), *self.target.being_built())]
         if any(each not in known for each in self.asked_for):  # Its blocks are learnt from this call.
             allowed = []
-        problems: list[str] = []
+        problems: list[Reason] = []
         slower: list[Manifest] = []
         for each in sorted((e for e in allowed if e.spec.takes(call)), key=lambda e: self._rank(e, call)):
             engine = self._why_unusable(each.spec) or self._open(each.name)
             if isinstance(engine, str):
-                problems.append(f"{each.name} cannot be used. {engine}")
+                problems.append(Code.ENGINE_UNUSABLE(each.name, engine))
                 continue
             self.target.tune_if_needed(engine)
             if not slower:
@@ -198,12 +205,12 @@ class EngineSelector:
                 return engine
             slower.append(engine)
         if slower:
-            return f"Engine {slower[0].name} ran at {slower[0].speedup:.2f}x {SLOWER}."
+            return Code.ENGINE_SLOWER(slower[0].name, f"{slower[0].speedup:.2f}")
         problems = problems or self._unreadable(call)
         if allowed and not problems:
             nearest = min(allowed, key=lambda e: abs(e.spec.call.width * e.spec.call.height - call.width * call.height))
-            problems.append(f"The nearest, {nearest.name}, covers {nearest.spec.profile}.")
-        return self._without_engine(call, " ".join([f"No engine fits {call}.", *problems[:1]]))
+            problems.append(Code.NEAREST_ENGINE(nearest.name, nearest.spec.profile))
+        return self._without_engine(call, Code.NO_ENGINE_FITS(call).then(next(iter(problems), None)))
 
     def _rank(self, engine: Summary, call: CallShape) -> tuple[int | str, ...]:
         spec = engine.spec
@@ -214,7 +221,7 @@ class EngineSelector:
             backends.NAMES.index(spec.environment.backend),
             max(0, call.batch - spec.profile.largest_call.batch),
             not spec.is_exact(call),
-            spec.block_by_block and engine.name != self._last,  # Another would have to learn the same patches again.
+            spec.traced and engine.name != self._last,  # Another would have to learn the same patches again.
             engine.speedup is None,
             spec.profile.pixels,
             engine.name,
@@ -233,23 +240,23 @@ class EngineSelector:
                 self._opened[name] = str(error)
         return self._opened[name]
 
-    def _unreadable(self, call: CallShape) -> list[str]:
+    def _unreadable(self, call: CallShape) -> list[Reason]:
         specs = ((name, self._store.spec_of(name), problem) for name, problem in self._store.summaries()[1].items())
         return [
-            f"{name} cannot be used. {problem}" for name, spec, problem in specs if spec and self._serves(spec, call)
+            Code.ENGINE_UNUSABLE(name, problem) for name, spec, problem in specs if spec and self._serves(spec, call)
         ]
 
-    def _without_engine(self, call: CallShape, reason: str) -> str:
+    def _without_engine(self, call: CallShape, reason: Reason) -> Reason:
         preferences, coming = self.preferences, self.being_built(call)
-        if FAMILIES[self._architecture.family].block_by_block:  # It is ordered once its blocks have been called.
+        if getattr(FAMILIES[self._architecture.family], "learns_from_calls", False):
             self._unserved = call
             if self.order_for(None):
                 return reason
         if coming:
-            return f"{reason} {coming} is being built in the background."
+            return reason.then(Code.BEING_BUILT(coming))
         if preferences.when_no_engine_fits == BUILD:
-            return f"{reason} {self.target.order(call, preferences.backend, preferences.precision)}"
-        return f"{reason} Build one with {self.target.host.builder}."
+            return reason.then(self.target.order(call, preferences.backend, preferences.precision))
+        return reason.then(Code.BUILD_BY_HAND(self.target.host.builder))
 
     def _serves(self, spec: Spec, call: CallShape) -> bool:
         return self._is_for_this_model(spec) and spec.takes(call) and not self._is_passed_over(spec)
@@ -269,8 +276,8 @@ class EngineSelector:
     def _order_exact(self, engine: Manifest, call: CallShape) -> None:
         """Give a size that keeps coming its own plans."""
         preferences = self.preferences
-        may_build = preferences.when_no_engine_fits == BUILD and not (preferences.engine or self._architecture.is_vae)
-        if may_build and not (engine.spec.block_by_block or engine.spec.is_exact(call)):
+        may_build = preferences.when_no_engine_fits == BUILD and not preferences.engine
+        if may_build and not (engine.spec.traced or engine.spec.is_exact(call)):
             key = self._architecture.id, replace(call, tokens=0)
             _images_on_ranged_plans[key] += 1
             if _images_on_ranged_plans[key] >= IMAGES_BEFORE_STATIC:

@@ -24,7 +24,7 @@ from ..core.errors import BackendUnavailable, TRTBuilderError
 from ..core.host import Architecture, Host
 from ..core.packages import install_command, release
 from ..core.profiles import Profile
-from ..models.vae.ldm_vae import LDM_VAE
+from ..models.unet.probe import PROBE
 from ..store import Manifest, Store
 from .orders import Target
 from .process import Idleness, run_child
@@ -157,7 +157,7 @@ def _small_build(device: torch.device) -> Finding:
 
 def _in_the_build_process(task: str, device: torch.device, backend: str) -> list[Manifest]:
     """Gives what it has put in a store of its own."""
-    architecture = Architecture("probe", LDM_VAE.name, "probe", "float16" if device.type == "cuda" else "float32", {})
+    architecture = Architecture("probe", PROBE.name, "probe", "float16" if device.type == "cuda" else "float32", {})
     with (
         _ONE_AT_A_TIME,
         tempfile.TemporaryDirectory(prefix="trt-builder-doctor-", ignore_cleanup_errors=True) as folder,

@@ -102,7 +102,8 @@ class Job:
 
 def readiness(engine: Manifest) -> str:
     tuned = f" Tuned: its blocks are {engine.speedup:.2f}x as fast as PyTorch's." if engine.speedup else ""
-    more = " ".join(filter(None, (vram_cost(engine), fallback_of(engine))))
+    cost = vram_cost(engine)
+    more = " ".join(filter(None, (cost.sentence if cost else None, fallback_of(engine))))
     return f"{engine.name} is ready. It covers {engine.spec.coverage}.{tuned} {more}".strip()
 
 

@@ -13,6 +13,7 @@ from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuild
 from ..core.host import Architecture, Host
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import MIN_SIDE, USUAL_TOKENS, CallShape, Profile
+from ..core.reasons import Code, Reason
 from ..store import Manifest, Spec, Store
 from ..store.manifest import Example
 from .jobs import JOBS, Job
@@ -39,7 +40,7 @@ class Target:
 
     @property
     def any_image(self) -> Profile:
-        """For a VAE. Its plans are tried on a small image, which leaves the card to the host."""
+        """The profile of an image VAE's engine. Its blocks are traced at the usual size, and at the largest."""
         sides = MIN_SIDE, 512 if self.device.type == "cuda" else 32, MAX_VAE_SIDE
         return Profile.of(sides, sides)
 
@@ -62,11 +63,11 @@ class Target:
         from ..models import FAMILIES
 
         family = FAMILIES[self.architecture.family]
-        if profile.frames.max > 1 and not family.block_by_block:
+        if profile.frames.max > 1 and not family.traced:
             raise BadProfile(f"{self.architecture.label} makes no video. Leave frames at 1.")
         call = call or (self.usual_call(profile) if self.usual_call else profile.usual_call)
-        call = replace(call, batch=1) if family.one_image_at_a_time else call
-        spec = Spec(self.architecture, profile, call, environment, whole_blocks, precision, family.block_by_block)
+        call = replace(call, batch=1) if self.architecture.is_vae else call
+        spec = Spec(self.architecture, profile, call, environment, whole_blocks, precision, family.traced)
         return replace(Request.of(spec, self.store, self.host, self.device), any_backend=backend == backends.AUTO)
 
     def build(
@@ -99,42 +100,40 @@ class Target:
 
     def order(
         self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = (), wait: bool = False
-    ) -> str:
+    ) -> Reason | None:
         """Queue an automatic engine for `call`, and say what came of it. Without `examples` it is a static one."""
         try:
             if examples:
                 return self.extend(self.request(_to_name(call), backend, precision, call=call).spec, examples, wait)
             if self.architecture.is_vae:
-                if not self.any_image.covers(call):
-                    return f"None can be built: a VAE's engine takes sides of {self.any_image.width} pixels."
                 return self.extend(self.request(self.any_image, backend).spec, ())
             profile = Profile.around(call)
             if not profile.covers(call):
-                return f"None can be built: engines take prompts of at most {profile.prompt_tokens.max} tokens."
+                return Code.CANNOT_BUILD(f"engines take prompts of at most {profile.prompt_tokens.max} tokens")
             return self.extend(
                 self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS)).spec, ()
             )
         except TRTBuilderError as error:
-            return f"None can be built: {error}"
+            return Code.CANNOT_BUILD(error)
 
-    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> str:
+    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> Reason | None:
         """Queue an automatic build, and say what came of it. An engine that is stored gains `examples`."""
         request = replace(
             Request.of(spec, self.store, self.host, self.device), automatic=True, examples=tuple(examples)
         )
         if cause := JOBS.unsupported(request):
-            return f"None can be built. {cause}"
+            return Code.CANNOT_BUILD(cause)
         if failure := JOBS.failure(request):
-            return f"{failure} Use {self.host.builder} to try again."
+            return Code.BUILD_FAILED(failure, self.host.builder)
         if len([each for each in self.being_built() if each != spec]) >= MAX_PENDING_BUILDS:
-            return "One will be built once the other builds have ended."
+            return Code.BUILD_QUEUED()
         try:
             job = JOBS.build(request, self.host)
             if wait:
                 job.wait(lambda job: self.host.raise_if_cancelled())
         except TRTBuilderError as error:
-            return f"None can be built: {error}"
-        return f"{job.name} is being built in the background." if job.is_pending else ""
+            return Code.CANNOT_BUILD(error)
+        return Code.BEING_BUILT(job.name) if job.is_pending else None
 
     def tune_if_needed(self, engine: Manifest) -> Job | None:
         return JOBS.tune_if_needed(engine, Request.of(engine.spec, self.store, self.host, self.device), self.host)

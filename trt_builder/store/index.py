@@ -9,10 +9,11 @@ from filelock import FileLock
 
 from ..core.host import Architecture
 from ..core.records import from_plain, stored_as, to_json
+from ..core.sources import TRACER
 from . import files
 from .manifest import Manifest, Spec
 
-INDEX = "index-3.cache"
+INDEX = "index-4.cache"
 """Number it anew when `Summary`, `Spec` or what is damaged changes. Releases that share a store then keep one each."""
 
 _STAND_IN = Architecture("", "", "", "", {})
@@ -34,13 +35,19 @@ class Summary:
     stamp: files.Stamp
     """Of the manifest's file. The summary counts for as long as that is unchanged."""
     copy_bytes: int = stored_as("fp8_bytes")
-    is_outdated: bool = False
+    tracers: tuple[str, ...] = ()
+    """Those that have made its traces."""
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.spec.traced and TRACER not in self.tracers
 
     @classmethod
     def of(cls, engine: Manifest, stamp: files.Stamp) -> "Summary":
         facts = engine.name, engine.spec, engine.error, engine.written, engine.speedup, engine.size
         keys = " ".join(plan.key for plan in engine.plans)
-        return cls(*facts, keys, bool(engine.graphs), stamp, engine.copy_bytes, engine.is_outdated)
+        tracers = tuple(sorted({trace.source.get("", "") for trace in engine.traces}))
+        return cls(*facts, keys, bool(engine.graphs), stamp, engine.copy_bytes, tracers)
 
 
 def read_index(home: Path) -> dict[str, Summary]:

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Hashable, Sized
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,9 @@ from ..core.errors import DamagedManifest, NewerFormat
 from ..core.host import Architecture
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.profiles import CallShape, Profile
+from ..core.reasons import Code, Reason
 from ..core.records import digest, from_plain, optional, stored_as, to_json
+from ..core.sources import TRACER
 from .validation import require_sound
 
 FORMAT = 1
@@ -23,13 +25,8 @@ ATTENTION = "attention"
 TUNER = 1
 """Raise this when the tuner has new tactics to try. Engines that an earlier one tuned are tuned again."""
 
-TRACER = {"": "3"}
-"""Among a trace's checksums. Raise it when the same code would be traced differently."""
-
 NEEDS_REBUILD = "It needs a rebuild, which starts by itself when a loader next wants it."
-MAX_TRACES = 16
-"""Of one kind of block with the same settings, in one engine."""
-MAX_ENGINE_TRACES = 8 * MAX_TRACES
+_CONSTANT = re.compile(r'\["(bool|int|float|str|size)"[^]]*]')
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -66,8 +63,12 @@ class Spec:
     whole_blocks: bool = False
     """Run every block whole on the backend, attention included, and do not tune."""
     precision: str = DEFAULT_PRECISION
-    block_by_block: bool = optional(False)
-    """As its family says. Its blocks are then traced, and it takes calls of any size."""
+    traced: bool = optional(False, "block_by_block")
+    """Whether its blocks are traced, so that it takes calls of any size."""
+
+    def __post_init__(self) -> None:
+        if self.architecture.is_vae:  # An image VAE that was stored with hand-cut parts needs a rebuild.
+            object.__setattr__(self, "traced", True)
 
     @functools.cached_property
     def name(self) -> str:
@@ -81,23 +82,23 @@ class Spec:
     def corners(self) -> tuple[CallShape, CallShape]:
         """The smallest and the largest call."""
         low, high, tokens = self.profile.smallest_call, self.profile.largest_call, self.profile.prompt_tokens
-        if not self.block_by_block:
+        if not self.traced:
             return low, high
         extras = self.call.extras
         return replace(low, tokens=tokens.min, extras=extras), replace(high, tokens=tokens.max, extras=extras)
 
     def takes(self, call: CallShape) -> bool:
         """A batch that is too large runs in slices."""
-        return self.block_by_block or self.profile.covers(replace(call, batch=1))
+        return self.traced or self.profile.covers(replace(call, batch=1))
 
     @property
     def coverage(self) -> str:
         if self.architecture.is_vae:
-            return "any size" if self.block_by_block else f"{self.profile.width} x {self.profile.height} px"
-        return "any size and prompt" if self.block_by_block else str(self.profile)
+            return "any size"
+        return "any size and prompt" if self.traced else str(self.profile)
 
     def is_exact(self, call: CallShape) -> bool:
-        return (self.call if self.block_by_block else replace(self.call, tokens=call.tokens)) == call
+        return (self.call if self.traced else replace(self.call, tokens=call.tokens)) == call
 
 
 @dataclass(frozen=True)
@@ -161,8 +162,7 @@ class Choice:
 
     @property
     def title(self) -> str:
-        """The part's name, without the operators that may follow it."""
-        return self.part.partition(" ")[0]
+        return title_of(self.part)
 
     def __str__(self) -> str:
         return f"{self.title} of {self.block}"
@@ -198,10 +198,17 @@ class Example:
     """Attributes of its layers, each with its value. In a trace: those that were read, also if they were absent."""
     options: tuple[str, ...] = optional(())
     """In a trace: the names of the options that were read. Its arguments have no others."""
+    patches: tuple[str, ...] = optional(())
+    """The targets of call-outs for what other code has put around its linear layers, or in place of a method."""
 
     @property
-    def form(self) -> tuple[str, tuple[str, ...], str]:
-        return self.kind, self.layers, self.arguments
+    def form(self) -> Hashable:
+        return self.kind, self.layers, self.patches, self.arguments
+
+    @functools.cached_property
+    def pattern(self) -> Hashable:
+        """Its form, without the values of the constants among its arguments."""
+        return self.kind, self.layers, self.patches, _CONSTANT.sub("", self.arguments)
 
     @property
     def guards(self) -> Hashable:
@@ -217,10 +224,22 @@ class Trace:
     kind: str = ""
     """Of the block with all of its layers. The choices for its parts have this one."""
     block: str = ""
-    program: str = ""
-    """As JSON."""
-    cause: str = ""
-    """Why there is no program, as the end of a sentence."""
+    graph: str = stored_as("program", "")
+    """Its `BlockGraph`, as JSON."""
+    reason: tuple[str, ...] = optional(())
+    """Why it has no graph, as `Reason.stored`."""
+    made: float = optional(0.0)
+    tuned_with: tuple[str, ...] | None = optional(None)
+    """As `Manifest.tuned_with`, once its parts are tuned. Each host that shares the engine tunes its own."""
+
+    @functools.cached_property
+    def id(self) -> str:
+        return digest(self.example, self.source)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether this release's tracer has made it. Of any other trace, only the example is used."""
+        return self.source.get("") == TRACER
 
 
 @dataclass(frozen=True)
@@ -244,6 +263,8 @@ class Manifest:
     """For a model that runs block by block. An engine gains one for each new way in which a block is called."""
     tuned_with: tuple[str, ...] = optional(())
     """The Triton that worked, and the host's settings of PyTorch. With others, it is tuned again."""
+    cache_bytes: int = optional(0)
+    """The size of what Inductor and Triton had cached for it when it was stored."""
     fell_back: str = optional("")
     """Why TensorRT could not build it. Its parts then run as on the `torch` backend."""
 
@@ -254,7 +275,7 @@ class Manifest:
     @property
     def is_outdated(self) -> bool:
         """Its plans are for blocks that were not traced, or by another tracer."""
-        return self.spec.block_by_block and not any(TRACER.items() <= trace.source.items() for trace in self.traces)
+        return self.spec.traced and not any(trace.is_readable for trace in self.traces)
 
     @property
     def plans(self) -> list[PlanRecord]:
@@ -266,7 +287,7 @@ class Manifest:
 
     @property
     def size(self) -> int:
-        return sum(file.size for file in self.files)
+        return sum(file.size for file in self.files) + self.cache_bytes
 
     def as_json(self) -> str:
         plain = json.loads(to_json(self))
@@ -286,12 +307,12 @@ class Manifest:
             raise DamagedManifest(f"Its manifest is damaged ({error}). Build the engine again.") from error
 
 
-def is_full(alike: Sized, traces: Sized) -> bool:
-    """Tell whether an engine takes no further trace of a block, for which `alike` of its `traces` are."""
-    return len(alike) >= MAX_TRACES or len(traces) >= MAX_ENGINE_TRACES
+def title_of(part: str) -> str:
+    """Return a part's name without the digest of its graph."""
+    return re.sub(r"(?<=^part)(\d+)\D.*", r"\1", part)
 
 
-def vram_cost(engine: Any) -> str:
-    """Of a manifest or its summary, as a sentence."""
+def vram_cost(engine: Any) -> Reason | None:
+    """Return the remark on the copies of weights that a manifest, or its summary, has."""
     size = engine.copy_bytes
-    return f"{engine.spec.precision.upper()} takes {size / 2**20:,.0f} MiB more VRAM." if size else ""
+    return Code.WEIGHT_COPIES(engine.spec.precision.upper(), f"{size / 2**20:,.0f}") if size else None

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ..core.errors import DamagedManifest, EngineError, NoEngineFits, StoreUnwritable
 from ..core.paths import as_typed
 from ..core.records import to_json
-from . import automatic, files
+from . import automatic, compile_caches, files
 from .catalog import MANIFEST, SPEC, Catalog
 from .manifest import Manifest, PlanRecord
 from .staging import StagingDir, open_staging, staging_dirs, sweep
@@ -48,7 +48,7 @@ class Store(Catalog):
     def tidy(self) -> None:
         """Clear away what processes that died have left. A store that cannot be written stays as it is."""
         with suppress(OSError, EngineError):
-            if (self.home / _UNFINISHED).exists() or any(self.home.glob("work/*")):
+            if (self.home / _UNFINISHED).exists() or any(self.home.glob("work/*")) or self._unused_caches():
                 with self._alone():
                     self._tidy()
 
@@ -157,9 +157,12 @@ class Store(Catalog):
 
     def _tidy(self) -> None:
         sweep(self.home / "work")
-        if (self.home / _UNFINISHED).exists():
+        if (self.home / _UNFINISHED).exists() or self._unused_caches():
             with suppress(OSError):
                 self._drop_unused()
+
+    def _unused_caches(self, building: Iterable[str] = ()) -> set[Path]:
+        return compile_caches.unused(self.home, [*self.names(), *building])
 
     def _drop_unused(self) -> None:
         engines, errors = self._each(self._manifest)
@@ -172,6 +175,8 @@ class Store(Catalog):
                 with suppress(OSError):
                     FileLock(lock).acquire(timeout=0).lock.release()
                     lock.unlink()
+        for cache in self._unused_caches(lock.stem.partition("-")[2] for lock in self.home.glob("locks/build-*.lock")):
+            shutil.rmtree(cache, ignore_errors=True)
         # An engine of a newer format, or in a renamed folder, may still be used, and we cannot tell what it needs.
         if all(isinstance(error, DamagedManifest) for error in errors.values()):
             used = {file.name for engine in engines for file in engine.files}

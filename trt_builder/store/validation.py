@@ -1,16 +1,17 @@
-"""Checking, as plain data, that a manifest's programs can run and name nothing outside the vocabulary."""
+"""Checking, as plain data, that a manifest's graphs are whole, and name nothing outside the vocabulary."""
 
 import json
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from ..core.open_sizes import evaluate
+from ..core.reasons import Reason
 from . import vocabulary
 
 if TYPE_CHECKING:
     from .manifest import Manifest, Trace
 
-_SIZE_LISTS = "sizes", "guards", "assumptions", "limits", "numbers"
+_SIZE_LISTS = "sizes", "guards", "assumptions", "limits"
 _NAMED: dict[str, Callable[[str], bool]] = {
     "named tuple": vocabulary.is_class,
     "object": vocabulary.is_class,
@@ -27,9 +28,6 @@ def require_sound(manifest: "Manifest") -> None:
     require_plain(json.loads(manifest.spec.call.extras or "{}"))
     for trace in manifest.traces:
         _trace(trace)
-    for choice in manifest.choices:
-        if manifest.traces and choice.part != "attention":
-            _part(choice.part)
 
 
 def require_plain(config: Any) -> None:
@@ -45,70 +43,74 @@ def _trace(trace: "Trace") -> None:
     _require(all(len(pair) == 2 for pair in example.settings), "a setting without a value")
     for path in (*example.layers, *(key for key, _ in example.settings if "." in key), trace.block):
         _require(vocabulary.is_path(path.rpartition(".")[0]), path)
+    for target in (*example.patches, *(result.target for result in example.results)):
+        _require(vocabulary.is_target(target), target)
     for result in example.results:
-        _require(vocabulary.is_target(result.target), result.target)
         _signature(json.loads(result.signature))
     if trace.block:
         _signature(arguments := json.loads(example.arguments))
-    if trace.program:
-        _program(json.loads(trace.program), _tensors_in(arguments))
+    if trace.graph:
+        _names(graph := json.loads(trace.graph))
+    if trace.is_readable:
+        _require(bool(trace.graph) != bool(str(Reason.load(trace.reason) or "")), "a trace with a graph and a reason")
+    if trace.is_readable and trace.graph:
+        _block(graph, _tensors_in(arguments))
 
 
-def _program(program: dict[str, Any], inputs: int) -> None:
-    symbols, known = program["example"], set(range(inputs))
-    _sizes((size for key in _SIZE_LISTS for size in program[key]), symbols)
-    _require(bool(program["steps"]), "a program without steps")
-    for step in program["steps"]:
-        _require(known.issuperset(step["inputs"]), "a value that no step gives")
-        _sizes([*step["size_inputs"], *(size for shape in step["shapes"] for size in shape)], symbols)
-        if step["part"]:
-            counts = len(step["inputs"]) + len(step["size_inputs"]), len(step["outputs"])
-            _require(_part(step["part"]) == counts, "a part with other inputs or results than its step")
-        elif call := step["call"]:
-            _require(vocabulary.is_target(call["target"]), call["target"])
-            _require(vocabulary.is_path(call.get("preferred", "")), call.get("preferred"))
-            _sizes(call["numbers"], symbols)
-            for key, values in (("arguments", "inputs"), ("result", "outputs")):
-                _signature(call[key])
-                _require(_tensors_in(call[key]) == len(step[values]), "a call-out with other tensors than its step")
-        else:
-            _node(step["view"], set(step["inputs"]))
-        known.update(step["outputs"])
-    _signature(program["result"])
-    _require(_tensors_in(program["result"]) == len(program["results"]), "other results than it returns")
-    _require(known.issuperset([*program["results"], *(value for _, value in program["written"])]), "a lost result")
-    given = [*(at for at, _ in program["written"]), *(at for _, at in program["returned"])]
-    _require(set(given) <= set(range(inputs)), "an input that it is not given")
+def _names(data: Any) -> None:
+    """Check each target and class that a graph names, whichever release's form it has."""
+    match data:
+        case {"target": target}:
+            _require(vocabulary.is_target(target), target)
+        case [str(tag), str(name), *_] if tag in _NAMED:
+            _require(_NAMED[tag](name), name)
+    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        _names(item)
 
 
-def _part(name: str) -> tuple[int, int]:
-    """Return the numbers of its inputs and of its results."""
-    inputs, _, nodes, results = json.loads(name.partition(" ")[2])
-    known = set(range(len(inputs)))
-    for _, dtype in inputs:
-        _require(vocabulary.is_constant(dtype), dtype)
-    for node in nodes:
-        _node(node, known)
-    _require(known.issuperset(results), "a lost result")
-    return len(inputs), len(results)
+def _block(graph: dict[str, Any], tensors: int) -> None:
+    sizes, nodes = graph["sizes"], graph["nodes"]
+    _sizes([*(size for key in _SIZE_LISTS for size in sizes[key]), *graph["numbers"]], sizes["example"])
+    _sizes((size for *_, kind in nodes if kind for size in kind[1]), sizes["example"])
+    parts = {name: _graph(part["nodes"]) for name, part in graph["subgraphs"].items()}
+    inputs, outputs = _graph(nodes)
+    for call in graph["calls"]:
+        _require(vocabulary.is_path(call.get("preferred", "")), call.get("preferred"))
+        _require(call.get("cause") is None or bool(str(Reason.load(call["cause"]))), "a call-out with an empty cause")
+        _signature(call["arguments"])
+        _signature(call["result"])
+    for target, args, _, _ in (node for node in nodes if node[0] in ("part", "attention", "call_out")):
+        taken = parts[args[1]][0] if target == "part" else _tensors_in(graph["calls"][args[1]]["arguments"])
+        _require(taken == len(args[2]), "a step that is given other tensors than it takes")
+    _signature(graph["result"])
+    _require(_tensors_in(graph["result"]) == len(graph["results"]), "other results than it returns")
+    _require({*graph["results"], *(at for _, at in graph["written"])} <= set(range(outputs)), "a lost result")
+    given = {*graph["inputs"], *(at for at, _ in graph["written"]), *(at for _, at in graph["returned"])}
+    _require(given <= set(range(tensors)) and len(graph["inputs"]) == inputs, "an input that it is not given")
 
 
-def _node(node: Any, known: set[int]) -> None:
-    operator, args, kwargs, results = node
-    _require(operator == "linear" or vocabulary.is_operator(operator), operator)
-    _argument([args, list(kwargs.values())], known)
-    known.update(results)
+def _graph(nodes: list[Any]) -> tuple[int, int]:
+    """Return the numbers of its tensor inputs and of its outputs. FX makes Python source of what is checked here."""
+    for place, (target, args, kwargs, kind) in enumerate(nodes):
+        _require(target in ("input", "output") or vocabulary.is_operator(target), target)
+        _require(all(map(str.isidentifier, kwargs)), kwargs)
+        _require(kind is None or vocabulary.is_constant(kind[0]), kind)
+        _argument([args, list(kwargs.values())], place)
+    _require(nodes[0][0] == "input" and nodes[-1][0] == "output", "a graph without an input or an output")
+    return sum(node[0] == "input" for node in nodes) - 1, len(nodes[-1][1][0])
 
 
-def _argument(argument: Any, known: set[int]) -> None:
+def _argument(argument: Any, place: int) -> None:
     match argument:
         case list():
             for each in argument:
-                _argument(each, known)
-        case {"value": number}:
-            _require(number in known, "a value that no operator gives")
+                _argument(each, place)
+        case {"value": earlier}:
+            _require(earlier in range(place), "a value that no operator gives")
         case {"torch": name}:
             _require(vocabulary.is_constant(name), name)
+        case _:
+            _require(isinstance(argument, int | float | str | None), argument)
 
 
 def _signature(node: Any) -> None:

@@ -2,6 +2,8 @@
 
 import re
 
+from ..core.open_sizes import ARITHMETIC
+
 _ATEN = """
 _adaptive_avg_pool2d _adaptive_avg_pool3d _fused_rms_norm _log_softmax _native_batch_norm_legit_no_training
 _prelu_kernel _reshape_alias _safe_softmax _softmax _to_copy _unsafe_index _unsafe_view _upsample_nearest_exact1d
@@ -21,13 +23,17 @@ stack std sub sum t tan tanh threshold topk transpose tril triu trunc unbind unf
 upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
 upsample_trilinear3d var var_mean view where zero zeros zeros_like
 """
-_OPERATORS = frozenset([*_ATEN.split(), "convolve"])
+_OPERATORS = frozenset([*_ATEN.split(), "reshape", "sym_size"])
 """Those that models are known to use. For any other, PyTorch is loaded and asked."""
+OUR_OPERATORS = frozenset(
+    ("weight", "linear", "attention", "call_out", "part", "symbol", "size_input", "device_of", "getitem")
+) | {"convolve", "double", "upsample", "group_norm"}
+_ON_SIZES = frozenset(f"size.{function.__name__}" for function in ARITHMETIC.values())
 _ATTENTION_NAME = r"optimized_attention\w*|attention_pytorch"
 _PATH = r"(?!.*__)[\w.]*"
 _ATTENTIONS = rf"comfy\.[\w.]+:({_ATTENTION_NAME})|torch\.nn\.functional:scaled_dot_product_attention"
 _TARGET = re.compile(
-    rf"layer {_PATH}|object \d+|operator torch\.ops:comfy_kitchen\.[a-z]\w*"
+    rf"(layer|wrapper|method) {_PATH}|object \d+|operator torch\.ops:comfy_kitchen\.[a-z]\w*"
     rf"|function ({_ATTENTIONS}|trt_builder\.hosts\.diffusers\.attention:attention)"
 )
 _CLASS = re.compile(rf"(comfy|comfy_kitchen|einops)\b[\w.]*:{_PATH}|types:SimpleNamespace")
@@ -39,9 +45,11 @@ _CONFIGURED_LAYER = "torch.nn.Linear"
 
 
 def is_operator(name: str) -> bool:
-    """`name` is as "add.Tensor"."""
-    packet, _, overload = name.partition(".")
-    if not re.fullmatch(r"(?!\w*out$)[a-zA-Z]\w*", overload):
+    """Tell whether a graph may call an operator. One of PyTorch's is named as "aten.add.Tensor"."""
+    if name in OUR_OPERATORS or name in _ON_SIZES:
+        return True
+    packet, _, overload = name.removeprefix("aten.").partition(".")
+    if not name.startswith("aten.") or not re.fullmatch(r"(?!\w*out$)[a-zA-Z]\w*", overload):
         return False
     return packet in _OPERATORS or _is_arithmetic(packet, overload)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.reasons import Reason
 from .formats import UnknownFormat, format_of, settings_of, unpacked
 from .formats.plain import Settings
 
@@ -32,7 +33,7 @@ class Lease(ABC):
 
     @abstractmethod
     def held(self, unchanged: Hashable = None) -> AbstractContextManager[None]:
-        """Meanwhile, work that is queued may read the weights. `unchanged` is `Call.alone`."""
+        """Meanwhile, work that is queued may read the weights. `unchanged` is `UNetCall.frozen`."""
 
     @abstractmethod
     def weights(self) -> Weights:
@@ -91,12 +92,12 @@ def stored(layer: nn.Module) -> dict[str, Tensor]:
     return {key: each for name, weight in own if weight is not None for key, each in unpacked(name, weight).items()}
 
 
-def why_unreadable(layer: nn.Module) -> str | None:
+def why_unreadable(layer: nn.Module) -> Reason | None:
     """Return None if plans know the format of a layer's own tensors. Raises NotCovered for damaged ones."""
     try:
         settings_of(layer, stored(layer))
     except UnknownFormat as error:
-        return str(error)
+        return error.reason
     return None
 
 

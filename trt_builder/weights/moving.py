@@ -7,9 +7,10 @@ from typing import Any
 from torch import nn
 
 from ..core.errors import NotCoveredNow
+from ..core.reasons import Code
 from .layout import bindable
 from .lease import Lease, Weights, stored, tables_of
-from .resident import OFFLOADED, ResidentWeights
+from .resident import ResidentWeights
 
 
 class MovingWeights(ResidentWeights):
@@ -31,5 +32,5 @@ class _MovingLease(Lease):
     def weights(self) -> Weights:
         weights = {layer: stored(layer) for layer in self._layers}
         if any(each.device != self._device for own in weights.values() for each in own.values()):
-            raise NotCoveredNow(OFFLOADED)
+            raise NotCoveredNow(Code.OFFLOADED())
         return {layer: {name: bindable(each) for name, each in own.items()} for layer, own in weights.items()}

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from ..core.errors import NotCovered
 from ..core.host import Host
+from ..core.reasons import Code
 from .formats import is_packed, unpacked
 from .layout import Layout, is_bindable
 from .lease import Lease, Lender, Weights, stored, tables_of
-
-OFFLOADED = "the host moves or patches their weights at each use"
 
 
 class ResidentLease(Lease):
@@ -71,7 +70,7 @@ class ResidentWeights(Lender):
         return not self.host.patches_at_use(layer) and all(w.device == self.device for w in stored(layer).values())
 
     def _of_absent(self, layers: Sequence[nn.Module]) -> Lease:
-        raise NotCovered(OFFLOADED)
+        raise NotCovered(Code.OFFLOADED())
 
 
 def _plain_tensors_in(tables: list[dict[str, Any]]) -> Callable[[], list[Tensor]]:

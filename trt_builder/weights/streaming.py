@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from ..core.errors import NotCovered
 from ..core.host import Host
+from ..core.reasons import Code
 from .formats import is_plain
 from .layout import bindable
 from .lease import Lease, Weights, stored
 from .prefetcher import WeightPrefetcher
 from .resident import ResidentWeights
-
-PATCHED_AT_USE = "the host patches their quantised weights at each use, as it does a LoRA on offloaded layers"
 
 
 class StreamedWeights(ResidentWeights):
@@ -48,7 +47,7 @@ class StreamedLease(Lease):
         self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
         self._plain = [layer for layer in layers if not lender.host.patches_at_use(layer)]
         if not all(is_plain(w.dtype) for layer in self._patched for w in stored(layer).values()):
-            raise NotCovered(PATCHED_AT_USE)
+            raise NotCovered(Code.PATCHED_AT_USE())
         self._following: StreamedLease | None = None
         """The one that was held next, the last time."""
         self._weights: Weights = {}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...backends.tactic import operand_name
 from ...compiler.onnx_export import result_name, trace
 from ...core.profiles import CallShape
-from ...models.parts import with_weights
+from ...graph.part import with_weights
 from .networks import Axes, Network
 
 FILE, DATA_FILE = "model.onnx", "model.onnx_data"

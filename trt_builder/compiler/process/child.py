@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import sys
 import traceback
 from contextlib import AbstractContextManager, suppress
@@ -13,10 +14,11 @@ import psutil
 from filelock import FileLock, Timeout
 
 from ...backends import TORCH
-from ...core.errors import UnsupportedModel, is_out_of_memory, summary
+from ...core.errors import BuildFailed, UnsupportedModel, is_out_of_memory, summary
 from ...core.packages import install_command
 from ...core.records import from_plain
-from ...store import Manifest, Store
+from ...core.sources import TRACER
+from ...store import Manifest, Store, compile_caches
 from ...store.staging import StagingDir
 from .link import Link
 from .request import BUILD, TRY_TRITON, Request, starts_on_inductor
@@ -49,6 +51,7 @@ def main(order_file: Path) -> None:
 
 
 def _try_triton(request: Request) -> None:
+    os.environ.update(compile_caches.variables_for(compile_caches.folder_of(Path(request.home), request.spec.name)))
     import torch
 
     from ...backends.conditions import launch_a_kernel
@@ -66,7 +69,12 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
             return
         fell_back = request.fell_back or (engine.fell_back if engine else "")
         request = request.on_torch() if fell_back else request
-        spec = request.spec
+        spec, cache = request.spec, compile_caches.folder_of(store.home, ordered.name)
+        if spec.traced and request.tracer != TRACER:
+            raise BuildFailed("TRT Builder was updated while the host was running. Restart that.")
+        if request.again:
+            shutil.rmtree(cache, ignore_errors=True)
+        os.environ.update(compile_caches.variables_for(cache))
         exporters, compilers = make_workers(request)
         if spec.environment.backend != TORCH or task != BUILD or starts_on_inductor(spec):
             compilers.start()
@@ -79,11 +87,11 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         from ..traces import BlockTraces
         from ..tune.tuner import tune
 
-        link.progress("surveying the model", 0.05)
+        link.progress("analysing the model", 0.05)
         context = BuildContext(request, store, staging)
         if isinstance(context.analysis, BlockTraces):
-            stored = older.traces if (older := engine or store.find(request.former or ordered.name)) else ()
-            context.analysis.trace(request, stored, lambda: link.progress("tracing the blocks", 0.07))
+            stored = engine or store.find(request.former or ordered.name)
+            context.analysis.trace(request, store, stored, lambda: link.progress("tracing the blocks", 0.07))
         plans = Plans(context, exporters, compilers, reuse=not request.again)
         if engine and task != BUILD:
             result = tune(context, plans, engine, link, request.conditions)
@@ -92,7 +100,10 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         else:
             result = assemble(context, plans, link, engine)
         link.progress("storing", 0.98)
-        result = replace(result, spec=ordered, fell_back=fell_back)
+        if engine and isinstance(context.analysis, BlockTraces):
+            others = context.analysis.choices_of_other_hosts(engine.choices, result.choices)
+            result = replace(result, choices=(*result.choices, *others))
+        result = replace(result, spec=ordered, fell_back=fell_back, cache_bytes=compile_caches.bounded_size(cache))
         store.publish(result, staging, request.automatic, lambda: engine is None or _may_replace(store, engine, task))
 
 

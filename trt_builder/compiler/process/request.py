@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ...backends import ONNXRUNTIME, TENSORRT, TORCH
 from ...core.host import Host
+from ...core.sources import TRACER
 from ...store import Spec, Store
 from ...store.manifest import Example
 
@@ -36,6 +37,8 @@ class Request:
     """The user has left the backend to us."""
     fell_back: str = ""
     """See `Manifest.fell_back`."""
+    tracer: str = TRACER
+    """The host's, which must be able to read what the build process traces."""
 
     @classmethod
     def of(cls, spec: Spec, store: Store, host: Host, device: "torch.device") -> "Request":
@@ -62,7 +65,7 @@ def starts_on_inductor(spec: Spec) -> bool:
     """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
     from ...weights.formats import exports, formats_in
 
-    if not spec.block_by_block:
+    if not spec.traced:
         return False
     if not exports(spec.architecture):
         return True

@@ -1,5 +1,6 @@
 """What the workers do."""
 
+import functools
 import importlib
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,9 +15,8 @@ from ...backends.registry import TACTICS
 from ...backends.tactic import InputRanges
 from ...core.errors import BuildFailed, summary
 from ...cuda.cuda_driver import shrink_context
-from ...graph.part import TracedPart
+from ...graph.part import Part, TracedPart, WeightFree
 from ...models import FAMILIES
-from ...models.parts import WeightFree
 from ...store.files import write_atomically
 from ...store.manifest import Choice, PlanRecord, Shapes
 from ...store.staging import StagingDir
@@ -42,13 +42,13 @@ def warm_up(request: Request, on_device: bool) -> None:
             inductor.warm_up(torch.device(request.device))
 
 
-def export(request: Request, target: Path, choice: Choice, shapes: Shapes, varying: Any = None) -> None:
+def export(request: Request, target: Path, path: str, part: Part, shapes: Shapes, varying: Any = None) -> None:
     from ..export import export_part
 
-    block = _block(request, choice.block)
+    block = _block(request, path)
     try:
         with _tracing(request):
-            graph = export_part(request.spec.architecture, block, choice.part, shapes, varying)
+            graph = export_part(request.spec.architecture, block, part, shapes, varying)
     except Exception as error:
         raise BuildFailed(f"It could not be exported ({summary(error.__cause__ or error)}).") from error
     write_atomically(target, graph)
@@ -68,10 +68,14 @@ def build_plan(
 
 
 @built_once
-def compile_part(request: Request, staging: StagingDir, key: str, choice: Choice, tactic: str) -> PlanRecord:
+def compile_part(
+    request: Request, staging: StagingDir, key: str, part: Part, choice: Choice, tactic: str
+) -> PlanRecord:
+    from ..passes import run_passes
+
     architecture, make = request.spec.architecture, TACTICS[tactic].compile
     assert make is not None
-    part, block = FAMILIES[architecture.family].part(choice.part), _block(request, choice.block)
+    block = _block(request, choice.block)
     dtypes = part.dtypes_of(len(choice.usual), getattr(torch, architecture.dtype))
     dtypes += [weight.dtype for weight in part.weights(block).values()]
     shapes, symbols, empty = choice.usual, None, torch.empty
@@ -84,7 +88,7 @@ def compile_part(request: Request, staging: StagingDir, key: str, choice: Choice
     operands = [empty(shape, dtype=own, device=request.device) for shape, own in zip(shapes, dtypes, strict=True)]
     try:
         with _tracing(request), symbols.compiling() if symbols else nullcontext():
-            plan = make(WeightFree(part, block), operands)
+            plan = make(WeightFree(part, block), operands, functools.partial(run_passes, tactic=tactic))
         constraints = symbols.constraints(shapes[: len(choice.usual)]) if symbols else ""
     except Exception as error:  # Inductor's own errors hold frames, and so cannot leave a worker.
         raise BuildFailed(f"{tactic.capitalize()} could not compile it ({summary(error)}).") from error
@@ -93,13 +97,11 @@ def compile_part(request: Request, staging: StagingDir, key: str, choice: Choice
     return PlanRecord(key, staging.add(plan, ".plan"), version=str(torch.__version__), constraints=constraints)
 
 
-def compile_kernels(request: Request, choice: Choice, tactic: str) -> None:
+def compile_kernels(request: Request, part: Part | None, choice: Choice, tactic: str) -> None:
     """Fills Triton's cache, side by side with the other workers."""
     if request.device != "cpu":
         architecture, block = request.spec.architecture, _block(request, choice.block)
-        TACTICS[tactic].compile_kernels(
-            FAMILIES[architecture.family], block, choice, getattr(torch, architecture.dtype)
-        )
+        TACTICS[tactic].compile_kernels(part, block, choice, getattr(torch, architecture.dtype))
 
 
 def _block(request: Request, path: str) -> nn.Module:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...core.reasons import Code, Reason
 from ...cuda.channels_last import dense
 from ...cuda.symbolic import example_of
 from ...graph.options import OPTIONS
@@ -34,14 +35,13 @@ class AttentionCall:
         width = v.shape[-1] if self.is_split else v.shape[-1] * q.shape[-1] // k.shape[-1] // heads
         return [batch, heads, tokens, width] if self.splits_result else [batch, tokens, heads * width]
 
-    def obstacle(self, *operands: Tensor) -> str:
-        """Return why only the host's function can compute it, as the end of a sentence, or else nothing."""
+    def obstacle(self, *operands: Tensor) -> Reason | None:
+        """Return why only the host's function can compute it, if that is so."""
         others = (x for x, value in self.given.items() if x not in _KNOWN and value is not self._defaults.get(x, self))
         if unknown := next(others, None):
-            return f"it is given {unknown}"
+            return Code.ATTENTION_ARGUMENT(unknown)
         axes = ((x.shape[0], x.shape[-1], x.shape[1] if self.is_split else 0) for x in operands)
-        if len({tuple(map(example_of, each)) for each in axes}) > 1 or len({x.dtype for x in operands}) > 1:
-            return "its queries, keys and values differ in their heads, batch or dtype"
-        if len(set(map(id, operands))) < len(operands):
-            return "it is given one tensor twice"
-        return "it is not given the call's options" if self.given.get(OPTIONS) is None else ""
+        alike = {(*map(example_of, each), x.dtype) for each, x in zip(axes, operands, strict=True)}
+        if len(alike) > 1 or len(set(map(id, operands))) < len(operands):
+            return Code.ATTENTION_OPERANDS()
+        return Code.DIRECT_ATTENTION() if self.given.get(OPTIONS) is None else None

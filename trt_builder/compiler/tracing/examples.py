@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...graph.block import OBJECT
+from ...graph.call_outs import OBJECT
 from ...graph.signature import Leaves, filled, from_json, join
 from ...runtime.block.call import leaves_of
 from ...store.manifest import Example, Returned

@@ -10,11 +10,11 @@ from unittest import mock
 from torch import nn
 
 from ...core.errors import NotCovered
-from ...graph.options import BY_KEY, WHOLE, Options, Table
-from ...models.family import lies_under
+from ...core.reasons import Code
+from ...graph.options import BY_KEY, WHOLE, Options, Table, every_option
+from ...models.layers import lies_under
 from ...models.settings import is_setting, key_of
 from ...runtime.guards.code import on_each_call
-from ...runtime.unet.options import strings_in
 
 
 class Reads:
@@ -24,22 +24,14 @@ class Reads:
         """`foreign` has the settings whose values this process could not take over from the host."""
         self._paths = {id(layer): path for path, layer in block.named_modules()}
         self._is_the_hosts, self._foreign = functools.cache(functools.partial(lies_under, layers=packages)), foreign
-        self._ran: dict[types.CodeType, str] = {}
+        self.modules: set[str] = set()
+        """The host's modules whose code has run."""
         self._options: set[str] = set()
-        self._has_escaped = False
         self.settings: set[str] = set()
 
-    @property
-    def modules(self) -> set[str]:
-        """The host's modules whose code has run."""
-        return set(self._ran.values())
-
-    @property
-    def options(self) -> set[str]:
-        """As `entries_read` takes them. A plain copy hides its reads, so then each word of the code counts."""
-        constants = (word for code in self._ran for word in strings_in(code.co_consts))
-        words = set(filter(str.isidentifier, constants if self._has_escaped else ()))
-        return self._options | words | {word + BY_KEY for word in words}
+    def options(self, idle: Collection[str]) -> set[str]:
+        """Return the names for `entries_read`. Code that goes through the whole table has read every option."""
+        return every_option(idle) if WHOLE in self._options else self._options - set(idle)
 
     def table(self, entries: Options) -> Options:
         """Return a table of options that notes its reads here."""
@@ -48,9 +40,6 @@ class Reads:
 
     def note_option(self, name: str) -> None:
         self._options.add(name)
-
-    def note_escape(self) -> None:
-        self._has_escaped = True
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -61,7 +50,7 @@ class Reads:
 
         def call(frame: types.FrameType) -> None:
             if self._is_the_hosts(module := str(frame.f_globals.get("__name__"))):
-                self._ran[frame.f_code] = module
+                self.modules.add(module)
 
         with mock.patch.object(nn.Module, "__getattribute__", attribute), on_each_call(call):
             yield
@@ -72,7 +61,7 @@ class Reads:
             return
         self.settings.add(key := key_of(self._paths[id(layer)], name))
         if key in self._foreign:
-            raise NotCovered(f"they read {key}, which holds something that plans do not know")
+            raise NotCovered(Code.UNKNOWN_OBJECT(key))
 
 
 class _Table(Table):
@@ -119,10 +108,7 @@ class _Table(Table):
             self._reads.note_option(key)
 
     def _note_all(self, method: str, *args: Any) -> Any:
-        if self._name:
-            self._reads.note_option(self._name + WHOLE)
-        else:
-            self._reads.note_escape()
+        self._reads.note_option(self._name + WHOLE)
         return getattr(dict, method)(self, *args)
 
 

@@ -1,4 +1,4 @@
-"""From one call of a block to a program that takes as many other sizes as it can."""
+"""From one call of a block to a graph that takes as many other sizes as it can."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -9,11 +9,14 @@ from torch import nn
 from ...core.errors import NotCovered
 from ...core.host import Host
 from ...core.open_sizes import bind
-from ...graph.block import TOO_LARGE, Program
+from ...core.reasons import Code, Reason
+from ...cuda.symbolic import expression_of
+from ...graph.block import BlockGraph, SizeGuards
 from ...graph.signature import from_json, tensor_types
 from ...models.traced import TracedFamily
 from ...store.manifest import Example
-from ..partition import cut
+from ..partition import partition
+from ..passes import run_passes
 from .ranges import rigid_symbols, with_ranges, with_smaller_example
 from .reads import Reads
 from .recorder import Recorder, Untraceable
@@ -22,50 +25,60 @@ _MAX_UNTRACEABLE = 8
 _WIDE = 1024
 
 
-def program_for(
+def trace_block(
     block: nn.Module, example: Example, family: TracedFamily, host: Host, bounded: bool, reads: Reads
-) -> Program:
-    """Raises NotCovered. With `bounded`, each size gets a range, for backends that need one."""
-    layers: dict[str, str] = {}
+) -> BlockGraph:
+    """Trace a call, run the passes and partition. With `bounded`, each size gets a range. Raises NotCovered."""
+    recorded = record_block(block, example, family, host, reads)
+    run_passes(module := recorded.builder.module())
+    nodes, subgraphs, inputs = partition(module, block)
+    sizes, numbers = with_ranges(recorded.sizes) if bounded else recorded.sizes, map(expression_of, recorded.numbers)
+    results = recorded.result, recorded.results, tuple(numbers), recorded.written, recorded.returned
+    graph = BlockGraph(nodes, subgraphs, tuple(recorded.calls), sizes, inputs, *results)
+    if family.example_elements:
+        shapes = [shape for step in graph.steps for shape in step.shapes]
+        return replace(graph, sizes=with_smaller_example(sizes, shapes, family.example_elements))
+    return graph
+
+
+def record_block(block: nn.Module, example: Example, family: TracedFamily, host: Host, reads: Reads) -> Recorder:
+    """Return the recording that takes the most sizes. Layers that cannot be traced become call-outs."""
+    layers: dict[str, Reason] = {}
     closed = _closed_axes(example, family)
 
-    def traced(call: Example, fixed: Collection[int]) -> Program:
+    def record(call: Example, fixed: Collection[int]) -> Recorder:
         recorder = Recorder(block, call, layers, host, reads)
-        recorder.record(family.traced, {*fixed, *closed})
-        return _without_ones(cut(block, recorder)) if closed else cut(block, recorder)
+        recorder.record(family, {*fixed, *closed})
+        recorder.sizes = _without_ones(recorder.sizes) if closed else recorder.sizes
+        return recorder
 
     # A batch of one would be fixed in the trace. What call-outs give for another batch is not known.
     lifted = example if example.results or closed else _with_a_batch(example)
     while True:
-        program = None
         if lifted != example:
             with suppress(NotCovered):
-                program = _taking(example, lifted, block, traced)
+                return _taking(example, lifted, block, record)
         try:
-            program = program or _taking(example, example, block, traced)
-            break
+            return _taking(example, example, block, record)
         except Untraceable as error:
             if error.layer in (None, *layers, *example.layers) or len(layers) == _MAX_UNTRACEABLE:
                 raise
-            layers = {path: cause for path, cause in layers.items() if not path.startswith(f"{error.layer}.")}
-            layers[str(error.layer)] = str(error)
-    if program is None:
-        raise NotCovered(TOO_LARGE)
-    program = with_ranges(program) if bounded else program
-    return with_smaller_example(program, family.example_elements) if family.example_elements else program
+            layers = {path: reason for path, reason in layers.items() if not path.startswith(f"{error.layer}.")}
+            layers[str(error.layer)] = error.reason
 
 
-def _taking(
-    example: Example, call: Example, block: nn.Module, traced: Callable[[Example, Collection[int]], Program]
-) -> Program | None:
-    """The program from `call`, if it takes `example` too."""
-    programs = [first := traced(call, _pairs(call) | _widths(call, block))]
-    if rigid := rigid_symbols(first):
-        fixed = {at for at, size in enumerate(first.sizes[: len(call.sizes)]) if _is_fixed(size, rigid)}
+def _taking(example: Example, call: Example, block: nn.Module, record: Callable[..., Recorder]) -> Recorder:
+    """Return a recording of `call` that takes `example` too."""
+    recordings = [first := record(call, _pairs(call) | _widths(call, block))]
+    if rigid := rigid_symbols(first.sizes):
+        fixed = {at for at, size in enumerate(first.sizes.sizes[: len(call.sizes)]) if _is_fixed(size, rigid)}
         with suppress(NotCovered):
-            programs.insert(0, traced(call, fixed))
-    moved = (replace(each, example=each.example | bind(each.sizes, example.sizes)) for each in programs)
-    return next((each for each in moved if each.solve(example.sizes) is not None), None)
+            recordings.insert(0, record(call, fixed))
+    for each in recordings:
+        each.sizes = replace(each.sizes, example=each.sizes.example | bind(each.sizes.sizes, example.sizes))
+        if each.sizes.solve(example.sizes) is not None:
+            return each
+    raise NotCovered(Code.TOO_LARGE())
 
 
 def _closed_axes(example: Example, family: TracedFamily) -> set[int]:
@@ -74,10 +87,10 @@ def _closed_axes(example: Example, family: TracedFamily) -> set[int]:
     return {at for at, (axis, opened) in enumerate(axes) if opened is not None and axis not in opened}
 
 
-def _without_ones(program: Program) -> Program:
-    """Code that slices frames off a chunk means another thing at such a length."""
-    least = (["GreaterThan", name, 2] for name in program.example)
-    return replace(program, guards=(*program.guards, *program.assumptions, *least), assumptions=())
+def _without_ones(sizes: SizeGuards) -> SizeGuards:
+    """Rule out a length of 1, at which code that slices frames off a chunk means another thing."""
+    least = (["GreaterThan", name, 2] for name in sizes.example)
+    return replace(sizes, guards=(*sizes.guards, *sizes.assumptions, *least), assumptions=())
 
 
 def _is_fixed(size: object, rigid: set[str]) -> bool:

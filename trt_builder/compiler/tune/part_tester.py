@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...backends import triton
-from ...backends.tactic import Tactic, shapes_of
+from ...backends.tactic import Tactic, heads_of, shapes_of
 from ...core.precisions import PRECISIONS
 from ...cuda.timing import best_ms, copies_for
 from ...models import accuracy
-from ...models.parts import attend
+from ...models.layers import attend
 from ...runtime.unet.invariants import StepInvariantCache
-from ...store.manifest import ATTENTION, Choice, PlanRecord
+from ...store.manifest import Choice, PlanRecord
 from ...weights.seeded import seeded_tensor
 from ..context import BuildContext
 
@@ -27,9 +27,9 @@ Runner = Callable[[Any], Sequence[Tensor]]
 
 class PartTester:
     def __init__(self, context: BuildContext, choice: Choice) -> None:
-        self._context, self._part = context, None if choice.part == ATTENTION else context.family.part(choice.part)
+        self._context, self._part = context, context.part(choice)
         self._block = context.seeded_block(choice.block)
-        self._heads = 0 if self._part else choice.heads or context.family.heads(self._block)
+        self._heads = 0 if self._part else heads_of(choice, self._block)
         count = len(choice.usual)
         dtypes = self._part.dtypes_of(count, context.dtype) if self._part else [context.dtype] * count
         self._inputs = [seeded_tensor(choice.usual[at], dtypes[at], context.device, at + 1) for at in range(count)]

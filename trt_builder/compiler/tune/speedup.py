@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...core.open_sizes import shape_under
 from ...cuda.timing import best_ms
-from ...graph.block import LAYER, OBJECT, CallOut, Program
-from ...graph.hooks import hooked
+from ...graph.block import BlockGraph
+from ...graph.call_outs import OBJECT, CallOut, hooked
 from ...graph.signature import filled, from_json, join
 from ...models.settings import give_settings, settings_of
 from ...models.traced import TracedFamily
@@ -39,8 +39,8 @@ def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
 def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:
     """Over the host's own blocks, by the first trace of each kind. Both are timed with their Python."""
     engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
-    for trace, program in {trace.kind: (trace, each) for trace, each in reversed(list(analysis.programs()))}.values():
-        turns = _turns(context, analysis.family, engine, trace, program)
+    for trace, graph in {trace.kind: (trace, each) for trace, each in reversed(list(analysis.graphs()))}.values():
+        turns = _turns(context, analysis.family, engine, trace, graph)
         # By turns, since a ratio under 1 sets the engine aside, and other programs come and go on the card.
         times = [link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns * _TURNS]
         host, own = min(times[0::2]), min(times[1::2])
@@ -56,9 +56,9 @@ def _ms(choice: Choice) -> float:
 
 
 def _turns(
-    context: BuildContext, family: TracedFamily, engine: Engine, trace: Trace, program: Program
+    context: BuildContext, family: TracedFamily, engine: Engine, trace: Trace, graph: BlockGraph
 ) -> list[Callable[[], Any]]:
-    """The host's block, and its program. In both, a patch takes no time, and gives tensors like those it gave."""
+    """The host's block, and its graph. In both, a patch takes no time, and gives tensors like those it gave."""
     block, example = context.seeded_block(trace.block), trace.example
 
     def seeded(signature: str, sizes: Sequence[int]) -> Any:
@@ -70,9 +70,9 @@ def _turns(
 
     returned = [(each.target, seeded(each.signature, each.sizes)) for each in example.results]
     results = {target: itertools.cycle([x for own, x in returned if own == target]) for target, _ in returned}
-    sizes = shape_under(program.sizes[: len(example.sizes)], program.example)
+    sizes = shape_under(graph.sizes.sizes[: len(example.sizes)], graph.sizes.example)
     args, kwargs = seeded(example.arguments, sizes)
-    call = TracedCall(family, block, args, kwargs, example.options, context.host.packages)
+    call = TracedCall(family, context.host, block, args, kwargs, example.options)
     give_settings(block, settings_of(block) | dict(example.settings))  # type: ignore[arg-type]
     dispatch = Dispatch(engine, {block: trace.kind}, context.dtype)
 
@@ -83,12 +83,12 @@ def _turns(
         return call.split(call.function_of(out.target)(*args, **kwargs))
 
     def hosts() -> Any:
-        with torch.inference_mode(), hooked(block, [each for each in results if each.startswith(LAYER)], given):
+        with torch.inference_mode(), hooked(block, results, given):
             return family.forward(block, *args, **kwargs)
 
     def ours() -> Any:
-        inputs = [call.leaves.tensors[at] for at in program.inputs]
+        inputs = [call.leaves.tensors[at] for at in graph.inputs]
         with torch.inference_mode():
-            return program.run(inputs, sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
+            return graph.run(inputs, sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
 
     return [hosts, ours]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from ...backends import conditions
 from ...backends.registry import TACTICS
 from ...core.errors import summary
+from ...core.sources import is_current
 from ...runtime.engine import Engine, needs_tuning
 from ...store import Manifest
 from ...store.manifest import IN_PARTS, TUNER, Choice, PlanRecord
@@ -57,7 +58,8 @@ def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, in_h
         link.progress("comparing with the host's blocks", 0.95)
         error = check_blocks(context, choices)
     tuned = context.manifest(choices, [*engine.graphs, *plans.graphs], error)
-    return replace(tuned, speedup=speedup, tuner=TUNER, tuned_with=holding)
+    traces = tuple(replace(x, tuned_with=holding) if is_current(x.source) else x for x in tuned.traces)
+    return replace(tuned, speedup=speedup, tuner=TUNER, tuned_with=holding, traces=traces)
 
 
 def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidates]:
@@ -82,7 +84,7 @@ def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidate
 class _Tuner:
     def __init__(self, context: BuildContext, link: Link) -> None:
         self._context, self._link = context, link
-        self._uses = context.analysis.uses(context.spec.call)
+        self._uses = context.analysis.uses(context.spec.call) if isinstance(context.analysis, ShapeAnalysis) else []
         self.choices: list[Choice] = []
 
     def settle(self, candidates: _Candidates) -> None:
@@ -120,7 +122,7 @@ class _Tuner:
 
     def _starts_slowly(self, tactic: str) -> bool:
         """Traced blocks meet new shapes all the time."""
-        return tactic in TACTICS and TACTICS[tactic].prepares_each_shape and self._context.spec.block_by_block
+        return tactic in TACTICS and TACTICS[tactic].prepares_each_shape and self._context.spec.traced
 
     def _parts_ms(self, whole: Choice) -> float:
         return self._ms([use for use in self._uses if use.block == whole.block and not use.optional])

@@ -9,19 +9,19 @@ import torch
 from torch import nn
 
 from ...core.host import Architecture, Host
+from ...core.overrides import replaced
 from ...core.profiles import CallShape
 from ...models.unet import int8_layers
-from ...models.vae.ldm_vae import LDM_VAE
-from ...runtime.autoencoder import meta_image
+from ...models.vae.families import LDM_VAE
 from ...weights.seeded import weights_on_meta
 from ..config import network_class
 from ..ldm_layout import meta_inputs
+from ..vaes import meta_image
 from .adapters.block_calls import meta_arguments
 from .adapters.describe_blocks import arguments_of, family_of
 from .running import PACKAGES
 from .tracing import cutting
 from .weights import format_code
-from .wrappers import replaced
 
 
 class ModelFactory:
@@ -66,15 +66,15 @@ class ModelFactory:
 
     @staticmethod
     def call(network: Any, architecture: Architecture, shape: CallShape) -> Any:
+        if architecture.is_vae:
+            return network(meta_image(network, architecture.config["half"], shape))
         if family_of(architecture):
             given = meta_arguments(architecture, shape)
             with _as_in_training():
                 return network(
                     given.pop("latent"), given.pop("timestep"), **given, control=None, transformer_options={}
                 )
-        if architecture.family != LDM_VAE.name:
-            return network(*meta_inputs(architecture, shape), None, {})
-        return network(meta_image(network, architecture.config["half"], shape))
+        return network(*meta_inputs(architecture, shape), None, {})
 
 
 @contextmanager

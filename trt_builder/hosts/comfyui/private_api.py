@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import NotCovered
+from ...core.reasons import Code, Reason
+from ...core.sources import file_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,11 @@ PREFERRED_ATTENTION = Feature(
     {"comfy.ldm.modules.attention": "ComfyAttention"},
     {"comfy.ldm.modules.attention": "preferred_attention.function"},
     applies_with="comfy.configurable",
+)
+BYPASS_LORAS = Feature(
+    "a layer with a bypass LoRA runs in PyTorch",
+    {"comfy.weight_adapter.bypass": "BypassForwardHook._bypass_forward"},
+    {"comfy.weight_adapter.bypass": "original_forward"},
 )
 UNETS = Feature(
     "UNets run in PyTorch",
@@ -171,10 +178,10 @@ def missing(feature: Feature) -> tuple[str, ...]:
     return tuple(f"{module}.{name.partition('(')[0]}" for module, name, has in listed if not has(module, name))
 
 
-def problem(feature: Feature) -> str | None:
-    """Return why a feature is off, as the end of a sentence."""
+def problem(feature: Feature) -> Reason | None:
+    """Return why a feature is off, if it is."""
     names = missing(feature)
-    return f"this ComfyUI has changed {names[0]}, so {feature.without}. Update TRT Builder" if names else None
+    return Code.HOST_CHANGED(names[0], feature.without) if names else None
 
 
 def require(feature: Feature) -> None:
@@ -212,10 +219,8 @@ def _has_name(module: str, name: str) -> bool:
 
 def _has_word(module: str, word: str) -> bool:
     """Look in the source, so that no server is imported. A word that begins with an underscore may end a name."""
-    package, *inside = module.split(".")
     root = Path(next(iter(sys.modules["comfy"].__path__))).parent
-    folder = next(iter(getattr(sys.modules.get(package), "__path__", ())), root / package)
-    file = Path(folder, *inside).with_suffix(".py")
+    file = file_of(module) or root / f"{module}.py"
     return file.is_file() and re.search(rf"{word}(?![a-z0-9])", _source(file)) is not None
 
 

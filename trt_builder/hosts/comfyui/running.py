@@ -48,13 +48,14 @@ def is_for_a_unet(engine: Manifest | Summary) -> bool:
 def host() -> Host:
     from comfy.model_management import throw_exception_if_processing_interrupted
 
-    from ...models.parts import ATTENTION_OPTION
+    from ...graph.options import ATTENTION_OPTION
     from .adapters.attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention, preferred_by
     from .weights import format_code
     from .weights.allocation_graph import paused
     from .weights.classic import patches_at_use, rounds_inputs
     from .weights.dynamic import after_error
     from .weights.memory import capturing
+    from .wrappers import wrapped_forward
 
     layer_packages, settings = format_code.adopt()
     return Host(
@@ -64,6 +65,7 @@ def host() -> Host:
         layer_packages=layer_packages,
         is_patched=format_code.has_lora,
         patches_at_use=patches_at_use,
+        wrapped_forward=wrapped_forward,
         rounds_inputs=rounds_inputs,
         attention=attention_under,
         preferred_attention=preferred_by,

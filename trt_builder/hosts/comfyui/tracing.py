@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...core.errors import NotCovered
+from ...core.overrides import with_entries
+from ...core.reasons import Code
 from ...cuda.symbolic import writes_in_place
-from ...graph.hooks import with_entries
 from ...store.vocabulary import is_attention_name
 
 _KITCHEN = "comfy_kitchen"
@@ -51,7 +52,7 @@ class _PlainOperators(TorchFunctionMode):
                 return self._plainly(name, *args, **(kwargs or {}))
             except Exception:  # It has no plain form, or one that needs values.
                 if writes_in_place(func):
-                    raise NotCovered(f"they use an operator that plans do not have ({name})") from None
+                    raise NotCovered(Code.UNKNOWN_OPERATOR(name)) from None
         return self._call_out(f"torch.ops:{_KITCHEN}.{name}", func, *args, **(kwargs or {}))
 
     @staticmethod

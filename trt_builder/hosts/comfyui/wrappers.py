@@ -1,8 +1,7 @@
-"""Going between ComfyUI and its own code, for a while."""
+"""Our place among ComfyUI's wrappers of a network, and of a layer."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 
@@ -17,14 +16,15 @@ def innermost(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return outer
 
 
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    state = vars(owner)
-    before = {name: state[name] for name in attributes if name in state}
-    state.update(attributes)
-    try:
-        yield
-    finally:
-        for name in [name for name, ours in attributes.items() if state.get(name) is ours]:
-            del state[name]
-            state.update({name: before[name]} if name in before else {})
+def wrapped_forward(layer: Any) -> tuple[dict[str, Any], str] | None:
+    """See `Host.wrapped_forward`. Each bypass LoRA wraps the forward that it has found on the layer."""
+    from .private_api import BYPASS_LORAS, missing
+
+    if missing(BYPASS_LORAS):
+        return None
+    from comfy.weight_adapter.bypass import BypassForwardHook
+
+    forward, hook = layer.forward, None
+    while getattr(forward, "__func__", None) is BypassForwardHook._bypass_forward:
+        forward = (hook := forward.__self__).original_forward
+    return (vars(hook), "original_forward") if hook and forward == type(layer).forward.__get__(layer) else None

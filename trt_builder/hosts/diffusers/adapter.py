@@ -8,7 +8,7 @@ from ...core.errors import BadProfile, TRTBuilderError
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
 from ...models.unet.int8_layers import is_in_int8
-from ...models.vae.diffusers_vae import DIFFUSERS_VAE
+from ...models.vae.families import DIFFUSERS_VAE
 from ...runtime.report import Report
 from ...runtime.selection import Preferences
 from ...service.jobs import JOBS
@@ -58,7 +58,7 @@ def accelerate(
         target.request(Profile.of(1024, 1024), backend, precision)
     profile = profile if traced else profile or usual_profile(first)
     jobs = [target.build(profile, backend, precision)] if profile and not traced else []
-    # The encoder, and a VAE whose blocks are traced, get their engines when they are first needed.
+    # The encoder, and a video's VAE, get their engines when they are first needed.
     if halves and profile and halves["decoder"].family == DIFFUSERS_VAE.name:
         decoder = replace(halves["decoder"], dtype="float32") if decodes_in_float32(pipeline) else halves["decoder"]
         jobs.append(replace(target, architecture=decoder).build(target.any_image, backend))
@@ -98,7 +98,7 @@ def report(pipeline_or_unet: Any) -> Report:
 
     def that_ran(networks: list[Any]) -> list[Report]:
         reports = (each.accelerator.report for each in pipelines.interceptors_in(networks))
-        return [each for each in reports if each.engines or each.pytorch]
+        return [each for each in reports if each.engines or each.fallbacks]
 
     ours = functools.reduce(Report.joined, (each.accelerator.report for each in interceptors))
     ours.controlnets = that_ran(pipelines.controlnets_of(pipeline_or_unet))

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import NotCovered
-from ...graph.hooks import with_entries
+from ...core.overrides import with_entries
+from ...core.reasons import Code
 
 _NATIVE = "native"
 _DEFAULTS = {"dropout_p": 0.0, "is_causal": False, "enable_gqa": False}
@@ -42,7 +43,7 @@ def backend_of(layers: list[Any]) -> Backend | None:
     processors = [layer.processor for layer in layers if hasattr(layer.processor, "_attention_backend")]
     names = {each._attention_backend or _AttentionBackendRegistry.get_active_backend()[0] for each in processors}
     if len(names) > 1 or any(getattr(each, "_parallel_config", None) for each in processors):
-        raise NotCovered("The attention differs from layer to layer, or is spread over several cards.")
+        raise NotCovered(Code.MIXED_ATTENTION())
     return next((Backend(name) for name in names if name != _NATIVE), None)
 
 

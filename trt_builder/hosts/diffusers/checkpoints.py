@@ -131,7 +131,7 @@ class Checkpoint:
                     "Use .safetensors."
                 ) from error
             raise BadCheckpoint(
-                f"{self.path.name} is no pickle of weights alone, and loading it could run code. Use .safetensors."
+                f"{self.path.name} is no pickle of weights frozen, and loading it could run code. Use .safetensors."
             ) from error
         except (SafetensorError, OSError, ValueError, RuntimeError, KeyError, AttributeError, TypeError) as error:
             needs_hub = self.path.is_file() and not self._config and isinstance(error, OSError)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.reasons import Code, Reason
 from ...cuda.torch_api import tree_leaves
-from ...runtime.call import Call
 from ...runtime.guards.fingerprint import Fingerprint
+from ...runtime.unet.call import UNetCall
 from .int8_copies import Int8Copies
 from .interceptor import ForwardInterceptor
 from .lora import LoraLayers
@@ -63,7 +64,7 @@ class Denoiser(ForwardInterceptor):
         if torch.is_grad_enabled() or self.accelerator.network.executor.out_of_memory:
             self._loras.drop()
             return self._loras.bypassed()
-        return self._loras.merged(scale, self.accelerator.network.device, self.alone)
+        return self._loras.merged(scale, self.accelerator.network.device, self.frozen)
 
     def notice_new_image(self, size: torch.Size, timestep: Any) -> None:
         """Within one image, the size stays and timesteps fall. A pipeline says where its images begin."""
@@ -94,15 +95,17 @@ class UNet(Denoiser):
             outputs = self.accelerator.run(self._call(given, loras_act))
         return self._as_object(outputs) if return_dict else outputs
 
-    def _call(self, given: dict[str, Any], loras_act: bool) -> Call:
+    def _call(self, given: dict[str, Any], loras_act: bool) -> UNetCall:
         inputs: dict[str, Any] = {"prompt": None, **{_RENAMED.get(name, name): value for name, value in given.items()}}
         if not loras_act and inputs.get("cross_attention_kwargs", {}).keys() == {"scale"}:
             del inputs["cross_attention_kwargs"]
         for name in inputs.keys() & {"timestep", "conditioning_scale"}:
             inputs[name] = _on_device(inputs[name], inputs["latent"].device)
         original = functools.partial(self.own_forward, **{"encoder_hidden_states": None, **given}, return_dict=False)
-        hints: dict[str, Any] = {"prompt": self.alone, "alone": self.alone}
-        call = Call(self._with_inputs, inputs, self.weights(), original=original, patch=_patch(inputs), **hints)
+        hints: dict[str, Any] = {"prompt": self.frozen, "frozen": self.frozen}
+        call = UNetCall.of(
+            self._with_inputs, inputs, weights=self.weights(), original=original, patch=_patch(inputs), **hints
+        )
         if inputs.keys() != _PLAIN_INPUTS or len(inputs["latent"]) % 2:
             return call
         # Looked at, not guessed: a wrong guess would change the route, and so the last bits, of later images.
@@ -140,7 +143,7 @@ class Int8UNet(UNet):
     @contextmanager
     def loras_merged(self, given: dict[str, Any]) -> Iterator[bool]:
         """A merged copy would be in 16 bits, so LoRAs that are not fused stay as they are."""
-        with self._copies.in_place(given["sample"].device, self.alone), self._loras.bypassed() as loras_act:
+        with self._copies.in_place(given["sample"].device, self.frozen), self._loras.bypassed() as loras_act:
             yield loras_act
 
 
@@ -162,9 +165,9 @@ def _is_empty(value: Any) -> bool:
     return value is None or value is False or (isinstance(value, dict) and not value)
 
 
-def _patch(inputs: dict[str, Any]) -> str | None:
+def _patch(inputs: dict[str, Any]) -> Reason | None:
     for name, value in inputs.items():
         tensors = name in _TENSOR_INPUTS and all(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
         if not tensors and name != "guess_mode":
-            return f"the call has a {name} that no CUDA graph can take"
+            return Code.UNKNOWN_ARGUMENT(name)
     return None

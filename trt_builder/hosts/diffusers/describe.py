@@ -13,13 +13,12 @@ from ...core.records import dtype_name
 from ...models.transformers import DIFFUSERS_TRANSFORMER
 from ...models.unet.diffusers_unet import DIFFUSERS_UNET
 from ...models.unet.int8_layers import in_int8
-from ...models.vae.causal_vae import WAN_VAE
-from ...models.vae.diffusers_vae import DIFFUSERS_VAE
-from ...runtime.autoencoder import HALVES
+from ...models.vae.families import DIFFUSERS_VAE, WAN_VAE
 from ...runtime.block.binding import storage_of
 from ...weights.formats import INT8
 from ...weights.resident import ResidentWeights
 from ..config import DTYPES, LABELS, plain_config, require_plain_weights
+from ..vaes import HALVES
 from .host import HOST
 from .interceptor import first_layer
 from .lora import LoraLayers

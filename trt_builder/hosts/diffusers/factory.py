@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from ...core.host import Architecture, Host
 from ...core.profiles import PIXELS_PER_LATENT, CallShape
 from ...models.unet.int8_layers import arguments_of
-from ...runtime.autoencoder import meta_image
 from ...weights.seeded import weights_on_meta
 from ..config import network_class
+from ..vaes import meta_image
 from .host import HOST
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ...core.overrides import with_entries
 from ...cuda.torch_api import CALL_OVERRIDE
-from ...graph.hooks import with_entries
 from ...runtime.guards.fingerprint import layers_of
 from ...runtime.interception import OurForward, with_forwards
 

@@ -27,20 +27,20 @@ class Int8Copies:
         self._places = [(network.get_submodule(parent)._modules, name) for parent, _, name in places]
         self._network, self._release = network, release
         self._copies: dict[nn.Module, nn.Module] = {}
-        self._alone: Hashable = None
+        self._frozen: Hashable = None
         self.values: Hashable = None
         """Some of the originals', as of the last look."""
 
     @contextmanager
-    def in_place(self, device: torch.device, alone: Hashable) -> Iterator[None]:
-        """Put the copies in the originals' place for a while. `alone` is as in `Call`."""
+    def in_place(self, device: torch.device, frozen: Hashable) -> Iterator[None]:
+        """Put the copies in the originals' place for a while. `frozen` is as in `UNetCall`."""
         outer = [table[name] for table, name in self._places]
         inner = (_inside_a_lora(table[name]) or (table, name) for table, name in self._places)
         slots = [(table, name, table[name]) for table, name in inner if _is_plain(table[name])]
         layers = [layer for _, _, layer in slots]
-        if alone is None or alone != self._alone or layers != list(self._copies):
+        if frozen is None or frozen != self._frozen or layers != list(self._copies):
             self._refresh(outer, layers, device)
-        self._alone = alone
+        self._frozen = frozen
         with with_layers(slots, [self._copies[layer] for layer in layers]):
             yield
 

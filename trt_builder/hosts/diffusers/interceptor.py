@@ -15,6 +15,7 @@ from ...core.tree_spec import tensors_in
 from ...models.transformers import DIFFUSERS_TRANSFORMER
 from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
+from ...runtime.factory import accelerator_for, bind_network
 from ...runtime.guards.fingerprint import Fingerprint, weights_of
 from ...runtime.selection import EngineSelector, Preferences
 from ...service.orders import Target
@@ -61,7 +62,7 @@ class ForwardInterceptor(ModuleAttachment):
         self._fingerprint: Fingerprint | None = None
         self.in_pipeline = False
         """The pipeline says where images begin."""
-        self.alone: Hashable = None
+        self.frozen: Hashable = None
         """One value for each image, in which nothing but diffusers' own code runs."""
         super().__init__(network)
         self.first_layer = first_layer(network)
@@ -118,7 +119,9 @@ class ForwardInterceptor(ModuleAttachment):
             selector = EngineSelector(
                 Target(known or self.architecture_at(dtype), HOST, device, self._store), self._preferences
             )
-            self._accelerators[key] = Accelerator.of(self.network, selector, kind(HOST, device))
+            self._accelerators[key] = accelerator_for(
+                bind_network(self.network, selector.target, kind(HOST, device)), selector
+            )
         return self._accelerators[key]
 
 

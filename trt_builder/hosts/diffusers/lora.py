@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...cuda.torch_api import copy_each
-from ...models.parts import stand_in
+from ...models.layers import stand_in
 
 Slot = tuple[dict[str, Any], str, Any]
 
@@ -41,18 +41,18 @@ class LoraLayers:
             yield len(idle) < len(slots)
 
     @contextmanager
-    def merged(self, scale: float, device: torch.device, alone: Hashable) -> Iterator[bool]:
+    def merged(self, scale: float, device: torch.device, frozen: Hashable) -> Iterator[bool]:
         """As `bypassed`, and the others give way to copies with their LoRAs merged, if the card has room for those.
 
-        `alone` is as in `Call`.
+        `frozen` is as in `UNetCall`.
         """
         with self.bypassed():
             acting = self._find()
-            if alone is None or (alone, scale) != self._merged_for:
+            if frozen is None or (frozen, scale) != self._merged_for:
                 slots = [slot for slot in acting if _can_be_merged(slot[2], device)]
                 self._merged_slots = slots if self._make_room([layer for _, _, layer in slots], device) else []
                 self._merge(scale)
-            self._merged_for = alone, scale
+            self._merged_for = frozen, scale
             with with_layers(self._merged_slots, list(self._merged.values())):
                 yield len(self._merged_slots) < len(acting)
 

@@ -9,10 +9,10 @@ import torch
 
 from ...core.errors import NotFinite
 from ...cuda.torch_api import tree_leaves
-from ...runtime.autoencoder import HALVES
 from ...runtime.guards.code import OURS
 from ...runtime.guards.patches import foreign_origin
 from ..code import code_of, foreign_origins
+from ..vaes import HALVES
 from .denoisers import Denoiser
 from .describe import DENOISERS
 from .hooks import has_hooks
@@ -74,13 +74,13 @@ def _watched(plain: type) -> type:
             for encoder in text_encoders_of(pipeline):
                 stack.enter_context(encoder.image())
             if any(map(callable, arguments)) or _has_foreign_code(pipeline, interceptors):
-                return _image(interceptors, device, work, alone=None)
+                return _image(interceptors, device, work, frozen=None)
             rewind = _saved_randomness(arguments, device)
             try:
-                return _image(interceptors, device, work, alone=object())
+                return _image(interceptors, device, work, frozen=object())
             except NotFinite:  # The engine is set aside by now, and no callback has seen the first try.
                 rewind()
-                return _image(interceptors, device, work, alone=None)
+                return _image(interceptors, device, work, frozen=None)
 
     members = {"__call__": call, "__module__": plain.__module__, _PLAIN_CLASS: plain}
     search = getattr(plain, "_execution_device", None)
@@ -104,15 +104,17 @@ def _execution_device(search: property, pipeline: Any) -> torch.device:
     return search.__get__(pipeline) if any(map(has_hooks, networks)) else pipeline.device
 
 
-def _image(interceptors: list[ForwardInterceptor], device: torch.device, work: Callable[[], Any], alone: object) -> Any:
+def _image(
+    interceptors: list[ForwardInterceptor], device: torch.device, work: Callable[[], Any], frozen: object
+) -> Any:
     with ExitStack() as stack:
         for interceptor in interceptors:
-            stack.callback(vars(interceptor).update, in_pipeline=interceptor.in_pipeline, alone=interceptor.alone)
-            interceptor.in_pipeline, interceptor.alone = True, alone
+            stack.callback(vars(interceptor).update, in_pipeline=interceptor.in_pipeline, frozen=interceptor.frozen)
+            interceptor.in_pipeline, interceptor.frozen = True, frozen
             if isinstance(interceptor, Denoiser):
                 interceptor.follow(device)
             interceptor.next_image()
-            if alone and isinstance(interceptor, Denoiser):
+            if frozen and isinstance(interceptor, Denoiser):
                 stack.enter_context(interceptor.accelerator.image())
         return work()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...core.errors import NotFinite, TRTBuilderError, UnsupportedModel, summary
+from ...core.errors import TRTBuilderError, UnsupportedModel, summary
 from ...core.profiles import PIXELS_PER_LATENT, UNET_STEPS, Profile
 from ...cuda.timing import Stages
 from ...service.jobs import JOBS
@@ -127,7 +127,7 @@ def _save(images: Any, settings: dict[str, Any], seed: int, output: Path) -> tup
     from PIL.PngImagePlugin import PngInfo
 
     if not torch.from_numpy(images).isfinite().all():
-        raise NotFinite("The image has values that are not finite. Try --dtype bfloat16, or float32.")
+        raise TRTBuilderError("The image has values that are not finite. Try --dtype bfloat16, or float32.")
     text, file, negative = PngInfo(), io.BytesIO(), settings.get("negative_prompt")
     numbers = f"Steps: {settings['num_inference_steps']}, CFG scale: {settings.get('guidance_scale') or 1:g}"
     lines = [settings["prompt"], negative and f"Negative prompt: {negative}", f"{numbers}, Seed: {seed}"]

@@ -17,12 +17,12 @@ from ...core.host import Host
 from ...cuda.graphed import BufferPool
 from ...cuda.graphs import LOCK, give_back_memory, keep_in_order
 from ...cuda.torch_api import autocast_dtype
-from ...models.parts import own_forward
+from ...models.layers import own_forward
 from ...runtime.attachment import ModuleAttachment
 from ...runtime.binding import Binding
-from ...runtime.block_segments import HostBlock
 from ...runtime.executor import Executor, Outcome
 from ...runtime.guards.patches import find_patch
+from ...runtime.host_block import HostBlock
 from ...runtime.interception import OurForward, with_forwards
 from ...weights.resident import ResidentWeights
 from .lora import LoraLayers

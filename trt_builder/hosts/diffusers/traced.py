@@ -11,18 +11,15 @@ from torch import Tensor
 from ...core.errors import NotCovered
 from ...core.host import Architecture
 from ...core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
+from ...core.reasons import Code
 from ...core.tree_spec import tensors_in
 from ...runtime.call import Call
-from ...runtime.guards.fingerprint import weights_of
-from ...weights.formats import is_packed
 from . import attention
 from .denoisers import Denoiser
 from .describe import describe_denoiser
 from .hooks import HookedBlocks, execution_device, group_of, is_learning_the_order
 
 _PIXELS_PER_TOKEN = 2 * PIXELS_PER_LATENT
-_NOT_IN_RAM = "Its layers wait on disk, or are offloaded sequentially. Use group offloading to RAM, or the model's."
-_LEARNING = "Group offloading notes the order of the layers in its first call."
 
 
 class Transformer(Denoiser):
@@ -33,7 +30,6 @@ class Transformer(Denoiser):
     def next_image(self) -> None:
         super().next_image()
         vars(self).pop("_attending", None)
-        vars(self).pop("_subclasses", None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, network = self.arguments_of(args, kwargs), self.accelerator.network
@@ -43,15 +39,13 @@ class Transformer(Denoiser):
         original = functools.partial(self.own_forward, *args, **kwargs)
         by_layer = group_of(self.first_layer)
         if by_layer.offload_to_disk_path if by_layer else execution_device(self.first_layer):
-            return self.accelerator.in_pytorch(original, _NOT_IN_RAM)
+            return self.accelerator.in_pytorch(original, Code.NOT_IN_RAM())
         if by_layer and is_learning_the_order(self.network):
-            return self.accelerator.in_pytorch(original, _LEARNING)
+            return self.accelerator.in_pytorch(original, Code.LEARNING_THE_ORDER())
         try:
             backend = attention.backend_of(self._attending)
         except NotCovered as error:
-            return self.accelerator.in_pytorch(original, str(error))
-        for name in self._subclasses:
-            self.accelerator.report.note(f"Layers stored as {name} ran in PyTorch: plans cannot read them.")
+            return self.accelerator.in_pytorch(original, error.reason)
         attention_set = attention.chosen.set(backend)
         try:
             blocks = network.first_blocks
@@ -60,19 +54,16 @@ class Transformer(Denoiser):
                 self._hooked.opened(blocks),
                 self._hooked.without_layers_hooks(blocks if by_layer else ()),
             ):
-                call = Call(None, {"latent": latent}, self.weights(), original=original, size=_size_of(latent))
-                return self.accelerator.run(replace(call, attention=backend, worth_a_graph=not by_layer))
+                call = Call(original=original, shape=_size_of(latent), device=latent.device, dtype=latent.dtype)
+                return self.accelerator.run(
+                    replace(call, weights=self.weights(), attention=backend, allows_graphs=not by_layer)
+                )
         finally:
             attention.chosen.reset(attention_set)
 
     @functools.cached_property
     def _attending(self) -> list[Any]:
         return [layer for layer in self.network.modules() if hasattr(layer, "processor")]
-
-    @functools.cached_property
-    def _subclasses(self) -> list[str]:
-        """The names of the tensor subclasses among the weights. Their layers are called between the plans."""
-        return sorted({type(weight).__name__ for weight in weights_of(self.network) if is_packed(weight)})
 
     def architecture_at(self, dtype: str) -> Architecture:
         return describe_denoiser(self.network)

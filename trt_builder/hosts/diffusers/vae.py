@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.autoencoder import run_chunks, run_each_image
+from ..vaes import run_half
 from .interceptor import ForwardInterceptor
 
 
@@ -17,9 +17,5 @@ class Half(ForwardInterceptor):
     def forward(self, sample: Tensor, *rest: Any, **named: Any) -> Tensor:  # type: ignore[override]
         if not self.in_pipeline and all(each is None for each in named.get("feat_cache") or ()):
             self.next_image()
-        accelerator, work = self.accelerator, functools.partial(self.own_forward, sample, *rest, **named)
-        if accelerator.network.family.block_by_block:
-            return run_chunks(accelerator, self._name, work, sample, self.weights())
-        if sample.ndim != 4 or any(value is not None for value in (*rest, *named.values())):
-            return accelerator.in_pytorch(work, "The call has options.")
-        return run_each_image(accelerator, self._name, self.own_forward, sample, self.weights())
+        work = functools.partial(self.own_forward, sample, *rest, **named)
+        return run_half(self.accelerator, self._name, work, sample, self.weights())

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture, Host
+from ...core.reasons import Code, Reason
 from ...core.records import dtype_name
 from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
 from ...models.unet.ldm_unet import LDM_UNET
-from ...runtime.call import Call, fresh
 from ...runtime.guards.patches import foreign_origin
+from ...runtime.unet.call import UNetCall, fresh
 from ...runtime.unet.options import option_reader
 from ..config import LABELS, plain_config, require_plain_weights
 
@@ -64,11 +65,11 @@ class Calls:
         self._unet, self._can_read = unet, option_reader(unet, "backend")
         self._module: Any = sys.modules[type(unet).__module__]
 
-    def __call__(self, given: dict[str, Any], original: Callable[[], Tensor]) -> Call | str:
+    def __call__(self, given: dict[str, Any], original: Callable[[], Tensor]) -> UNetCall | Reason:
         unet, module, options = self._unet, self._module, given.get("transformer_options") or {}
         for name in ("checkpoint", "attention_function"):
             if foreign := foreign_origin(getattr(module, name, len), ("backend", "builtins")):
-                return f"{foreign} has replaced Forge's {name}."
+                return Code.FUNCTION_REPLACED(foreign, name)
         inputs = {ours: given.get(theirs) for ours, theirs in _INPUTS.items()}
         patch = patch_in_options(options, self._can_read) or self._other_patch(given)
         if not patch:
@@ -76,7 +77,7 @@ class Calls:
             inputs["time"] = module.timestep_embedding(given["timesteps"], unet.model_channels)
             inputs["control"] = fresh(inputs["control"])
         guided = len(options.get("cond_or_uncond", ())) == 2 and not (inputs["control"] or {}).get("input")
-        return Call(self._forward, inputs, guided=guided, original=original, patch=patch)
+        return UNetCall.of(self._forward, inputs, guided=guided, original=original, patch=patch)
 
     def _forward(self, inputs: dict[str, Any]) -> Tensor:
         module, embed = self._module, self._module.timestep_embedding
@@ -86,14 +87,14 @@ class Calls:
         finally:
             module.timestep_embedding = embed
 
-    def _other_patch(self, given: dict[str, Any]) -> str | None:
+    def _other_patch(self, given: dict[str, Any]) -> Reason | None:
         if unknown := given.keys() - _KNOWN_ARGUMENTS:
-            return f"the call has an unknown argument ({min(unknown)})"
+            return Code.UNKNOWN_ARGUMENT(min(unknown))
         if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(given.get("control"))):
-            return "the control signal is not made of tensors"
+            return Code.CONTROL_NOT_TENSORS()
         for name in ("apply_control", "timestep_embedding"):
             if foreign := foreign_origin(getattr(self._module, name), "backend"):
-                return f"{foreign} has replaced Forge's {name}"
+                return Code.FUNCTION_REPLACED(foreign, name)
         return None
 
 

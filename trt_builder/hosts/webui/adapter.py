@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 from ...core.errors import UnsupportedModel
 from ...core.host import Architecture, Host
+from ...core.reasons import Code, Reason
 from ...core.records import dtype_name
 from ...models.unet.stability_unet import STABILITY_UNET
-from ...runtime.call import Call
 from ...runtime.guards.patches import foreign_origin
+from ...runtime.unet.call import UNetCall
 from ..config import LABELS, plain_config, require_plain_weights
 from ..ldm_layout import prompt_width
 from .factory import PACKAGES, ModelFactory
 
 # WebUI puts its own forwards on the layers' classes, and so does "networks", its LoRA extension. Where WebUI is
-# not started, as in the benchmark, the blueprint's stand in for them.
+# not started, as in the benchmark, the factory's stand in for them.
 _OWN_CODE = (*PACKAGES, "modules", "networks", ModelFactory.__module__)
 _LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 _IRRELEVANT = ("use_checkpoint", "use_fp16", "spatial_transformer_attn_type")
@@ -68,7 +69,7 @@ class Calls:
         self._unet = unet
         self._merged: Hashable = None
 
-    def __call__(self, given: dict[str, Any], original: Callable[[], Tensor]) -> Call | str:
+    def __call__(self, given: dict[str, Any], original: Callable[[], Tensor]) -> UNetCall | Reason:
         from modules import shared
 
         lora = sys.modules.get("networks")
@@ -86,19 +87,19 @@ class Calls:
         return replace(plain_call(self._unet, given, original), weights=weights)
 
 
-def plain_call(unet: Any, given: dict[str, Any], original: Callable[[], Tensor]) -> Call:
+def plain_call(unet: Any, given: dict[str, Any], original: Callable[[], Tensor]) -> UNetCall:
     def forward(inputs: dict[str, Any]) -> Tensor:
         with _embedding_on_the_card(module):
             return type(unet).forward(unet, inputs["latent"], inputs["timestep"], inputs["prompt"], y=inputs["label"])
 
     names = {"latent": "x", "timestep": "timesteps", "prompt": "context", "label": "y"}
-    patch = next((f"the call has an unknown argument ({name})" for name in given if name not in names.values()), None)
+    patch = next((Code.UNKNOWN_ARGUMENT(name) for name in given if name not in names.values()), None)
     module = sys.modules[type(unet).__module__]
     for name, code in (("cat", module.th.cat), ("timestep_embedding", module.timestep_embedding)):
         if foreign := _foreign_in(code):
-            patch = f"{foreign} has replaced the UNet's {name}"
+            patch = Code.FUNCTION_REPLACED(foreign, name)
     inputs = {ours: given.get(theirs) for ours, theirs in names.items()}
-    return Call(forward, inputs, guided=len(given["x"]) % 2 == 0, original=original, patch=patch)
+    return UNetCall.of(forward, inputs, guided=len(given["x"]) % 2 == 0, original=original, patch=patch)
 
 
 @contextmanager
@@ -117,23 +118,21 @@ def _embedding_on_the_card(module: Any) -> Iterator[None]:
         module.timestep_embedding = theirs
 
 
-def _setting_in_the_way(has_loras: bool) -> str | None:
+def _setting_in_the_way(has_loras: bool) -> Reason | None:
     from modules import devices, sd_unet, shared
 
     obstacles = {
-        "Another extension has replaced the UNet, under Settings > SD Unet.": sd_unet.current_unet is not None,
-        "--lowvram moves each block to the card as it is needed. Engines work with --medvram.": shared.cmd_opts.lowvram,
-        "A hypernetwork changes every attention.": shared.loaded_hypernetworks,
-        "The 'old method' for LoRAs, under Settings > Compatibility, does not merge them into the weights.": (
-            has_loras and shared.opts.lora_functional
-        ),
-        "--upcast-sampling changes the type of weights at each use.": devices.unet_needs_upcast,
-        "On this card WebUI casts each layer by hand.": hasattr(nn.Linear, "org_forward"),
+        Code.SD_UNET: sd_unet.current_unet is not None,
+        Code.LOW_VRAM: shared.cmd_opts.lowvram,
+        Code.HYPERNETWORK: shared.loaded_hypernetworks,
+        Code.UNMERGED_LORAS: has_loras and shared.opts.lora_functional,
+        Code.UPCAST_SAMPLING: devices.unet_needs_upcast,
+        Code.MANUAL_CAST: hasattr(nn.Linear, "org_forward"),
     }
-    return next((text for text, present in obstacles.items() if present), None)
+    return next((code() for code, present in obstacles.items() if present), None)
 
 
-def _hidden_patch(unet: Any) -> str | None:
+def _hidden_patch(unet: Any) -> Reason | None:
     """Extensions may patch classes with WebUI's `CondFunc`, which makes their code look like WebUI's own."""
     module = sys.modules[type(unet).__module__]
     attention = sys.modules[module.SpatialTransformer.__module__]
@@ -141,7 +140,7 @@ def _hidden_patch(unet: Any) -> str | None:
     classes += [attention.BasicTransformerBlock, attention.CrossAttention, attention.GEGLU]
     for kind in (*classes, *_LORA_LAYERS):
         if not foreign_origin(kind.forward, _OWN_CODE) and (foreign := _foreign_in(kind.forward)):
-            return f"{foreign} has replaced the forward of {kind.__name__}."
+            return Code.FUNCTION_REPLACED(foreign, f"{kind.__name__}.forward")
     return None
 
 

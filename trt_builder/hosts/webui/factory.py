@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...core.host import Architecture, Host
 from ...core.profiles import CallShape
-from ...models.parts import attend
+from ...models.layers import attend
 from ..ldm_layout import meta_inputs
 
 PACKAGES = ("ldm", "sgm")

@@ -13,19 +13,20 @@ from typing import Any
 
 from torch import Tensor
 
+from ...core.reasons import Code, Reason
 from ...cuda.torch_api import CALL_OVERRIDE
-from ...runtime.accelerator import Accelerator
 from ...runtime.attachment import ModuleAttachment
-from ...runtime.call import Call
+from ...runtime.factory import accelerator_for, bind_network
 from ...runtime.selection import EngineSelector
+from ...runtime.unet.call import UNetCall
 
-Calls = Callable[[dict[str, Any], Callable[[], Tensor]], Call | str]
+Calls = Callable[[dict[str, Any], Callable[[], Tensor]], UNetCall | Reason]
 """From a call's arguments by name, and the call as it was made, to the library's call or why there is none."""
 
 
 class ForwardInterceptor(ModuleAttachment):
     def __init__(self, network: Any, selector: EngineSelector, calls: Calls) -> None:
-        self.accelerator = Accelerator.of(network, selector)
+        self.accelerator = accelerator_for(bind_network(network, selector.target), selector)
         self._calls, self._image = calls, ExitStack()
         super().__init__(network)
 
@@ -60,14 +61,14 @@ class ForwardInterceptor(ModuleAttachment):
         original = functools.partial(self.network._call_impl, *args, **kwargs)
         names = ("x", "timesteps", "context", "y", "control", "transformer_options")
         call = self._calls(dict(zip(names, args, strict=False)) | kwargs, original)
-        if isinstance(call, str):
+        if isinstance(call, Reason):
             return self.accelerator.in_pytorch(original, call)
         return self.accelerator.run(replace(call, patch=call.patch or self._patch()))
 
-    def _patch(self) -> str | None:
+    def _patch(self) -> Reason | None:
         network = self.network
         if network._forward_hooks or network._forward_pre_hooks:
-            return "the UNet has a forward hook, as under token merging"
+            return Code.HOOK("the UNet, as under token merging,")
         if network.forward != types.MethodType(type(network).forward, network):
-            return "an extension, such as ControlNet, has replaced the UNet's forward"
+            return Code.FUNCTION_REPLACED("an extension, such as ControlNet,", "UNet forward")
         return None

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ...core.errors import TRTBuilderError
+from ...core.errors import NotFinite, TRTBuilderError
 from ...core.policy import STOP
+from ...core.reasons import Code
 from ...runtime.report import Report
 from ...runtime.selection import EngineSelector, Preferences
 from . import running
@@ -31,7 +32,7 @@ class Pass:
             self._network = weakref.ref(network)
             self._reports.append(self._begin(model, network))
         if (interceptor := self._interceptor) and not interceptor.open():
-            self._reports[-1].note("Something else has compiled the UNet.")
+            self._reports[-1].remark(Code.COMPILED())
 
     def after_step(self, is_last: bool) -> None:
         """Some samplers take more steps than they announce, and the user may interrupt any."""
@@ -57,7 +58,7 @@ class Pass:
         except TRTBuilderError as error:
             if self._preferences.when_no_engine_fits == STOP:
                 raise
-            return Report(notes=[str(error)])
+            return Report(remarks=[Code.UNSUPPORTED_MODEL(error)])
         selector = EngineSelector(target, self._preferences)
         return ForwardInterceptor.begin(network, selector, running.adapter().Calls(network)).accelerator.report
 
@@ -65,8 +66,8 @@ class Pass:
         try:
             if interceptor := self._interceptor:
                 interceptor.settle()
-        except TRTBuilderError as error:  # The last step's result was not finite.
-            self._reports[-1].note(str(error))
+        except NotFinite as error:
+            self._reports[-1].remark(error.reason)
 
     def _announce(self) -> None:
         """Whatever did not go the fastest way is said under the image, and in the console."""

@@ -5,13 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, twice
+from ...cuda.channels_last import channels_first, channels_last
+from ...graph.part import Part, Tensors
+from ..layers import own_forward
 from . import fused
+from .run import Run, twice
 
 
 def whole(block: Any, x: Tensor) -> Tensors:
     """The part of a block that takes one image and nothing else."""
-    return (nhwc(own_forward(block, nchw(x))),)
+    return (channels_last(own_forward(block, channels_first(x))),)
 
 
 DOWNSAMPLE = Part("downsample", whole, ("op", "conv"))
@@ -20,7 +23,7 @@ LAST_NORM = Part("last_norm", whole, ("",), fused.last_norm)
 
 
 def in_one_part(part: Part, run: Run, block: Any, x: Tensor) -> Tensor:
-    return nchw(part.alone(run, block, nhwc(x))[0])
+    return channels_first(run.piece_of(part, block, channels_last(x))[0])
 
 
 def downsample(run: Run, block: Any, x: Tensor) -> Tensor:
@@ -44,4 +47,4 @@ def residual(run: Run, part: Part, block: Any, time_layer: Any, x: Tensor, embed
 def upsample(run: Run, part: Part, block: Any, x: Tensor, size: Sequence[int] | None) -> Tensor:
     """The target size is not always twice the input's. It reaches the plan as the shape of a tensor never read."""
     height, width = size or (2 * x.shape[2], 2 * x.shape[3])
-    return nchw(part.alone(run, block, nhwc(x), x.new_empty(height, width, 1))[0])
+    return channels_first(run.piece_of(part, block, channels_last(x), x.new_empty(height, width, 1))[0])

@@ -4,14 +4,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..family import Block
-from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
+from ...cuda.channels_last import channels_first, channels_last
+from ...graph.part import Part, Tensors
+from ..layers import own_forward, stand_in
 from . import convolutional, fused, spatial_transformer
-from .int8_layers import UNetFamily
+from .family import Block, UNetFamily
+from .run import Run
 
 
 def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
-    return (nhwc(own_forward(stand_in(block, time_emb_proj=nn.Identity(), skip_time_act=True), nchw(x), time)),)
+    return (
+        channels_last(
+            own_forward(stand_in(block, time_emb_proj=nn.Identity(), skip_time_act=True), channels_first(x), time)
+        ),
+    )
 
 
 def _fused_residual(kit: Any, block: Any, x: Tensor, time: Tensor) -> Tensors:
@@ -20,7 +26,7 @@ def _fused_residual(kit: Any, block: Any, x: Tensor, time: Tensor) -> Tensors:
 
 
 def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
-    return (nhwc(own_forward(block, nchw(x), like.shape[:2])),)
+    return (channels_last(own_forward(block, channels_first(x), like.shape[:2])),)
 
 
 RESIDUAL = Part("residual", _residual_part, ("norm1", "conv1", "norm2", "conv2", "conv_shortcut"), _fused_residual)
@@ -32,7 +38,7 @@ def _residual_piece(run: Run, block: Any, x: Tensor, temb: Tensor) -> Tensors:
 
 
 def _residual(run: Run, block: Any, input_tensor: Tensor, temb: Tensor) -> Tensor:
-    return nchw(run.piece(_residual_piece, block, nhwc(input_tensor), temb)[0])
+    return channels_first(run.piece(_residual_piece, block, channels_last(input_tensor), temb)[0])
 
 
 def _upsample(run: Run, block: Any, hidden_states: Tensor, output_size: Any = None) -> Tensor:

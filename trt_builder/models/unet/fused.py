@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..parts import Tensors, nchw, nhwc
+from ...cuda.channels_last import channels_first, channels_last
+from ...graph.part import Tensors
 
 if TYPE_CHECKING:
     from ...kernels.toolkit import Toolkit
@@ -38,9 +39,9 @@ def feed_forward(kit: "Toolkit", block: Any, x: Tensor, attended: Tensor) -> Ten
     return (kit.add_product(x, last, kit.gated(gate.proj, normed)),)
 
 
-def residual(kit: "Toolkit", layers: tuple[Any, ...], x: Tensor, time: Tensor | None) -> Tensors:
+def residual(kit: "Toolkit", layers: tuple[Any, ...], x: Tensor, time: Tensor) -> Tensors:
     first_norm, first, second_norm, second, shortcut = layers
-    require(time is None or time.shape == (len(x), first.out_channels))
+    require(time.shape == (len(x), first.out_channels))
     hidden = _convolve(first, kit.group_norm(first_norm, x, silu=True))
     hidden = _convolve(second, kit.group_norm(second_norm, hidden, silu=True, bias=first.bias, time=time))
     if not isinstance(shortcut, nn.Conv2d):
@@ -52,13 +53,13 @@ def upsample(kit: "Toolkit", block: Any, x: Tensor, like: Tensor | None = None) 
     conv = block.conv
     require(conv.kernel_size == (3, 3) and conv.padding == (1, 1) and conv.padding_mode == "zeros")
     if like is not None and like.shape[:2] != (2 * x.shape[1], 2 * x.shape[2]):
-        return (nhwc(conv(F.interpolate(nchw(x), like.shape[:2]))),)
-    return (kit.add_into(kit.upsample(x, nhwc(conv.weight)), None, conv.bias),)
+        return (channels_last(conv(F.interpolate(channels_first(x), like.shape[:2]))),)
+    return (kit.add_into(kit.upsample(x, channels_last(conv.weight)), None, conv.bias),)
 
 
 def last_layers(kit: "Toolkit", block: Any, x: Tensor) -> Tensors:
     norm, _, conv = block
-    return (nhwc(conv(nchw(kit.group_norm(norm, x, silu=True)))),)
+    return (channels_last(conv(channels_first(kit.group_norm(norm, x, silu=True)))),)
 
 
 def last_norm(kit: "Toolkit", block: Any, x: Tensor) -> Tensors:
@@ -68,7 +69,7 @@ def last_norm(kit: "Toolkit", block: Any, x: Tensor) -> Tensors:
 def _convolve(conv: Any, x: Tensor) -> Tensor:
     """Without the bias, which the next kernel adds on its way."""
     require(conv.padding_mode == "zeros")
-    return nhwc(F.conv2d(nchw(x), conv.weight, None, conv.stride, conv.padding)).contiguous()
+    return channels_last(F.conv2d(channels_first(x), conv.weight, None, conv.stride, conv.padding)).contiguous()
 
 
 def require(condition: bool) -> None:

@@ -1,36 +1,20 @@
 """A UNet in INT8: the layers of its transformer blocks that read the image's tokens. All else stays in 16 bits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...core.host import Architecture
+from ...graph.part import layer_at
 from ...kernels.int8_operators import group_for
-from ...store import Spec
 from ...weights.formats import INT8, formats_in
 from ...weights.formats.int8 import suits
-from ..family import Family
-from ..parts import layer_at
 from ..replica import StoredLinear
 
 _ROUNDED = ["attn1.to_q", "attn1.to_k", "attn1.to_v", "attn1.to_out.0", "attn2.to_q", "attn2.to_out.0"]
 _ROUNDED += ["ff.net.0.proj", "ff.net.2"]
-
-
-@dataclass(frozen=True)
-class UNetFamily(Family):
-    def prepare(self, network: nn.Module, spec: Spec) -> nn.Module:
-        for path, layer in rounded_layers(network).items() if is_in_int8(spec.architecture) else ():
-            parent, _, name = path.rpartition(".")
-            setattr(network.get_submodule(parent), name, empty_like(layer))
-        return network
-
-    def settings_of(self, layer: nn.Module) -> dict[str, Any]:
-        """Quantised linear layers do not declare their sides, as PyTorch's do."""
-        linear = self.alike.get(type(layer).__qualname__, "").endswith(".Linear")
-        return super().settings_of(layer) | {x: vars(layer)[x] for x in nn.Linear.__constants__ if linear}
 
 
 def in_int8(architecture: Architecture) -> Architecture:

@@ -12,10 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import NotCovered
+from ...core.reasons import Code, Reason
+from ...graph.options import ATTENTION_OPTION
+from ...graph.part import Tensors
 from ...weights.seeded import seeded_tensor
 from .. import accuracy
-from ..parts import ATTENTION_OPTION, Run, Tensors, own_forward, stand_in
+from ..layers import own_forward, stand_in
 from . import spatial_transformer as parts
+from .run import Run
 
 Options = dict[str, Any]
 
@@ -61,13 +65,13 @@ def are_known(run: Run, options: Options) -> bool:
     return next(_unknown(options, run.can_read), None) is None
 
 
-def patch_in_options(options: Options, can_read: Callable[[str], bool]) -> str | None:
-    """Why the host's Python must run at every step, as the end of a sentence."""
+def patch_in_options(options: Options, can_read: Callable[[str], bool]) -> Reason | None:
+    """Return why the host's Python must run at every step."""
     if name := next(_unknown(options, can_read), None):
-        return f"the model has an option that engines do not know ({name}), which keeps transformers in PyTorch"
+        return Code.UNKNOWN_OPTION(name)
     patches = [name for key in PATCH_OPTIONS for name, each in options.get(key, {}).items() if each and name in _ACTING]
     patches += [key for key in _MODIFIERS if options.get(key)]
-    return f"the model has patches ({', '.join(patches)})" if patches else None
+    return Code.PATCHES(", ".join(patches)) if patches else None
 
 
 def _unknown(options: Options, can_read: Callable[[str], bool]) -> Iterator[str]:
@@ -126,7 +130,7 @@ class _Patched:
             queries = queries if normed is None else layer.to_q(normed)
             attended = self._own_cross(queries, layer.to_k(keys), layer.to_v(values), self._extra)
             if attended.shape == x.shape and "attn2_output_patch" not in self._patches:
-                return parts.FEED_FORWARD.alone(self._run, block, x, attended)[0]
+                return self._run.piece_of(parts.FEED_FORWARD, block, x, attended)[0]
             change = layer.to_out(attended)
         else:
             normed = block.norm2(x) if normed is None else normed
@@ -141,9 +145,9 @@ class _Patched:
             if not self._own_self:
                 layers = parts.BEFORE_SELF.layers + parts.BEFORE_CROSS.layers
                 return self._run.piece(parts.through_self_attention, block, x, layers=layers)  # type: ignore[return-value]
-            attended = self._own_self(*parts.BEFORE_SELF.alone(self._run, block, x), self._extra)
+            attended = self._own_self(*self._run.piece_of(parts.BEFORE_SELF, block, x), self._extra)
             if attended.shape == x.shape:
-                return parts.BEFORE_CROSS.alone(self._run, block, x, attended)  # type: ignore[return-value]
+                return self._run.piece_of(parts.BEFORE_CROSS, block, x, attended)  # type: ignore[return-value]
             return layer.to_out(attended) + x, None
         normed = block.norm1(x)
         normed, keys, values = self._before("attn1_patch", normed, normed, normed)

@@ -5,14 +5,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..family import Block
-from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
+from ...cuda.channels_last import channels_first, channels_last
+from ...graph.part import Part, Tensors
+from ..layers import own_forward, stand_in
 from . import convolutional, fused, ldm_patches, spatial_transformer
-from .int8_layers import UNetFamily
+from .family import Block, UNetFamily
+from .run import Run
 
 
 def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
-    return (nhwc(own_forward(stand_in(block, emb_layers=nn.Identity()), nchw(x), time)),)
+    return (channels_last(own_forward(stand_in(block, emb_layers=nn.Identity()), channels_first(x), time)),)
 
 
 def _fused_residual(kit: Any, block: Any, x: Tensor, time: Tensor) -> Tensors:
@@ -21,7 +23,7 @@ def _fused_residual(kit: Any, block: Any, x: Tensor, time: Tensor) -> Tensors:
 
 
 def _upsample_part(block: Any, x: Tensor, like: Tensor) -> Tensors:
-    return (nhwc(own_forward(block, nchw(x), output_shape=(0, 0, *like.shape[:2]))),)
+    return (channels_last(own_forward(block, channels_first(x), output_shape=(0, 0, *like.shape[:2]))),)
 
 
 RESIDUAL = Part("residual", _residual_part, ("in_layers", "out_layers", "skip_connection"), _fused_residual)
@@ -41,7 +43,7 @@ def _residual(run: Run, block: Any, x: Tensor, emb: Tensor, *options: Any) -> Te
     """Only Forge passes its options to these blocks."""
     if not all(ldm_patches.are_known(run, each) for each in options):
         return own_forward(block, x, emb, *options)
-    return nchw(run.piece(_residual_piece, block, nhwc(x), emb)[0])
+    return channels_first(run.piece(_residual_piece, block, channels_last(x), emb)[0])
 
 
 def _upsample(run: Run, block: Any, x: Tensor, output_shape: Any = None) -> Tensor:

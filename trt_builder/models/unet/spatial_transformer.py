@@ -6,8 +6,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parts import Part, Run, Tensors, nchw, nhwc, twice
+from ...cuda.channels_last import channels_first, channels_last
+from ...graph.part import Part, Tensors
 from . import fused
+from .run import Run, twice
 
 
 def _project(layer: Any, tokens: Tensor) -> Tensor:
@@ -16,7 +18,7 @@ def _project(layer: Any, tokens: Tensor) -> Tensor:
 
 
 def _to_tokens(block: Any, x: Tensor) -> Tensors:
-    return (_project(block.proj_in, nhwc(block.norm(nchw(x))).flatten(1, 2)),)
+    return (_project(block.proj_in, channels_last(block.norm(channels_first(x))).flatten(1, 2)),)
 
 
 def _to_image(block: Any, tokens: Tensor, x: Tensor) -> Tensors:
@@ -98,9 +100,9 @@ def transformer(
 ) -> Tensor:
     """`call(index, inner block, tokens)` calls an inner block as the host does, so each can be patched alone."""
     if not patched and run.can_join(block):
-        return nchw(run.piece(_joined, block, nhwc(x), prompt)[0])
-    image = nhwc(x).contiguous()
-    (tokens,) = TO_TOKENS.alone(run, block, run.distinct(image))
+        return channels_first(run.piece(_joined, block, channels_last(x), prompt)[0])
+    image = channels_last(x).contiguous()
+    (tokens,) = run.piece_of(TO_TOKENS, block, run.distinct(image))
     for index, inner in enumerate(block.transformer_blocks):
         tokens = call(index, inner, tokens)
-    return nchw(TO_IMAGE.alone(run, block, tokens, image)[0])
+    return channels_first(run.piece_of(TO_IMAGE, block, tokens, image)[0])

@@ -5,9 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..family import Block, Family
-from ..parts import Part, Run, Tensors, nchw, nhwc, own_forward, stand_in
+from ...cuda.channels_last import channels_first, channels_last
+from ...graph.part import Part, Tensors
+from ..layers import own_forward, stand_in
 from . import convolutional, fused, ldm_unet, spatial_transformer
+from .family import Block, UNetFamily
+from .run import Run
 
 
 def _with_plain_norm(layers: Any) -> Any:
@@ -21,7 +24,7 @@ def _residual_part(block: Any, x: Tensor, time: Tensor) -> Tensors:
     plain = {name: _with_plain_norm(getattr(block, name)) for name in ("in_layers", "out_layers")}
     duplicate = stand_in(block, emb_layers=nn.Identity(), use_checkpoint=False, **plain)
     vars(duplicate).pop("_forward", None)  # ControlNet's extension leaves one behind that is bound to the block.
-    return (nhwc(own_forward(duplicate, nchw(x), time)),)
+    return (channels_last(own_forward(duplicate, channels_first(x), time)),)
 
 
 def _last_part(block: Any, x: Tensor) -> Tensors:
@@ -38,7 +41,7 @@ def _residual_piece(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensors:
 
 
 def _residual(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensor:
-    return nchw(run.piece(_residual_piece, block, nhwc(x), emb)[0])
+    return channels_first(run.piece(_residual_piece, block, channels_last(x), emb)[0])
 
 
 def _transformer(run: Run, block: Any, x: Tensor, context: Any = None) -> Tensor:
@@ -57,7 +60,7 @@ def _is_plain_residual(block: Any) -> bool:
     return not (block.updown or getattr(block, "skip_t_emb", False))
 
 
-STABILITY_UNET = Family(
+STABILITY_UNET = UNetFamily(
     name="stability-unet",
     blocks={
         "ResBlock": Block(_residual, _is_plain_residual, ldm_unet.time_layer),

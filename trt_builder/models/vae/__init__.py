@@ -1,1 +1,1 @@
-"""VAEs: those of Stable Diffusion's layout, as each host has it, and the causal ones of video models."""
+"""VAEs: those of images, and the causal ones that take a video chunk by chunk."""

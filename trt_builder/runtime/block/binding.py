@@ -10,18 +10,22 @@ from torch import Tensor, nn
 
 from ...core.errors import NotCovered
 from ...core.host import Host
+from ...core.reasons import Code, Reason
 from ...core.records import to_json
 from ...cuda.torch_api import has_global_hooks
-from ...graph.block import LAYER, Program
+from ...graph.block import BlockGraph
+from ...graph.call_outs import LAYER, METHOD
 from ...graph.signature import Signature, member_of
-from ...models.family import Family, lies_under
+from ...models.family import Family
+from ...models.layers import lies_under
 from ...models.replica import Storage, StoredLinear, replica_of
-from ...models.settings import agree, settings_of
+from ...models.settings import Settings, agree, is_setting, key_of, settings_of
 from ...store.manifest import Trace
-from ...weights.lease import Lease, Lender, Weights, why_unreadable
+from ...weights.lease import Lease, Lender, Weights
 from ..binding import Binding
 from ..engine import Engine
-from ..guards.patches import GLOBAL_HOOK, patch_of_class, patch_on, replaced_on
+from ..guards.patches import patch_of_class, replaced_on
+from .patches import find_call_outs, unknown_layers
 
 Slots = list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]
 """Each of the host's layers, with the table of its replica and the weights on the meta device that it holds."""
@@ -37,30 +41,34 @@ class TracedBinding(Binding):
         dtype: str,
         precision: str,
         max_graphs: int,
-        replaced: Mapping[str, str],
+        replaced: Mapping[str, Reason],
+        read: frozenset[str],
     ) -> None:
-        """`replaced` has the paths of the layers that call another pack's function, each with the reason."""
-        self.reasons = unknown_layers(block, host, lambda path, layer: replaced.get(path) or _patch(layer, host))
-        """For each patched layer, as the end of a sentence."""
-        self.patched = tuple(self.reasons)
-        layers = {path: layer for path, layer in block.named_modules() if not lies_under(path, self.patched)}
-        self._is_patched = host.is_patched
+        """`replaced` has the paths of the layers that call another pack's function. Of the settings, `read` count."""
+        self.reasons, self.read = find_call_outs(block, host, replaced), read
+        """By the target of each call-out for other code."""
+        self.called_out = tuple(x.partition(" ")[2] for x in self.reasons if x.startswith(LAYER))
+        """The paths of the layers that plans know nothing of."""
+        self.patches = tuple(target for target in self.reasons if not target.startswith(LAYER))
+        layers = {path: layer for path, layer in block.named_modules() if not lies_under(path, self.called_out)}
+        self._is_patched, paths = host.is_patched, {layer: path for path, layer in layers.items()}
         self._of_other_packs = [layer for layer in layers.values() if type(layer).__module__ in host.layer_packages]
-        # Hooks on the block itself run around its forward, as ever.
-        own = replaced_on(block, host.package)
-        patch = patch_of_class(type(block), host.package) or (own and f"{type(block).__name__} {own}")
-        super().__init__(block, layers, lender, GLOBAL_HOOK if has_global_hooks() else patch, max_graphs)
+
+        def is_unread(layer: nn.Module, name: str) -> bool:
+            of_its_class = callable(getattr(type(layer), name, None)) or name in family.constants_of(layer)
+            return is_setting(layer, name) and not of_its_class and key_of(paths[layer], name) not in read
+
+        super().__init__(block, layers, lender, _whole_patch(block, host, self.patches), max_graphs, is_unread)
         if self.obstacle:
             return
-        storage = Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, self.patched)
+        storage = Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, self.called_out)
         drop = lender.bookkeeping | lender.patch_lists
-        self.replica = replica_of(block, storage, dtype, precision, drop, self.patched)
-        self.kind = family.kind(self.replica, without=self.patched)
-        self.settings = settings_of(block)
+        self.replica = replica_of(block, storage, dtype, precision, drop, self.called_out)
+        self.kind = family.kind(self.replica, without=self.called_out)
+        self._settings = self.settings_now()
         self.precisions = {layer.precision for layer in self.replica.modules() if isinstance(layer, StoredLinear)}
         self._traces: tuple[Hashable, list[tuple[Trace, Signature]]] = None, []
         self._preferring: dict[str, list[tuple[str, Any]]] = {}
-        self.targets = [f"{LAYER} {path}" for path in self.patched]
         tables: dict[str, dict[str, Any]] = {path: self.replica.get_submodule(path)._parameters for path in layers}
         self._slots = {
             path: (layers[path], table, {name: weight for name, weight in table.items() if weight is not None})
@@ -71,19 +79,23 @@ class TracedBinding(Binding):
     def is_stale(self, thorough: bool) -> bool:
         return super().is_stale(thorough) or any(map(self._is_patched, self._of_other_packs))
 
+    def settings_now(self) -> Settings:
+        """Return the block's settings, without the functions that are call-outs."""
+        return {key: x for key, x in settings_of(self.root).items() if f"{METHOD} {key}" not in self.patches}
+
     def traces_in(self, engine: Engine, key: Hashable) -> list[tuple[Trace, Signature]]:
         """Return an engine's traces for this kind of block that have read no other settings than it has."""
         if self._traces[0] != key:
             own = (each for each in engine.traces if each[0].example.kind == self.kind)
-            self._traces = key, [each for each in own if agree(each[0].example.settings, self.settings)]
+            self._traces = key, [each for each in own if agree(each[0].example.settings, self._settings)]
         return self._traces[1]
 
-    def preferring(self, program: Program) -> list[tuple[str, Any]]:
-        """Return the layers that a program hands to its attentions as their preference, with their paths."""
-        if program.id not in self._preferring:
-            paths = dict.fromkeys(call.preferred for call in program.calls if call.preferred)
-            self._preferring[program.id] = [(path, member_of(self.root, path)) for path in paths]
-        return self._preferring[program.id]
+    def preferring(self, graph: BlockGraph) -> list[tuple[str, Any]]:
+        """Return the layers that a graph hands to its attentions as their preference, with their paths."""
+        if graph.id not in self._preferring:
+            paths = dict.fromkeys(call.preferred for call in graph.calls if call.preferred)
+            self._preferring[graph.id] = [(path, member_of(self.root, path)) for path in paths]
+        return self._preferring[graph.id]
 
     def installer(self) -> Callable[[], AbstractContextManager[None]]:
         """As `Lease.installer`, for the replica."""
@@ -112,23 +124,16 @@ def storage_of(blocks: dict[str, nn.Module], dtype: str, host: Host, lender: Len
     return list(entries.values())
 
 
-def unknown_layers(
-    block: nn.Module, host: Host, patch: Callable[[str, nn.Module], str | None] = lambda path, layer: None
-) -> dict[str, str]:
-    """Return the outermost layers that run other code than the host's, or whose weights plans cannot read, and why."""
-    found: dict[str, str] = {}
-    by_class: Any = functools.cache(lambda kind: patch_of_class(kind, host.packages + host.layer_packages))
-    for path, layer in list(block.named_modules())[1:]:
-        if not lies_under(path, tuple(found)) and (
-            reason := by_class(type(layer)) or patch(path, layer) or why_unreadable(layer)
-        ):
-            found[path] = reason
-    return found
-
-
-def _patch(layer: nn.Module, host: Host) -> str | None:
-    own = patch_on(layer, host.package) or ("merges a LoRA at each use" if host.is_patched(layer) else None)
-    return own and f"the layer {own}"
+def _whole_patch(block: nn.Module, host: Host, patches: tuple[str, ...]) -> Reason | None:
+    """Return what keeps a whole block in PyTorch. Hooks on the block itself run around its forward, as ever."""
+    if has_global_hooks():
+        return Code.GLOBAL_HOOK()
+    own = (
+        x
+        for key, x in replaced_on(block, host.package, type(block).__name__).items()
+        if f"{METHOD} {key}" not in patches
+    )
+    return patch_of_class(type(block), host.package) or next(own, None)
 
 
 @contextmanager
@@ -138,7 +143,7 @@ def _loaded(slots: Slots, weights: Weights) -> Iterator[None]:
             for name, empty in empties.items():
                 weight = weights[layer][name]
                 if weight.dtype != empty.dtype or weight.numel() != empty.numel():
-                    raise NotCovered(f"a {name} has another type or size than the plans read")
+                    raise NotCovered(Code.OTHER_WEIGHT(name))
                 table[name] = weight if weight.shape == empty.shape else weight.view(empty.shape)
         yield
     finally:

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...graph.block import LAYER, OBJECT
-from ...graph.hooks import Hook, hooked, with_entries
-from ...graph.options import Options, entries_read, options_in
-from ...graph.signature import Leaves, Signature, join, member_of, named
-from ...models.parts import ATTENTION_OPTION
+from ...core.host import Host
+from ...core.overrides import with_entries
+from ...graph.call_outs import FUNCTION, OBJECT, OPERATOR, Hook, function_of, hooked
+from ...graph.options import ATTENTION_OPTION, Options, entries_read, every_option, options_in
+from ...graph.signature import Leaves, Signature, join, member_of
 from ...models.settings import Settings
 from ...models.traced import TracedFamily
 from ...store.manifest import Example, Returned
 from ..guards.code import as_attention, unrecorded
+from .patches import inner_forward
 
 Place = tuple[str, int]
 """A call-out's target, and how often that was called before."""
@@ -41,18 +42,18 @@ class TracedCall:
     def __init__(
         self,
         family: TracedFamily,
+        host: Host,
         block: nn.Module,
         args: Any,
         kwargs: Any,
         names: Collection[str] | None,
-        packages: tuple[str, ...],
     ) -> None:
         """`names` are as for `leaves_of`. Without any, all options count that the family's blocks may read."""
-        self._code, self.block, self._given, self._packages = family.forward, block, (args, kwargs), packages
+        self._code, self.block, self._given, self._packages = family.forward, block, (args, kwargs), host.packages
+        self._inner_forward = functools.partial(inner_forward, host=host)
         self.options = options_in(args, kwargs)
-        if names is None:
-            names = {key for key in self.options or () if type(key) is str} - set(family.idle_options)
-        self._names, self.leaves = names, leaves_of(block, args, kwargs, names, packages)
+        names = every_option(family.idle_options) if names is None else names
+        self._names, self.leaves = names, leaves_of(block, args, kwargs, names, host.packages)
         self.signature, self.sizes = self.leaves.split((args, kwargs)), self.leaves.sizes
         self._callables = [at for at, each in enumerate(self.leaves.objects) if callable(each)]
         self._results: dict[Place, tuple[Signature, Leaves]] = {}
@@ -67,11 +68,19 @@ class TracedCall:
         attention = (self.options or {}).get(ATTENTION_OPTION)
         return any(self.leaves.objects[at] is not attention for at in self._callables)
 
-    def example(self, kind: str, layers: tuple[str, ...], settings: Settings) -> Example:
-        """With what has been returned so far."""
-        results = ((target, *each) for (target, _), each in self._results.items() if target.startswith((LAYER, OBJECT)))
+    def example(
+        self, kind: str, settings: Settings, layers: tuple[str, ...] = (), patches: tuple[str, ...] = ()
+    ) -> Example:
+        """Describe the call, with what its patches have returned so far."""
+        results = (
+            (target, *each)
+            for (target, _), each in self._results.items()
+            if not target.startswith((FUNCTION, OPERATOR))
+        )
         returned = tuple(Returned(target, json.dumps(signature), leaves.sizes) for target, signature, leaves in results)
-        return Example(kind, layers, json.dumps(self.signature), self.sizes, returned, tuple(settings.items()))
+        return Example(
+            kind, layers, json.dumps(self.signature), self.sizes, returned, tuple(settings.items()), patches=patches
+        )
 
     def run_host(self, targets: Iterable[str] = (), samples: Samples | None = None, attentions: Any = ()) -> Any:
         """Run the host's own code on the real arguments. What `targets` and callable arguments give is kept.
@@ -127,7 +136,7 @@ class TracedCall:
         kind, _, name = target.partition(" ")
         if kind == OBJECT:
             return self.leaves.objects[int(name)]
-        return self.block.get_submodule(name) if kind == LAYER else named(name)
+        return function_of(self.block, target, self._inner_forward)
 
     def _object(self, name: int | str) -> Any:
         return self.leaves.objects[name] if isinstance(name, int) else member_of(self.block, name)
@@ -162,14 +171,16 @@ class TracedCall:
         for at in self._callables:
             objects[at] = _Hooked(objects[at], functools.partial(hook, f"{OBJECT} {at}", objects[at]))
         others = {id(leaves.objects[at]): objects[at] for at in self._callables}
-        entries = {key: leaves.replaced(options[key], others) for key in options.keys() & self._names} if others else {}
+        entries = (
+            {key: leaves.replaced(options[key], others) for key in entries_read(options, self._names)} if others else {}
+        )
         if tensors is not None:
             given = join(self.signature, tensors, leaves.numbers, objects.__getitem__, lambda copy, read: options)
         elif others:
             given = leaves.replaced(given, others)
         entries = {key: value for key, value in entries.items() if value is not options[key]} | (changes or {})
         targets = {*targets, *(target for target, _ in self._results)}
-        with sampling, hooked(block, targets, hook), with_entries(options, entries):
+        with sampling, hooked(block, targets, hook, self._inner_forward), with_entries(options, entries):
             return self._code(block, *given[0], **given[1])
 
     def _sample(self, args: Any, kwargs: Any) -> list[Tensor]:

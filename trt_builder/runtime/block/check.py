@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ...core.errors import NotCovered
 from ...core.precisions import PRECISIONS
-from ...graph.block import FUNCTION, Program
+from ...core.reasons import Code
+from ...graph.block import BlockGraph
+from ...graph.call_outs import FUNCTION
 from ...models import accuracy
 from ..network import EngineInUse
 from .binding import TracedBinding
@@ -22,10 +24,10 @@ class BlockCheck:
     """Making one runs the host's block. That is the result if the check fails."""
 
     def __init__(
-        self, binding: TracedBinding, call: TracedCall, program: Program, foreign: Sequence[str], using: EngineInUse
+        self, binding: TracedBinding, call: TracedCall, graph: BlockGraph, foreign: Sequence[str], using: EngineInUse
     ) -> None:
-        self._binding, self._call, self._program, self._using = binding, call, program, using
-        called_as, own = using.network.host.called_as, (x for x in program.targets if x not in foreign)
+        self._binding, self._call, self._graph, self._using = binding, call, graph, using
+        called_as, own = using.network.host.called_as, (x for x in graph.targets if x not in foreign)
         self._attentions = {f"{FUNCTION} {called_as.get(name, name)}" for name in (x.partition(" ")[2] for x in own)}
         self.inputs = [tensor.clone() for tensor in call.leaves.tensors]
         """As they were before the host's block wrote into any."""
@@ -37,19 +39,18 @@ class BlockCheck:
 
     def reference(self, numbers: list[int]) -> list[Tensor]:
         signature, leaves = self._call.split(self.result)
-        if signature != self._program.signature or leaves.numbers != numbers:
-            raise NotCovered("they return something else than when they were traced")
+        if signature != self._graph.signature or leaves.numbers != numbers:
+            raise NotCovered(Code.OTHER_RESULT())
         return leaves.tensors
 
     def require(self, outputs: Sequence[Tensor], results: list[Tensor]) -> Aliases:
         """Raise unless `outputs` are near the host's `results`. Returns the aliases that the trace does not have."""
-        program, given, places = self._program, self._call.leaves.tensors, self._places()
-        values = dict(zip(program.outputs, outputs, strict=True))
-        written = {at: values[number] for at, number in program.written}
-        ours = self._compared([values[number] for number in program.results], written, self.samples, places)
+        graph, given, places = self._graph, self._call.leaves.tensors, self._places()
+        written = {at: outputs[number] for at, number in graph.written}
+        ours = self._compared([outputs[number] for number in graph.results], written, self.samples, places)
         theirs = self._compared(results, given, self._theirs, places)
         if len(ours) != len(theirs):
-            raise NotCovered("they call their patches in another way than when they were traced")
+            raise NotCovered(Code.OTHER_RESULT())
         # Without those writes, the float32 result would pass the host's for imprecise, and so allow any error.
         truth = (lambda: theirs) if self._call.call_outs_write else lambda: self._truth(places)
         accuracy.require_of_each(ours, theirs, truth, self._limits(theirs, len(results) + len(written)))
@@ -63,7 +64,7 @@ class BlockCheck:
         return sorted(place for place in {*self.samples, *self._theirs} if place[0] != ATTENDED or ours == theirs)
 
     def _compared(self, results: list[Tensor], inputs: Any, samples: Samples, places: list[Place]) -> list[Tensor]:
-        written = [inputs[at] for at, _ in self._program.written]
+        written = [inputs[at] for at, _ in self._graph.written]
         return [*results, *written, *(each for place in places for each in samples.get(place, ()))]
 
     def _limits(self, theirs: list[Tensor], results: int) -> list[float]:

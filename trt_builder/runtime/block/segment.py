@@ -1,4 +1,4 @@
-"""A block as a segment that runs its program: parts on plans, and call-outs between them."""
+"""A block as a segment that runs its FX graph: parts on plans, and call-outs between them."""
 
 import functools
 import inspect
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from ...core.errors import NotCovered
-from ...core.open_sizes import Symbols, evaluate, holds
+from ...core.open_sizes import evaluate, holds
+from ...core.reasons import Code, Reason
 from ...cuda.timeline import CALL_OUTS
 from ...cuda.torch_api import in_callers_mode
-from ...graph.block import FUNCTION, OBJECT, CallOut, OtherResult, Program
+from ...graph.block import BlockGraph, OtherResult
+from ...graph.call_outs import FUNCTION, OBJECT, CallOut
 from ...graph.part import TracedPart
-from ...models.parts import Run
 from ...weights.lease import Lease, Weights
+from ..dispatch import Dispatch
 from ..executor import Function, Outputs, Segment
 from ..guards.code import ATTENTION
 from ..guards.patches import foreign_origin
@@ -36,36 +38,39 @@ class TracedBlock(Segment):
     runs_replacements = True
 
     def __init__(
-        self, binding: TracedBinding, call: TracedCall, kind: str, program: Program, using: EngineInUse
+        self, binding: TracedBinding, call: TracedCall, kind: str, graph: BlockGraph, using: EngineInUse
     ) -> None:
-        self._call, self._kind, self._program, self._using = call, kind, program, using
+        self._call, self._kind, self._graph, self._using = call, kind, graph, using
         self._host, self.binding = using.network.host, binding
         self._preferred = self._preferences()
         self._foreign = self._patches()
         """Each target that is not known to be pure, with the reason."""
-        symbols: Any = program.solve(call.sizes)
-        self._symbols: Symbols = symbols
-        variant = using.id, program.id, *self._foreign, *self._preferred.items()
-        inputs = [call.leaves.tensors[at] for at in program.inputs]
+        self._symbols = symbols = graph.solve(call.sizes)
+        variant = using.id, graph.id, *self._foreign, *self._preferred.items()
+        inputs = [call.leaves.tensors[at] for at in graph.inputs]
         # The host brings weights of its own to the card in a call-out, so none of ours are held across one.
         lease = _ByPart() if self._foreign else binding.lease()
         super().__init__(binding, lease, inputs, (variant, call.sizes), using.weights)
         if not binding.refusals:  # One block then stands for its kind, at every size that broadcasts alike.
-            ones = *(size == 1 for size in call.sizes), *(holds(each, symbols) for each in program.assumptions)
+            ones = *(size == 1 for size in call.sizes), *(holds(each, symbols) for each in graph.sizes.assumptions)
             self.checks, self.check_key = using.network.lasting_checks, (binding.kind, variant, ones, using.weights)
         self._check: BlockCheck | None = None
         self._is_replayed, self.has_other_results = False, False
 
+    @property
+    def is_unchecked(self) -> bool:
+        return self.check_key not in self.checks and self.refusal_key not in self.refusals
+
     def run_host_if_unchecked(self) -> None:
-        """Call this before the executor."""
-        if self.check_key not in self.checks and self.refusal_key not in self.refusals:
-            self._check = BlockCheck(self.binding, self._call, self._program, [*self._foreign], self._using)
-            self.inputs = [self._check.inputs[at] for at in self._program.inputs]
+        """Run the host's block for the check. This comes before the executor."""
+        if self.is_unchecked:
+            self._check = BlockCheck(self.binding, self._call, self._graph, [*self._foreign], self._using)
+            self.inputs = [self._check.inputs[at] for at in self._graph.inputs]
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         samples = self._check.samples if self._check and not graphed else None
         call, binding, hook = self._call, self.binding, self._call.hook(samples)
-        self.dispatch = dispatch = self._using.dispatch({binding.replica: self._kind})
+        self.dispatch = dispatch = self._dispatch()
         install = nullcontext if self._foreign else binding.installer()
 
         def part(part: TracedPart, given: list[Tensor]) -> Outputs:
@@ -75,7 +80,7 @@ class TracedBlock(Segment):
 
         def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
             function, patch = call.function_of(out.target), self._foreign.get(out.target)
-            if reason := patch or out.cause:
+            if reason := patch or out.reason:
                 dispatch.tally.in_pytorch.add((reason, _title(out.target, function)))
             if samples is not None and not patch:
                 note_attention(samples, samples_of(tensors[:3]))
@@ -91,14 +96,14 @@ class TracedBlock(Segment):
             started = time.perf_counter()
             try:
                 with install():
-                    outputs, self._symbols = self._program.run(given, call.sizes, part, call_out)
+                    outputs, self._symbols = self._graph.run(given, call.sizes, part, call_out)
             except OtherResult:
                 self.has_other_results = True
                 raise
             if not dispatch.tally.plan_runs:  # The host's own block is then the faster.
                 raise NotCovered(self._using.engine.why_no_plan(self._kind))
             if not (graphed or self._foreign or self._check):
-                self._using.engine.note_launch(self._program.id, 1000 * (time.perf_counter() - started))
+                self._using.engine.note_launch(self._graph.id, 1000 * (time.perf_counter() - started))
             return outputs
 
         return run
@@ -125,62 +130,66 @@ class TracedBlock(Segment):
 
     def result(self, outputs: Outputs, checked: Aliases) -> Any:
         """A step cache that keeps a block's input sees in it what it would see without us."""
-        program, inputs = self._program, self._call.leaves.tensors
-        returned = {pair[0]: pair[1] for pair in program.returned} | checked
-        values = dict(zip(program.outputs, outputs, strict=True))
+        graph, inputs = self._graph, self._call.leaves.tensors
+        returned = {pair[0]: pair[1] for pair in graph.returned} | checked
         handed_over = Tensor.clone if self._is_replayed else in_callers_mode
         results = [
-            inputs[returned[at]] if at in returned else handed_over(values[number])
-            for at, number in enumerate(program.results)
+            inputs[returned[at]] if at in returned else handed_over(outputs[number])
+            for at, number in enumerate(graph.results)
         ]
-        written = [*program.written, *((which, program.results[at]) for at, which in checked.items())]
+        written = [*graph.written, *((which, graph.results[at]) for at, which in checked.items())]
         for at, number in written:  # Last, so that a failure leaves the inputs for the host's block.
-            inputs[at].copy_(values[number])
+            inputs[at].copy_(outputs[number])
         if self.binding.graphs:
             self._using.network.backlog.add_block(self._card_ms)
-        return self._call.join(program.signature, results, self._numbers())
+        return self._call.join(graph.signature, results, self._numbers())
 
     def in_pytorch(self) -> Any:
-        return self._check.result if self._check else self._call.run_host(self.binding.targets)
+        return self._check.result if self._check else self._call.run_host(self.binding.reasons)
+
+    def _dispatch(self) -> Dispatch:
+        using = self._using
+        dtype = getattr(torch, using.network.dtype)
+        return Dispatch(using.engine, {self.binding.replica: self._kind}, dtype, using.attention)
 
     def _is_short(self) -> bool:
         """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
         using = self._using
         if not (
-            using.worth_a_graph and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
+            using.allows_graphs and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
         ):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
-        return self._card_ms <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._program.id)
+        return self._card_ms <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._graph.id)
 
     @functools.cached_property
     def _card_ms(self) -> float:
         """An estimate, from the engine's timings."""
-        timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._program.timed)
-        return timed * self._program.growth(self._call.sizes)
+        timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._graph.timed)
+        return timed * self._graph.growth(self._call.sizes)
 
     def _preferences(self) -> dict[str, Any]:
         """Return the attentions that the model's file has chosen and that no node overrides, by their layers' paths."""
         prefers, options = self._host.preferred_attention, self._call.options or {}
-        found = ((path, prefers(layer, options)) for path, layer in self.binding.preferring(self._program))
+        found = ((path, prefers(layer, options)) for path, layer in self.binding.preferring(self._graph))
         return {path: chosen for path, chosen in found if chosen}
 
-    def _patches(self) -> dict[str, str]:
-        using, found = self._using, dict[str, str]()
+    def _patches(self) -> dict[str, Reason]:
+        using, found = self._using, dict[str, Reason]()
         chosen = self._host.attention(self._call.options or {})
         replaced = using.network.executor.code.current.replaced.get(type(self.binding.root), {}).get(ATTENTION)
-        named = (each for each in (chosen, replaced, *self._preferred.values()) if isinstance(each, str))
-        other = next(named, None if chosen == using.attention else "the attention has been changed within the call")
-        for out in {out.target: out for out in self._program.calls}.values():
-            (kind, _, name), function = out.target.partition(" "), self._call.function_of(out.target)
+        named = (each for each in (chosen, replaced, *self._preferred.values()) if isinstance(each, Reason))
+        other = next(named, None if chosen == using.attention else Code.ATTENTION_CHANGED())
+        for out in {out.target: out for out in self._graph.calls}.values():
+            kind, function = out.target.partition(" ")[0], self._call.function_of(out.target)
             if kind == FUNCTION:
                 origins = (foreign_origin(each, self._host.package) for each in (function, inspect.unwrap(function)))
-                reason = next((f"{origin} has replaced it" for origin in origins if origin), other)
+                reason = next((Code.FUNCTION_REPLACED(origin, "attention") for origin in origins if origin), other)
             elif kind == OBJECT:
-                reason = f"{foreign_origin(function, ()) or 'a node'} hands it to them, and it may keep state"
+                reason = Code.FOREIGN_OBJECT(foreign_origin(function, ()) or "a node")
             else:
-                reason = out.cause or self.binding.reasons[name]
+                reason = out.reason or self.binding.reasons[out.target]
             found |= {out.target: reason} if reason else {}
         return found
 
@@ -190,10 +199,10 @@ class TracedBlock(Segment):
         return bool(out.heads) and is_plain and self._host.is_attention(function)
 
     def _numbers(self) -> list[int]:
-        return [evaluate(each, self._symbols) for each in self._program.numbers]
+        return [evaluate(each, self._symbols) for each in self._graph.numbers]
 
 
-def attention(run: Run, block: Any, out: CallOut, tensors: list[Tensor]) -> Tensor:
+def attention(run: Dispatch, block: Any, out: CallOut, tensors: list[Tensor]) -> Tensor:
     """One that has `heads`, by the tactic that `run` has for it."""
     q, k, v = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in tensors[:3])
     result = run.attention(block, out.heads, q, k, v)

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ...core.host import Host
-from ...models.family import lies_under
+from ...core.reasons import Code, Reason
+from ...models.layers import lies_under
 from .patches import foreign_origin, unbound
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class CodeGuard:
         self._values: list[Any] = []
         self._foreign: list[tuple[Any, str, types.CodeType]] = []
         """Known by their code, since some packs put a new closure in for each step."""
-        self.replaced: dict[type, dict[str, str]] = {}
+        self.replaced: dict[type, dict[str, Reason]] = {}
         """By class of block, and by the path of the innermost layer that called another pack's function: which."""
 
     def holds(self) -> bool:
@@ -140,7 +141,7 @@ class CodeGuard:
                 self._values.append(value)
         if origin and host.names_replacements and not name.startswith(host.attention_names):
             for place in callers.get(code, ()):
-                self.replaced.setdefault(block, {}).setdefault(place, f"{origin} has replaced the host's {name}")
+                self.replaced.setdefault(block, {}).setdefault(place, Code.FUNCTION_REPLACED(origin, name))
 
 
 class CodeGuards:

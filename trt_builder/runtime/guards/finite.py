@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from ...core.errors import NotFinite
+from ...core.reasons import Code, Reason
 from ...cuda.graphs import Later
 from ..report import Report
 
-_REMEDY = "If the image is black, the checkpoint overflows at this precision: load it in bfloat16 or float32."
-
 log = logging.getLogger(__name__)
 
-SetAside = Callable[[str], str]
-"""Takes the engine that gave a result out of use. From the cause to the whole message."""
+SetAside = Callable[[Reason], Reason]
+"""Takes the engine that gave a result out of use, and returns the reason with that engine's name."""
 
 
 class FiniteCheck:
@@ -34,9 +33,7 @@ class FiniteCheck:
         if unread is None or all(math.isfinite(total.value()) for total in unread[0]):
             return
         if unread[1]:
-            reason = unread[1]("It gave values that are not finite.")
-            raise NotFinite(f"{reason} These weights run in PyTorch from now on. {_REMEDY}")
-        message = f"PyTorch gave values that are not finite. {_REMEDY}"
-        if message not in report.notes:
-            log.warning("TRT Builder: %s", message)
-        report.note(message)
+            raise NotFinite(Code.OVERFLOW(Code.FROM_NOW_ON(unread[1](Code.NOT_FINITE()))))
+        if (remark := Code.OVERFLOW(Code.PYTORCH_NOT_FINITE())) not in report.remarks:
+            log.warning("TRT Builder: %s", remark.sentence)
+        report.remark(remark)

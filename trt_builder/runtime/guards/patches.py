@@ -7,31 +7,31 @@ from typing import Any
 
 from torch import nn
 
+from ...core.reasons import Code, Reason
 from ...cuda.torch_api import has_global_hooks
-from ...models.family import lies_under
+from ...models.layers import lies_under
 from ..interception import OurForward
 from .watch import METHODS
 
 Packages = str | tuple[str, ...]
-GLOBAL_HOOK = "a global forward hook is set"
 
 
-def find_patch(layers: Mapping[str, nn.Module], package: Packages, idle_hooks: str | None = None) -> str | None:
-    """The first patch on any of `layers`, by path. Such code may depend on the step, so it is never skipped.
+def find_patch(layers: Mapping[str, nn.Module], package: Packages, idle_hooks: str | None = None) -> Reason | None:
+    """Return the first patch on any of `layers`, by path. Such code may depend on the step, so it is never skipped.
 
     `idle_hooks` names a module whose forward hooks are known to do nothing in this call.
     """
     if has_global_hooks():
-        return GLOBAL_HOOK
+        return Code.GLOBAL_HOOK()
     by_class = (patch_of_class(kind, package) for kind in dict.fromkeys(map(type, layers.values())))
-    own = ((path or type(layer).__name__, patch_on(layer, package, idle_hooks)) for path, layer in layers.items())
-    return next(filter(None, by_class), None) or next((f"{path} {patch}" for path, patch in own if patch), None)
+    own = (patch_on(layer, package, idle_hooks, path or type(layer).__name__) for path, layer in layers.items())
+    return next(filter(None, by_class), None) or next(filter(None, own), None)
 
 
-def patch_of_class(kind: type, package: Packages) -> str | None:
+def patch_of_class(kind: type, package: Packages) -> Reason | None:
     methods = [getattr(kind, name) for name in METHODS if hasattr(kind, name)]
     foreign = next(filter(None, (foreign_origin(code, package) for code in [kind, *methods])), None)
-    return foreign and f"{kind.__name__} runs code from {foreign}"
+    return Code.FOREIGN_CODE(kind.__name__, foreign) if foreign else None
 
 
 def foreign_origin(code: Any, package: Packages) -> str | None:
@@ -52,25 +52,28 @@ def unbound(code: Any) -> Any:
     return code
 
 
-def patch_on(layer: nn.Module, package: Packages, idle_hooks: str | None = None) -> str | None:
-    """What is set on this one module, as the end of a sentence."""
+def patch_on(
+    layer: nn.Module, package: Packages, idle_hooks: str | None = None, name: str = "the layer"
+) -> Reason | None:
+    """Return the first patch that is set on this one module. `name` is what a reason calls the module."""
     if layer._forward_pre_hooks or any(_is_active(hook, idle_hooks) for hook in layer._forward_hooks.values()):
-        return "has a forward hook"
+        return Code.HOOK(name)
     if isinstance(layer, nn.Dropout) and layer.training and layer.p > 0:
-        return "is in training mode"
-    return replaced_on(layer, package)
+        return Code.TRAINING_MODE(name)
+    return next(iter(replaced_on(layer, package, name).values()), None)
 
 
-def replaced_on(layer: nn.Module, package: Packages) -> str | None:
-    for name, value in vars(layer).items():
+def replaced_on(layer: nn.Module, package: Packages, name: str = "the layer") -> dict[str, Reason]:
+    """Return the attributes of a module that override a method, or that are callables of other packs."""
+    found = {}
+    for key, value in vars(layer).items():
         if not callable(value) or isinstance(value, OurForward):
             continue
-        method = getattr(type(layer), name, None)
-        if callable(method) and value != types.MethodType(method, layer):
-            return f"has its {name} replaced"
-        if foreign := foreign_origin(value, package):
-            return f"runs code from {foreign}"
-    return None
+        if callable(method := getattr(type(layer), key, None)) and value != types.MethodType(method, layer):
+            found[key] = Code.METHOD_REPLACED(name, key)
+        elif foreign := foreign_origin(value, package):
+            found[key] = Code.FOREIGN_CODE(name, foreign)
+    return found
 
 
 def _is_active(hook: Any, idle_hooks: str | None) -> bool:

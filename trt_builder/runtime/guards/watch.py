@@ -1,7 +1,7 @@
 """Noticing any change to some layers between two calls."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -12,16 +12,18 @@ METHODS = ("forward", "_forward", "_conv_forward", "__call__")
 _TABLES = ("_parameters", "_buffers")
 # Torch's own attributes that a forward never reads. Comparing them would double the time of a look.
 _IDLE = vars(nn.Module()).keys() - {*_TABLES, "_modules", "_forward_hooks", "_forward_pre_hooks", "training"}
+Ignores = Callable[[nn.Module, str], bool]
+"""Tells an attribute of a layer that may change freely."""
 
 
 class Watch:
-    """Remembers every attribute of every layer, and what the lender needs of their weights. It holds none alive."""
+    """Remembers the attributes of some layers, and what the lender needs of their weights. It holds none alive."""
 
-    def __init__(self, layers: Sequence[nn.Module], lender: Lender) -> None:
-        self._layers, self._ignored = layers, _IDLE | lender.bookkeeping
+    def __init__(self, layers: Sequence[nn.Module], lender: Lender, ignores: Ignores | None = None) -> None:
+        self._layers, self._ignored, self._ignores = layers, _IDLE | lender.bookkeeping, ignores
         self._classes = list({type(layer) for layer in layers})
         self._states = [vars(layer) for layer in layers]
-        self._sizes, self._names = list(map(len, self._states)), self._watched_names()
+        self._outline, self._names = self._outline_now(), self._watched_names()
         self._getters = [operator.itemgetter(*names) for names in self._names]
         self._values = [
             tuple(_remember(name, state[name]) for name in names)
@@ -33,10 +35,10 @@ class Watch:
 
     def changed(self, thorough: bool = True) -> bool:
         """A look that is not thorough takes a quarter of the time. It sees moved weights, new attributes and hooks."""
-        if (sizes := list(map(len, self._states))) != self._sizes:
+        if (outline := self._outline_now()) != self._outline:
             if self._watched_names() != self._names:
                 return True
-            self._sizes = sizes
+            self._outline = outline
         if not thorough:
             return any(self._hooks) or self._weights(False) != self._saved[False]
         try:
@@ -47,7 +49,14 @@ class Watch:
             return True
 
     def _watched_names(self) -> list[set[str]]:
-        return [state.keys() - self._ignored for state in self._states]
+        names = [state.keys() - self._ignored for state in self._states]
+        if ignores := self._ignores:
+            return [{x for x in own if not ignores(layer, x)} for layer, own in zip(self._layers, names, strict=True)]
+        return names
+
+    def _outline_now(self) -> list[Any]:
+        """Return what changes with a new attribute, also if an ignored one has gone meanwhile."""
+        return [*map(len, self._states), *(map(next, map(reversed, self._states)) if self._ignores else ())]
 
     def _look(self) -> tuple[Any, ...]:
         methods = [getattr(kind, name, None) for kind in self._classes for name in METHODS]

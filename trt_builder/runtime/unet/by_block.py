@@ -3,7 +3,7 @@
 That Python may depend on the step and keep state, so nothing here ever runs it a second time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,21 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import NotCovered
+from ...core.reasons import Code, Reason
 from ...cuda.timeline import CALL_OUTS, PYTORCH
-from ...models.parts import Piece, Run, Tensors, own_forward
+from ...graph.part import Tensors
+from ...models.layers import own_forward
+from ...models.unet.family import UNetFamily
+from ...models.unet.run import Piece, Run
 from ..binding import Binding
-from ..block_segments import BlockPiece
-from ..dispatch import outside_autocast
-from ..engine import OTHER_SETTINGS
-from ..executor import OUT_OF_MEMORY, Outcome
-from ..network import BoundNetwork, EngineInUse
+from ..executor import Outcome
+from ..interception import OurForward, with_forwards
+from ..network import EngineInUse
+from .dispatch import outside_autocast
+from .network import BoundUNet
+from .piece import BlockPiece
+
+
+def attached(run: Run, family: UNetFamily, blocks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Have some blocks compute through `run`."""
+    return with_forwards({block: OurForward.on(block, run.enter, family.rule(block).forward) for block in blocks})
 
 
 class BlockRun(Run):
-    def __init__(self, network: BoundNetwork, choose: Callable[[], EngineInUse | str], outcome: Outcome) -> None:
+    def __init__(self, network: BoundUNet, choose: Callable[[], EngineInUse | Reason], outcome: Outcome) -> None:
         """`choose` is called once, when the first block is."""
         self._network, self._choose, self._outcome = network, choose, outcome
-        self.using: EngineInUse | str | None = None
+        self.using: EngineInUse | Reason | None = None
         self._bindings: dict[nn.Module, Binding] = {}
         """Of the blocks that have been entered."""
 
@@ -35,14 +45,17 @@ class BlockRun(Run):
             binding = self._bind(block)
         except NotCovered as error:
             # Some engines have no choices for a UNet's first and last layers.
-            if str(error) != OTHER_SETTINGS or network.family.rule(block).path is None:
-                self._outcome.left_out[str(error)] += 1
+            if error.reason.code is not Code.OTHER_SETTINGS or network.family.rule(block).path is None:
+                self._outcome.left_out[error.reason] += 1
         else:
             self._bindings[block] = binding
             with network.executor.timeline.on(CALL_OUTS):  # Patches run between its pieces.
                 return network.family.rule(block).forward(self, block, *args, **kwargs)
         with network.executor.timeline.on(PYTORCH):
             return own_forward(block, *args, **kwargs)
+
+    def finish(self) -> None:
+        pass
 
     def piece(self, function: Piece, block: nn.Module, *inputs: Tensor, layers: tuple[str, ...] = ("",)) -> Tensors:
         def run(*given: Tensor) -> Tensors:
@@ -73,12 +86,12 @@ class BlockRun(Run):
     def _bind(self, block: nn.Module, nested: bool = False) -> Binding:
         network, using = self._network, self.using or self._choose()
         self.using = using
-        if isinstance(using, str) or network.executor.out_of_memory:
-            raise NotCovered(using.rstrip(".") if isinstance(using, str) else OUT_OF_MEMORY)
+        if isinstance(using, Reason) or network.executor.out_of_memory:
+            raise NotCovered(using if isinstance(using, Reason) else Code.OUT_OF_MEMORY())
         if torch.is_grad_enabled() or (torch.is_autocast_enabled() and not network.host.autocast):
-            raise NotCovered("a node has turned gradients or autocast on")
-        if isinstance(binding := network.bind_block(block, nested), str):
+            raise NotCovered(Code.AUTOCAST())
+        if isinstance(binding := network.bind_block(block, nested), Reason):
             raise NotCovered(binding)
         if not using.engine.kinds.issuperset(binding.kinds.values()):
-            raise NotCovered(OTHER_SETTINGS)
+            raise NotCovered(Code.OTHER_SETTINGS())
         return binding

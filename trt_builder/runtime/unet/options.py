@@ -34,7 +34,7 @@ class _Scanner:
             self._read(_contents(cell))
         if function.__globals__["__name__"].startswith(self._models):
             codes = [function.__code__, *nested_in(function.__code__)]
-            self.words |= {word for code in codes for word in strings_in(code.co_consts)}
+            self.words |= {word for code in codes for word in _strings_in(code.co_consts)}
             self._follow(function.__globals__, {name for code in codes for name in code.co_names}, set())
 
     def _follow(self, names: dict[str, Any], used: set[str], modules: set[str]) -> None:
@@ -57,10 +57,10 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def strings_in(constants: Iterable[Any]) -> Iterator[str]:
+def _strings_in(constants: Iterable[Any]) -> Iterator[str]:
     for constant in constants:
         if isinstance(constant, tuple | frozenset):
-            yield from strings_in(constant)
+            yield from _strings_in(constant)
         elif isinstance(constant, str):
             yield constant
 

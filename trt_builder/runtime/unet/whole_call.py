@@ -1,47 +1,51 @@
-"""A whole call of a network as one segment."""
+"""A whole call of a UNet as one segment."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ...core.errors import EngineError
+from ...core.reasons import Code, Reason
 from ...core.tree_spec import tensors_in
 from ...cuda.graphed import BufferPool, GraphedCallable
 from ...cuda.graphs import Later, capture, fill, give_back_memory
-from ...cuda.torch_api import tree_map_only
+from ...cuda.torch_api import tree_map_only, with_tensors
 from ...models import accuracy
 from ..binding import Binding
-from ..call import Call
 from ..executor import Function, Outputs, Segment
 from ..guards.fingerprint import Fingerprint
-from ..interception import attached, unfused
 from ..network import EngineInUse
+from .by_block import attached
+from .call import UNetCall
+from .dispatch import UNetDispatch
 from .invariants import StepInvariantCache, refresh
+from .network import BoundUNet
 
 
 class NetworkSegment(Segment):
     reference_first = True
 
-    def __init__(self, binding: Binding, call: Call, using: EngineInUse, in_image: bool) -> None:
+    def __init__(self, binding: Binding, call: UNetCall, using: EngineInUse, in_image: bool) -> None:
         super().__init__(
             binding, binding.lease(), tensors_in(call.inputs), (using.id, call.key, call.guided), call.weights
         )
         self._call, self._using, self._in_image = call, using, in_image
-        self.set_aside = f"engine {using.manifest.name} was set aside"
+        self._network = cast(BoundUNet, using.network)
         self.refusals, self.refusal_key = using.network.refusals, using.refusal_key
-        if call.miniature:  # For a VAE, a check at each size would cost more than the engine gains.
-            self.check_key = using.id, using.manifest.spec.is_exact(call.shape), call.weights
-        if call.miniature or isinstance(call.weights, Fingerprint):
+        if isinstance(call.weights, Fingerprint):
             self.checks, self.check_key = using.network.lasting_checks, (self.check_key, *binding.kinds.values())
 
+    def set_aside(self, cause: str) -> Reason:
+        return Code.ENGINE_SET_ASIDE(self._using.manifest.name, cause)
+
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
-        call, family, install = self._call, self._using.network.family, self.lease.installer()
+        call, family, install = self._call, self._network.family, self.lease.installer()
         kinds = {block: kind for block, kind in self.binding.kinds.items() if kind in self._using.engine.kinds}
-        self.dispatch = dispatch = self._using.dispatch(kinds)
-        arguments, forward, root = _like(call.inputs, inputs), call.forward, self.binding.root
+        self.dispatch = dispatch = UNetDispatch.on(self._using, kinds)
+        arguments, forward = with_tensors(call.inputs, inputs), call.forward
         assert forward is not None
         halves_equal, invariants = graphed and self._shares_halves(), StepInvariantCache()
         if graphed:
@@ -53,15 +57,15 @@ class NetworkSegment(Segment):
         def run(*given: Tensor) -> Outputs:
             dispatch.halves_equal = halves_equal
             try:
-                with install(), attached(dispatch, family, kinds), unfused(family, root):
-                    return tensors_in(forward(_like(arguments, given)))
+                with install(), attached(dispatch, family, kinds):
+                    return tensors_in(forward(with_tensors(arguments, given)))
             finally:
                 invariants.end_step()
 
         return run
 
     def wants_a_graph(self) -> bool:
-        return self._call.worth_a_graph and self._using.can_be_captured
+        return self._using.can_be_captured
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
         """Its own, because the prompt stays in one of them from step to step."""
@@ -73,7 +77,7 @@ class NetworkSegment(Segment):
 
     def replay(self, graph: "Replay") -> Outputs | None:
         if (outputs := graph(self._call, self.inputs)) is None:
-            self._using.network.unequal_halves.add(self._call.key)
+            self._network.unequal_halves.add(self._call.key)
         return outputs
 
     def reference(self) -> Any:
@@ -83,12 +87,8 @@ class NetworkSegment(Segment):
         call, limit = self._call, self._using.precision.call_limit
         exact = call.exact or call.forward
         assert exact is not None
-        if call.miniature:
-            accuracy.require(accuracy.check_by_miniature(outputs[0], reference, exact, call.miniature, limit))
-        else:
-            accuracy.require_of_each(
-                outputs, tensors_in(reference), lambda: tensors_in(accuracy.in_float32(exact, call.inputs)), limit
-            )
+        truth = functools.partial(accuracy.in_float32, exact, call.inputs)
+        accuracy.require_of_each(outputs, tensors_in(reference), lambda: tensors_in(truth()), limit)
         return tree_map_only(Tensor, lambda tensor: torch.empty(0), reference)
 
     def result(self, outputs: Outputs, checked: Any) -> Any:
@@ -96,15 +96,15 @@ class NetworkSegment(Segment):
             raise EngineError("It gave values that are not finite.")
         if isinstance(checked, Tensor):
             return outputs[0].clone(memory_format=torch.contiguous_format)
-        return _like(checked, [output.clone() for output in outputs])
+        return with_tensors(checked, [output.clone() for output in outputs])
 
     def in_pytorch(self) -> Any:
-        return self._call.as_given()
+        return self._call.original()
 
     def _shares_halves(self) -> bool:
         call, using = self._call, self._using
         possible = call.guided and using.manifest.shares_halves and using.manifest.spec.is_exact(call.shape)
-        unequal = using.unknown_blocks(self.binding) or call.key in using.network.unequal_halves
+        unequal = self._network.unknown_blocks(self.binding, using) or call.key in self._network.unequal_halves
         return possible and not unequal and not call.halves_differ()
 
 
@@ -128,22 +128,22 @@ class Replay:
             capture(functools.partial(filling, values), step.inputs[0].device) if values else lambda: None
             for values in (invariants.of_weights, invariants.of_prompt)
         )
-        self._alone: Hashable = None
+        self._frozen: Hashable = None
         self._filled_for: Hashable = None
         self._mistrusted: Hashable = None
 
-    def __call__(self, call: Call, inputs: Sequence[Tensor]) -> Outputs | None:
+    def __call__(self, call: UNetCall, inputs: Sequence[Tensor]) -> Outputs | None:
         """None if the halves were wrongly held equal."""
         probably_same = call.prompt is not None and call.prompt == self._filled_for and call.prompt != self._mistrusted
         doubts = [(call.inputs["prompt"] != self._prompt).any()] if probably_same else []
         doubts += [call.halves_differ()] if self._halves_equal else []
         wrong = Later(functools.reduce(torch.logical_or, doubts)) if doubts else None
         fill(self._step.inputs, inputs)
-        if call.alone is None or call.alone != self._alone:
+        if call.frozen is None or call.frozen != self._frozen:
             self._refresh_weights()
         if not probably_same:
             self._refresh()
-        self._alone, self._filled_for = call.alone, call.prompt
+        self._frozen, self._filled_for = call.frozen, call.prompt
         # The step is queued before the comparisons are read, so that the card never waits for Python.
         self._step.replay()
         if wrong is not None and wrong.value():
@@ -153,9 +153,3 @@ class Replay:
             self._refresh()
             self._step.replay()
         return self._step.outputs
-
-
-def _like(tree: Any, tensors: Sequence[Tensor]) -> Any:
-    """New lists and dicts, with other tensors."""
-    rest = iter(tensors)
-    return tree_map_only(Tensor, lambda tensor: next(rest), tree)

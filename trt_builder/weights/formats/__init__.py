@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ...core.errors import NotCovered
 from ...core.host import Architecture
+from ...core.reasons import Code
 from ...core.records import dtype_name
 from .fp8 import Fp8
 from .gguf import Gguf
@@ -36,7 +37,7 @@ def format_of(dtype: Any, settings: Settings | None = None) -> Format:
     if settings and "format" in settings:
         return _BY_NAME[settings["format"]]
     if (form := _BY_DTYPE.get(dtype_name(dtype))) is None:
-        raise UnknownFormat(f"weights are stored as {dtype_name(dtype)}, which plans cannot read")
+        raise UnknownFormat(Code.UNKNOWN_FORMAT("a weight", dtype_name(dtype)))
     return form
 
 
@@ -47,12 +48,12 @@ def is_plain(dtype: Any) -> bool:
 def settings_of(layer: Any, own: dict[str, Tensor]) -> Settings:
     """For one of the host's layers, whose plain tensors are `own`. Raises UnknownFormat if plans cannot read them."""
     if (stated := getattr(layer, "quant_format", None)) not in _IN_FILES:
-        raise UnknownFormat(f"weights are quantised as {stated}, which plans cannot read")
+        raise UnknownFormat(Code.UNKNOWN_FORMAT("a weight", stated))
     dtype = dtype_name(own["weight"].dtype) if "weight" in own and type(layer).__name__ == "Linear" else None
     settings = next(filter(None, (form.settings_of(layer, own) for form in FORMATS if dtype in form.dtypes)), {})
     read = format_of(dtype, settings).shapes(settings) if settings else {}
     if not all(format_of(tensor.dtype).exports or name in read for name, tensor in own.items()):
-        raise UnknownFormat(f"a {type(layer).__name__} has packed weights, which plans cannot read")
+        raise UnknownFormat(Code.UNKNOWN_FORMAT(f"a {type(layer).__name__}", "packed weights"))
     return settings
 
 
@@ -86,7 +87,7 @@ def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
     for form in FORMATS:
         if found := form.unpack(weight, inner):
             return {name + suffix: tensor for suffix, tensor in found.items()}
-    raise UnknownFormat(f"{name} is stored as a {type(weight).__name__} that plans cannot read")
+    raise UnknownFormat(Code.UNKNOWN_FORMAT(name, type(weight).__name__))
 
 
 def _inner(weight: Any) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import NotCovered
+from ...core.reasons import Code
 from ...cuda.operators import define
 from ...cuda.torch_api import int8_mm
 from ...kernels.int8_operators import DTYPES, GROUPS, int8_linear, triton_multiplies_int8
@@ -39,15 +40,17 @@ class Int8(Format):
         if data.dtype != torch.int8 or data.shape != weight.shape:
             return None
         if scale.numel() not in (1, len(data)):
-            raise NotCovered(f"a layer of {len(data)} rows has {scale.numel()} scales, so the file is damaged")
+            raise NotCovered(Code.DAMAGED_WEIGHT(f"a layer of {len(data)} rows has {scale.numel()} scales"))
         return {"": data, "_scale": scale}
 
     def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
         if (stated := getattr(weight := layer.weight, "params", None)) is None:
-            raise NotCovered("weights are stored as int8 without a scale")
+            raise NotCovered(Code.UNKNOWN_FORMAT("a weight", "int8 without a scale"))
         group = stated.convrot_groupsize if getattr(stated, "convrot", False) else 1
         if group not in (1, *GROUPS) or weight.shape[-1] % group:
-            raise NotCovered(f"a layer of width {weight.shape[-1]} is rotated in groups of {group}")
+            raise NotCovered(
+                Code.DAMAGED_WEIGHT(f"a layer of width {weight.shape[-1]} is rotated in groups of {group}")
+            )
         return {"group": group, "scales": stated.scale.numel()}
 
     def shapes(self, settings: Settings) -> dict[str, Shape]:

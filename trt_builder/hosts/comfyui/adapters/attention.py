@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ....models.parts import ATTENTION_OPTION
+from ....core.reasons import Code, Reason
+from ....graph.options import ATTENTION_OPTION
 from ....runtime.guards.patches import foreign_origin
 
 ATTENTION_NAMES = ("optimized_attention",)
@@ -26,13 +27,13 @@ class HostAttention:
         return self.function(q, k, v, heads, attn_precision=getattr(block, "attn_precision", None), **hints)
 
 
-def attention_under(options: dict[str, Any]) -> HostAttention | str | None:
+def attention_under(options: dict[str, Any]) -> HostAttention | Reason | None:
     """See `Host.attention`."""
     from comfy.ldm.modules import attention
 
     chosen = by_flag = attention.optimized_attention
     if foreign := _foreign(by_flag):
-        return f"{foreign} has replaced ComfyUI's optimized_attention"
+        return Code.FUNCTION_REPLACED(foreign, "optimized_attention")
     if ATTENTION_OPTION in options:
         override = options[ATTENTION_OPTION]
         # ComfyUI's own node sets a closure over nothing but the function.
@@ -40,17 +41,17 @@ def attention_under(options: dict[str, Any]) -> HostAttention | str | None:
         ours = len(cells) == 1 and not foreign_origin(override, "comfy.model_patcher")
         chosen = cells[0].cell_contents if ours else override
         if foreign := _foreign(chosen) or (None if ours else "a node"):
-            return f"{foreign} has set another attention ({ATTENTION_OPTION})"
+            return Code.OTHER_ATTENTION(foreign)
     return None if chosen.__name__ in _PLAIN and by_flag.__name__ in _PLAIN else HostAttention(chosen)
 
 
-def preferred_by(layer: Any, options: dict[str, Any]) -> HostAttention | str | None:
+def preferred_by(layer: Any, options: dict[str, Any]) -> HostAttention | Reason | None:
     """See `Host.preferred_attention`. An override goes before the file's choice."""
     function = vars(layer).get("function")
     if function is None or ATTENTION_OPTION in options:
         return None
     bare = function.func if isinstance(function, functools.partial) else function
-    return f"{foreign} has set another attention" if (foreign := _foreign(bare)) else HostAttention(bare)
+    return Code.OTHER_ATTENTION(foreign) if (foreign := _foreign(bare)) else HostAttention(bare)
 
 
 def is_attention(function: Any) -> bool:

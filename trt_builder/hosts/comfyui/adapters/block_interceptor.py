@@ -5,13 +5,14 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ....core.overrides import replaced
+from ....core.reasons import Code, Reason
 from ....core.tree_spec import tensors_in
 from ....cuda.torch_api import CALL_OVERRIDE
 from ....graph.options import OPTIONS
 from ....runtime.accelerator import Accelerator
 from ....runtime.call import Call
 from ....runtime.report import Report
-from ..wrappers import replaced
 from .attention import own_attention
 from .block_calls import shape_of
 
@@ -26,29 +27,29 @@ def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
     def call(*args: Any, **kwargs: Any) -> Any:
         original = functools.partial(network._call_impl, *args, **kwargs)
         if len(args) != 2:
-            return accelerator.in_pytorch(original, "A node calls the network in a way of its own.")
+            return accelerator.in_pytorch(original, Code.UNUSUAL_CALL())
         if _all_lies_on_the_card(accelerator.report) and _PREFETCH in (options := kwargs.get(OPTIONS, {})):
             options[_PREFETCH] = False  # The table is this call's own.
         found = block_call(accelerator, {"latent": args[0], "timestep": args[1], **kwargs}, original, weights)
-        return accelerator.in_pytorch(original, found) if isinstance(found, str) else accelerator.run(found)
+        return accelerator.in_pytorch(original, found) if isinstance(found, Reason) else accelerator.run(found)
 
     if compiled := vars(network).get(CALL_OVERRIDE) is not None:
-        accelerator.report.note("Something else has compiled the network.")
+        accelerator.report.remark(Code.COMPILED())
     with replaced(network, **({} if compiled else {CALL_OVERRIDE: call})):
         yield
 
 
 def _all_lies_on_the_card(report: Report) -> bool:
     """The image's earlier calls have run every block on plans, and streamed none."""
-    return bool(report.engines) and not (report.pytorch or report.left_out or report.streamed)
+    return bool(report.engines) and not (report.fallbacks or report.left_out or report.streamed)
 
 
 def block_call(
     accelerator: Accelerator, given: dict[str, Any], original: Callable[[], Any], weights: Hashable
-) -> Call | str:
+) -> Call | Reason:
     """From the network's arguments by name to the library's call, or why there is none."""
     latents, attention = tensors_in(given["latent"]), own_attention(given.get(OPTIONS, {}))
     if not latents:
-        return "Engines do not take this call: its latent is no tensor."
-    inputs, shape = {"latent": latents[0]}, shape_of(accelerator.selector.target.architecture, given)
-    return Call(None, inputs, weights, original=original, size=shape, attention=attention)
+        return Code.UNUSUAL_CALL()
+    shape, place = shape_of(accelerator.selector.target.architecture, given), (latents[0].device, latents[0].dtype)
+    return Call(original=original, shape=shape, device=place[0], dtype=place[1], weights=weights, attention=attention)

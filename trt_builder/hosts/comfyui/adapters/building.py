@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from .... import backends
+from ....backends.triton_library import check_precision_for
 from ....core.errors import BadProfile
 from ....core.precisions import DEFAULT_PRECISION
 from ....core.profiles import Profile
+from ....core.reasons import Code, Reason
 from ....runtime.selection import EngineSelector, Order
 from ....service.jobs import JOBS, Job
 from ....service.orders import Target
@@ -23,17 +25,23 @@ from .block_calls import usual_call
 from .describe import describe
 from .describe_blocks import family_of, require_stored_at
 
-NO_ENGINE = "No engine is built."
+NO_ENGINE = Code.NOT_BUILT().sentence
 _BAR_STEPS = 100
 
 # By architecture and node.
 _asked_for: dict[str, dict[str | None, tuple[Spec, Order]]] = {}
 
 
-def target(patcher: Any) -> Target:
-    architecture = describe(patcher)
+def described(patcher: Any, precision: str = DEFAULT_PRECISION) -> tuple[Any, Target]:
+    """Return the MODEL that runs at a precision, and its description, which all later steps are handed."""
+    host = running.host()
+    architecture = describe(patcher, host)
+    if (model := int8_copy.at_precision(patcher, architecture, precision)) is not patcher:
+        architecture = describe(model, host)
+    check_precision_for(architecture, precision, model.load_device)
+    require_stored_at(precision, architecture)
     usual = functools.partial(usual_call, architecture) if family_of(architecture) else None
-    return Target(architecture, running.host(), patcher.load_device, running.store(), usual)
+    return model, Target(architecture, host, model.load_device, running.store(), usual)
 
 
 def build_engine(
@@ -50,10 +58,9 @@ def build_engine(
 
     None for a model that no family describes: its build starts at its next call through a loader.
     """
-    wanted = target(int8_copy.at_precision(patcher, precision))
+    wanted = described(patcher, precision)[1]
     state = state_of(node_id)
     state.advice = wanted.advice() * (backend == backends.AUTO)
-    require_stored_at(precision, wanted.architecture)
     family = family_of(wanted.architecture)
     if family is None and reference_images:
         raise BadProfile(f"{wanted.architecture.label} takes no reference images. Leave reference_images at 0.")
@@ -74,11 +81,11 @@ def build_engine(
             wait_for(job)
         return job
 
-    def place(examples: Sequence[Example]) -> str:
+    def place(examples: Sequence[Example]) -> Reason | None:
         with passing_through(node_id, NO_ENGINE):
             job = build(examples)
-            return f"{job.name} is being built in the background." if job.is_pending else ""
-        return NO_ENGINE
+            return Code.BEING_BUILT(job.name) if job.is_pending else None
+        return Code.NOT_BUILT()
 
     if family:
         _asked_for.setdefault(wanted.architecture.id, {})[node_id] = request.spec, Order(place, wait)

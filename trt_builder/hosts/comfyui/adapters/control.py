@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ....runtime.accelerator import Accelerator
-from ....runtime.call import Call
+from ....core.overrides import replaced
+from ....core.reasons import Code, Reason
+from ....runtime.factory import accelerator_for
 from ....runtime.guards.patches import patch_on
-from ....runtime.report import Report, as_sentence
+from ....runtime.report import Report
 from ....runtime.selection import EngineSelector
+from ....runtime.unet.call import UNetCall
 from ..private_api import CONTROLNETS, problem
 from ..weights.memory import bound_network, releasing_clone
-from ..wrappers import replaced
 from . import obstacles
 from .attention import attention_under
 from .block_interceptor import block_call
@@ -26,11 +27,11 @@ _RENAMED = {"x": "latent", "timesteps": "timestep", "context": "prompt"}
 class ControlNets:
     def __init__(self, selector: EngineSelector) -> None:
         self._chooser = selector
-        self._latest: dict[Any, _OnEngine | str] = {}
+        self._latest: dict[Any, _OnEngine | Reason] = {}
         """By model, those of the last image."""
 
     @contextmanager
-    def image(self, conds: dict[str, list[dict[str, Any]]], alone: object) -> Iterator[list[Report]]:
+    def image(self, conds: dict[str, list[dict[str, Any]]], frozen: object) -> Iterator[list[Report]]:
         """Stands in for their models until the image ends. Gives a report for each model."""
         before, self._latest, reports = self._latest, {}, []
         with ExitStack() as stack:
@@ -40,9 +41,9 @@ class ControlNets:
                 if key not in self._latest:
                     ours = self._latest[key] = before.pop(key) if key in before else self._open(control)
                     if isinstance(ours, _OnEngine):
-                        ours.alone = alone
+                        ours.frozen = frozen
                         stack.enter_context(ours.accelerator.image())
-                    reports.append(Report(notes=[ours]) if isinstance(ours, str) else ours.accelerator.report)
+                    reports.append(Report(remarks=[ours]) if isinstance(ours, Reason) else ours.accelerator.report)
                 if isinstance(ours := self._latest[key], _OnEngine) and self._takes(control):
                     stack.enter_context(replaced(control, control_model=ours, control_model_wrapped=ours.patcher))
             for unused in before.values():
@@ -51,11 +52,11 @@ class ControlNets:
             self._latest = {key: ours for key, ours in self._latest.items() if isinstance(ours, _OnEngine)}
             yield reports
 
-    def _open(self, control: Any) -> "_OnEngine | str":
+    def _open(self, control: Any) -> "_OnEngine | Reason":
         if cause := problem(CONTROLNETS):
-            return as_sentence(cause)
+            return cause
         if not self._takes(control):
-            return f"This {type(control).__name__} ran in PyTorch."
+            return Code.OTHER_CONTROLNET(type(control).__name__)
         return _OnEngine(releasing_clone(control.control_model_wrapped), self._chooser)
 
     def _takes(self, control: Any) -> bool:
@@ -64,9 +65,7 @@ class ControlNets:
 
         if family := family_of(self._chooser.target.architecture):
             own = type(control).__module__ == ControlNet.__module__ and hasattr(control, "control_model_wrapped")
-            return own and bool(
-                (family.blocks or getattr(family, "classes", ())) and family.find_blocks(control.control_model)
-            )
+            return own and bool(family.classes and family.find_blocks(control.control_model))
         return type(control) is ControlNet and type(control.control_model) is Model
 
 
@@ -74,8 +73,11 @@ class _OnEngine:
     """Takes the place of the model in ComfyUI's `ControlNet`."""
 
     def __init__(self, patcher: Any, selector: EngineSelector) -> None:
-        self.patcher, self.accelerator = patcher, Accelerator(bound_network(patcher, patcher.model, selector), selector)
-        self.alone: object = None
+        self.patcher, self.accelerator = (
+            patcher,
+            accelerator_for(bound_network(patcher, patcher.model, selector), selector),
+        )
+        self.frozen: object = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.patcher.model, name)
@@ -85,9 +87,9 @@ class _OnEngine:
         original = functools.partial(network, **arguments)
         inputs = {_RENAMED.get(name, name): value for name, value in arguments.items()}
         accelerator, weights, attention = self.accelerator, self.patcher.patches_uuid, attention_under({})
-        if accelerator.network.family.block_by_block:
+        if accelerator.network.family.traced:
             call = block_call(accelerator, arguments | inputs, original, weights)
-            return accelerator.in_pytorch(original, call) if isinstance(call, str) else accelerator.run(call)
+            return accelerator.in_pytorch(original, call) if isinstance(call, Reason) else accelerator.run(call)
         if obstacle := obstacles.in_host():
             return accelerator.in_pytorch(original, obstacle)
 
@@ -95,15 +97,16 @@ class _OnEngine:
             return network(**{name: given[_RENAMED.get(name, name)] for name in names})
 
         names = list(arguments)
-        hints: dict[str, Any] = {"prompt": self.alone, "alone": self.alone}
-        patch, own = (attention, None) if isinstance(attention, str) else (_patch(network, arguments), attention)
-        return accelerator.run(Call(forward, inputs, weights, original=original, patch=patch, attention=own, **hints))
+        hints: dict[str, Any] = {"prompt": self.frozen, "frozen": self.frozen}
+        patch, own = (attention, None) if isinstance(attention, Reason) else (_patch(network, arguments), attention)
+        return accelerator.run(
+            UNetCall.of(forward, inputs, weights=weights, original=original, patch=patch, attention=own, **hints)
+        )
 
 
-def _patch(network: Any, arguments: dict[str, Any]) -> str | None:
+def _patch(network: Any, arguments: dict[str, Any]) -> Reason | None:
     if getattr(network, "control_add_embedding", None) is not None:
-        return "a Union model copies from the CPU at each step"
-    if not all(isinstance(value, Tensor) for value in arguments.values()):
-        return "it has an argument that is no tensor"
-    own = patch_on(network, "comfy")
-    return f"the model {own}" if own else obstacles.replaced_between_blocks()
+        return Code.UNION_CONTROLNET()
+    if other := next((name for name, value in arguments.items() if not isinstance(value, Tensor)), None):
+        return Code.UNKNOWN_ARGUMENT(other)
+    return patch_on(network, "comfy", name="the model") or obstacles.replaced_between_blocks()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ....core.errors import NotCovered, UnsupportedModel
-from ....core.host import Architecture
+from ....core.host import Architecture, Host
 from ....core.records import dtype_name
 from ....models.unet.int8_layers import in_int8, rounded_layers, settings_for
 from ....models.unet.ldm_unet import LDM_UNET
@@ -18,7 +18,7 @@ _LABELS = {"SD15": "SD 1", "SD20": "SD 2", "SDXL": "SDXL", "SDXLRefiner": "SDXL 
 _IRRELEVANT = ("dtype", "attn_precision", "use_checkpoint")
 
 
-def describe(patcher: Any) -> Architecture:
+def describe(patcher: Any, host: Host) -> Architecture:
     require(LOADER)
     model = patcher.model
     config = getattr(model, "model_config", model)
@@ -27,12 +27,12 @@ def describe(patcher: Any) -> Architecture:
     if quantised := bool(getattr(config, "quant_config", None)):
         require(QUANTISED)
     if label is None:
-        return describe_blocks.describe(patcher)
+        return describe_blocks.describe(patcher, host)
     require(UNETS)
     from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 
     if type(getattr(model, "diffusion_model", None)) is not UNetModel:
-        return describe_blocks.describe(patcher)
+        return describe_blocks.describe(patcher, host)
     dtype = dtype_name(model.get_dtype())
     if getattr(config, "custom_operations", None) or (quantised and not _is_as_we_round_it(model.diffusion_model)):
         raise UnsupportedModel(

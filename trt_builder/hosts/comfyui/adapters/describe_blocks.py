@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ....core.errors import NotCovered, UnsupportedModel
-from ....core.host import Architecture
+from ....core.host import Architecture, Host
 from ....core.precisions import DEFAULT_PRECISION
+from ....core.reasons import Code
 from ....core.records import dtype_name, to_json
 from ....core.tree_spec import from_tree_spec, tree_spec
 from ....models import FAMILIES
@@ -14,7 +15,6 @@ from ....models.traced import TracedFamily
 from ....models.transformers import UNKNOWN
 from ....runtime.block.binding import storage_of
 from ....weights.formats import formats_in
-from .. import running
 from ..weights.allocation_graph import require_pauses
 from ..weights.memory import lender_for
 
@@ -24,7 +24,7 @@ def family_of(architecture: Architecture) -> TracedFamily | None:
     return family if isinstance(family, TracedFamily) else None
 
 
-def describe(patcher: Any) -> Architecture:
+def describe(patcher: Any, host: Host) -> Architecture:
     require_pauses()
     model = patcher.model
     network, name = getattr(model, "diffusion_model", None), type(getattr(model, "model_config", model)).__name__
@@ -35,7 +35,6 @@ def describe(patcher: Any) -> Architecture:
     known = (each for each in FAMILIES.values() if isinstance(each, TracedFamily) and each.network == path)
     family = next((each for each in known if each.suits(arguments)), UNKNOWN)
     dtype = dtype_name(patcher.get_model_object("manual_cast_dtype") or model.get_dtype())
-    host = running.host()
     try:
         lender = lender_for(patcher, host, patcher.load_device, dtype)
         storage, tree = (
@@ -76,4 +75,4 @@ def _precisions(architecture: Architecture) -> set[str]:
 
 
 def _no_tensor(found: Any) -> Any:
-    raise NotCovered("the configuration holds a tensor")
+    raise NotCovered(Code.UNKNOWN_OBJECT("a tensor in the configuration"))

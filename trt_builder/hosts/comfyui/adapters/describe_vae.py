@@ -5,13 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ....core.errors import UnsupportedModel
-from ....core.host import Architecture
+from ....core.host import Architecture, Host
 from ....core.records import dtype_name, to_json
-from ....models.vae.causal_vae import LTX_VAE, WAN_VAE, CausalVae
-from ....models.vae.ldm_vae import LDM_VAE
-from ....runtime.autoencoder import HALVES
+from ....models.vae.families import LDM_VAE, LTX_VAE, WAN_VAE, Vae
 from ....runtime.block.binding import storage_of
-from .. import running
+from ...vaes import HALVES
 from ..private_api import LOADER, VAES, require
 from ..weights.memory import lender_for
 
@@ -38,19 +36,19 @@ def _wan_22(model: Any) -> dict[str, Any]:
 
 
 # By class: the label, the family, and the arguments that a model was made with.
-_CAUSAL: dict[str, tuple[str, CausalVae, Callable[[Any], dict[str, Any]]]] = {
+_CAUSAL: dict[str, tuple[str, Vae, Callable[[Any], dict[str, Any]]]] = {
     "comfy.ldm.wan.vae.WanVAE": ("Wan 2.1", WAN_VAE, _wan_21),
     "comfy.ldm.wan.vae2_2.WanVAE": ("Wan 2.2", WAN_VAE, _wan_22),
     "comfy.ldm.lightricks.vae.causal_video_autoencoder.VideoVAE": ("LTX", LTX_VAE, lambda x: {"config": x.config}),
 }
 
 
-def describe_vae(vae: Any) -> dict[str, Architecture]:
+def describe_vae(vae: Any, host: Host) -> dict[str, Architecture]:
     """Its "decoder" and its "encoder"."""
     require(LOADER)
     require(VAES)
     vae.throw_exception_if_invalid()
-    model, dtype, host = vae.first_stage_model, dtype_name(vae.vae_dtype), running.host()
+    model, dtype = vae.first_stage_model, dtype_name(vae.vae_dtype)
     if (path := f"{type(model).__module__}.{type(model).__qualname__}") not in _CAUSAL:
         return {half: Architecture("comfyui", LDM_VAE.name, f"VAE {half}", dtype, _ldm(model, half)) for half in HALVES}
     (label, family, arguments), lender = _CAUSAL[path], lender_for(vae.patcher, host, vae.device, dtype)

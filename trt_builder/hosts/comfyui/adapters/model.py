@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from ....core.policy import STOP
+from ....core.reasons import Code, Reason
 from ....cuda.graphs import uploaded
-from ....models.parts import ATTENTION_OPTION
+from ....graph.options import ATTENTION_OPTION
 from ....runtime.accelerator import Accelerator
-from ....runtime.call import Call, fresh
+from ....runtime.call import Call
+from ....runtime.factory import accelerator_for
 from ....runtime.selection import EngineSelector, Preferences
+from ....runtime.unet.call import UNetCall, fresh
 from ..panel import benchmark
 from ..panel.node_states import begin
 from ..panel.status import Status, passing_through
@@ -23,12 +26,9 @@ from ..wrappers import innermost
 from . import obstacles
 from .attention import attention_under, own_attention
 from .block_interceptor import block_call, caught
-from .building import learning, target
+from .building import described, learning
 from .control import ControlNets
-from .describe_blocks import require_stored_at
 from .obstacles import KEY
-
-_NO_SAMPLER = "The network was not called by a sampler."
 
 
 def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = None) -> Any:
@@ -37,12 +37,12 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
 
     begin(node_id, engine=preferences.engine)
     with passing_through(node_id, stop=preferences.when_no_engine_fits == STOP):
-        if (model := int8_copy.at_precision(patcher, preferences.precision)) is patcher:
+        model, target = described(patcher, preferences.precision)
+        if model is patcher:
             int8_copy.forget(patcher)
-        selector = EngineSelector(target(model), preferences)
-        require_stored_at(preferences.precision, selector.target.architecture)
+        selector = EngineSelector(target, preferences)
         selector.check_named_engine()
-        accelerator = Accelerator(bound_network(model, model.model.diffusion_model, selector), selector)
+        accelerator = accelerator_for(bound_network(model, model.model.diffusion_model, selector), selector)
         source = None if model is patcher else weakref.ref(patcher)
         clone, ours = releasing_clone(model), ForwardInterceptor(accelerator, node_id, source)
         wrappers: dict[str, Any] = {WrappersMP.OUTER_SAMPLE: ours.sample}
@@ -66,10 +66,10 @@ class ForwardInterceptor:
     def __init__(self, accelerator: Accelerator, node_id: str | None, source: Any = None) -> None:
         """`source` refers weakly to the model that came in, if the accelerator's is a rounded copy."""
         self.accelerator, self._status, self._source = accelerator, Status(node_id), source
-        self.by_block = accelerator.network.family.block_by_block
+        self.by_block = accelerator.network.family.traced
         self._controlnets = ControlNets(accelerator.selector)
         self._patcher: Any = None
-        self._alone: object = None
+        self._frozen: object = None
 
     def __deepcopy__(self, memo: Any) -> "ForwardInterceptor":
         """A node may copy a whole model. The copy's network is bound when it samples."""
@@ -88,7 +88,7 @@ class ForwardInterceptor:
             accelerator.network = bound_network(patcher, patcher.model.diffusion_model, accelerator.selector)
         if foreign and not obstacle:
             options["model_function_wrapper"] = functools.partial(self._around, options.get("model_function_wrapper"))
-        outer, conds = (self._patcher, self._alone), guider.conds
+        outer, conds = (self._patcher, self._frozen), guider.conds
 
         def image() -> Any:
             report, guider.conds = accelerator.report, {side: [dict(each) for each in conds[side]] for side in conds}
@@ -97,16 +97,16 @@ class ForwardInterceptor:
                 accelerator.allow(obstacle)
             with (
                 int8_copy.widened_for(obstacles.controls_in(guider.conds)),
-                self._controlnets.image(in_use, self._alone) as report.controlnets,
+                self._controlnets.image(in_use, self._frozen) as report.controlnets,
             ):
                 result = executor(*args, **kwargs)
-            if not report.engines and not report.pytorch:
-                report.note(f"PyTorch ran. {obstacle or 'No call of the network reached the loader.'}")
+            if not report.engines and not report.fallbacks:
+                report.remark(Code.PYTORCH_RAN(obstacle or Code.NO_CALL()))
             return result
 
         self._patcher = patcher
         plain = len(args) > 5 and obstacles.sampler_is_the_hosts(guider, sampler=args[2], callback=args[5])
-        self._alone = object() if plain and not foreign and obstacles.weights_are_frozen(patcher, options) else None
+        self._frozen = object() if plain and not foreign and obstacles.weights_are_frozen(patcher, options) else None
         try:
             with learning(accelerator.selector):
                 result = self._status.render(accelerator, image, args[0].shape if args else None)
@@ -116,16 +116,16 @@ class ForwardInterceptor:
                 )
             return result
         finally:
-            self._patcher, self._alone = outer
+            self._patcher, self._frozen = outer
 
     def load(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
         """Wraps the loading of an image's models."""
-        return load_with_room(self.accelerator, self._alone, lambda: executor(patcher, *args, **kwargs), patcher)
+        return load_with_room(self.accelerator, self._frozen, lambda: executor(patcher, *args, **kwargs), patcher)
 
     def apply(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Wraps one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""
         if self._patcher is None or executor.class_obj.diffusion_model is not self.accelerator.network.module:
-            return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), _NO_SAMPLER)
+            return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), Code.NO_SAMPLER())
         if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, which ComfyUI uploads at every step.
             args = *args[:3], uploaded(args[3], args[0].device), *args[4:]
         with caught(self.accelerator, self._weights()):
@@ -133,29 +133,30 @@ class ForwardInterceptor:
 
     def call(self, executor: Any, *args: Any, **conds: Any) -> Tensor:
         """Wraps one call of a UNet."""
-        accelerator, original, network = self.accelerator, executor.original, self.accelerator.network
+        accelerator, original = self.accelerator, executor.original
+        network: Any = accelerator.network
         by_a_sampler = len(args) == 6 and self._patcher is not None and executor.class_obj is network.module
-        if obstacle := obstacles.in_host() if by_a_sampler else _NO_SAMPLER:
+        if obstacle := obstacles.in_host() if by_a_sampler else Code.NO_SAMPLER():
             return accelerator.in_pytorch(functools.partial(original, *args, **conds), obstacle)
         latent, timestep, prompt, label, control, options = args
         attention = attention_under(options)
-        patch = attention if isinstance(attention, str) else None
+        patch = attention if isinstance(attention, Reason) else None
         patch = patch or obstacles.patch_in_call(executor, self._patcher, control, options, conds, network.can_read)
 
         def forward(own: dict[str, Any], given: dict[str, Any]) -> Tensor:
             return original(*(given[name] for name in ("latent", "timestep", "prompt", "label", "control")), dict(own))
 
         output = accelerator.run(
-            Call(
+            UNetCall.of(
                 functools.partial(forward, {key: options[key] for key in options.keys() & {ATTENTION_OPTION}}),
                 {"latent": latent, "timestep": timestep, "prompt": prompt, "label": label, "control": control},
                 weights=self._weights(),
-                prompt=self._alone and (self._alone, tuple(options.get("uuids", ()))),
+                prompt=self._frozen and (self._frozen, tuple(options.get("uuids", ()))),
                 guided=len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input"),
                 original=lambda: original(*args[:4], control if patch else fresh(control), options, **conds),
                 patch=patch,
-                alone=self._alone,
-                attention=None if isinstance(attention, str) else attention,
+                frozen=self._frozen,
+                attention=None if isinstance(attention, Reason) else attention,
                 exact=functools.partial(forward, network.host.exact_options),
             )
         )
@@ -171,7 +172,7 @@ class ForwardInterceptor:
         def work() -> Tensor:
             return theirs(apply_model, step) if theirs else apply_model(step["input"], step["timestep"], **conds)
 
-        def like() -> Call | str:
+        def like() -> Call | Reason:
             """As near as the step's own arguments tell."""
             dtype = getattr(torch, accelerator.network.dtype)
             given = {
@@ -183,7 +184,7 @@ class ForwardInterceptor:
                 given |= {"latent": latent, "timestep": step["timestep"], "context": prompt}
                 return block_call(accelerator, given, work, self._weights())
             inputs, attention = {"latent": latent, "prompt": prompt}, own_attention(conds["transformer_options"])
-            return obstacles.in_host() or Call(None, inputs, self._weights(), attention=attention)
+            return obstacles.in_host() or UNetCall.of(None, inputs, weights=self._weights(), attention=attention)
 
         return accelerator.run_around(work, like)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ....core.reasons import Code, Reason
 from ....cuda.torch_api import tree_leaves
 from ....models.unet.ldm_patches import patch_in_options
 from ....runtime.guards.code import OURS
@@ -15,26 +16,25 @@ from ...code import FUNCTIONS, code_of, foreign_origins
 KEY = "trt_builder"
 
 
-def in_patcher(patcher: Any, network: Any) -> str | None:
+def in_patcher(patcher: Any, network: Any) -> Reason | None:
     """Why a whole image runs in PyTorch. `network` is the one that the loader was given."""
     if type(patcher.model.diffusion_model) is not type(network) or "diffusion_model" in patcher.object_patches:
-        return "A later node has put another network in the model's place. Put the loader after that node."
+        return Code.OTHER_NETWORK()
     if patcher.get_wrappers("apply_model", "torch.compile"):
-        return "The model is compiled by torch.compile. Remove that node to use engines."
+        return Code.COMPILE_NODE()
     if patcher.get_additional_models_with_key("multigpu"):
-        return "The model is spread over several GPUs."
+        return Code.SEVERAL_GPUS()
     return None
 
 
-def in_host() -> str | None:
+def in_host() -> Reason | None:
     """Why a call runs in PyTorch: a function that the blocks themselves call has been replaced."""
     from comfy.ldm.modules.diffusionmodules import openaimodel
 
-    replaced = _replaced(openaimodel, "checkpoint")
-    return replaced and f"{replaced}."
+    return _replaced(openaimodel, "checkpoint")
 
 
-def replaced_between_blocks() -> str | None:
+def replaced_between_blocks() -> Reason | None:
     from comfy.ldm.modules.diffusionmodules import openaimodel
 
     return _replaced(openaimodel, "forward_timestep_embed", "apply_control", "timestep_embedding")
@@ -42,19 +42,19 @@ def replaced_between_blocks() -> str | None:
 
 def patch_in_call(
     executor: Any, patcher: Any, control: Any, options: dict[str, Any], conds: dict[str, Any], can_read: Any
-) -> str | None:
-    """Why the host's Python must run at every step, as the end of a sentence."""
+) -> Reason | None:
+    """Why the host's Python must run at every step."""
     network = executor.class_obj
     if executor.original != types.MethodType(type(network)._forward, network):
-        return "a node has replaced the network's forward"
+        return Code.METHOD_REPLACED("the network", "forward")
     if injection := next((key for key, items in patcher.injections.items() if items), None):
-        return f"a node injects its own code into the model ({injection})"
+        return Code.INJECTION(injection)
     if patch := patch_in_options(options, can_read):
         return patch
     if unknown := next(filter(can_read, conds), None):
-        return f"the conditioning has an input that engines do not know ({unknown})"
+        return Code.UNKNOWN_ARGUMENT(unknown)
     if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(control)):
-        return "the control signal is not made of tensors"
+        return Code.CONTROL_NOT_TENSORS()
     return replaced_between_blocks()
 
 
@@ -108,8 +108,8 @@ def _is_the_hosts(function: Any) -> bool:
     )
 
 
-def _replaced(module: Any, *names: str) -> str | None:
+def _replaced(module: Any, *names: str) -> Reason | None:
     for name in names:
         if foreign := foreign_origin(getattr(module, name), "comfy"):
-            return f"{foreign} has replaced ComfyUI's {name}"
+            return Code.FUNCTION_REPLACED(foreign, name)
     return None

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 
 from ....core.errors import BuildFailed
+from ....core.overrides import replaced
+from ....core.reasons import Reason
 from ....cuda.downloads import downloaded
-from ....models.parts import stand_in
+from ....models.layers import stand_in
 from ....runtime.accelerator import Accelerator
-from ....runtime.autoencoder import image_size, run_chunks, run_each_image
-from ....runtime.guards.patches import patch_on
 from ....runtime.selection import EngineSelector, Preferences
 from ....service.jobs import JOBS
 from ....service.orders import Target
+from ...vaes import image_size, run_half
 from .. import running
 from ..panel.node_states import begin
 from ..panel.status import Status, passing_through
 from ..weights.memory import bound_network, releasing_clone
 from ..weights.reloading import shortened_load
-from ..wrappers import replaced
 from .building import wait_for
 from .describe_vae import describe_vae
 
@@ -41,13 +41,13 @@ def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: st
 
 
 def _on_engines(vae: Any, preferences: Preferences, wait: bool, status: Status) -> Any:
-    architectures, ours, halves = describe_vae(vae), copy.copy(vae), {}
+    architectures, ours, halves = describe_vae(vae, host := running.host()), copy.copy(vae), {}
     patcher, changes = releasing_clone(vae.patcher), dict[str, Any]()
     for name, architecture in architectures.items():
-        selector = EngineSelector(Target(architecture, running.host(), vae.device, running.store()), preferences)
+        selector = EngineSelector(Target(architecture, host, vae.device, running.store()), preferences)
         network = bound_network(patcher, getattr(patcher.model, name), selector)
         half = halves[name] = _Half(Accelerator(network, selector), name, wait, status)
-        if network.family.block_by_block:
+        if getattr(network.family, "learns_from_calls", False):
             changes[name[:-1]] = functools.partial(half.call_in_chunks, patcher.model)
         else:
             changes[name] = stand_in(network.module, forward=half.call)
@@ -103,19 +103,20 @@ class _Half:
             self._wait_for_builds()
         return result
 
-    def call(self, x: Tensor, **rest: Any) -> Tensor:
-        accelerator, network = self.accelerator, self.accelerator.network.module
-        if rest or x.ndim != 4 or patch_on(network, "comfy"):
-            return accelerator.in_pytorch(lambda: network.forward(x, **rest), "The VAE is patched, or has options.")
-        if isinstance(accelerator.selector.choose(image_size(self._name, x)), str) and self._wait_for_builds():
-            accelerator.selector.next_image()
+    def call(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        selector, work = (
+            self.accelerator.selector,
+            functools.partial(self.accelerator.network.module, x, *args, **kwargs),
+        )
+        if isinstance(selector.choose(image_size(self._name, x)), Reason) and self._wait_for_builds():
+            selector.next_image()
         with torch.no_grad():
-            return run_each_image(accelerator, self._name, network, x)
+            return run_half(self.accelerator, self._name, work, x)
 
     def call_in_chunks(self, model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         work = functools.partial(getattr(model, self._name[:-1]), x, *args, **kwargs)
         with torch.no_grad():
-            return run_chunks(self.accelerator, self._name, work, x)
+            return run_half(self.accelerator, self._name, work, x)
 
     def _wait_for_builds(self) -> bool:
         """If the user has asked for that. Gives whether there were any."""

@@ -123,7 +123,7 @@ def _engine_row(store: Store, engine: Summary) -> dict[str, Any]:
         "bytes": engine.size,
         "speedup": engine.speedup,
         "error": engine.error,
-        "note": NEEDS_REBUILD if engine.is_outdated else vram_cost(engine),
+        "note": NEEDS_REBUILD if engine.is_outdated else cost.sentence if (cost := vram_cost(engine)) else "",
         "needs_rebuild": engine.is_outdated,
         "problem": problem_of(store, engine, _device(spec)) if ours else f"It is for {spec.architecture.host}.",
         "can_rebuild": ours,

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
+from ....core.overrides import replaced
 from .. import running
 from ..private_api import MEASURING, require
 from ..weights.allocation_graph import end_node
-from ..wrappers import replaced
 
 T = TypeVar("T")
 _ONE_AT_A_TIME = threading.Lock()

@@ -4,14 +4,15 @@ import statistics
 from collections.abc import Iterator
 
 from ....compiler.process.request import BUILD, TUNE
+from ....core.reasons import Code
 from ....service.jobs import CANCELLED, FAILED, JOBS, RUNNING, Job, readiness
 from .. import running
 from . import benchmark
 from .node_states import STATES, Image, NodeState, lacks_its_engine
 
 _NO_GAIN, _SLOW_START = (0.97, 1.05), 0.2
-_SAYS_A_BUILD_IS_COMING = "being built", "will be built"
-_PRESSING = "ran in PyTorch", "out of memory", "not finite", "wrong values"
+_BUILD_IS_COMING = {Code.BEING_BUILT, Code.BUILD_QUEUED}
+_PRESSING = {Code.LEFT_OUT, Code.OTHER_CONTROLNET, Code.OUT_OF_MEMORY, Code.OVERFLOW, Code.HOPPER_FAULT}
 
 
 def text_of(node_id: str) -> str:
@@ -88,20 +89,22 @@ def _in_the_way(state: NodeState) -> Iterator[str]:
     if (image := state.image) is None:
         return
     store, report = running.store(), image.report
-    reasons = [*report.pytorch, *report.notes]
-    reasons += [f"ControlNet: {text}" for each in report.controlnets for text in (*each.pytorch, *each.notes)]
+    reasons = {reason.sentence: reason.codes for reason in (*report.fallbacks, *report.remarks)}
+    reasons |= {
+        f"ControlNet: {x.sentence}": x.codes for own in report.controlnets for x in (*own.fallbacks, *own.remarks)
+    }
     jobs = [job for job in JOBS.of(store) if job.request.spec.architecture.id == image.architecture.id]
-    if any(words in reason for reason in reasons for words in _SAYS_A_BUILD_IS_COMING):
+    if any(codes & _BUILD_IS_COMING for codes in reasons.values()):
         yield _after_an_order([job for job in jobs if job.task == BUILD and job.was_pending_at(image.started)])
     if any(not store.find_intact(name) for name in report.engines):
         yield "Its engine has since been deleted or damaged. Run the workflow to get a new one."
     yield from report.pytorch
-    yield from (reason for reason in reasons if any(words in reason for words in _PRESSING))
+    yield from (text for text, codes in reasons.items() if codes & _PRESSING)
     yield from filter(None, (_tuning(job) for job in jobs if job.task == TUNE and job.name in report.engines))
-    from ....runtime.dispatch import MEASURED_FASTER, NOT_TUNED
-
     yield from reasons
-    yield from (report.said_of(why) for why in report.within_blocks if why not in (MEASURED_FASTER, NOT_TUNED))
+    yield from (
+        report.said_of(why) for why in report.eager_work if why.code not in (Code.MEASURED_FASTER, Code.NOT_TUNED)
+    )
     if report.streamed:
         yield "The model does not fit on the card, which slows it. A file in 8 bits may fit."
     if (measured := benchmark.RESULTS.get(image.key)) and measured.speedup < _NO_GAIN[0]:

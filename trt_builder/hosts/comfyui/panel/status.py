@@ -9,7 +9,6 @@ from typing import Any
 from ....core.errors import BadProfile, NoEngineFits, NotCovered, TRTBuilderError, UnknownOption, is_interrupt, summary
 from ....cuda.timeline import Timeline, Untimed
 from ....runtime.accelerator import Accelerator
-from ....runtime.report import as_sentence
 from .. import running
 from ..weights.allocation_graph import end_node, nested_pauses
 from . import benchmark
@@ -30,7 +29,7 @@ def passing_through(node_id: str | None, outcome: str = "PyTorch runs.", stop: b
         if stop or isinstance(error, BadProfile | UnknownOption | NoEngineFits):
             state.message, state.has_raised = summary(error), True
             raise
-        said = as_sentence(str(error)) if isinstance(error, NotCovered) else summary(error)
+        said = error.reason.sentence if isinstance(error, NotCovered) else summary(error)
         log.info("TRT Builder: %s %s", outcome, said, exc_info=not isinstance(error, TRTBuilderError))
         state.message = f"{outcome} {said}"
 

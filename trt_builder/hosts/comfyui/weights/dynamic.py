@@ -18,11 +18,11 @@ from torch import Tensor, nn
 
 from ....core.errors import NotCovered, NotCoveredNow
 from ....core.host import Host
+from ....core.reasons import Code
 from ....cuda.torch_api import copy_each
 from ....weights.formats import is_packed, is_plain, unpacked
 from ....weights.layout import bindable, is_bindable
 from ....weights.lease import Lease, Lender, Weights, stored, tables_of
-from ....weights.streaming import PATCHED_AT_USE
 from ..private_api import DYNAMIC_VRAM, missing, require
 from .classic import PATCH_LISTS, PLAIN_SETTINGS
 
@@ -134,7 +134,7 @@ class DynamicLease(Lease):
         paged = dict.fromkeys(x for x in layers if getattr(x, "_v", None) and not x.weight.is_cuda)
         self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
         if any(layer not in paged or _is_quantised(lender, layer) for layer in self._patched):
-            raise NotCovered(PATCHED_AT_USE)
+            raise NotCovered(Code.PATCHED_AT_USE())
         self._spans = _spans_of([layer for layer in paged if layer not in self._patched])
         self._bytes = sum(span.pages[2] for span in self._spans)
         self._weights: Weights = {layer: {} for layer in layers}
@@ -237,7 +237,7 @@ class DynamicLease(Lease):
         for layer in layers:
             with_lora = any(getattr(layer, f"{name}_lowvram_function", None) for name in _PAIR)
             if with_lora and _is_quantised(lender, layer) and not lender.host.rounds_inputs(layer):
-                raise NotCoveredNow(PATCHED_AT_USE)
+                raise NotCoveredNow(Code.PATCHED_AT_USE())
         resolve = stack.enter_context(_cast(lender, layers))
         for layer in layers:
             self._borrowed[layer] = {name: bindable(each) for name, each in _named(*resolve(layer)).items()}

@@ -12,23 +12,22 @@ import torch
 
 from ....backends.triton_library import check_precision
 from ....core.errors import UnsupportedModel
+from ....core.host import Architecture
+from ....core.overrides import replaced
 from ....runtime.guards.fingerprint import sample_of
 from ....weights.formats import INT8, formats_in, is_packed
 from ..adapters import obstacles
-from ..adapters.describe import describe
 from ..private_api import INT8_COPIES, require
-from ..wrappers import replaced
 from .quantizing import int8_state_dict
 
 # By the original model, so that a change of LoRAs rounds nothing again.
 _copies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
-def at_precision(patcher: Any, precision: str) -> Any:
-    """The model itself, unless its weights must be rounded first."""
+def at_precision(patcher: Any, architecture: Architecture, precision: str) -> Any:
+    """Return the model itself, unless its weights must be rounded first."""
     if precision != INT8.precision:
         return patcher
-    architecture = describe(patcher)
     check_precision(precision, patcher.load_device, architecture.dtype)
     if INT8 in (formats := formats_in(architecture)):
         return patcher

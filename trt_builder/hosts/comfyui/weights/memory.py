@@ -11,15 +11,16 @@ import torch
 from torch import nn
 
 from ....core.host import Host
+from ....core.overrides import replaced
 from ....cuda.graphs import LOCK
 from ....runtime.accelerator import Accelerator
+from ....runtime.factory import bind_network
 from ....runtime.loaded import LINGER_SECONDS
 from ....runtime.network import BoundNetwork
 from ....runtime.selection import EngineSelector
 from ....weights.lease import Lender, stored, why_unreadable
 from ..adapters.obstacles import KEY
 from ..private_api import CUDA_GRAPHS, problem
-from ..wrappers import replaced
 from .classic import ClassicWeights
 from .dynamic import DynamicWeights
 from .reloading import shortened_load
@@ -43,7 +44,7 @@ def bound_network(patcher: Any, module: nn.Module, selector: EngineSelector) -> 
     key = id(patcher.model), id(module), target.architecture.id, selector.preferences.precision
     if (network := _networks.get(key)) is None:
         lender = lender_for(patcher, target.host, target.device, target.architecture.dtype)
-        network = _networks[key] = BoundNetwork(module, target.architecture, target.host, target.device, lender)
+        network = _networks[key] = bind_network(module, target, lender)
     return network
 
 
@@ -87,7 +88,7 @@ def _linger(model: Any, networks: list[BoundNetwork]) -> None:
     timer.start()
 
 
-def load_with_room(accelerator: Accelerator, alone: Hashable, load: Callable[[], Any], patcher: Any) -> Any:
+def load_with_room(accelerator: Accelerator, frozen: Hashable, load: Callable[[], Any], patcher: Any) -> Any:
     """Load an image's models. What we hold already, ComfyUI sees as used."""
     from comfy import model_management
 
@@ -101,7 +102,7 @@ def load_with_room(accelerator: Accelerator, alone: Hashable, load: Callable[[],
         asked.append(theirs(*args, **kwargs))
         return asked[-1] + extra
 
-    with replaced(model, memory_required=memory_required), shortened_load(patcher, network, alone):
+    with replaced(model, memory_required=memory_required), shortened_load(patcher, network, frozen):
         loaded = load()
     if isinstance(network.lender, DynamicWeights):
         held, working = _held.get(model, 0.0) * network.holds_whole_graph, ours + max(asked)
@@ -117,7 +118,7 @@ def capturing() -> Iterator[None]:
     from comfy import model_management
 
     if cause := problem(CUDA_GRAPHS):
-        raise RuntimeError(cause)
+        raise RuntimeError(str(cause))
     free = model_management.get_free_memory(torch_free_too=True)
 
     def get_free_memory(dev: Any = None, torch_free_too: bool = False) -> Any:

@@ -6,11 +6,11 @@ from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from ....core.overrides import replaced
 from ....runtime.guards.watch import Watch
 from ....runtime.network import BoundNetwork
 from ....weights.lease import Lender
 from ..private_api import SHORT_LOADS, missing
-from ..wrappers import replaced
 
 _NETWORK = "diffusion_model"
 
@@ -24,10 +24,10 @@ class _Load:
         self._state, self._watch = state, Watch(list(self._kept.modules()), lender)
         self._backups = list(patcher.backup.values())  # So that no others get their ids.
 
-    def holds(self, patcher: Any, network: BoundNetwork, alone: Hashable) -> bool:
+    def holds(self, patcher: Any, network: BoundNetwork, frozen: Hashable) -> bool:
         if self._state != _state_of(patcher):
             return False
-        return (network.module is self._kept and network.is_as_bound(alone)) or not self._watch.changed()
+        return (network.module is self._kept and network.is_as_bound(frozen)) or not self._watch.changed()
 
     def repeat(self, patcher: Any, *args: Any, **kwargs: Any) -> None:
         """The host's own load, without the walk. The network's buffers stay on the card: SD 3's has 180 MB."""
@@ -49,12 +49,12 @@ class _Load:
 _loads: "weakref.WeakKeyDictionary[BoundNetwork, _Load]" = weakref.WeakKeyDictionary()
 
 
-def shortened_load(patcher: Any, network: BoundNetwork, alone: Hashable = None) -> AbstractContextManager[None]:
-    """Meanwhile, a load that would end as the last one did skips the walk. `alone` is as in `Call`."""
+def shortened_load(patcher: Any, network: BoundNetwork, frozen: Hashable = None) -> AbstractContextManager[None]:
+    """Meanwhile, a load that would end as the last one did skips the walk. `frozen` is as in `UNetCall`."""
 
     def load(*args: Any, **kwargs: Any) -> None:
         last = _loads.pop(network, None)
-        if last and last.holds(patcher, network, alone):
+        if last and last.holds(patcher, network, frozen):
             last.repeat(patcher, *args, **kwargs)
             _loads[network] = last
             return

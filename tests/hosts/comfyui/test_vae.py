@@ -1,0 +1,122 @@
+"""The full-size VAE, on small images."""
+
+import copy
+
+import pytest
+import torch
+from machine import ON_GPU, assert_ran_on_plans, finish_builds
+from workflow import CPU, node
+
+from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.core.reasons import Code
+from trt_builder.graph.block import block_graph
+from trt_builder.models.accuracy import relative_error
+from trt_builder.service.jobs import JOBS
+from trt_builder.weights.seeded import seeded_tensor
+
+# ComfyUI runs a VAE in bfloat16 on a GPU, where PyTorch's own error is about 0.015.
+TOLERANCE = 0.05 if ON_GPU else 1e-4
+LATENT = seeded_tensor((2, 4, 4, 6), torch.float32, CPU)
+
+
+@pytest.fixture(scope="module")
+def vae():
+    with torch.inference_mode():
+        return seeded_vae()
+
+
+def on_engines(vae, **inputs):
+    return node("TensorRTVAELoader").load(vae, node_id="9", **inputs)[0]
+
+
+def report(vae, half):
+    return vae.trt_builder_halves[half].accelerator.report
+
+
+def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae, shared_store):
+    for engine in (each for each in shared_store.engines() if each.spec.architecture.label == "VAE decoder"):
+        shared_store.remove(engine.name)
+    fast, expected = on_engines(vae), vae.decode(LATENT)
+    assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
+    assert Code.BEING_BUILT in report(fast, "decoder").codes
+    finish_builds()
+    assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
+    assert_ran_on_plans(report(fast, "decoder"))
+    assert not report(fast, "decoder").reasons and report(fast, "decoder").plan_runs >= 2 * 20
+    assert torch.equal(vae.decode(LATENT), expected), "the VAE that went in has changed"
+    assert fast.get_sd().keys() == vae.get_sd().keys()
+    assert "vae" not in str(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
+
+
+def test_encoding_waits_for_its_engine_on_request(vae):
+    image, fast = seeded_tensor((1, 35, 50, 3), torch.float32, CPU).sigmoid(), on_engines(vae, wait=True)
+    assert relative_error(fast.encode(image), vae.encode(image)) < TOLERANCE
+    assert_ran_on_plans(report(fast, "encoder"))
+
+
+def test_crops_and_tiles_run_on_the_same_engine_with_one_check(vae, shared_store, monkeypatch):
+    from trt_builder.runtime.block.segment import TracedBlock
+
+    fast, tiles = on_engines(vae, wait=True), {"tile_x": 4, "tile_y": 4, "overlap": 1}
+    fast.decode(LATENT)
+    monkeypatch.setattr(TracedBlock, "check", None)
+    for height, width in [(2, 9), (7, 3), (7, 3), (7, 3), (7, 3)]:
+        crop = seeded_tensor((1, 4, height, width), torch.float32, CPU)
+        assert relative_error(fast.decode(crop), vae.decode(crop)) < TOLERANCE
+        assert_ran_on_plans(report(fast, "decoder"))
+    monkeypatch.undo()
+    assert relative_error(fast.decode_tiled(LATENT[:1], **tiles), vae.decode_tiled(LATENT[:1], **tiles)) < TOLERANCE
+    assert report(fast, "decoder").plan_runs and not JOBS.pending(shared_store)
+
+
+def test_a_large_image_is_checked_on_a_corner(vae, monkeypatch):
+    from trt_builder.runtime.block.segment import TracedBlock
+
+    sides, check = [], TracedBlock.check
+    monkeypatch.setattr(TracedBlock, "check", lambda it, *rest: sides.append(it.inputs[0].shape[2]) or check(it, *rest))
+    fast, latent = on_engines(seeded_vae(), wait=True), seeded_tensor((1, 4, 2, 20), torch.float32, CPU)
+    assert relative_error(fast.decode(latent), vae.decode(latent)) < TOLERANCE
+    assert_ran_on_plans(report(fast, "decoder"))
+    assert max(sides) == 64 and not report(fast, "decoder").left_out
+
+
+def test_each_part_of_the_decoder_can_run_on_our_kernels(vae, shared_store):
+    (fast := on_engines(vae, wait=True)).decode(LATENT)
+    traces = shared_store.open(min(report(fast, "decoder").engines)).traces
+    parts = [part for trace in traces for part in block_graph(trace.graph).parts.values()]
+    assert len(parts) >= 10 and all(part.fused for part in parts)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["flux", "flux2"])
+def test_the_vaes_of_flux(kind):
+    plain = seeded_vae(kind)
+    fast, latent = on_engines(plain, wait=True), seeded_tensor((1, plain.latent_channels, 2, 3), torch.float32, CPU)
+    assert relative_error(fast.decode(latent), image := plain.decode(latent)) < TOLERANCE
+    assert relative_error(fast.encode(image), plain.encode(image)) < TOLERANCE
+    for half in ("decoder", "encoder"):
+        assert_ran_on_plans(report(fast, half))
+
+
+def test_a_wrong_engine_is_set_aside(monkeypatch):
+    from trt_builder.runtime.dispatch import Dispatch
+
+    vae = seeded_vae()
+    fast, part = on_engines(vae, wait=True), Dispatch.part
+    monkeypatch.setattr(Dispatch, "part", lambda *arguments: tuple(x * 1.3 for x in part(*arguments)))
+    assert relative_error(fast.decode(LATENT), vae.decode(LATENT)) < TOLERANCE
+    assert Code.BLOCKS_SET_ASIDE in report(fast, "decoder").codes and not report(fast, "decoder").engines
+
+
+def test_seamless_tiling_is_honoured():
+    plain = seeded_vae()
+    fast = on_engines(plain, wait=True)
+    before = fast.decode(LATENT)
+    for model in (plain, fast):
+        for layer in model.first_stage_model.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.padding_mode = "circular"
+    tiled = fast.decode(LATENT)
+    assert relative_error(tiled, plain.decode(LATENT)) < TOLERANCE < relative_error(tiled, before)
+    if not ON_GPU:
+        assert type(copy.deepcopy(fast)) is type(plain)

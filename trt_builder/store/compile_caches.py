@@ -1,0 +1,45 @@
+"""What Inductor and Triton cache for an engine lies in the store, counts for its size, and goes with it."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from ..core.overrides import with_entries
+from ..core.records import digest
+
+MAX_BYTES = 500 * 10**6
+"""For one engine. Beyond it the cache is emptied, and then fills again with what is in use."""
+
+
+def folder_of(home: Path, engine: str) -> Path:
+    """The name is short, since the compilers' own paths come near Windows' limit."""
+    return home / "caches" / digest(engine)[:8]
+
+
+def variables_for(folder: Path) -> dict[str, str]:
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+
+
+def caching_in(folder: Path | None) -> AbstractContextManager[Any]:
+    """Have both compilers use an engine's folder. With a store that cannot be written, they keep their own."""
+    if folder is None or not os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
+        return nullcontext()
+    return with_entries(os.environ, variables_for(folder))
+
+
+def bounded_size(folder: Path) -> int:
+    """Return a cache's size in bytes, after emptying one that has outgrown the bound."""
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # Another process may be renaming it.
+            size += path.stat().st_size * path.is_file()
+    if size > MAX_BYTES:
+        shutil.rmtree(folder, ignore_errors=True)
+    return size * (size <= MAX_BYTES)
+
+
+def unused(home: Path, engines: Iterable[str]) -> set[Path]:
+    return set(home.glob(f"caches/{'[0-9a-f]' * 8}")) - {folder_of(home, name) for name in engines}
