@@ -35,7 +35,7 @@ from trt_builder.core.packages import as_typed, has_pip, is_importable, pip, rel
 
 
 def missing_package(cuda_version: str | None) -> str | None:
-    """TensorRT-RTX, also beside another pack's classic TensorRT. A PyTorch without CUDA gets ONNX Runtime."""
+    """Return the TensorRT-RTX to install, also beside a classic TensorRT. Without CUDA, that is ONNX Runtime."""
     from trt_builder.backends import tensorrt_library
 
     if cuda_version is None:
@@ -45,13 +45,13 @@ def missing_package(cuda_version: str | None) -> str | None:
 
 
 def missing_triton(cuda_version: str | None) -> str | None:
-    """On Linux, PyTorch brings its own."""
+    """Return the Triton to install on Windows. On Linux, PyTorch brings its own."""
     wanted = sys.platform == "win32" and cuda_version and not is_importable("triton")
     return triton_setup.requirement() if wanted else None
 
 
 def missing_for_builds() -> list[str]:
-    """Nothing if the host's own packages will do, or else all that the builds' own folder must hold."""
+    """Return all that the builds' own folder must hold, or nothing if the host's packages will do."""
     needed = [name for name, from_torch in FOR_BUILDS.items() if release("torch") >= from_torch]
     if OWN_PACKAGES.is_dir():
         return [] if all((OWN_PACKAGES / name).is_dir() for name in needed) else needed
@@ -65,7 +65,7 @@ def cuda_of(torch_folder: Path) -> str | None:
 
 
 def pinned_versions() -> str:
-    """What the host has installed, as constraints, so that pip changes none of it."""
+    """Return what the host has installed, as constraints, so that pip changes none of it."""
     names = {package.metadata["Name"] for package in metadata.distributions() if package.metadata["Name"]}
     return "".join(f"{name}=={metadata.version(name)}\n" for name in sorted(names))
 
@@ -94,7 +94,7 @@ def install_if_published(package: str) -> None:
 
 
 def install_for_builds(packages: list[str]) -> None:
-    """The folder appears whole or not at all."""
+    """Install packages into the builds' own folder, which appears whole or not at all."""
     partial = OWN_PACKAGES.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     options = *["--no-warn-conflicts"] * has_pip(), "--target", str(partial)

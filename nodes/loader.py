@@ -37,7 +37,7 @@ class TensorRTUNetLoader:
 
     @classmethod
     def VALIDATE_INPUTS(cls, engine: str = AUTO, input_types: dict[str, str] | None = None) -> bool | str:
-        """The engine may come from a Build node in the same workflow, so its name is checked when the node runs."""
+        """Accept any engine's name. It may come from a Build node in the same workflow, so it is checked later."""
         from comfy_execution.validation import validate_node_input
 
         given = (input_types or {}).get("model", "MODEL")

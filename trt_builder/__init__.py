@@ -49,7 +49,7 @@ def restore(pipeline_or_unet: Model) -> Model:
 
 
 def report(pipeline_or_unet: object) -> "Report":
-    """What ran for the latest image of an accelerated pipeline or UNet: which engines, or PyTorch and why."""
+    """Return what ran for the latest image of an accelerated pipeline or UNet: which engines, or PyTorch and why."""
     from .hosts.diffusers import adapter
 
     return adapter.report(pipeline_or_unet)

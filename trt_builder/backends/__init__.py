@@ -20,7 +20,7 @@ HOPPER_FAULT = "On this card TensorRT-RTX now and then gives wrong values while 
 
 
 def environment(backend: str, device: "torch.device", dtype: str) -> Environment:
-    """What `backend` would build for on `device`. `auto` takes the first backend that is sound there."""
+    """Return what `backend` would build for on `device`. `auto` takes the first backend that is sound there."""
     import torch
 
     if backend not in NAMES:
@@ -38,7 +38,7 @@ def environment(backend: str, device: "torch.device", dtype: str) -> Environment
 
 
 def mismatch(spec: Spec, device: "torch.device") -> str | None:
-    """Why an engine does not suit this machine."""
+    """Return why an engine does not suit this machine."""
     built_for, dtype = spec.environment, spec.architecture.dtype
     try:
         here = environment(built_for.backend, device, dtype)
@@ -49,7 +49,7 @@ def mismatch(spec: Spec, device: "torch.device") -> str | None:
 
 
 def least_capability(dtype: str) -> tuple[int, int]:
-    """For TensorRT."""
+    """Return the lowest compute capability on which TensorRT takes a dtype."""
     return (8, 0) if dtype == "bfloat16" else LEAST_CAPABILITY
 
 
@@ -62,7 +62,7 @@ def tensorrt_problem() -> str | None:
 
 
 def has_hopper_fault(built_for: Environment) -> bool:
-    """NVIDIA does not list these cards for TensorRT-RTX. docs/architecture.md has the evidence."""
+    """Tell whether an engine is TensorRT-RTX's on Hopper, where that can be wrong: see docs/architecture.md."""
     affected = built_for.library.startswith(f"{tensorrt_library.RTX} ") and built_for.device.endswith(" sm90")
     return affected and not number("TRT_BUILDER_TRUST_HOPPER", 0)
 

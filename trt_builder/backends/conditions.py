@@ -23,7 +23,7 @@ def present(on_a_card: bool) -> tuple[str, ...]:
 
 
 def that_hold(conditions: Sequence[str], device: torch.device) -> tuple[str, ...]:
-    """Without a Triton that is there but launches nothing."""
+    """Return the conditions, without a Triton that is installed but launches nothing."""
     try:
         if set(conditions) - _SETTINGS.keys():
             launch_a_kernel(device)
@@ -42,7 +42,7 @@ def imposed(conditions: Sequence[str]) -> Iterator[None]:
 
 
 def launch_a_kernel(device: torch.device, through_inductor: bool = False) -> None:
-    """For the build process, which a broken Triton may take with it."""
+    """Raise unless Triton runs a kernel. Call it in the build process, which a broken Triton may end."""
     x = torch.arange(64.0, device=device)
     try:
         from ..kernels.pointwise import add_into

@@ -37,7 +37,7 @@ def suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -
 
 
 def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
-    """Hosts catch overflows of float16 with this. In a fused kernel, an overflow is still a finite float32."""
+    """Catch the overflows of float16 in a fused kernel too, where they are still finite float32 values."""
     if x.dtype != torch.float16:
         return NotImplemented
     limit = torch.finfo(x.dtype).max
@@ -50,7 +50,7 @@ def _silu(x: Tensor) -> Tensor:
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """The form with tanh. It is within 0.0005 of the other."""
+    """Return the form with tanh. It is within 0.0005 of the other."""
     wide, slope = x.float(), (8 / math.pi) ** 0.5
     return (wide * (wide * (slope + 0.044715 * slope * wide * wide)).sigmoid()).to(x.dtype)
 
@@ -94,7 +94,7 @@ def compile_part(
 
 
 def warm_up(device: torch.device) -> None:
-    """A process's first compilation takes some ten seconds longer than the next."""
+    """Compile a trivial part, since a process's first compilation takes some ten seconds longer."""
     compile_part(lambda x: (x.softmax(-1),), [torch.empty(2, 64, device=device)])
 
 

@@ -24,7 +24,7 @@ def _has_int8(spec: Spec, part: Part | None, device: torch.device) -> bool:
 
 
 def _suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
-    """A transformer's plans take any size, and a UNet's only one."""
+    """Take a traced part at open sizes, and a UNet's at its exact shapes."""
     return _has_int8(spec, part, device) and choice.exact != spec.traced and inductor.suits(spec, part, choice, device)
 
 
@@ -39,7 +39,7 @@ def _toolkit(copies: Any, keep: Any) -> Any:
 
 
 def fastest_tiles(run: Callable[[], Any], device: torch.device) -> bytes:
-    """For each shape of weight that `run` multiplies with."""
+    """Return the fastest tile for each shape of weight that `run` multiplies with, as JSON."""
     from ..kernels.int8_products import picking
 
     def pick(shape: str, tiles: list[Any], product: Callable[[Any], Any]) -> Any:

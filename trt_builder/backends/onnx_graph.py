@@ -27,7 +27,7 @@ def has_float16(graph: bytes) -> bool:
 
 
 def missing_on_turing(graph: bytes) -> str | None:
-    """What TensorRT-RTX builds for such a card all the same, and then cannot run."""
+    """Return what TensorRT-RTX builds for such a card all the same, and then cannot run."""
     model = onnx.load_model_from_string(graph)
     types = _types(model)
     for node in model.graph.node:
@@ -40,7 +40,7 @@ def missing_on_turing(graph: bytes) -> str | None:
 
 
 def for_classic(graph: bytes) -> bytes:
-    """The parser of TensorRT 10.1 needs the size of each kernel that is an input, and has no norm in bfloat16."""
+    """Adapt a graph to TensorRT 10.1, which needs the size of each kernel and has no norm in bfloat16."""
     model = onnx.load_model_from_string(graph)
     types = _types(model)
     nodes: list[onnx.NodeProto] = []

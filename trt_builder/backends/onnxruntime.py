@@ -23,7 +23,7 @@ _UNLESS_STORED = {"trt_fp16_enable": True}
 
 
 def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
-    """A plan is plain ONNX. For the TensorRT provider, a line with its options comes first."""
+    """Return a plan, which is plain ONNX. For the TensorRT provider, a line with its options comes first."""
     from .onnx_graph import has_float16, specialise
 
     if provider_for(device.type) != TENSORRT:
@@ -33,7 +33,7 @@ def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path)
 
 
 def profile_options(ranges: InputRanges) -> dict[str, str]:
-    """With these, the provider builds once for the whole range, and not again at each new shape."""
+    """Return the options with which the provider builds once for a whole range, and not at each new shape."""
     varying = [index for index, (low, high) in enumerate(zip(ranges.low, ranges.high, strict=True)) if low != high]
     return {
         f"trt_profile_{name}_shapes": ",".join(f"{operand_name(at)}:{'x'.join(map(str, shapes[at]))}" for at in varying)
@@ -84,7 +84,7 @@ class LoadedPlan:
         return run
 
     def cache(self) -> bytes | None:
-        """The engines that the TensorRT provider has built."""
+        """Return the engines that the TensorRT provider has built."""
         if self._engine_cache is None:
             return None
         packed = io.BytesIO()

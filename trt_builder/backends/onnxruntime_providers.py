@@ -16,7 +16,7 @@ _HEAVY = ("Conv", "MatMul", "Gemm", "Normalization", "Softmax", "Resize", "Gelu"
 
 
 def provider_for(device_type: str) -> str:
-    """The TensorRT provider is listed whether or not the classic TensorRT that it needs is there."""
+    """Return the provider to use. TensorRT's is listed even where the classic TensorRT that it needs is absent."""
     if not is_importable("onnxruntime"):
         where, package = ("CPU", "onnxruntime") if device_type == "cpu" else ("GPU", "onnxruntime-gpu")
         command = install_command(package)
@@ -37,7 +37,7 @@ def provider_for(device_type: str) -> str:
 
 
 def require_in_use(session: Any, provider: str) -> None:
-    """When a provider fails to load, or lacks an operator, ONNX Runtime goes on with the next one and only logs it."""
+    """Raise if ONNX Runtime has gone on to another provider, which it would only log."""
     remedy = "Install the onnxruntime-gpu that is built for PyTorch's CUDA, or set the backend to 'auto'."
     session.disable_fallback()
     if (actual := session.get_providers()[0]) != provider:
@@ -47,7 +47,7 @@ def require_in_use(session: Any, provider: str) -> None:
 
 
 def heavy_operators_on_the_cpu(session: Any) -> Sequence[str]:
-    """Releases before 1.24 do not tell."""
+    """Return the operators on tensors that a session leaves to the CPU. Releases before 1.24 do not tell."""
     groups: Any = getattr(session, "get_provider_graph_assignment_info", tuple)()
     operators = [node.op_type for group in groups if group.ep_name == CPU for node in group.get_nodes()]
     return [operator for operator in operators if operator.endswith(_HEAVY)]

@@ -9,7 +9,7 @@ from .tactic import Tactic
 
 
 def _suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
-    """On a card, its attention would only repeat one of the `sdpa` tactics."""
+    """Take any part. On a card, take no attention, which would only repeat an `sdpa` tactic."""
     return choice.tactic != IN_PARTS if part else device.type != "cuda"
 
 

@@ -25,10 +25,10 @@ class Plan(Protocol):
     """So its kernels are compiled again, as after an update of the driver."""
 
     def kernel(self, shapes: Shapes) -> Kernel:
-        """A kernel for operands of exactly these shapes. A CUDA graph that captured it must keep it alive."""
+        """Return a kernel for operands of exactly these shapes. A CUDA graph that captured it must keep it alive."""
 
     def cache(self) -> bytes | None:
-        """What was compiled since loading, to be handed back at the next load."""
+        """Return what was compiled since loading, to be handed back at the next load."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Tactic:
 
     @property
     def keeps_copies(self) -> bool:
-        """Of a part's weights, at its precision."""
+        """Whether it holds copies of a part's weights, at its precision."""
         return self.toolkit is not None and self.precision != DEFAULT_PRECISION
 
     def compile_kernels(self, part: Part | None, block: nn.Module, choice: Choice, dtype: torch.dtype) -> None:
@@ -78,7 +78,7 @@ class Tactic:
 
 
 def heads_of(choice: Choice, block: Any) -> int:
-    """A traced attention's choice has them. A UNet's block has the same number in both of its attentions."""
+    """Return an attention's heads. A UNet's block has the same number in both of its attentions."""
     return choice.heads or block.attn1.heads
 
 
@@ -91,7 +91,7 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
 
 
 def of_backend(name: str) -> Suits:
-    """A backend's plans suit every part of the engines that are built for it, if ONNX can decode their weights."""
+    """Return the rule for a backend's plans: they suit each part of its engines, if ONNX can decode the weights."""
     return lambda spec, part, choice, device: (
         spec.environment.backend == name and part is not None and exports(spec.architecture)
     )

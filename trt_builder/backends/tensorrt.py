@@ -22,7 +22,7 @@ _TURING = 7, 5
 
 
 def builder() -> Any:
-    """Polygraphy, set up for the TensorRT that is installed."""
+    """Return Polygraphy, set up for the TensorRT that is installed."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1" if is_rtx() else "0"
     from polygraphy import __version__ as version
     from polygraphy.backend import trt as polygraphy
@@ -36,7 +36,7 @@ def builder() -> Any:
 
 
 def build(graph: bytes, ranges: InputRanges, device: torch.device, folder: Path) -> bytes:
-    """For the build process only. Without a GPU, TensorRT-RTX builds for all the cards that it lists."""
+    """Build a plan, in the build process. Without a GPU, TensorRT-RTX builds for all cards that it lists."""
     polygraphy = builder()
     from polygraphy.exception import PolygraphyException
 

@@ -22,19 +22,19 @@ def installed() -> str | None:
 
 
 def requirement(cuda_version: str | None) -> str:
-    """The TensorRT wheel that suits a PyTorch built for this CUDA. TensorRT-RTX has none for CUDA 11."""
+    """Return the TensorRT wheel that suits a PyTorch built for this CUDA. TensorRT-RTX has none for CUDA 11."""
     major = _major(cuda_version) or "13"
     return "tensorrt-cu11" if major == "11" else f"tensorrt-rtx-cu{major}=={RTX_VERSION}"
 
 
 def wheels() -> dict[str, str]:
-    """Those of either TensorRT, with their versions."""
+    """Return the installed wheels of either TensorRT, with their versions."""
     found = ((str(package.metadata["Name"]), package) for package in metadata.distributions())
     return {name: package.version for name, package in found if re.match(r"tensorrt($|[-_](rtx|cu\d|libs|bind))", name)}
 
 
 def conflict(cuda_version: str | None) -> str | None:
-    """Wheels of the TensorRT in use that are for another CUDA or of mixed releases, and the command that mends it."""
+    """Describe TensorRT's wheels that are for another CUDA or of mixed releases, with the command that mends it."""
     ours = {name: version for name, version in wheels().items() if ("rtx" in name) == (installed() == RTX)}
     major = _major(cuda_version)
     strays = sorted(name for name in ours if major and re.findall(r"[-_]cu(\d+)", name) not in ([], [major]))
@@ -50,7 +50,7 @@ def conflict(cuda_version: str | None) -> str | None:
 
 
 def crash_remedy() -> str:
-    """For a process that died without a word."""
+    """Return the advice for a process that died without a word."""
     torch = sys.modules.get("torch")
     clash = conflict(torch.version.cuda) if torch else None
     return clash or "See that memory is free, and check the set-up."

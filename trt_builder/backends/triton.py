@@ -35,7 +35,7 @@ def _toolkits() -> Any:
 
 
 def _suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
-    """Its attention is for the few keys of a UNet's prompt."""
+    """Take each part that our kernels cover, and the attention to a UNet's short prompt."""
     ours = bool(part.fused) and not (formats_in(spec.architecture) and part.narrowed) if part else not spec.traced
     return ours and device.type == "cuda" and spec.architecture.dtype != "float32" and is_installed()
 

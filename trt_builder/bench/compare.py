@@ -15,7 +15,7 @@ from .workload import Result, Workload
 
 
 def in_turns(work: Workload, ways: dict[str, Callable[[int | None], Tensor]], warm_ups: int = 1) -> dict[str, Result]:
-    """Each way is given a number of steps, or None for all. The first is the one that the others are compared with."""
+    """Time ways that each take a number of steps, or None for all. The others are compared with the first."""
     whole = {way: functools.partial(run, None) for way, run in ways.items()}
     # On a small card, the last way has pushed the next one out.
     steps = 2 if work.is_unet else 1
@@ -50,7 +50,7 @@ def transformer_figures(work: Workload, models: dict[str, Any]) -> Result:
 
 
 def _new_prompt_ms(work: Workload, model: Any, more_tokens: int) -> list[float]:
-    """The first and the second image with a prompt of a length that this process has not met."""
+    """Return the first and the second image with a prompt of a length that this process has not met."""
     longer = work.with_prompts(work.seeded_prompts(more_tokens))
     work.sample(model, 1)
     return [round(work.timed(lambda: longer.sample(model))[0], 1) for _ in range(2)]
@@ -66,7 +66,7 @@ def card_times(work: Workload, models: dict[str, Any]) -> dict[str, Result]:
 
 
 def on_a_smaller_card(work: Workload, engines: dict[str, str]) -> dict[str, Result]:
-    """Each file's ways are timed apart, since its network pushes the other off the card."""
+    """Time the ways on a smaller card. Each file's are timed apart, since one network pushes the other off."""
     rows: dict[str, Result] = {}
     for stock, ours in ((names.STOCK, engines.keys() - {names.OURS_FP8}), (names.STOCK_FP8, {names.OURS_FP8})):
         if ours <= engines.keys():
@@ -114,7 +114,7 @@ def _what_ran(model: Any) -> Result:
 
 
 def _sampler_step_ms(work: Workload, model: Any) -> float:
-    """From the end of an image's first step to the end of its last, for each step."""
+    """Return the mean time of a step, from the end of an image's first to the end of its last."""
     times = []
     for _ in range(work.options.rounds):
         watch = Stopwatch(work.device)
@@ -124,7 +124,7 @@ def _sampler_step_ms(work: Workload, model: Any) -> float:
 
 
 def _network_call(work: Workload, model: Any) -> tuple[float, float]:
-    """The time of one call with no sampler around it, and its arithmetic in TFLOP."""
+    """Return the time of one call with no sampler around it, and its arithmetic in TFLOP."""
     from torch.utils.flop_counter import FlopCounterMode
 
     accelerator, times = model.get_attachment(KEY), []

@@ -38,7 +38,7 @@ def say(text: str) -> None:
 
 @contextmanager
 def measuring(what: str) -> Iterator[None]:
-    """Tells the user when other work on the machine would spoil a figure."""
+    """Tell the user when other work on the machine would spoil a figure."""
     say(f"measuring {what}")
     time.sleep(0.5)  # Memory that was just freed takes a moment to show as free.
     yield
@@ -57,7 +57,7 @@ def take_turns(
     device: torch.device,
     before_each: Callable[[str], Any] = lambda way: None,
 ) -> dict[str, dict[str, Any]]:
-    """The first way is the one that the others' results are compared with."""
+    """Time the ways in turn, and compare each result with the first way's."""
     times: dict[str, list[float]] = {way: [] for way in ways}
     results = {}
     for _ in range(rounds):
@@ -77,7 +77,7 @@ def take_turns(
 
 
 def card_time(work: Callable[[], Any]) -> dict[str, Any]:
-    """In all, and for each sort of kernel. The longest are logged."""
+    """Return the card's time for some work, in all and by sort of kernel. The longest kernels are logged."""
     kernels, sorts = kernel_ms(work), dict.fromkeys(("products", "attention", "rest"), 0.0)
     for name, ms in kernels.items():
         sorts[sort_of(name)] += ms
@@ -136,7 +136,7 @@ def peak_of(read: Callable[[], int], interval: float) -> Iterator[Peak]:
 
 
 def vram_in_use(device: torch.device) -> int:
-    """By the driver's count for the whole card, which includes what TensorRT and CUDA graphs take."""
+    """Return the driver's count for the whole card, which includes what TensorRT and CUDA graphs take."""
     if device.type != "cuda":
         return 0
     free, total = torch.cuda.mem_get_info(device)
@@ -144,7 +144,7 @@ def vram_in_use(device: torch.device) -> int:
 
 
 def allocated_gib(work: Callable[[], Any], device: torch.device) -> float | None:
-    """The most that `work` adds, by PyTorch's count. The driver's would hide what comes from a pool."""
+    """Return the most that `work` adds, by PyTorch's count. The driver's would hide what comes from a pool."""
     if device.type != "cuda":
         return None
     torch.cuda.synchronize(device)
@@ -155,7 +155,7 @@ def allocated_gib(work: Callable[[], Any], device: torch.device) -> float | None
 
 
 def children_ram(largest: bool) -> int:
-    """Of the largest child process, or of all. What those share counts once, where the system tells that."""
+    """Return the RAM of the largest child process, or of all. What they share counts once, where that is known."""
     sizes = [0]
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -165,7 +165,7 @@ def children_ram(largest: bool) -> int:
 
 
 def own_ram_gib() -> float:
-    """Without mapped files, which the system may drop."""
+    """Return this process's RAM without mapped files, which the system may drop."""
     memory = psutil.Process().memory_info()
     return round((memory.rss - getattr(memory, "shared", 0)) / GIB, 3)
 

@@ -35,7 +35,7 @@ from .options import OURS, STOCK, Options
 
 
 def sd15(host: str, root: Path, dtype: str) -> tuple[Architecture, dict[str, str]]:
-    """With the settings that its blueprint needs."""
+    """Return SD 1.5's architecture in a host, with the settings that its factory needs."""
     config = {name: value for name, value in CONFIGS["sd15"].items() if name not in ("image_size", "legacy")}
     if host == "forge":
         return Architecture(host, LDM_UNET.name, "SD 1", dtype, config), {}
@@ -97,7 +97,7 @@ def run(options: Options) -> dict[str, Any]:
 
 @torch.no_grad()
 def _sample(network: Any, options: Options, device: torch.device) -> Tensor:
-    """Euler with CFG 7. WebUI calls its UNet under autocast, with a timestep of the UNet's dtype."""
+    """Sample by Euler with CFG 7. WebUI calls its UNet under autocast, with a timestep of the UNet's dtype."""
     dtype, is_webui = next(network.parameters()).dtype, options.host == "webui"
     size = options.batch_size, 4, options.height // PIXELS_PER_LATENT, options.width // PIXELS_PER_LATENT
     prompts = seeded_tensor((2, 77, 768), dtype, device, 1).repeat_interleave(options.batch_size, 0)

@@ -43,7 +43,7 @@ def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any])
 
 
 def _first_start(work: Workload) -> Result:
-    """The builds on an empty store, and then all ways in turn."""
+    """Time the builds on an empty store, and then all ways in turn."""
     say("writing a checkpoint with seeded weights")
     work.write()
     give_back_memory(work.device)
@@ -87,7 +87,7 @@ def _first_start(work: Workload) -> Result:
 
 
 def _restart(work: Workload, way: str) -> Result:
-    """In a new process, with the engines in the store."""
+    """Time a way's first image in a new process, with the engines in the store."""
     engines = work.engines()
     with measuring("the first image after a restart"):
         before, stock = vram_in_use(work.device), work.load()

@@ -57,7 +57,7 @@ def run(options: Options) -> dict[str, Any]:
 
 
 def _base_and_refiner(encoders: list[Any], device: torch.device) -> list[Any]:
-    """The VAE stays in float16, as the widely used mended one does. Widened for each image, it cannot be compiled."""
+    """Return both pipelines. Their VAE stays in float16, since one that is widened cannot be compiled."""
     vae = seeded.vae(seeded.VAE | {"force_upcast": False, "scaling_factor": 1.0}, device, torch.float16)
     base, refiner = (
         seeded.model("UNet2DConditionModel", seeded.UNETS[name], device, torch.float16) for name in ("sdxl", "refiner")
@@ -66,7 +66,7 @@ def _base_and_refiner(encoders: list[Any], device: torch.device) -> list[Any]:
 
 
 def _compile(base: Any, refiner: Any) -> None:
-    """As diffusers' guide does it: channels last, and the UNet and the decoder each in one graph."""
+    """Compile as diffusers' guide does: channels last, and the UNet and the decoder each in one graph."""
     for pipeline in (base, refiner):
         pipeline.unet.to(memory_format=torch.channels_last)
         pipeline.unet = torch.compile(pipeline.unet, mode="reduce-overhead", fullgraph=True, dynamic=False)
@@ -101,7 +101,7 @@ def _with_a_lora(options: Options, pipeline: Any, device: torch.device) -> dict[
 
 
 def _add_stages(options: Options, ways: dict[str, list[Any]], rows: dict[str, Any], device: torch.device) -> None:
-    """Of one more image each, last of all: the card is waited for around each stage."""
+    """Time the stages of one more image of each way. This comes last, since it waits for the card."""
     for way, (base, refiner) in ways.items():
         stages = Stages(device)
         stages.watch(base.vae, "decode", "decode")

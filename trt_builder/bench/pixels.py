@@ -15,7 +15,7 @@ from .workload import Result, Workload
 
 
 class Decoders:
-    """Stock ComfyUI's and ours, each from a file of its own."""
+    """Stock ComfyUI's decoder and ours, each from a file of its own."""
 
     def __init__(self, work: Workload, latent: Tensor) -> None:
         say("building the VAE's engine")

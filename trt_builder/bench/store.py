@@ -69,7 +69,7 @@ def run(count: int, rounds: int) -> dict[str, Any]:
 
 
 def _fill(store: Store, count: int) -> Spec:
-    """Copies of one manifest with the parts of full-size SDXL, each for another size. Its plans are random bytes."""
+    """Fill a store with copies of a manifest of full-size SDXL, each for another size. Plans are random bytes."""
     architecture, source = (
         Architecture("comfyui", "ldm-unet", "SDXL", "float16", CONFIGS["sdxl"]),
         factory_for("comfyui", {}),

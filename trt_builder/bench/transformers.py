@@ -51,7 +51,7 @@ REQUESTS = {
 
 
 def conditioning_for(start: str | None, shape: tuple[int, ...]) -> dict[str, Any]:
-    """What the host's node for a start image adds to the prompts."""
+    """Return what the host's node for a start image adds to the prompts."""
     import torch
 
     from ..weights.seeded import seeded_tensor

@@ -63,7 +63,7 @@ def _row(work: Workload, models: dict[str, Any]) -> Result:
 
 
 def _beside_plain(work: Workload, models: dict[str, Any], change: Callable[[Any], Any]) -> Result:
-    """Each way with a node and, but for stock, without it. What the node adds to a bare graph is its own cost."""
+    """Time each way with a node and without it. What the node adds to a bare graph is its own cost."""
     plain = {f"{way}_plain": model for way, model in models.items() if way != STOCK}
     row = _row(work, {way: change(model) for way, model in models.items()} | plain)
     own_ms = max(0, row["graph"]["image_ms"] - row["graph_plain"]["image_ms"]) if "graph" in row else 0
@@ -77,7 +77,7 @@ def _with_speedup(ways: dict[str, Result]) -> Result:
 
 
 def _change_of_weights(work: Workload, source: Any, loras: Any, engine: str) -> Result:
-    """Our own seconds: all but ComfyUI's patching, up to the end of the first network call."""
+    """Return our own seconds after a change of LoRAs: all but ComfyUI's patching, up to the first call's end."""
     cached = [work.accelerate(source, engine)]
     work.sample(cached[0], 2)
     after = [_first_call_ms(work, loras(cached[0], 0.5 + 0.1 * change)) for change in range(_CHANGES_OF_WEIGHTS)]
@@ -93,7 +93,7 @@ def _change_of_weights(work: Workload, source: Any, loras: Any, engine: str) -> 
 
 
 def _first_call_ms(work: Workload, model: Any) -> float:
-    """What it takes longer than that of the next image."""
+    """Return how much longer an image's first call takes than the next image's."""
     with work.first_call(model, merged=True) as calls:
         work.sample(model, 2)
     with work.first_call(model) as later:

@@ -38,7 +38,7 @@ _HOLD = object()
 
 
 def hold_the_tuner() -> None:
-    """The host counts as busy, so that no tuner starts until it is asked for."""
+    """Have the host count as busy, so that no tuner starts until it is asked for."""
     running.sampling.add(_HOLD)
 
 
@@ -106,7 +106,7 @@ class Workload:
         return model
 
     def load_for_another_way(self) -> Any:
-        """With a UNet of its own, taking turns costs it nothing. For a transformer each there is no room."""
+        """Load another UNet, so that taking turns costs nothing. All ways share one transformer, for room."""
         return self._first or self.load()
 
     def build(self, model: Any, **changes: Any) -> str:
@@ -128,21 +128,21 @@ class Workload:
         return engine
 
     def _learn(self, model: Any, **inputs: Any) -> None:
-        """A transformer's first image runs in PyTorch, and shows the build how its blocks are called."""
+        """Sample a transformer's first image in PyTorch, which shows the build how its blocks are called."""
         self._sample(self._nodes["TensorRTUNetLoader"]().load(model, **inputs)[0])
         self.first_image_ended = self.now()
         for job in JOBS.pending(running.store()):
             job.wait()
 
     def engines(self) -> dict[str, str]:
-        """By way, for a later phase."""
+        """Return the engines' names by way, for a later phase."""
         return json.loads(self._engines.read_bytes()) if self._engines.exists() else {}
 
     def remember(self, way: str, engine: str) -> None:
         self._engines.write_text(json.dumps(self.engines() | {way: engine}), encoding="utf-8")
 
     def tune(self, engine: str, wait: bool = True) -> None:
-        """Without `wait`, the tuner only starts to compile."""
+        """Let an engine's tuner run. Without `wait`, the tuner only starts to compile."""
         job = next((job for job in JOBS.all() if job.task == TUNE and job.name == engine), None)
         if job is None or not self.options.tune:
             return
@@ -192,7 +192,7 @@ class Workload:
         )
 
     def first_image(self, model: Any, before: int) -> Result:
-        """`before` is the VRAM in use before the model was loaded: ComfyUI may put it on the card at once."""
+        """Time a first image. `before` is the VRAM in use before the model was loaded."""
         started, steps = self.now(), []
         with peak_of(lambda: vram_in_use(self.device), 0.002) as peak:
             self.sample(model, on_step=lambda step: steps.append(self.now()))
@@ -202,7 +202,7 @@ class Workload:
 
     @contextmanager
     def first_call(self, model: Any, merged: bool = False) -> Iterator[list[tuple[Any, float]]]:
-        """Catches the engine's next call, and its milliseconds. With `merged`, the host merges its LoRAs first."""
+        """Catch the engine's next call, and its milliseconds. With `merged`, the host merges its LoRAs first."""
         accelerator, calls = model.get_attachment(KEY), []
 
         def run(call: Any) -> Any:

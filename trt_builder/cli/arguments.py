@@ -48,13 +48,13 @@ def output_mistakes(output: Path, suffix: str, overwrite: bool) -> dict[str, obj
 
 
 def raise_first(mistakes: dict[str, object]) -> None:
-    """`mistakes` has each message, and whether that mistake was made."""
+    """Raise the first mistake. `mistakes` has each message, and whether that mistake was made."""
     if mistake := next((text for text, made in mistakes.items() if made), None):
         raise TRTBuilderError(mistake)
 
 
 def store_of(options: argparse.Namespace) -> Store:
-    """With --comfyui, this starts ComfyUI, and so comes before torch is imported."""
+    """Return the store that the options name. With --comfyui this starts that, so call it before importing torch."""
     from ..hosts.targets import start_comfyui
 
     default = start_comfyui(options.comfyui) if getattr(options, "comfyui", None) else Store.default()

@@ -28,7 +28,7 @@ _SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
 
 
 def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest | None = None) -> Manifest:
-    """An engine that gains traces keeps the choices that it had `before`."""
+    """Build and check a plan for each part. An engine that gains traces keeps the choices that it had `before`."""
     spec, kept = context.spec, _kept(context, before)
     known = {(choice.kind, choice.part, choice.low, choice.high) for choice in kept}
     choices = [c for c in context.analysis.choices(spec) if (c.kind, c.part, c.low, c.high) not in known]
@@ -74,7 +74,7 @@ def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
 
 @contextmanager
 def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tactic: str) -> Iterator[None]:
-    """Nobody has seen to it that the host's own forward exports, or that Inductor works here. PyTorch steps in."""
+    """Give a part to PyTorch if its plan fails, as that of any traced code may, or Inductor or Triton here."""
     choice = choices[index]
     try:
         yield

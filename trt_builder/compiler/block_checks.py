@@ -36,7 +36,7 @@ def check_blocks(context: BuildContext, choices: Sequence[Choice]) -> float:
 
 
 def host_ms(context: BuildContext, call: BlockCall) -> float:
-    """The time of the host's own block, with its weights laid out as the host has them."""
+    """Return the time of the host's own block, with its weights laid out as the host has them."""
     block, arguments = context.seeded_block(call.block, torch.contiguous_format), _arguments(context, call)
     count = copies_for(sum(weight.nbytes for weight in block.parameters()))
     blocks = [block, *(copy.deepcopy(block) for _ in range(count - 1))]

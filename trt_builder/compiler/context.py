@@ -66,13 +66,13 @@ class BuildContext:
             yield
 
     def plan(self, tactic: str, record: PlanRecord) -> Plan:
-        """Loaded from its files, just as the host will load it."""
+        """Load a plan from its files, just as the host will load it."""
         if record not in self._plans:
             self._plans[record] = load_plan(tactic, record, self.staging.read, self.device)
         return self._plans[record]
 
     def seeded_block(self, path: str, layout: torch.memory_format = torch.channels_last) -> nn.Module:
-        """A block with weights, on the device. The blocks nested in it are left out: they are kinds of their own."""
+        """Return a block with weights, on the device, without the nested blocks that are kinds of their own."""
         block = self.network.get_submodule(path)
         lists = [child for child in block.children() if isinstance(child, nn.ModuleList) and not self.family.traced]
         nested = {id(items): nn.ModuleList() for items in lists if items and all(map(self.family.block, items))}
@@ -94,7 +94,7 @@ class BuildContext:
         return [x for x in TACTICS.values() if x.suits(self.spec, self.part(choice), choice, self.device)]
 
     def free_memory(self) -> None:
-        """This is slow, so it waits until the card has filled by some amount."""
+        """Give cached memory back, which is slow, once the card has filled by some amount."""
         if self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < self._free_bytes - _SLACK_BYTES:
             give_back_memory(self.device)
             self._free_bytes = torch.cuda.mem_get_info(self.device)[0]

@@ -13,7 +13,7 @@ from .onnx_export import Axes, trace
 def export_part(
     architecture: Architecture, block: nn.Module, part: Part, shapes: Shapes, varying: Axes | None = None
 ) -> bytes:
-    """`block` is on the meta device. No open axis has length 1 in `shapes`. By default all are open but the last."""
+    """Export a part of a meta block. No open axis has length 1 in `shapes`. By default all but the last are open."""
     dtype = getattr(torch, architecture.dtype)
     dtypes = part.dtypes_of(len(shapes), dtype)
     inputs = [torch.empty(shape, dtype=own, device="meta") for shape, own in zip(shapes, dtypes, strict=True)]

@@ -16,10 +16,10 @@ class ModelFactory(Protocol):
     def host(self) -> Host: ...
 
     def network(self, architecture: Architecture) -> "nn.Module":
-        """On the meta device, with plain layers."""
+        """Make the network on the meta device, with plain layers."""
 
     def can_share_halves(self, network: Any) -> bool:
-        """Whether only the latent and the timestep act before the first cross-attention."""
+        """Tell whether only the latent and the timestep act before the first cross-attention."""
 
     def call(self, network: Any, architecture: Architecture, shape: CallShape) -> Any:
         """Run the network's own forward on meta tensors."""

@@ -25,7 +25,7 @@ Axes = Sequence[Sequence[int]]
 
 
 def trace(function: nn.Module, operands: tuple[Tensor, ...], varying: Axes) -> onnx.ModelProto:
-    """`varying` has the open axes of the first operands, none of length 1. No operand's values are read."""
+    """Export a function. `varying` has the open axes of the first operands, none of length 1."""
     with torch.no_grad():
         model = (_with_torchscript if USES_TORCHSCRIPT else _with_dynamo)(function.eval(), operands, varying)
     for node in model.graph.node:  # Stack traces, with the user's paths in them.

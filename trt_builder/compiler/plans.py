@@ -35,7 +35,7 @@ class Plans:
         return tuple(sorted(name for name in self._exports if self._graph_path(name).exists()))
 
     def make(self, wanted: Sequence[tuple[Choice, Tactic]], progress: Callable[[float], None]) -> list[Result]:
-        """One result for each choice and tactic. The workers are gone when this returns."""
+        """Return one result for each choice and tactic. The workers are gone when this returns."""
         for choice, tactic in wanted:
             progress(0.0)  # Without workers, each export takes its time here.
             if tactic.build:

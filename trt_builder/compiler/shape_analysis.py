@@ -60,7 +60,7 @@ class ShapeAnalysis(Run):
         return self._can_share and every_block and spec.call.batch % 2 == 0 and not spec.whole_blocks
 
     def uses(self, call: CallShape, halves_equal: bool = False) -> list[Use]:
-        """In the order of their use, which is the same for every call."""
+        """Return a call's parts in the order of their use, which is the same for every call."""
         if (call, halves_equal) not in self._known:
             self._known[call, halves_equal] = self._run(call, halves_equal)
         return self._known[call, halves_equal]
@@ -74,7 +74,7 @@ class ShapeAnalysis(Run):
         return next(use.shapes for use in self.uses(EXPORT_CALL) if (use.kind, use.part) == key), None
 
     def choices(self, spec: Spec) -> list[Choice]:
-        """One for each part at its exact shapes, and one for its range. None has a plan yet."""
+        """Return one for each part at its exact shapes, and one for its range. None has a plan yet."""
         smallest, largest = spec.corners
         corners = map(self.uses, (smallest, spec.call, largest))
         first: dict[tuple[Any, ...], Use] = {}

@@ -60,7 +60,7 @@ class EngineError(TRTBuilderError):
 
 
 class DamagedManifest(EngineError):
-    """No release can read it."""
+    """A manifest is damaged, so no release can read it."""
 
 
 class NewerFormat(EngineError):
@@ -92,12 +92,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """Some hosts cancel from within a layer, by an ordinary exception."""
+    """Tell whether an error is a host's cancel. Some raise an ordinary exception from within a layer."""
     return "Interrupt" in type(error).__name__
 
 
 def summary(error: BaseException) -> str:
-    """One line that says what went wrong, for errors of any origin."""
+    """Return one line that says what went wrong, for errors of any origin."""
     if isinstance(error, TRTBuilderError):
         return str(error)
     first_line = str(error).strip().partition("\n")[0]

@@ -28,7 +28,7 @@ class Architecture:
 
     @property
     def is_vae(self) -> bool:
-        """Its decoder or its encoder."""
+        """Whether it is a VAE's decoder or encoder."""
         return "half" in self.config
 
     def __str__(self) -> str:

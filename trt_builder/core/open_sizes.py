@@ -78,7 +78,7 @@ def from_sympy(expression: Any) -> Expression:
 
 
 def evaluate(expression: Expression, symbols: Any, apply: Callable[..., Any] = lambda f, *given: f(*given)) -> Any:
-    """`apply(function, *operands)` may record each operation in place of computing it."""
+    """Compute an expression. `apply(function, *operands)` may record each operation in place of that."""
     if not isinstance(expression, list):
         return symbols[expression] if isinstance(expression, str) else expression
     function, (first, *rest) = _OPERATORS[expression[0]], (evaluate(each, symbols, apply) for each in expression[1:])
@@ -94,7 +94,7 @@ def as_text(expression: Expression) -> str:
 
 
 def holds(guard: Expression, symbols: Symbols) -> bool:
-    """One that needs other symbols is not broken yet."""
+    """Tell whether a guard is unbroken. One that needs other symbols is not broken yet."""
     try:
         return bool(evaluate(guard, symbols))
     except KeyError:
@@ -107,7 +107,7 @@ _BETWEEN_STRIDES = ("Unequality", "StrictLessThan", "StrictGreaterThan")
 
 
 def allowing_ones(guard: Expression) -> Expression:
-    """A guard without what it says only to rule out broadcasting, which does no harm to an axis of length 1."""
+    """Return a guard without what it says only to rule out broadcasting, which does no harm to an axis of length 1."""
     match guard:
         case [relation, left, right] if relation in _BETWEEN_STRIDES and (factor := _quotient(left, right)):
             return allowing_ones([relation, factor, 1])
@@ -126,7 +126,7 @@ def allowing_ones(guard: Expression) -> Expression:
 
 
 def _quotient(product: Expression, divisor: Expression) -> Expression | None:
-    """The one size by which a stride is longer than the next."""
+    """Return the one size by which a stride is longer than the next."""
     rest, factors = (each[1:] if isinstance(each, list) and each[0] == "Mul" else [each] for each in (product, divisor))
     for factor in factors:
         if factor not in rest:
@@ -153,7 +153,7 @@ def renamed(expression: Expression, names: Mapping[str, str]) -> Expression:
 
 
 def bind(expressions: Sequence[Expression], sizes: Sequence[Any]) -> Symbols:
-    """Each symbol gets the first size for which it stands alone."""
+    """Return each symbol's value: the first size for which it stands alone."""
     pairs = reversed(list(zip(expressions, sizes, strict=False)))
     return {expression: size for expression, size in pairs if isinstance(expression, str)}
 
@@ -166,7 +166,7 @@ class Constraints:
     guards: list[Expression]
 
     def solve(self, sizes: Sequence[int]) -> Symbols | None:
-        """None if `sizes` break one. They may be the first few: what needs the others is then left undecided."""
+        """Return the symbols, or None if `sizes` break a guard. With only the first sizes, the rest stay open."""
         symbols = bind(self.sizes, sizes)
         equations = (["Equality", *pair] for pair in zip(self.sizes, sizes, strict=False))
         valid = all(symbols.values()) and all(holds(each, symbols) for each in (*equations, *self.guards))

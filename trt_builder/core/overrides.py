@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def with_entries(table: MutableMapping[str, Any], entries: Mapping[str, Any]) -> Iterator[None]:
-    """An entry that other code has set meanwhile stays as that left it."""
+    """Set entries for a while. An entry that other code has set meanwhile stays as that left it."""
     before = {key: table[key] for key in entries if key in table}
     table.update(entries)
     try:
@@ -25,5 +25,5 @@ def replaced(owner: Any, **attributes: Any) -> AbstractContextManager[None]:
 
 
 def _is_same(value: Any, ours: Any) -> bool:
-    """The environment makes its strings anew at each read."""
+    """Tell whether an entry is still ours. The environment makes its strings anew at each read."""
     return value is ours or (type(value) is type(ours) is str and value == ours)

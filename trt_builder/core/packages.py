@@ -9,7 +9,7 @@ from importlib import metadata, util
 
 
 def is_importable(name: str) -> bool:
-    """Not a stub that another pack has put in its place: those have no spec."""
+    """Tell whether a package is there, and is no stub that another pack has put in its place."""
     try:
         return util.find_spec(name) is not None
     except ValueError:
@@ -17,7 +17,7 @@ def is_importable(name: str) -> bool:
 
 
 def release(package: str) -> tuple[int, ...]:
-    """Major and minor, or nothing if it is absent."""
+    """Return a package's major and minor release, or nothing if it is absent."""
     try:
         return tuple(map(int, re.findall(r"\d+", metadata.version(package))[:2]))
     except metadata.PackageNotFoundError:
@@ -25,12 +25,12 @@ def release(package: str) -> tuple[int, ...]:
 
 
 def has_pip() -> bool:
-    """A search for its module would make setuptools withdraw its distutils, and Inductor then fails."""
+    """Tell whether to use pip. A search for its module would make setuptools withdraw distutils from Inductor."""
     return bool(release("pip")) or not (is_importable("uv") or shutil.which("uv"))
 
 
 def pip(action: str, *arguments: str) -> list[str]:
-    """For this Python. One that uv has made has no pip."""
+    """Return a command of pip's for this Python. One that uv has made has no pip."""
     if has_pip():
         return [sys.executable, "-m", "pip", action, *["-y"] * (action == "uninstall"), *arguments]
     uv = [sys.executable, "-m", "uv"] if is_importable("uv") else ["uv"]
@@ -38,7 +38,7 @@ def pip(action: str, *arguments: str) -> list[str]:
 
 
 def as_typed(command: Sequence[str]) -> str:
-    """For a POSIX shell, or for both cmd and PowerShell."""
+    """Quote a command for a POSIX shell, or for both cmd and PowerShell."""
     if sys.platform != "win32":
         return shlex.join(command)
     # PowerShell takes a line that starts with a quote for text, so only the names within the program's path get them.

@@ -7,13 +7,13 @@ from .errors import BadCheckpoint
 
 
 def as_typed(path: Path | str) -> Path:
-    """Without the quotes that Windows' "Copy as path" adds, unless they are part of a name that exists."""
+    """Return a path without the quotes of Windows' "Copy as path", unless they are part of a name that exists."""
     typed = os.path.expanduser(path)
     return Path(typed if os.path.exists(typed) else os.path.expanduser(typed.strip().strip("\"'")))
 
 
 def existing(path: Path | str, remedy: str = "Name a .safetensors file, or a diffusers folder.") -> Path:
-    """The index of a diffusers folder stands for that folder."""
+    """Return a path that exists, or raise. The index of a diffusers folder stands for that folder."""
     if not (str(path).strip(" \"'") and os.path.exists(found := as_typed(path).absolute())):
         raise BadCheckpoint(f"There is nothing at {str(path)!r}. {remedy}")
     return found.parent if found.name.lower() == "model_index.json" else found

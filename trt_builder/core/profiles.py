@@ -85,7 +85,7 @@ class Profile:
         prompt_tokens: Size = (1, USUAL_TOKENS, MAX_TOKENS),
         frames: Size = 1,
     ) -> "Profile":
-        """Each argument is one number or (min, opt, max)."""
+        """Make a profile. Each argument is one number or (min, opt, max)."""
         return cls(
             _range("width", width),
             _range("height", height),
@@ -96,7 +96,7 @@ class Profile:
 
     @classmethod
     def around(cls, call: CallShape) -> "Profile":
-        """The static profile that covers `call`."""
+        """Return the static profile that covers `call`."""
         return cls.of(call.width, call.height, (call.batch + 1) // 2, frames=call.frames)
 
     @property

@@ -152,7 +152,7 @@ class Reason:
 
     @property
     def parts(self) -> set["Reason"]:
-        """Itself, and the reasons among its facts."""
+        """This reason, and those among its facts."""
         return {self, *(part for fact in self.facts if isinstance(fact, Reason) for part in fact.parts)}
 
     @property

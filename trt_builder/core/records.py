@@ -13,12 +13,12 @@ T = TypeVar("T")
 
 
 def optional(default: T, key: str = "") -> T:
-    """A field that is left out of the JSON while it has its default, so that adding it changes no id."""
+    """Return a field that is left out of the JSON while it has its default, so that adding it changes no id."""
     return dataclasses.field(default=default, metadata={"optional": True} | ({"key": key} if key else {}))  # type: ignore[operator]
 
 
 def stored_as(key: str, default: Any = dataclasses.MISSING) -> Any:
-    """A field that has another name in the JSON."""
+    """Return a field that has another name in the JSON."""
     return dataclasses.field(default=default, metadata={"key": key})
 
 
@@ -46,7 +46,7 @@ def from_plain(kind: type[T], value: Any) -> T:
 
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
-    """Made once for each type: looking at annotations costs far more than converting."""
+    """Return the function that converts JSON to a type. Reading annotations costs far more than converting."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return lambda value: value

@@ -17,7 +17,7 @@ def parse_profile(size: str, batch_size: str = "1") -> Profile:
 
 
 def parse_size(text: str) -> tuple[Span, Span]:
-    """Width and height from "1024x768", "512-1024", "512-768 x 768-1024" or "512x768-1024x1536"."""
+    """Return width and height from "1024x768", "512-1024", "512-768 x 768-1024" or "512x768-1024x1536"."""
     plain = _plain(text)
     sides, corners = _TIMES.split(plain), [_TIMES.split(corner) for corner in _TO.split(plain)]
     if len(sides) > 2 and all(len(corner) == 2 for corner in corners):
@@ -29,7 +29,7 @@ def parse_size(text: str) -> tuple[Span, Span]:
 
 
 def parse_span(name: str, text: str) -> Span:
-    """(min, usual, max) from "2", "1-4" or "1-2-4". Of two numbers, the first is the usual one too."""
+    """Return (min, usual, max) from "2", "1-4" or "1-2-4". Of two numbers, the first is the usual one too."""
     if span := _span(_plain(text)):
         return span
     raise BadProfile(f"{name} {text!r:.60} is not understood. Type a whole number, or a range like 1-4.")

@@ -16,17 +16,17 @@ Axis = int | str
 
 
 def tensor(*axes: Axis, dtype: str | None = None) -> dict[str, Any]:
-    """Without `dtype`, it has the one that the model computes in."""
+    """Describe a tensor. Without `dtype`, it has the one that the model computes in."""
     return {"tensor": [list(axes), dtype]}
 
 
 def length(name: str) -> dict[str, Any]:
-    """A number that follows one of the named axes."""
+    """Return a number that follows one of the named axes."""
     return {"length": name}
 
 
 def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
-    """`of_tensor` is called for each tensor in turn."""
+    """Describe a value as JSON. `of_tensor` is called for each tensor in turn."""
     if isinstance(value, Tensor):
         return {"tensor": of_tensor(value)}
     if value is None or type(value) in (bool, int, float, str):
@@ -43,7 +43,7 @@ def tree_spec(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
 
 
 def from_tree_spec(tree: Any, make_tensor: Callable[[Any], Tensor], lengths: dict[str, int] | None = None) -> Any:
-    """Undoes `tree_spec`, and meets the tensors in the same order."""
+    """Undo `tree_spec`, and meets the tensors in the same order."""
     if isinstance(tree, list):
         return [from_tree_spec(item, make_tensor, lengths) for item in tree]
     if not isinstance(tree, dict):
@@ -59,12 +59,12 @@ def from_tree_spec(tree: Any, make_tensor: Callable[[Any], Tensor], lengths: dic
 
 
 def is_record(value: Any) -> bool:
-    """An instance of a dataclass. Those that are also dicts, as diffusers' outputs, count as dicts."""
+    """Tell whether a value is a dataclass's instance. diffusers' outputs, which are dicts too, count as dicts."""
     return dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__") and not isinstance(value, dict)
 
 
 def record(kind: type, attributes: dict[str, Any]) -> Any:
-    """Without its `__init__`, which has run on these values before."""
+    """Make an instance without its `__init__`, which has run on these values before."""
     made: Any = object.__new__(kind)
     vars(made).update(attributes)
     return made

@@ -20,7 +20,7 @@ _LAST_TORCH_ON_WINDOWS = 2, 14
 
 @functools.cache
 def is_installed() -> bool:
-    """In release 3.4 or later."""
+    """Tell whether Triton 3.4 or later is installed."""
     triton = find_spec("triton") if is_importable("triton") else None
     folders = (triton.submodule_search_locations or ()) if triton else ()
     return any(os.path.exists(os.path.join(folder, "tools", "tensor_descriptor.py")) for folder in folders)
@@ -31,13 +31,13 @@ def package() -> str:
 
 
 def requirement() -> str | None:
-    """The Triton that this PyTorch was made with. None if that is too old for us, or PyTorch is newer than this."""
+    """Return the Triton that this PyTorch was made with, or None if that is too old, or is not known."""
     wanted = _FOR_TORCH.get(release("torch"))  # type: ignore[arg-type]
     return wanted and f"{package()}=={wanted}.*"
 
 
 def may_be_unpublished() -> bool:
-    """Whether this is Windows, with a PyTorch for which no Triton is known to exist."""
+    """Tell whether this is Windows, with a PyTorch for which no Triton is known to exist."""
     return sys.platform == "win32" and release("torch") > _LAST_TORCH_ON_WINDOWS
 
 
@@ -55,7 +55,7 @@ def reinstall() -> str:
 
 
 def remedy() -> str:
-    """For a Triton that lacks nothing, and fails. Its C compiler on Windows reads paths in the system's code page."""
+    """Return the advice for a Triton that lacks nothing and fails. On Windows its compiler needs plain paths."""
     if sys.platform == "win32" and sys.prefix.encode("mbcs", "replace").decode("mbcs") != sys.prefix:
         return f"Its compiler cannot read some letters of {sys.prefix}. Rename those folders with English letters."
     return reinstall()
@@ -63,7 +63,7 @@ def remedy() -> str:
 
 @functools.cache
 def problem() -> str | None:
-    """With its remedy. Triton compiles its launchers as modules of Python, in C."""
+    """Return what keeps Triton from running, with its remedy. It compiles its launchers as C modules of Python."""
     if not is_installed():
         return f"Triton 3.4 or later is not installed. {reinstall()}"
     include, version = Path(sysconfig.get_path("include")), sysconfig.get_python_version()
@@ -84,5 +84,5 @@ def problem() -> str | None:
 
 @functools.cache
 def in_use() -> str | None:
-    """Its name and release, if nothing is known to be in its way."""
+    """Return Triton's name and release, if nothing is known to be in its way."""
     return None if problem() else f"triton {'.'.join(map(str, release(package())))}".strip()

@@ -16,12 +16,12 @@ class Backlog:
         self._blocks: deque[tuple[Any, float]] = deque(maxlen=_MAX_BLOCKS)
 
     def add_block(self, card_ms: float) -> None:
-        """Its kernels have been launched, and will take the card about so long."""
+        """Note a block whose kernels have been launched, and will take the card about so long."""
         if self._device.type == "cuda":
             self._blocks.append((torch.cuda.current_stream(self._device).record_event(), card_ms))
 
     def is_long(self) -> bool:
-        """The card has so much still to compute that it will not wait for slower Python in the next block."""
+        """Tell whether the card has so much still to compute that it will not wait for the next block's Python."""
         queued_behind = 0.0
         for end, card_ms in reversed(self._blocks):
             if queued_behind >= LONG_MS:

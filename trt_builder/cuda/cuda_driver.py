@@ -9,13 +9,13 @@ _LIMIT_STACK_SIZE = 0
 
 
 def shrink_context() -> None:
-    """Most of a CUDA context is stack for kernels, which a compiler does not need. The driver regrows it on demand."""
+    """Free a CUDA context's stack for kernels, which a compiler does not need. The driver regrows it on demand."""
     with suppress(OSError):
         _driver().cuCtxSetLimit(_LIMIT_STACK_SIZE, ctypes.c_size_t(0))
 
 
 def trim_graph_memory(device_index: int) -> None:
-    """Under cudaMallocAsync the driver keeps the memory of dead CUDA graphs, out of reach of `empty_cache`."""
+    """Free the memory of dead CUDA graphs, which cudaMallocAsync keeps out of the reach of `empty_cache`."""
     with suppress(OSError):
         _driver().cuDeviceGraphMemTrim(device_index)
 

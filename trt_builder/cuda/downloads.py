@@ -7,7 +7,7 @@ _STAGED_BYTES = 16 << 20
 
 
 def downloaded(tensor: Tensor, device: torch.device) -> Tensor:
-    """As `tensor.to(device)`. The driver alone would fill new pages one by one, where PyTorch's copy uses all cores."""
+    """Copy a tensor to RAM through pinned memory. The driver alone would fill new pages one by one."""
     in_memory = tensor.permute(order := sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     if not (tensor.is_cuda and device.type == "cpu" and in_memory.is_contiguous()):
         return tensor.to(device)

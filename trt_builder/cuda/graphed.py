@@ -43,7 +43,7 @@ class GraphedCallable:
         self.replay = capture(lambda: fill(written, function(*inputs)), device, pool.siblings)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The results lie in buffers that the pool's next graph overwrites."""
+        """Replay the graph. The results lie in buffers that the pool's next graph overwrites."""
         fill(self.inputs, inputs)
         self.replay()
         return self.outputs

@@ -33,7 +33,7 @@ _lane = functools.cache(_Lane)
 
 
 def keep_in_order(device: torch.device) -> None:
-    """All graphs share their memory, so a call on one stream must wait for the last call on another."""
+    """Have the caller's stream wait for the last call on another, since all graphs share their memory."""
     if device.type == "cuda" and (caller := torch.cuda.current_stream(device)) != (lane := _lane(device)).caller:
         caller.wait_stream(lane.caller)
         lane.caller = caller
@@ -58,7 +58,7 @@ def own_stream(device: torch.device) -> Iterator[None]:
 
 
 def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the current stream, a copy from RAM would make Python wait until the card has done all that is queued."""
+    """Copy a tensor to the card on a stream of its own, so that Python does not wait for what is queued."""
     if device.type != "cuda" or tensor.device.type != "cpu":
         return tensor
     with torch.cuda.stream(_lane(device).uploads):
@@ -68,7 +68,7 @@ def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def capture(work: Callable[[], Any], device: torch.device, siblings: Siblings | None = None) -> Callable[[], Any]:
-    """A function that repeats `work`, which has run once on `own_stream` before.
+    """Return a function that repeats `work`, which has run once on `own_stream` before.
 
     It shares its memory with `siblings`, or all others, so it must leave its results in tensors made outside it.
     On the CPU there is nothing to capture, and `work` itself is returned.
@@ -114,7 +114,7 @@ def give_back_memory(device: torch.device) -> None:
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Collecting an old graph or plan calls the driver in ways that would ruin a capture."""
+    """Turn the collector off for a while. Freeing an old graph or plan would ruin a capture."""
     was_on = gc.isenabled()
     gc.disable()
     try:

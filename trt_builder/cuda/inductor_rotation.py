@@ -21,7 +21,7 @@ _MARK = "trt_builder rotate "
 
 
 class _Rotation(ir.Sort):
-    """`output_index` is the length of its groups."""
+    """The rotation in Inductor's IR. `output_index` is the length of its groups."""
 
     def store_reduction(self, output_name: Any, indexer: Any, vars: Any, reduction_vars: Any) -> Any:
         index, request = self.reindex(vars, reduction_vars), f"{self.output_index}, {triton_type(self.dtypes[0])}"
@@ -66,7 +66,7 @@ def _stored(x: Any) -> Any:
 
 
 def _sigmoid(x: Any) -> str:
-    """These kernels are bound by their instructions, and Triton's own spends eight on denormal numbers."""
+    """Emit a sigmoid in approximate instructions. Triton's own spends eight on denormal numbers."""
 
     def instruction(name: str, of: str) -> str:
         return f"tl.inline_asm_elementwise('{name}.approx.ftz.f32 $0, $1;', '=f,f', [{of}], tl.float32, True, 1)"

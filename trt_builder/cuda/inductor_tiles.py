@@ -43,20 +43,20 @@ def own_tiles() -> Iterator[None]:
 
 
 def _block_shape(usual: Any, index: Any) -> Any:
-    """A tile of one row has no axis for rows. PyTorch 2.11 looks for it all the same where a row's number is read."""
+    """Return an index's block shape. PyTorch 2.11 looks for an axis of rows even in a tile of one row."""
     nodes = V.kernel.range_tree_nodes  # type: ignore[attr-defined]
     return usual(sympy.Add(*(x for x in index.free_symbols if x not in nodes or nodes[x].root.tensor_dim is not None)))
 
 
 def _with_narrow_sizes(*args: Any, size_dtype: Any, **kwargs: Any) -> dict[str, str]:
-    """Inductor hands over open sizes in 64 bits even where it indexes in 32, and each element divides by them."""
+    """Hand open sizes over in 32 bits where a kernel indexes so. Each element divides by them."""
     types = signature_to_meta(*args, size_dtype=size_dtype, **kwargs)
     sizes = (name for name, own in types.items() if name.startswith("ks") and own == "i64")
     return types | dict.fromkeys(sizes, "i32") if size_dtype == "tl.int32" else types
 
 
 def _tile_for(features: Any) -> dict[str, int] | None:
-    """Loads that skip about, as in a rotation, want fewer elements for each thread."""
+    """Return a kernel's tile. Loads that skip about, as in a rotation, want fewer elements for each thread."""
     if any(map(is_rotation, features.reduction_nodes())):
         return _rotation_tile(int(features.reduction_numel))
     gathers = any(_gathers(read) for node in features.scheduler_nodes() for read in node.read_writes.reads)
@@ -70,7 +70,7 @@ def _tile_for(features: Any) -> dict[str, int] | None:
 
 
 def _rotation_tile(length: int) -> dict[str, int]:
-    """A row that stays in registers is read once."""
+    """Return the tile for a rotation. A row that stays in registers is read once."""
     if length > _LONGEST_IN_REGISTERS:
         return {"XBLOCK": 1, "R0_BLOCK": 16 * SQUARE, "num_warps": warps_for(16 * SQUARE)}
     padded = 1 << (length - 1).bit_length()
@@ -79,7 +79,7 @@ def _rotation_tile(length: int) -> dict[str, int]:
 
 
 def _reduces_rows(features: Any) -> bool:
-    """Of a fixed length, as a layer's width is, and each in one piece in memory."""
+    """Tell whether a kernel reduces rows of a fixed length, each in one piece in memory."""
     length = features.reduction_numel
     if not (length.is_Integer and _LEAST_ROW <= length <= _LEAST_ROW * _TILE):
         return False
@@ -88,12 +88,12 @@ def _reduces_rows(features: Any) -> bool:
 
 
 def _run_of(read: Any) -> Any:
-    """How many neighbouring elements its innermost loop reads."""
+    """Return how many neighbouring elements its innermost loop reads."""
     names = getattr(read, "var_names", ())
     return read.size[-1] if names and read.index.coeff(names[-1]) == 1 else 0
 
 
 def _gathers(read: Any) -> bool:
-    """Whether its innermost loop is too short for a vector load, or skips elements."""
+    """Tell whether its innermost loop is too short for a vector load, or skips elements."""
     names: Any = getattr(read, "var_names", ())
     return bool(names) and (read.size[-1] == 2 or read.index.coeff(names[-1]) in (2, 4))

@@ -9,7 +9,7 @@ _LIBRARY = torch.library.Library("trt_builder", "FRAGMENT")
 
 
 def define(schema: str, function: Callable[..., Any] | None, like: Callable[..., Any]) -> None:
-    """`like` gives results of the right shapes, without values. With no `function`, it can only be compiled."""
+    """Register an operator. `like` gives its result's shape. With no `function`, it can only be compiled."""
     name = schema.partition("(")[0]
     if not hasattr(torch.ops.trt_builder, name):  # A host may hold two copies of the pack.
         _LIBRARY.define(schema)

@@ -21,14 +21,14 @@ logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)  #
 
 
 class SymbolicSizes:
-    """It makes symbols, and collects all that code then assumes of them."""
+    """Makes symbols, and collects all that code then assumes of them."""
 
     def __init__(self) -> None:
         self._shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self._mode, self._count = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True), 0
 
     def size(self, example: int) -> Any:
-        """PyTorch takes every symbol to be at least 2, so smaller sizes stay as they are."""
+        """Return a new symbol. PyTorch takes each to be at least 2, so smaller sizes stay as they are."""
         if example < 2:
             return example
         self._count += 1
@@ -45,7 +45,7 @@ class SymbolicSizes:
         return [each for each in map(from_sympy, found) if each is not True]
 
     def constraints(self, shapes: Sequence[Sequence[Any]]) -> str:
-        """All that has been assumed of tensors with these shapes, as the JSON of `Constraints`."""
+        """Return all that has been assumed of tensors with these shapes, as the JSON of `Constraints`."""
         guards = [guard for guard in map(allowing_ones, self.guards()) if guard is not True]
         return json.dumps([[expression_of(size) for shape in shapes for size in shape], guards])
 
@@ -55,7 +55,7 @@ class SymbolicSizes:
 
     @contextmanager
     def watching(self, on_operator: Callable[[Any, Any, Any, Any], None]) -> Iterator[None]:
-        """`on_operator(operator, args, kwargs, result)` sees no write in place, if tensors come from `writable`."""
+        """Call `on_operator(operator, args, kwargs, result)` for each. It sees no write into `writable` tensors."""
 
         class Watching(TorchDispatchMode):
             def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,7 +76,7 @@ def writable(tensor: Tensor) -> Tensor:
 
 
 def current(tensor: Tensor) -> Tensor:
-    """The plain tensor that has all writes so far. It is another one after each."""
+    """Return the plain tensor that has all writes so far. It is another one after each."""
     if not torch._is_functional_tensor(tensor):
         return tensor
     torch._sync(tensor)

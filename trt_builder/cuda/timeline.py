@@ -38,7 +38,7 @@ class Timeline(Untimed):
             self._mark()
 
     def seconds(self) -> list[Counter[str]]:
-        """By kind, for each call. Any thread may ask, once the image has ended."""
+        """Return each call's seconds by kind. Any thread may ask, once the image has ended."""
         with self._lock:
             self._add_up(len(self._marks))
             return [call for call in self._calls if call]

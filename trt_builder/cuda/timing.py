@@ -20,12 +20,12 @@ COLD_BYTES = 128 << 20
 
 
 def copies_for(weight_bytes: int) -> int:
-    """How many copies of some weights to take turns with."""
+    """Return how many copies of some weights to take turns with."""
     return min(RUNS_PER_SAMPLE, COLD_BYTES // max(weight_bytes, 1) + 1)
 
 
 def best_ms(turns: Sequence[Callable[[], Any]], device: torch.device, in_a_graph: bool = True) -> float:
-    """The time of one of `turns`, which all do the same work. Other programs on the card can only add to it."""
+    """Return the time of one of `turns`, which all do the same work. Other programs on the card can only add to it."""
 
     def work() -> None:
         for index in range(runs):
@@ -58,14 +58,14 @@ def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def now(device: torch.device) -> float:
-    """The time, once the card has finished what is queued."""
+    """Return the time, once the card has finished what is queued."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 class Stages:
-    """Time spent in a stage within another counts for the inner one alone."""
+    """Times the stages of an image. Time in a stage within another counts for the inner one alone."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -22,12 +22,12 @@ scaled_mm = torch._scaled_mm
 
 
 def int8_mm(x: Tensor, weight: Tensor) -> Tensor:
-    """cuBLAS takes more than 16 rows."""
+    """Multiply in INT8, padded to the more than 16 rows that cuBLAS takes."""
     return torch._int_mm(torch.nn.functional.pad(x, (0, 0, 0, max(0, 32 - len(x)))), weight)[: len(x)]
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Also inside dataclasses, without registering them for the whole process."""
+    """Map over a tree, also inside dataclasses, without registering those for the whole process."""
     return _pytree.tree_map(
         lambda leaf: record(type(leaf), tree_map(function, vars(leaf))) if is_record(leaf) else function(leaf), tree
     )
@@ -48,7 +48,7 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """What autocast computes in, if it is on."""
+    """Return what autocast computes in, if it is on."""
     if VERSION >= (2, 4):
         return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
     if device_type == "cpu":
@@ -61,7 +61,7 @@ def without_autocast(device_type: str) -> AbstractContextManager[Any]:
 
 
 def attention_kernels(*names: str) -> AbstractContextManager[Any]:
-    """Limits attention to some of "cudnn", "flash", "efficient" and "math", preferred in the order given."""
+    """Limit attention to some of "cudnn", "flash", "efficient" and "math", preferred in the order given."""
     if VERSION < (2, 6):  # These have no order of preference, and no cuDNN attention that is fit for use.
         return torch.backends.cuda.sdp_kernel("flash" in names, "math" in names, "efficient" in names)
     from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -71,7 +71,7 @@ def attention_kernels(*names: str) -> AbstractContextManager[Any]:
 
 
 def in_callers_mode(tensor: Tensor) -> Tensor:
-    """Outside inference mode, nothing may write into a tensor that was made inside. This one shares its memory."""
+    """Return a tensor with the same memory that the caller may write into, also outside inference mode."""
     if torch.is_inference_mode_enabled():
         return tensor
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -79,7 +79,7 @@ def in_callers_mode(tensor: Tensor) -> Tensor:
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In a few kernels, however many tensors there are."""
+    """Copy tensors in a few kernels, however many tensors there are."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
 
@@ -89,7 +89,7 @@ def largest_magnitudes(tensors: list[Tensor]) -> Tensor:
 
 
 def stall(cycles: int) -> None:
-    """Holds the current stream up, and not Python."""
+    """Hold the current stream up, and not Python."""
     torch.cuda._sleep(cycles)
 
 
@@ -98,7 +98,7 @@ def has_global_hooks() -> bool:
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
-    """False if any other tensor, such as one of a state dict, or a mapped file, shares its memory."""
+    """Tell whether no other tensor, such as one of a state dict, and no mapped file shares a tensor's memory."""
     storage, use_count = tensor.untyped_storage(), getattr(torch._C, "_storage_Use_Count", None)
     if use_count is None or not hasattr(storage, "resizable"):
         return False
@@ -112,19 +112,19 @@ def inductor() -> Any:
 
 
 def sound_launcher() -> AbstractContextManager[Any]:
-    """Inductor's static launcher reads the stream as a C long in these releases. On Windows that has 32 bits."""
+    """Turn Inductor's static launcher off where it reads the stream as a C long, which has 32 bits on Windows."""
     overflows = sys.platform == "win32" and (2, 8) <= VERSION < (2, 10)
     return inductor().config.patch(use_static_cuda_launcher=False) if overflows else nullcontext()
 
 
 def inductor_kernel_class() -> Any:
-    """None until a kernel of Inductor's has been loaded."""
+    """Return the class of Inductor's kernels, or None until one has been loaded."""
     return getattr(sys.modules.get("torch._inductor.runtime.triton_heuristics"), "CachingAutotuner", None)
 
 
 @functools.cache
 def keep_onnx_translations() -> None:
-    """PyTorch parses all its translations to ONNX anew for each export, which takes as long as exporting a part."""
+    """Have PyTorch parse its translations to ONNX once. For each export, that takes as long as a part."""
     with suppress(ImportError, AttributeError):
         registry = importlib.import_module("torch.onnx._internal.exporter._registration").ONNXRegistry
         registry.from_torchlib = staticmethod(functools.cache(registry.from_torchlib))
@@ -141,7 +141,7 @@ def without_torchscript_tracer() -> Iterator[None]:
 
 
 def kernel_ms(work: Callable[[], Any]) -> dict[str, float]:
-    """The card's own time for `work`, by kernel: without waits, and without copies from RAM."""
+    """Return the card's own time for `work`, by kernel: without waits, and without copies from RAM."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
         torch.cuda.synchronize()

@@ -20,7 +20,7 @@ class Pairs:
         return Pairs(self.pairs.unsqueeze(axis - (axis < 0)))
 
     def __mul__(self, other: "Pairs") -> "Pairs":
-        """In one expression over both halves, which fuses where a `stack` would not."""
+        """Multiply in one expression over both halves, which fuses where a `stack` would not."""
         real, imaginary = other.pairs[..., :1], other.pairs[..., 1:]
         signs = 2 * torch.arange(2, device=real.device) - 1
         return Pairs(self.pairs * real + self.pairs.flip(-1) * (imaginary * signs))

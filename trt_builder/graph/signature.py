@@ -31,7 +31,7 @@ class Unknown(NotCovered, TypeError):
 
 
 class Opaque:
-    """In a trace, an object that cannot be described. It can be called, which is a call-out, and handed on."""
+    """The tracer's stand-in for an object that cannot be described. It can be called, and handed on."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
@@ -192,7 +192,7 @@ class _Joining:
 
 
 def tensor_types(signature: Any) -> Iterator[tuple[int, torch.dtype]]:
-    """The rank and dtype of each tensor."""
+    """Return the rank and dtype of each tensor."""
     if signature[:1] == ("tensor",) and len(signature) == 3:
         yield signature[1], getattr(torch, signature[2])
     else:
@@ -201,7 +201,7 @@ def tensor_types(signature: Any) -> Iterator[tuple[int, torch.dtype]]:
 
 
 def filled(signature: Signature, sizes: Iterable[Any], make: Callable[..., Tensor]) -> tuple[list[Tensor], list[Any]]:
-    """From `Leaves.sizes` to the numbers, and to tensors that come from `make(shape, dtype)`."""
+    """Turn `Leaves.sizes` into the numbers, and into tensors that come from `make(shape, dtype)`."""
     rest = iter(sizes)
     return [make(tuple(next(rest) for _ in range(rank)), dtype) for rank, dtype in tensor_types(signature)], list(rest)
 
@@ -224,7 +224,7 @@ def member_of(block: Any, path: str) -> Any:
 
 
 def named(name: str) -> Any:
-    """What "module:name" stands for now. Nothing is imported."""
+    """Return what "module:name" stands for now. Nothing is imported."""
     module, _, path = name.partition(":")
     found: Any = sys.modules[module]
     for each in filter(None, path.split(".")):
@@ -263,7 +263,7 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
 
 
 def _instance(kind: Any, attributes: dict[str, Any]) -> Any:
-    """Without its `__init__`, which has run on these values before."""
+    """Make an instance without its `__init__`, which has run on these values before."""
     made = kind.__new__(kind)
     for name, value in attributes.items():
         object.__setattr__(made, name, value)

@@ -22,7 +22,7 @@ def require_plain_weights(network: Any, remedy: str) -> None:
 
 
 def plain_config(config: Mapping[str, Any], network_class: Any, irrelevant: Collection[str]) -> dict[str, Any]:
-    """The constructor's arguments as JSON values. Defaults are left out, so a host that adds one keeps its engines."""
+    """Return the constructor's arguments as JSON, without defaults, so that a host that adds one keeps its engines."""
     parameters = inspect.signature(network_class.__init__).parameters
     return {
         name: _plain(value)

@@ -10,7 +10,7 @@ from ..core.profiles import PIXELS_PER_LATENT, CallShape
 
 
 def meta_inputs(architecture: Architecture, shape: CallShape) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The latent, the timestep, the prompt and the label."""
+    """Return the latent, the timestep, the prompt and the label."""
     config, label = architecture.config, None
 
     def empty(*size: int) -> Tensor:
@@ -23,6 +23,6 @@ def meta_inputs(architecture: Architecture, shape: CallShape) -> tuple[Tensor, T
 
 
 def prompt_width(config: dict[str, Any]) -> int:
-    """`sgm` may list it once for each transformer block."""
+    """Return the prompt's width. `sgm` may list it once for each transformer block."""
     width = config["context_dim"]
     return width[0] if isinstance(width, list) else width

@@ -24,7 +24,7 @@ def default_device() -> "torch.device":
 def for_diffusers(
     path: Path | str, config: Path | None, dtype: str | None, store: Store, precision: str = DEFAULT_PRECISION
 ) -> dict[str, Target]:
-    """The "unet", and the VAE's "decoder" where the checkpoint describes one."""
+    """Return the "unet", and the VAE's "decoder" where the checkpoint describes one."""
     path = existing(path)
     from .diffusers.checkpoints import Checkpoint
     from .diffusers.describe import at_precision
@@ -37,7 +37,7 @@ def for_diffusers(
 
 
 def start_comfyui(root: Path) -> Store:
-    """Before torch is imported. Returns the store that this ComfyUI uses."""
+    """Start ComfyUI, before torch is imported, and return its store."""
     if not headless.is_comfyui(root := root.absolute()):
         raise TRTBuilderError(f"There is no ComfyUI in {root}. Name the folder that holds comfy/.")
     try:
@@ -50,7 +50,7 @@ def start_comfyui(root: Path) -> Store:
 
 
 def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISION) -> Target:
-    """ComfyUI's own loader decides on the architecture and the dtype. It reads pickles as weights only."""
+    """Describe a checkpoint as ComfyUI's own loader has it. That reads pickles as weights only."""
     import comfy.diffusers_load
 
     from .comfyui.adapters.building import described

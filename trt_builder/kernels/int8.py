@@ -13,7 +13,7 @@ _ROUNDER = tl.constexpr(ROUNDER)
 
 
 def quantize(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """Each row in INT8, and its scale. That is not finite if the row is not."""
+    """Return each row in INT8, and its scale. That is not finite if the row is not."""
     rounded, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:-1], dtype=torch.float32)
     padded = max(triton.next_power_of_2(width := x.shape[-1]), SQUARE)
     settings = {"width": width, "group": group, "padded": padded, "num_warps": warps_for(padded)}

@@ -41,7 +41,7 @@ PRODUCT, ROTATED, STORED = _OURS.int8_product.default, _OURS.rotated.default, _O
 
 
 def group_for(width: int) -> int:
-    """The largest that divides it, and so spreads an outlier widest."""
+    """Return the largest group that divides a width, and so spreads an outlier widest."""
     return next(group for group in GROUPS if not width % group)
 
 
@@ -51,7 +51,7 @@ def triton_multiplies_int8(device: torch.device) -> bool:
 
 
 def int8_linear(x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, group: int) -> Tensor:
-    """By comfy-kitchen's operator, where the host has that."""
+    """Multiply by comfy-kitchen's operator, where the host has that."""
     library = torch.ops.comfy_kitchen if hasattr(torch.ops.comfy_kitchen, "int8_linear") else _OURS
     rotation = (True, group) if group > 1 else ()
     return library.int8_linear(x.contiguous(), weight, scale, bias, DTYPES.index(x.dtype), *rotation)

@@ -64,7 +64,7 @@ def product(
     gate: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`x @ weight.T`, scaled by its `rows` and `columns`, plus `bias`, times `gate`, plus `residual`.
+    """Return `x @ weight.T`, scaled by its `rows` and `columns`, plus `bias`, times `gate`, plus `residual`.
 
     One scale may serve all columns. Each row of `gate` serves an equal run of the result's.
     """
@@ -121,7 +121,7 @@ def _halves(tile: tl.tensor) -> tuple:
 
 @triton.jit
 def _across(values: tl.tensor, at: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """A mask, unlike a bound on `at`, lets neighbours be loaded together."""
+    """Load values along a tile's columns. A mask, unlike a bound on `at`, lets neighbours be loaded together."""
     return tl.load(values + at, at < width, 0.0).to(tl.float32)[None, :]
 
 
@@ -139,7 +139,7 @@ def _epilogue(
     by_column: tl.constexpr,
     by_row: tl.constexpr,
 ) -> tl.tensor:
-    """A tile meets two rows of the gate at most."""
+    """Finish and store a tile. A tile meets two rows of the gate at most."""
     height, width, run = sizes
     scales = _across(columns, at, width) if by_column else tl.load(columns).to(tl.float32)
     result = total.to(tl.float32) * of_rows[:, None] * scales

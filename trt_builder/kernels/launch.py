@@ -21,7 +21,7 @@ class _Address(int):
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """As `kernel[grid](...)`, but the launcher gets addresses: see `cuda.graphs` for why a capture needs that.
+    """Launch as `kernel[grid](...)` does, but with addresses: see `cuda.graphs` for why a capture needs that.
 
     With meta tensors it only compiles, into Triton's cache on disk.
     """
@@ -51,7 +51,7 @@ def processors(device: torch.device) -> int:
 
 @functools.cache
 def shared_memory(device: torch.device) -> int:
-    """The bytes that each processor has."""
+    """Return the bytes that each processor has."""
     if device.type == "cpu":
         return 0
     return torch.cuda.get_device_properties(device.index).shared_memory_per_multiprocessor
@@ -66,7 +66,7 @@ def _by_address(argument: Any) -> Any:
 
 @triton.jit
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """FP8 has no infinity, so large values stop at its largest. NaN stays NaN."""
+    """Convert values. FP8 has no infinity, so large ones stop at its largest. NaN stays NaN."""
     if dtype.is_fp8():
         values = tl.clamp(values, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
     return values.to(dtype)

@@ -14,7 +14,7 @@ _MAX_CHUNKS = 256
 def layer_norm(
     norm: nn.LayerNorm, x: Tensor, dtype: torch.dtype, add: Tensor | None = None, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`x + add + bias`, and the norm of `x + add` in `dtype`. The first result takes the memory of `add`."""
+    """Return `x + add + bias`, and the norm of `x + add` in `dtype`. The first result takes the memory of `add`."""
     width = x.shape[-1]
     out, height, padded = torch.empty_like(x, dtype=dtype), x.numel() // width, triton.next_power_of_2(width)
     rows = max(1, 2048 // padded)
@@ -109,7 +109,7 @@ def _group_norm(
     apply: tl.constexpr,
     silu: tl.constexpr,
 ) -> None:
-    """`gather` sums this program's pixels for each of its groups. `apply` needs the sums of all programs."""
+    """Normalise some groups. `gather` sums this program's pixels, and `apply` needs the sums of all programs."""
     band, chunk, image = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     lane, group = tl.arange(0, lanes), tl.arange(0, groups)
     channel, used = band * (groups * size) + lane, lane < groups * size

@@ -18,7 +18,7 @@ def add_into(out: Tensor, x: Tensor | None, bias: Tensor | None = None, other_bi
 
 
 def gate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The first half of the last axis, times the GELU of the second."""
+    """Return the first half of the last axis, times the GELU of the second."""
     out = x.new_empty(*x.shape[:-1], x.shape[-1] // 2, dtype=dtype)
     launch(_gate, (triton.cdiv(out.numel(), _BLOCK),), out, x, out.numel(), width=out.shape[-1], block=_BLOCK)
     return out
@@ -60,7 +60,7 @@ def _gate(out: tl.tensor, x: tl.tensor, count: tl.tensor, width: tl.constexpr, b
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    """Within 0.00003 of the exact GELU, and cheaper than `erf`."""
+    """Return a GELU that is within 0.00003 of the exact GELU, and cheaper than `erf`."""
     square = tl.minimum(x * x, 49.0)
     return tl.fdiv(x, 1 + tl.exp2(x * (-2.30112134 + square * (-0.10677572 + square * 0.00101426))))
 

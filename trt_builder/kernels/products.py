@@ -16,7 +16,7 @@ _SIDE, _DEPTH_BYTES = 128, 128
 
 
 def three(x: Tensor, weights: Sequence[Tensor], scale: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """`scale * x @ weight.T` for each of three weights of one shape."""
+    """Return `scale * x @ weight.T` for each of three weights of one shape."""
     flat, width, depth = x.flatten(0, -2), len(weights[0]), _DEPTH_BYTES // x.itemsize
     out = x.new_empty(3, len(flat), width, dtype=dtype)
     grid = triton.cdiv(width, _SIDE), 3, triton.cdiv(len(flat), _SIDE)
@@ -26,7 +26,7 @@ def three(x: Tensor, weights: Sequence[Tensor], scale: float, dtype: torch.dtype
 
 
 def gated(x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
-    """GEGLU: the first half of `scale * x @ weight.T + bias`, times the GELU of the second. In the dtype of `x`."""
+    """Return the first half of `scale * x @ weight.T + bias`, times the GELU of the second, in `x`'s dtype."""
     flat, width, depth = x.flatten(0, -2), len(weight) // 2, _DEPTH_BYTES // x.itemsize
     out = x.new_empty(len(flat), width)
     launch(
@@ -46,7 +46,7 @@ def gated(x: Tensor, weight: Tensor, bias: Tensor, scale: float) -> Tensor:
 
 
 def suit(device: torch.device) -> bool:
-    """Before compute capability 9, cards cannot copy tiles in the background, which these kernels rely on for speed."""
+    """Tell whether a card copies tiles in the background, which these kernels rely on: from compute capability 9."""
     return device.type == "cpu" or torch.cuda.get_device_properties(device.index).major >= 9
 
 
@@ -58,7 +58,7 @@ def tiles(tensor: Tensor, *shape: int) -> TensorDescriptor:
 def corner(
     tile: tl.tensor, height: tl.tensor, width: tl.tensor, down: tl.constexpr, across: tl.constexpr, band: tl.constexpr
 ) -> tuple:
-    """Tiles go down bands, so that those which run together share their operands in the L2 cache."""
+    """Return a tile's corner. Tiles go down bands, so that neighbours share their operands in the L2 cache."""
     in_band = band * tl.cdiv(width, across)
     top, index = tile // in_band * band, tile % in_band
     high = tl.minimum(tl.cdiv(height, down) - top, band)

@@ -31,7 +31,7 @@ class Toolkit:
         return norms.group_norm(x, norm.weight, norm.bias, norm.num_groups, norm.eps, silu, bias, time)
 
     def layer_norm(self, norm: Any, x: Tensor, add: Tensor | None = None, bias: Tensor | None = None) -> Any:
-        """`x + add + bias`, and the norm of `x + add` in the form that the products below take."""
+        """Return `x + add + bias`, and the norm of `x + add` in the form that the products below take."""
         return norms.layer_norm(norm, x, x.dtype, add, bias)
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Fp8Toolkit(Toolkit):
 
 
 class Int8Toolkit(Toolkit):
-    """For layers whose weights are stored in INT8."""
+    """The toolkit for layers whose weights are stored in INT8."""
 
     def linear(self, layer: Any, x: Tensor) -> Tensor:
         return self.three([layer], x)[0]

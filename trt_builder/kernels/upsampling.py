@@ -15,7 +15,7 @@ _SIDE = 64
 
 
 def upsample(x: Tensor, weight: Tensor) -> Tensor:
-    """`weight` is (outputs, 3, 3, inputs)."""
+    """Double an image and convolve it. `weight` is (outputs, 3, 3, inputs)."""
     inputs, outputs = x.shape[-1], len(weight)
     folded = x.new_empty(inputs, 4, 4, outputs)
     grid = 16, triton.cdiv(inputs, _SIDE), triton.cdiv(outputs, _SIDE)

@@ -39,7 +39,7 @@ class Verdict:
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Relative L2 error. Infinite if either side is not finite, so that it passes no limit."""
+    """Return the relative L2 error, or infinity if either side is not finite, so that it passes no limit."""
     if actual.shape != expected.shape:
         return math.inf
     expected = expected.float()
@@ -102,7 +102,7 @@ def in_float32(function: Callable[..., Any], *inputs: Any) -> Any:
 
 
 def in_float32_by_image(function: Callable[..., Sequence[Tensor]], *inputs: Any) -> list[Tensor]:
-    """In less memory, where each tensor of `inputs` has the batch as its first axis."""
+    """Do as `in_float32` in less memory, where each tensor of `inputs` has the batch as its first axis."""
     batch = len(next(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor)))
     images = [tree_map_only(Tensor, itemgetter(slice(at, at + 1)), inputs) for at in range(batch)]
     return [torch.cat(outputs) for outputs in zip(*(in_float32(function, *image) for image in images), strict=True)]

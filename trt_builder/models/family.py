@@ -50,7 +50,7 @@ class Family:
         return {name: _plain(state[name]) for name in names if name in state}
 
     def class_of(self, layer: nn.Module) -> str:
-        """The host's layers come in several makes of one name, which differ in how they cast their weights."""
+        """Return a layer's class for its kind. The host's makes of one name differ only in how they cast weights."""
         return type(layer).__name__
 
     def _describe(self, layer: nn.Module, dtype_of: DtypeOf) -> list[Any]:

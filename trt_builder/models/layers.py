@@ -14,12 +14,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 
 def own_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """The host's forward, whatever is set on the instance."""
+    """Call the host's forward, whatever is set on the instance."""
     return type(block).forward(block, *args, **kwargs)
 
 
 def stand_in(block: nn.Module, **changes: Any) -> nn.Module:
-    """A shallow copy of `block` with some layers or settings changed. It shares all weights."""
+    """Return a shallow copy of `block` with some layers or settings changed. It shares all weights."""
     duplicate = copy.copy(block)
     duplicate._modules = dict(block._modules)
     for name, value in changes.items():

@@ -39,7 +39,7 @@ class Storage:
         dtype_of: Callable[..., Any],
         without: Sequence[str] = (),
     ) -> "Storage":
-        """Raises NotCovered if a weight is in no known format. `dtype_of` is the lender's."""
+        """Describe a block, with the lender's `dtype_of`. Raises NotCovered if a weight is in no known format."""
         dtypes, settled, settings = {}, {}, {}
         for path, layer in (each for each in block.named_modules() if not lies_under(each[0], without)):
             if found := settings_of(layer, tensors := stored(layer)):
@@ -73,7 +73,7 @@ class StoredLinear(nn.Module):
 
     @property
     def precision(self) -> str:
-        """That of its products."""
+        """The precision of its products."""
         rounds = self.fp8_inputs or (self._format is INT8 and WIDE_INPUTS not in dict(self.settings))
         return self._format.precision if rounds else DEFAULT_PRECISION
 
@@ -87,7 +87,7 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 class CalledOut(nn.Module):
-    """In a replica, the place of a layer that only the host can run."""
+    """The place, in a replica, of a layer that only the host can run."""
 
     weight = bias = None
 
@@ -100,7 +100,7 @@ def replica_of(
     drop: Collection[str] = (),
     without: Sequence[str] = (),
 ) -> nn.Module:
-    """A copy with its weights on the meta device. It lacks the attributes in `drop`, and the layers in `without`.
+    """Return a copy with its weights on the meta device, less the attributes in `drop` and the layers in `without`.
 
     It is the same in the host and in the build process.
     """

@@ -49,11 +49,11 @@ class TracedFamily(Family):
     """Where tensors are large: a build tries its plans on inputs of this size, and makes none for exact shapes."""
 
     def enter(self, run: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """The host has called `block`. `run` takes it and the arguments of `forward`."""
+        """Take the host's call of `block`. `run` gets the block and the arguments of `forward`."""
         return run(block, *args, **kwargs)
 
     def forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """The host's code, as a function of its arguments and weights alone."""
+        """Run the host's code, as a function of its arguments and weights alone."""
         return own_forward(block, *args, **kwargs)
 
     def crop(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -61,7 +61,7 @@ class TracedFamily(Family):
         return None
 
     def open_axes(self, place: int) -> tuple[int, ...] | None:
-        """Of a tensor among the arguments, if they are known. A length of 1 then gets a trace of its own."""
+        """Return the axes of an argument that may vary, if known. A length of 1 then gets a trace of its own."""
         return None
 
     def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
@@ -82,7 +82,7 @@ class TracedFamily(Family):
         return network
 
     def constants_of(self, layer: nn.Module) -> dict[str, Any]:
-        """Other settings count only for the traces that have read them."""
+        """Return what a layer's kind depends on. Other settings count only for the traces that have read them."""
         own = _OF_A_PRODUCT if isinstance(layer, StoredLinear) else ()
         return {name: getattr(layer, name) for name in own} | super().constants_of(layer)
 

@@ -41,7 +41,7 @@ class Accelerator:
         self._finite = FiniteCheck()
 
     def __deepcopy__(self, memo: Any) -> "Accelerator":
-        """It belongs to its network, not to whatever holds it."""
+        """Stay one object, which belongs to its network and not to whatever holds it."""
         return self
 
     @property
@@ -58,7 +58,7 @@ class Accelerator:
 
     @contextmanager
     def image(self) -> Iterator[None]:
-        """For hosts that know where an image ends. Each result is then checked one call late, without a stall."""
+        """Mark one image, for hosts that know its end. Each result is then checked one call late, without a stall."""
         if self.in_image:
             yield
             return
@@ -78,7 +78,7 @@ class Accelerator:
                 network.lender.end_image(network.module)
 
     def render(self, work: Callable[[], Any], before_retry: Callable[[], None] = lambda: None) -> Any:
-        """One image, for hosts that can start it again. If engines spoil it, or leave no room, PyTorch makes it."""
+        """Make one image that can be started again. If engines spoil it, or leave no room, PyTorch makes it."""
         if self.in_image:
             return work()
         try:

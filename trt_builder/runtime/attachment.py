@@ -22,7 +22,7 @@ class ModuleAttachment:
         vars(network).update({_ATTRIBUTE: self, "_apply": types.MethodType(_apply, network)})
 
     def __deepcopy__(self, memo: Any) -> None:
-        """A copy of the network has other weights, so it runs in PyTorch until it is accelerated itself."""
+        """Leave a copy of the network, which has other weights, in PyTorch until it is accelerated itself."""
 
     @classmethod
     def of(cls: type[L], network: Any) -> L | None:
@@ -37,7 +37,7 @@ class ModuleAttachment:
         self.accelerator.network.release(plans_too)
 
     def before_a_move(self, convert: Callable[[Tensor], Tensor]) -> None:
-        """When the network leaves the card, our memory goes with it."""
+        """Free our memory if the network is leaving the card."""
         if (device := self.memory_on) and convert(torch.empty(0, device=device)).device != device:
             self.release(plans_too=False)
 
@@ -47,7 +47,7 @@ class ModuleAttachment:
 
 
 def _apply(network: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-    """Every move of the network comes through here."""
+    """Take the place of `Module._apply`, through which every move of the network goes."""
     if attachment := ModuleAttachment.of(network):
         attachment.before_a_move(convert)
     return type(network)._apply(network, convert, *args, **kwargs)

@@ -45,7 +45,7 @@ class GraphCache:
 
 
 class Binding:
-    """Valid until it `is_stale`. Between calls it holds no weight."""
+    """Layers that are bound to an engine, until it `is_stale`. Between calls it holds no weight."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Binding:
         return self.watch.changed(thorough)
 
     def lease(self, paths: tuple[str, ...] = ("",)) -> Lease:
-        """For those of the layers that lie under `paths`."""
+        """Return the lease for those of the layers that lie under `paths`."""
         if paths not in self._leases:
             roots = (layer_at(self.root, path) for path in paths)
             wanted = None if "" in paths else {x for root in roots if root is not None for x in root.modules()}

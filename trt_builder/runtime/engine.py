@@ -79,16 +79,16 @@ class Engine:
         return self._found[key]
 
     def typical_ms(self, kind: str, part: str) -> float:
-        """What the part costs at some shape, as a stand-in where no choice covers the actual one."""
+        """Return what the part costs at some shape, as a stand-in where no choice covers the actual one."""
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
     def note_launch(self, graph: str, ms: float) -> None:
-        """Only its first runs count: later, Python may have run so far ahead that it waits for the card."""
+        """Note the time of a launch. Only the first count: later, Python may be waiting for the card."""
         if len(times := self._launches.setdefault(graph, [])) < LAUNCHES_TIMED:
             times.append(ms)
 
     def launch_ms(self, graph: str) -> float:
-        """How long this machine's CPU takes to launch a traced block's kernels. It is 0 until that is known."""
+        """Return how long this machine's CPU takes to launch a traced block's kernels. It is 0 until that is known."""
         times = self._launches.get(graph, ())
         return statistics.median(times) if len(times) == LAUNCHES_TIMED else 0.0
 
@@ -100,7 +100,7 @@ class Engine:
         return Code.TACTIC_FAILED(causes[0]) if causes else Code.NO_PLAN()
 
     def kernel(self, tactic: str, record: PlanRecord, shapes: Shapes) -> Kernel:
-        """Each may own a context, so only those that were used last are kept."""
+        """Return a plan's kernel for some shapes. Each may own a context, so only those used last are kept."""
         kernel = self._kernels.get((record.key, shapes)) or self.plan(tactic, record).kernel(shapes)
         return keep_recent(self._kernels, (record.key, shapes), kernel, self._max_kernels)
 
@@ -120,13 +120,13 @@ class Engine:
             return work()
 
     def new_caches(self) -> dict[str, bytes]:
-        """By key, of the plans that have run after their stored cache was refused. Each is given once."""
+        """Return the caches of plans that have run after their stored one was refused, by key and each once."""
         keys = {key for key, _ in self._kernels if self._plans[key].is_cache_refused} - self._renewed
         self._renewed |= keys
         return {key: cache for key in keys if (cache := self._plans[key].cache())}
 
     def _behind(self, record: PlanRecord) -> list[tuple[str, PlanRecord]]:
-        """A traced part's plans for open sizes are loaded with its exact one. The next prompt would wait for them."""
+        """Return the plans for open sizes that are loaded with an exact one. The next prompt would wait for them."""
         parts = (some for some in self._choices.values() if self.traces and any(c.plan == record for c in some))
         return [(choice.tactic, choice.plan) for some in parts for choice in some if choice.plan and not choice.exact]
 
@@ -159,7 +159,7 @@ def _takes(choice: Choice, shapes: Shapes) -> bool:
 
 
 def is_stale(choice: Choice) -> bool:
-    """Whether it needs a Triton that is gone, a tactic that is, or another release of PyTorch."""
+    """Tell whether it needs a Triton that is gone, a tactic that is, or another release of PyTorch."""
     if choice.plan is not None:
         return choice.plan.version not in (None, torch.__version__)
     if choice.tactic not in TACTICS:

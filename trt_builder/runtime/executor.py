@@ -69,11 +69,11 @@ class Segment(ABC):
 
     @abstractmethod
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
-        """The work, with the weights of the lease that is held. It will be given `inputs`."""
+        """Return the work, with the weights of the lease that is held. It will be given `inputs`."""
 
     @abstractmethod
     def reference(self) -> Any:
-        """What PyTorch gives, without changing the inputs."""
+        """Return what PyTorch gives, without changing the inputs."""
 
     @abstractmethod
     def check(self, outputs: Outputs, reference: Any) -> Any:
@@ -81,11 +81,11 @@ class Segment(ABC):
 
     @abstractmethod
     def result(self, outputs: Outputs, checked: Any) -> Any:
-        """As the caller expects it. `outputs` may be overwritten afterwards."""
+        """Return the result as the caller expects it. `outputs` may be overwritten afterwards."""
 
     @abstractmethod
     def in_pytorch(self) -> Any:
-        """The result without us."""
+        """Return the result without us."""
 
     def set_aside(self, cause: str) -> Reason:
         return Code.BLOCKS_SET_ASIDE(cause)
@@ -100,7 +100,7 @@ class Segment(ABC):
         return GraphedCallable(function, inputs, outputs, pool)
 
     def replay(self, graph: Any) -> Outputs | None:
-        """None if the graph has turned out not to suit such segments."""
+        """Replay a graph. Returns None if it has turned out not to suit such segments."""
         return graph(self.inputs)
 
 
@@ -123,7 +123,7 @@ class Executor:
         self._image, self.out_of_memory = object(), False
 
     def bind(self, key: Hashable, make: Callable[[], Binding], thorough: bool = True) -> Binding | Reason:
-        """The binding for the layers as they are now, or why they run in PyTorch."""
+        """Return the binding for the layers as they are now, or why they run in PyTorch."""
         try:
             if key not in self.bindings or self.bindings[key].is_stale(thorough):
                 self.bindings.pop(key, None)
@@ -135,7 +135,7 @@ class Executor:
         return self.bindings[key].obstacle or self.bindings[key]
 
     def run(self, segment: Segment, outcome: Outcome) -> Any:
-        """Raises only what the host raises without us."""
+        """Run a segment, or PyTorch in its place. Raises only what the host raises without us."""
         with self._host.own_memory():
             return self._run_or_fall_back(segment, outcome)
 
@@ -156,7 +156,7 @@ class Executor:
         return result
 
     def make_room(self) -> None:
-        """The rest of the image runs in PyTorch. The next one tries again."""
+        """Free our memory, and leave the rest of the image to PyTorch. The next one tries again."""
         log.warning("TRT Builder: %s", Code.OUT_OF_MEMORY().sentence)
         self.out_of_memory = True
         for binding in self.bindings.values():
@@ -197,7 +197,7 @@ class Executor:
         return function(*segment.inputs), _tally_of(segment), False
 
     def _capture(self, segment: Segment, outcome: Outcome) -> tuple[Any, Tally, Dispatch | None] | None:
-        """The graph, what it runs, and the owner of its kernels."""
+        """Return the graph, what it runs, and the owner of its kernels."""
         inputs = segment.input_buffers(self._pool)
         fill(inputs, segment.inputs)
         function, dispatch = segment.function(inputs, graphed=True), segment.dispatch

@@ -37,7 +37,7 @@ def unfused(family: TracedFamily, network: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
-    """None stands for the class's own. Other models share these modules, so no trace is left on them afterwards."""
+    """Set forwards for a while, None for the class's own. Other models share the modules, so no trace is left."""
     changes = [(vars(module), vars(module).get("forward"), ours) for module, ours in forwards.items()]
     try:
         for state, _, ours in changes:

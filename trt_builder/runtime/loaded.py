@@ -19,7 +19,7 @@ _everyones: weakref.WeakValueDictionary[Hashable, Engine] = weakref.WeakValueDic
 
 
 class LoadedEngines:
-    """Those that one network has used last. An engine is freed when no network holds it."""
+    """The engines that one network has used last. An engine is freed when no network holds it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

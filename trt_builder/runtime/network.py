@@ -31,7 +31,7 @@ WHOLE = "whole"
 
 
 class BoundNetwork:
-    """It belongs to the network, so accelerators with other engines and policies may share it."""
+    """A live network. Accelerators with other engines and policies may share it."""
 
     def __init__(
         self, module: nn.Module, architecture: Architecture, host: Host, device: torch.device, lender: Lender
@@ -62,7 +62,7 @@ class BoundNetwork:
 
     @functools.cached_property
     def blocks(self) -> dict[nn.Module, OurForward]:
-        """Each with our forward for it, as of the image's first call."""
+        """The blocks, each with our forward for it, as of the image's first call."""
         found = [*self.first_blocks, *self.family.find_blocks(self.module).values()]
         self._forwards = {block: self._forwards.get(block) or OurForward.on(block, self._forward) for block in found}
         for key in [key for key in self.executor.bindings if key != WHOLE and key[0] not in self._forwards]:  # type: ignore[index]
@@ -93,7 +93,7 @@ class BoundNetwork:
         return False
 
     def bind_traced(self, block: nn.Module, precision: str, read: frozenset[str]) -> TracedBinding | Reason:
-        """`read` has the settings that an engine's traces have read. No others are watched."""
+        """Return a traced block's binding. Of its settings, only those in `read` are watched."""
         replaced, bindings = self.executor.code.look().replaced.get(type(block), {}), self.executor.bindings
         if getattr(bindings.get(key := (block, precision, *replaced)), "read", read) != read:
             del bindings[key]
@@ -114,7 +114,7 @@ class BoundNetwork:
                 give_back_memory(self.device)
 
     def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """A patch may have kept this, and call it at any time."""
+        """Take a block's call. A patch may have kept this method, and may call it at any time."""
         return (self._enter or own_forward)(block, *args, **kwargs)
 
 
@@ -144,6 +144,6 @@ class EngineInUse:
 
 
 def _is_free(block: nn.Module) -> bool:
-    """An object patch leaves the class's own forward behind on the instance."""
+    """Tell whether a block has its own forward. An object patch leaves that behind on the instance."""
     own = vars(block).get("forward")
     return own is None or isinstance(own, OurForward) or own == types.MethodType(type(block).forward, block)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def load_in_background(network: BoundNetwork, store: Store, find: Callable[[], Manifest | None]) -> None:
-    """A call that comes sooner waits for one plan at most, and loads what is left by itself."""
+    """Load an engine on a thread. A call that comes sooner waits for one plan at most, and loads the rest itself."""
 
     def load() -> None:
         try:
@@ -59,7 +59,7 @@ def _load(network: BoundNetwork, store: Store, manifest: Manifest) -> None:
 
 
 def _prepare(network: BoundNetwork, engine: Engine, choice: Choice) -> None:
-    """Our own kernels come from Triton's cache on disk."""
+    """Load a choice's plan, or our own kernels from Triton's cache on disk."""
     tactic = TACTICS.get(choice.tactic)
     if choice.plan:
         engine.plan(choice.tactic, choice.plan)

@@ -41,7 +41,7 @@ class Report:
 
     @property
     def pytorch(self) -> Counter[str]:
-        """`fallbacks`, by sentence."""
+        """The network calls that ran in PyTorch, by their reasons' sentences."""
         return Counter({reason.sentence: count for reason, count in self.fallbacks.items()})
 
     @property
@@ -54,7 +54,7 @@ class Report:
 
     @property
     def reasons(self) -> set[Reason]:
-        """All its reasons and remarks, with those that they hold."""
+        """The reasons and remarks, with those that they hold."""
         return {part for reason in (*self.fallbacks, *self.remarks, *self.eager_work) for part in reason.parts}
 
     @property
@@ -98,7 +98,7 @@ class Report:
             self.remark(remark)
 
     def joined(self, other: "Report") -> "Report":
-        """With that of a second network, which took some of the image's steps."""
+        """Return the sum with a second network's report, which took some of the image's steps."""
         sums: Any = {name: value + vars(other)[name] for name, value in vars(self).items() if type(value) is not dict}
         ms = {name: self.ms.get(name, 0.0) + other.ms.get(name, 0.0) for name in self.ms | other.ms}
         remarks = list(dict.fromkeys(sums["remarks"]))

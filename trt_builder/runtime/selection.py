@@ -58,10 +58,10 @@ class BuildTarget(Protocol):
     def store(self) -> Store: ...
 
     def advice(self) -> str:
-        """What the user could install to make it faster."""
+        """Return what the user could install to make it faster."""
 
     def being_built(self) -> list[Spec]:
-        """For this store."""
+        """Return the engines that are being built for this store."""
 
     def order(
         self, call: CallShape, backend: str, precision: str, examples: Sequence[Example] = (), wait: bool = False
@@ -69,10 +69,10 @@ class BuildTarget(Protocol):
         """Queue an engine for `call`, and say what came of it."""
 
     def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> Reason | None:
-        """The same for more traces in an engine that is stored, or being built."""
+        """Queue more traces for an engine that is stored or being built, and say what came of it."""
 
     def tune_if_needed(self, engine: Manifest) -> object:
-        """In the background."""
+        """Have an engine tuned in the background."""
 
 
 class EngineSelector:
@@ -94,13 +94,13 @@ class EngineSelector:
         self._last, self._used = "", set[str]()
 
     def engines(self) -> list[Summary]:
-        """For this model and precision, as the store had them when the image began."""
+        """Return the engines for this model and precision, as the store had them when the image began."""
         if self._engines is None:
             self._engines = [engine for engine in self._store.summaries()[0] if self._is_for_this_model(engine.spec)]
         return self._engines
 
     def likely_engine(self) -> Manifest | None:
-        """Before any call is known: the one that is named, or else was used last. Any thread may ask."""
+        """Return the engine that is named, or else was used last, before any call is known. Any thread may ask."""
         name, backend = self.preferences.engine, self.preferences.backend
         specs = (each.spec for each in self._store.summaries()[0] if self._is_for_this_model(each.spec))
         wanted = (x for x in specs if name in (None, x.name) and backend in (backends.AUTO, x.environment.backend))
@@ -108,7 +108,7 @@ class EngineSelector:
         return self._store.open(max(usable, key=functools.partial(automatic.last_use, self._store))) if usable else None
 
     def being_built(self, call: CallShape) -> str | None:
-        """The name of an engine for `call`."""
+        """Return the name of an engine for `call`."""
         return next((spec.name for spec in self.target.being_built() if self._serves(spec, call)), None)
 
     def next_image(self) -> None:
@@ -122,7 +122,7 @@ class EngineSelector:
             traces.note_use(self._store, engine.name, trace)
 
     def order_for(self, engine: Manifest | None) -> Order | None:
-        """For a model whose blocks are traced, and the engine that was chosen. None if nothing is to be built."""
+        """Return how a traced model's chosen engine comes by more traces, or None if nothing is to be built."""
         policy, call, waits = self.preferences.when_no_engine_fits, self._unserved, self.preferences.wait
         if engine:  # It fits every call, so the policy only says whether PyTorch may run meanwhile.
             asked = self.asked_for.get(engine.name)
@@ -139,7 +139,7 @@ class EngineSelector:
         return Order(functools.partial(self.target.order, *wanted, wait=waits), waits)
 
     def place(self, order: Order, examples: Sequence[Example]) -> tuple[Reason | None, bool]:
-        """Each example is ordered once in an image. Gives what came of it, and whether to choose again."""
+        """Order each example once in an image. Returns what came of it, and whether to choose again."""
         if new := [each for each in examples if each not in self._placed]:
             self._placed.update(new)
             self._said = order.place(new)
@@ -148,7 +148,7 @@ class EngineSelector:
         return self._said, bool(new) and order.waits
 
     def choose(self, call: CallShape) -> Manifest | Reason:
-        """The engine for `call`, or why it runs in PyTorch."""
+        """Return the engine for `call`, or why it runs in PyTorch."""
         if call not in self._chosen:
             chosen = self._chosen[call] = self._choose(call)
             self._last = self._last if isinstance(chosen, Reason) else chosen.name
@@ -228,7 +228,7 @@ class EngineSelector:
         )
 
     def _open(self, name: str) -> Manifest | str:
-        """The engine, or what is wrong with it."""
+        """Return the engine, or what is wrong with it."""
         if name not in self._opened:
             try:
                 engine = self._opened[name] = self._store.open(name)
@@ -266,7 +266,7 @@ class EngineSelector:
         return backends.mismatch(spec, self.target.device) or fault
 
     def _is_passed_over(self, spec: Spec) -> bool:
-        """Whether an engine may give wrong values, and the user has asked neither for it nor for its backend."""
+        """Tell whether an engine may give wrong values, and the user has asked neither for it nor for its backend."""
         asked = self.preferences.backend != backends.AUTO or spec.name in (self.preferences.engine, *self.asked_for)
         return not asked and backends.has_hopper_fault(spec.environment)
 

@@ -16,7 +16,7 @@ _PATH = re.compile(r"""(?<![\w.>/:])(?:[A-Za-z]:[\\/]|\\\\|~?/(?=\w))(?:[^\n'"]*
 
 
 def bug_report(sections: dict[str, Iterable[object]], store: Store) -> str:
-    """`sections` has the lines under each title."""
+    """Return the report's text. `sections` has the lines under each title."""
     lines = [f"TRT Builder {__version__} on {platform.system()} {platform.release()}"]
     for title, own in sections.items():
         lines += ["", f"{title}:", *map(str, own)]

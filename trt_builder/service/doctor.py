@@ -145,7 +145,7 @@ def _disk(store: Store) -> Finding:
 
 
 def _small_build(device: torch.device) -> Finding:
-    """Export, build, load, run and compare."""
+    """Export, build, load, run and compare a tiny network."""
     started = time.perf_counter()
     try:
         (engine,) = _in_the_build_process(BUILD, device, backends.AUTO)
@@ -156,7 +156,7 @@ def _small_build(device: torch.device) -> Finding:
 
 
 def _in_the_build_process(task: str, device: torch.device, backend: str) -> list[Manifest]:
-    """Gives what it has put in a store of its own."""
+    """Run a task in a store of its own, and return the engines that it has put there."""
     architecture = Architecture("probe", PROBE.name, "probe", "float16" if device.type == "cuda" else "float32", {})
     with (
         _ONE_AT_A_TIME,

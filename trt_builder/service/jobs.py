@@ -61,7 +61,7 @@ class Job:
             self.ended.set()
 
     def was_pending_at(self, moment: float) -> bool:
-        """Or has been ordered since."""
+        """Tell whether the job was pending at a moment, or has been ordered since."""
         return self._ended_at >= moment
 
     def wait(self, poll: Callable[["Job"], None] = lambda job: None) -> Manifest:
@@ -78,7 +78,7 @@ class Job:
         return self.engine
 
     def cancel(self) -> None:
-        """Returns once the build process is gone and its files with it."""
+        """Cancel the job, and return once its process and its files are gone."""
         with self.starting:
             self.cancelled.set()
             if self.state == QUEUED:
@@ -120,7 +120,7 @@ class Jobs:
         self._queues: dict[str, queue.SimpleQueue[Job]] = {}
 
     def build(self, request: Request, host: Host) -> Job:
-        """The job that builds this engine. It has ended already if the store has the engine."""
+        """Return the job that builds this engine. It has ended already if the store has the engine."""
         with self._lock:
             job = self._jobs.get(_key(BUILD, request))
             store = Store(Path(request.home))
@@ -151,7 +151,7 @@ class Jobs:
             return job
 
     def tune(self, request: Request, host: Host) -> Job:
-        """Each engine gets one try. With a full queue the job is cancelled, and a later call may ask again."""
+        """Order an engine's one try at tuning. With a full queue the job is cancelled, and may be ordered again."""
         with self._lock:
             job = self._jobs.get(_key(TUNE, request))
             if job is None:
@@ -177,7 +177,7 @@ class Jobs:
         return [job for job in self.all() if job.request.home == str(store.home)]
 
     def shown(self, store: Store) -> list[Job]:
-        """Those that run, those that wait, and then the latest that have ended and whose outcome still holds."""
+        """Return the jobs that run, those that wait, and the latest that have ended and whose outcome still holds."""
         jobs = [job for job in self.of(store) if not job.is_cleared]
         ended = [
             job for job in reversed(jobs) if job.ended.is_set() and (job.state != DONE or store.find_intact(job.name))
@@ -185,7 +185,7 @@ class Jobs:
         return [*sorted((job for job in jobs if not job.ended.is_set()), key=lambda job: job.state != RUNNING), *ended]
 
     def clear(self, store: Store) -> None:
-        """Those that have ended are shown no more."""
+        """Hide the jobs that have ended."""
         for job in self.of(store):
             job.is_cleared = job.ended.is_set()
 
@@ -211,7 +211,7 @@ class Jobs:
                 job.wait()
 
     def unsupported(self, request: Request) -> str | None:
-        """Why no build for this model can succeed, at any size or prompt length, if one has shown that."""
+        """Return why no build for this model can succeed, at any size or prompt length, if one has shown that."""
         return self._unsupported.get(_model_of(request))
 
     def failure(self, request: Request) -> str | None:
@@ -301,7 +301,7 @@ def _with_examples(request: Request, more: Sequence[Example]) -> Request:
 
 
 def _model_of(request: Request) -> Hashable:
-    """With the ways in which its blocks are called, since one of those may be the cause."""
+    """Return a request's model, with the ways in which its blocks are called, since one may be the cause."""
     spec = request.spec
     return (
         request.home,

@@ -10,7 +10,7 @@ from ..store.manifest import NEEDS_REBUILD
 
 
 def listing(store: Store, with_choices: bool = True) -> dict[str, Any]:
-    """Choices take a reading of every manifest."""
+    """Return the store as data. Choices take a reading of every manifest."""
     store.require_readable(may_be_absent=True)
     engines, unreadable = store.summaries()
     rows = [_row(engine) for engine in engines]
@@ -20,7 +20,7 @@ def listing(store: Store, with_choices: bool = True) -> dict[str, Any]:
 
 
 def problem_of(store: Store, engine: Summary, device: Any) -> str | None:
-    """Why an engine cannot be used on this machine, as of now."""
+    """Return why an engine cannot be used on this machine, as of now."""
     try:
         store.require_intact(store.open(engine.name))
     except EngineError as error:

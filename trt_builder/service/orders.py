@@ -52,7 +52,7 @@ class Target:
         whole_blocks: bool = False,
         call: CallShape | None = None,
     ) -> Request:
-        """Raises at once if this machine cannot build it. `call` gets exact plans, in place of the profile's usual."""
+        """Return a request, or raise if this machine cannot build it. `call` gets exact plans, if given."""
         environment = backends.environment(backend, self.device, self.architecture.dtype)
         if whole_blocks and backend == backends.AUTO and environment.backend == backends.TORCH:
             with suppress(BackendUnavailable):  # Whole blocks ask for TensorRT, also where `auto` avoids it.
@@ -81,7 +81,7 @@ class Target:
         return JOBS.build(self.request(profile, backend, precision, whole_blocks, call), self.host)
 
     def advice(self) -> str:
-        """On mending Triton. Or on installing TensorRT, if `auto` would then use it for this model."""
+        """Return advice on mending Triton, or on installing TensorRT if `auto` would then use it for this model."""
         import torch
 
         from ..weights.formats import exports, formats_in
@@ -140,7 +140,7 @@ class Target:
 
 
 def _to_name(call: CallShape) -> Profile:
-    """For an engine that takes any size, also one that no profile can have."""
+    """Return the profile that names an engine which takes any size, also one that no profile can have."""
     try:
         return Profile.around(call)
     except BadProfile:

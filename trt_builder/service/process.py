@@ -151,7 +151,7 @@ def _read(lines: IO[bytes], messages: "queue.SimpleQueue[dict[str, Any]]") -> No
 
 
 def _end(child: Any) -> None:
-    """With its workers and their compilers: Windows deletes no file that one of them still has open."""
+    """End a build with its workers and their compilers. Windows deletes no file that one still has open."""
     others: list[psutil.Process] = []
     with suppress(psutil.Error):
         others = psutil.Process(child.pid).children(recursive=True) if child.returncode is None else []

@@ -23,12 +23,12 @@ def note_use(store: Catalog, name: str) -> None:
 
 
 def last_use(store: Catalog, name: str) -> float:
-    """For an engine that is not automatic, when it was written."""
+    """Return when an engine was last used, or if it is not automatic, written."""
     return max(path.stat().st_mtime for path in mark_of(store, name).parent.iterdir())
 
 
 def surplus(store: Catalog, newest: str) -> list[str]:
-    """Those beyond the bounds. `newest` stays in any case, or the loader would only order it again."""
+    """Return the automatic engines beyond the bounds. `newest` stays, or the loader would order it again."""
     marked = []
     for engine in store.summaries()[0]:
         with suppress(OSError):

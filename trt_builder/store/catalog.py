@@ -35,7 +35,7 @@ _memories: dict[Path, _Memory] = {}
 
 
 def forget() -> None:
-    """New `Store`s then know as little as those of a new process."""
+    """Forget all stores, so that a new `Store` knows as little as in a new process."""
     _memories.clear()
 
 
@@ -45,14 +45,14 @@ class Catalog:
         self._memory = _memories.setdefault(self.home, _Memory())
 
     def names(self) -> list[str]:
-        """Of the folders under engines/. A name from outside counts only if it is one of these."""
+        """Return the names of the folders under engines/. A name from outside counts only if it is one of these."""
         try:
             return sorted(os.listdir(self.home / "engines"))
         except OSError:
             return []
 
     def require_readable(self, may_be_absent: bool = False) -> None:
-        """Else it would pass for a store without engines."""
+        """Raise if the store cannot be read. Else it would pass for one without engines."""
         remedy = "Name the store's folder with --store: ComfyUI's is models/tensorrt."
         try:
             if "engines" in os.listdir(self.home):
@@ -64,12 +64,12 @@ class Catalog:
             raise EngineError(f"The store at {self.home} cannot be read ({error.strerror}). {remedy}") from error
 
     def scan(self) -> tuple[list[Manifest], dict[str, str]]:
-        """The engines that can be read, and what is wrong with each of the others."""
+        """Return the engines that can be read, and what is wrong with each of the others."""
         engines, errors = self._each(self._manifest)
         return engines, {name: str(error) for name, error in errors.items()}
 
     def summaries(self) -> tuple[list[Summary], dict[str, str]]:
-        """As `scan`, but it parses only the manifests that have changed."""
+        """Do as `scan` does, but parse only the manifests that have changed."""
         before = self._memory.summaries or read_index(self.home)
         indexed = before if not self._memory.summaries else None
         folder = os.path.join(self.home, "engines")
@@ -112,12 +112,12 @@ class Catalog:
                 self.read(file)
 
     def find_intact(self, name: str) -> Manifest | None:
-        """The engine of this name, unless one of its files is missing or changed."""
+        """Return the engine of this name, unless one of its files is missing or changed."""
         engine = self.find(name)
         return engine if engine and all(map(self._is_intact, engine.files)) else None
 
     def require_no_newer(self, name: str) -> None:
-        """What a later release has stored is replaced only on request."""
+        """Raise if a later release has stored an engine of this name. That is replaced only on request."""
         try:
             self.open(name)
         except NewerFormat as error:
@@ -126,7 +126,7 @@ class Catalog:
             return
 
     def spec_of(self, name: str) -> Spec | None:
-        """What was asked of an engine, even if its manifest cannot be read."""
+        """Return what was asked of an engine, even if its manifest cannot be read."""
         if engine := self.find(name):
             return engine.spec
         if name in self.names():
@@ -142,7 +142,7 @@ class Catalog:
         return next((plan for plan in plans if all(map(self._is_intact, plan.files))), None)
 
     def read(self, file: StoredFile) -> bytes:
-        """The file's bytes, checked against the manifest: a plan is native code."""
+        """Return the file's bytes, checked against the manifest: a plan is native code."""
         try:
             data = files.with_retries((self.home / "plans" / file.name).read_bytes)
         except OSError as error:
@@ -159,7 +159,7 @@ class Catalog:
         return self.home / "graphs" / f"{graph_id}.onnx"
 
     def read_graph(self, graph_id: str) -> bytes | None:
-        """None if it is missing or damaged, and so has to be exported again."""
+        """Return a graph, or None if it is missing or damaged, and so has to be exported again."""
         return files.read_sealed(self.graph(graph_id), _is_onnx)
 
     def _each(self, read: Callable[[str], T]) -> tuple[list[T], dict[str, Exception]]:
@@ -196,7 +196,7 @@ class Catalog:
 
 
 def _is_onnx(data: bytes) -> bool:
-    """Format 1 allows graphs without a checksum."""
+    """Tell whether data is a valid ONNX graph. Format 1 allows graphs without a checksum."""
     try:
         import onnx
 

@@ -15,7 +15,7 @@ MAX_BYTES = 500 * 10**6
 
 
 def folder_of(home: Path, engine: str) -> Path:
-    """The name is short, since the compilers' own paths come near Windows' limit."""
+    """Return an engine's folder. Its name is short, since the compilers' own paths come near Windows' limit."""
     return home / "caches" / digest(engine)[:8]
 
 

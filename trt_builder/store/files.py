@@ -39,7 +39,7 @@ def delete(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of `path` in one step if nothing is raised."""
+    """Return a file to write, which takes the place of `path` in one step if nothing is raised."""
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     try:
         yield partial
@@ -61,18 +61,18 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def stamp(path: Path | str) -> Stamp:
-    """It changes when the file is written or replaced."""
+    """Return what changes when a file is written or replaced."""
     status = os.stat(path)
     return status.st_mtime_ns, status.st_size, status.st_ino
 
 
 def sealed(data: bytes) -> bytes:
-    """With its own checksum at the end, for files that no manifest has one for."""
+    """Return data with its own checksum at the end, for files that no manifest has one for."""
     return data + _SEAL + hashlib.sha256(data).hexdigest().encode()
 
 
 def read_sealed(path: Path, accept_unsealed: Callable[[bytes], bool] = lambda data: False) -> bytes | None:
-    """None if the file is missing or changed."""
+    """Return a sealed file's data, or None if the file is missing or changed."""
     try:
         whole = path.read_bytes()
     except OSError:

@@ -62,7 +62,7 @@ def read_index(home: Path) -> dict[str, Summary]:
 
 
 def write_index(home: Path, summaries: list[Summary]) -> None:
-    """Each architecture is written once. A store that cannot be written does without an index."""
+    """Write the index, with each architecture once. A store that cannot be written does without one."""
     groups: dict[tuple[str, str], tuple[Architecture, list[Summary]]] = {}
     for summary in summaries:
         architecture = summary.spec.architecture

@@ -88,7 +88,7 @@ class Spec:
         return replace(low, tokens=tokens.min, extras=extras), replace(high, tokens=tokens.max, extras=extras)
 
     def takes(self, call: CallShape) -> bool:
-        """A batch that is too large runs in slices."""
+        """Tell whether the engine serves a call. A batch that is too large runs in slices."""
         return self.traced or self.profile.covers(replace(call, batch=1))
 
     @property
@@ -207,7 +207,7 @@ class Example:
 
     @functools.cached_property
     def pattern(self) -> Hashable:
-        """Its form, without the values of the constants among its arguments."""
+        """The call's form, without the values of the constants among its arguments."""
         return self.kind, self.layers, self.patches, _CONSTANT.sub("", self.arguments)
 
     @property
@@ -274,7 +274,7 @@ class Manifest:
 
     @property
     def is_outdated(self) -> bool:
-        """Its plans are for blocks that were not traced, or by another tracer."""
+        """Whether its plans are for blocks that were not traced, or by another tracer."""
         return self.spec.traced and not any(trace.is_readable for trace in self.traces)
 
     @property

@@ -45,7 +45,7 @@ class StagingDir:
 
 
 def staging_dirs(parent: Path) -> list[StagingDir]:
-    """Live or abandoned. Anything with another sort of name is the user's."""
+    """Return the staging folders, live or abandoned. Anything with another sort of name is the user's."""
     names = {path.name.removesuffix(".lock") for path in parent.glob("*")}
     return [StagingDir(parent / name) for name in sorted(names) if re.fullmatch("[0-9a-f]{32}", name)]
 

@@ -28,7 +28,7 @@ _UNFINISHED = "unfinished"
 class Store(Catalog):
     @classmethod
     def default(cls, host_folder: Path | None = None) -> "Store":
-        """`TRT_BUILDER_HOME`, else the host's folder, else the user's data folder."""
+        """Return `TRT_BUILDER_HOME`, else the host's folder, else the user's data folder."""
         named = os.environ.get("TRT_BUILDER_HOME", "")
         chosen = as_typed(named) if named.strip(' "') else host_folder
         return cls(Path(chosen or platformdirs.user_data_dir("trt-builder", appauthor=False)))
@@ -53,11 +53,11 @@ class Store(Catalog):
                     self._tidy()
 
     def tidy_soon(self) -> None:
-        """For a host's start, which must not wait for a lock or a slow disk."""
+        """Tidy on a thread, since a host's start must not wait for a lock or a slow disk."""
         threading.Thread(target=self.tidy, name="trt-builder-tidy", daemon=True).start()
 
     def lend_plan(self, key: str, borrower: StagingDir) -> PlanRecord | None:
-        """From an engine or another build. It is copied, because those may go before the borrower is stored."""
+        """Copy a plan from an engine or another build, which may go before the borrower is stored."""
         with self._alone():
             if record := self.intact_plan(key):
                 with suppress(EngineError):
@@ -105,7 +105,7 @@ class Store(Catalog):
                 self._delete(name)
 
     def replace_caches(self, name: str, caches: dict[str, bytes]) -> None:
-        """Of an engine's plans, by their keys. A store that cannot be written stays as it is."""
+        """Replace the caches of an engine's plans, by their keys. A store that cannot be written stays as it is."""
         with suppress(OSError, EngineError), self.staging() as staging:
             engine, new = self.open(name), {key: staging.add(cache, ".cache") for key, cache in caches.items()}
             choices = (
@@ -115,7 +115,7 @@ class Store(Catalog):
             self.publish(replace(engine, choices=tuple(choices)), staging, is_wanted=lambda: self.find(name) == engine)
 
     def keep(self, name: str) -> None:
-        """The user has asked for this engine, so it is never evicted."""
+        """Mark an engine as one that the user has asked for, so that it is never evicted."""
         with suppress(OSError, EngineError):
             if name in self.names() and automatic.mark_of(self, name).exists():
                 with self._alone():

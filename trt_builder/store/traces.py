@@ -54,5 +54,5 @@ def within_bounds(store: Catalog, name: str, traces: Sequence[Trace]) -> list[Tr
 
 
 def _marks(store: Catalog, name: str) -> Path:
-    """An empty file for each trace, last changed when that was last used."""
+    """Return the folder with an empty file for each trace, last changed when that was last used."""
     return store.home / "engines" / name / "used"

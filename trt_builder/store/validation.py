@@ -23,7 +23,7 @@ _CONSTANTS = "size", "again", "opaque", "bool", "int", "float", "str", "none", "
 
 
 def require_sound(manifest: "Manifest") -> None:
-    """Raises ValueError, or whatever error of lookup or type the data leads to."""
+    """Check a manifest. Raises ValueError, or whatever error of lookup or type its data leads to."""
     require_plain(manifest.spec.architecture.config)
     require_plain(json.loads(manifest.spec.call.extras or "{}"))
     for trace in manifest.traces:

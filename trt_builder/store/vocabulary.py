@@ -81,15 +81,15 @@ def is_closure(name: str) -> bool:
 
 
 def is_path(path: str) -> bool:
-    """Of a layer, or of what a layer holds."""
+    """Tell whether text is the path of a layer, or of what a layer holds."""
     return bool(re.fullmatch(_PATH, path))
 
 
 def is_constant(name: str) -> bool:
-    """Of PyTorch's: a dtype, a layout or a memory format."""
+    """Tell whether a name is that of a dtype, a layout or a memory format."""
     return bool(_CONSTANT.fullmatch(name))
 
 
 def is_configured_layer(name: str) -> bool:
-    """Some of the hosts' networks call what their configuration names as a "target"."""
+    """Tell whether a configuration may name this as a "target", which some of the hosts' networks call."""
     return name == _CONFIGURED_LAYER

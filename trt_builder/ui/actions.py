@@ -107,7 +107,7 @@ class Actions:
         )
 
     def engines(self) -> tuple[str, list[str]]:
-        """The table, and the names in it."""
+        """Return the table, and the names in it."""
         engines, unreadable = self.store.summaries()
         rows = [self._row(engine) for engine in sorted(engines, key=lambda engine: -engine.written)]
         rows += [(name, "", "", "", "", problem) for name, problem in unreadable.items()]

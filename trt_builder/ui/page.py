@@ -62,7 +62,7 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
         gradio.HTML(_STYLE)
 
         def look(before: Any) -> tuple[Any, ...]:
-            """Only what has changed is sent, so that a selection or an open list survives."""
+            """Return only what has changed, so that a selection or an open list survives."""
             now = actions.jobs(), *actions.engines()
             updates = now[0], now[1], gradio.update(choices=now[2], value=None)
             pairs = zip(updates, now, before or (None,) * 3, strict=True)

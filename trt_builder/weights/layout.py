@@ -35,7 +35,7 @@ class Layout:
         return layers
 
     def restore(self) -> None:
-        """PyTorch picks its kernels by layout, so only this gives the host its former results."""
+        """Restore the weights' layout. PyTorch picks its kernels by that, so only this gives the former results."""
         _turn_back(self._turned)
         for layer in self._turned:
             if all(weight.is_contiguous() for _, weight in _weights([layer])):

@@ -18,7 +18,7 @@ Weights = dict[nn.Module, dict[str, Tensor]]
 
 
 class Lease(ABC):
-    """Made once for some layers, and held for each use of them. In between, it keeps no weight alive."""
+    """A loan of some layers' weights, made once and held for each use. In between, it keeps no weight alive."""
 
     addresses: Hashable = None
     """Equal for uses in which each weight lies where it did. None if some were made for this use alone."""
@@ -28,7 +28,7 @@ class Lease(ABC):
     """The attributes with which the host's layers compute from their own weights, as those are."""
 
     def fits(self) -> bool:
-        """Whether all of the weights can stay on the card at once."""
+        """Tell whether all of the weights can stay on the card at once."""
         return False
 
     @abstractmethod
@@ -37,15 +37,15 @@ class Lease(ABC):
 
     @abstractmethod
     def weights(self) -> Weights:
-        """Only while the lease is held."""
+        """Return the weights, only while the lease is held."""
 
     def installer(self) -> Callable[[], AbstractContextManager[None]]:
-        """Makes contexts in which the host's own layers compute with these weights."""
+        """Return a function that makes contexts in which the host's own layers compute with these weights."""
         return functools.partial(installed, self.weights(), self.plain_settings)
 
     @contextmanager
     def in_layers(self) -> Iterator[None]:
-        """Held and installed, for work that is run once and not captured."""
+        """Hold and install the weights, for work that is run once and not captured."""
         with torch.inference_mode(), self.held(), self.installer()():
             yield
 
@@ -60,21 +60,21 @@ class Lender(ABC):
 
     @abstractmethod
     def lease(self, layers: Sequence[nn.Module]) -> Lease:
-        """Raises NotCovered if their weights cannot be had."""
+        """Return a lease. Raises NotCovered if the layers' weights cannot be had."""
 
     @abstractmethod
     def state(self, layers: Sequence[nn.Module]) -> Callable[[bool], Any]:
-        """A look, thorough or quick, whose result stays equal for as long as leases of `layers` hold."""
+        """Return a look, thorough or quick, whose result stays equal for as long as leases of `layers` hold."""
 
     def dtype_of(self, layer: nn.Module, name: str, weight: Tensor) -> torch.dtype:
-        """What a lease will give one of a layer's `stored` tensors in."""
+        """Return what a lease will give one of a layer's `stored` tensors in."""
         return weight.dtype
 
     def end_call(self, graphs_remain: bool) -> None:  # noqa: B027
-        """The network's call is over."""
+        """Note that the network's call is over."""
 
     def end_image(self, network: nn.Module) -> None:  # noqa: B027
-        """The image is over, perhaps by an error."""
+        """Note that the image is over, perhaps by an error."""
 
     @abstractmethod
     def restore(self) -> None:
@@ -82,12 +82,12 @@ class Lender(ABC):
 
 
 def tables_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:
-    """The layers' own, so a weight or a buffer that is replaced later shows in them."""
+    """Return the layers' own tables, so that a weight or a buffer that is replaced later shows in them."""
     return [table for layer in layers for table in (layer._parameters, layer._buffers) if table]
 
 
 def stored(layer: nn.Module) -> dict[str, Tensor]:
-    """A layer's own parameters and buffers as plain tensors, wherever they lie."""
+    """Return a layer's own parameters and buffers as plain tensors, wherever they lie."""
     own = (*layer._parameters.items(), *layer._buffers.items())
     return {key: each for name, weight in own if weight is not None for key, each in unpacked(name, weight).items()}
 

@@ -26,7 +26,7 @@ class WeightPrefetcher:
         self._arrival: Any = None
 
     def take(self, weights: list[Tensor]) -> list[Tensor]:
-        """On the card, for the work that is queued before the next `take`."""
+        """Return tensors on the card, for the work that is queued before the next `take`."""
         if all(weight.device == self._device for weight in weights):
             return weights
         self.announce(weights)
@@ -48,14 +48,14 @@ class WeightPrefetcher:
         self._arrival = stream.record_event()
 
     def finish(self, keep_slots: bool = False) -> None:
-        """Ends a call of the network."""
+        """End a call of the network."""
         self._arrived()
         self._free_slot = 0
         if not keep_slots:
             self._slots.clear()
 
     def _arrived(self) -> _Ahead:
-        """Also copies that nobody takes are waited for, since their slot may be freed."""
+        """Wait for a slot's copies, also those that nobody takes, since their slot may be freed."""
         if self._arrival is not None:
             torch.cuda.current_stream(self._device).wait_event(self._arrival)
         ahead, self._ahead, self._arrival = self._ahead, {}, None
@@ -72,5 +72,5 @@ class WeightPrefetcher:
 
 
 def _key(weight: Tensor) -> Hashable:
-    """A packed weight is given as a new view each time."""
+    """Return what identifies a tensor. A packed weight is given as a new view each time."""
     return weight.data_ptr(), weight.shape, weight.stride(), weight.dtype

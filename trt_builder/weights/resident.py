@@ -74,7 +74,7 @@ class ResidentWeights(Lender):
 
 
 def _plain_tensors_in(tables: list[dict[str, Any]]) -> Callable[[], list[Tensor]]:
-    """Lists them anew at each call. That is at every step, over thousands, so only what is packed is unpacked."""
+    """Return a function that lists the tensors. It runs at every step, so it unpacks only what is packed."""
 
     def listed() -> list[Tensor]:
         return [weight for table in tables for weight in table.values() if weight is not None]

@@ -20,7 +20,7 @@ from .resident import ResidentWeights
 
 
 class StreamedWeights(ResidentWeights):
-    """For a host that loads a model in part. What it has put on the card is lent as it lies."""
+    """The lender for a host that loads a model in part. What it has put on the card is lent as it lies."""
 
     plain_settings: Mapping[str, Any] = {}
 
@@ -31,7 +31,7 @@ class StreamedWeights(ResidentWeights):
 
     @abstractmethod
     def patched(self, layer: nn.Module) -> dict[str, Tensor]:
-        """The weights of a layer that the host patches at each use, as it would compute with them."""
+        """Return the weights of a layer that the host patches at each use, as it would compute with them."""
 
     def end_call(self, graphs_remain: bool) -> None:
         self.latest = None

@@ -25,13 +25,13 @@ class Example:
 
 @torch.no_grad()
 def examples(network: Network, dtype: torch.dtype) -> list[Example]:
-    """They are made first, so that PyTorch's weights can go before ONNX Runtime loads its own."""
+    """Return inputs with PyTorch's results, so that its weights can go before ONNX Runtime loads its own."""
     given = [network.example(shape, dtype) for shape in SHAPES]
     return [Example(inputs, list(accuracy.in_float32(network.call, *inputs.values()))) for inputs in given]
 
 
 def check(path: Path, cases: list[Example], dtype: torch.dtype) -> float:
-    """Returns the largest relative error."""
+    """Compare an exported file with PyTorch, and return the largest relative error."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     # Each of these would keep a second copy of the weights.

@@ -52,7 +52,7 @@ def export(path: Path, config: Path | None, output: Path, dtype: str, text_encod
 
 
 def _write(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, text_encoders: bool, vae: bool) -> dict[str, Any]:
-    """For each network, its dtype and the examples to check it with."""
+    """Export each network, and return its dtype and the examples to check it with."""
     from .check import examples
 
     _say("loading the checkpoint")
@@ -95,7 +95,7 @@ def _write_the_rest(pipeline: Any, folder: Path) -> None:
 
 
 def _return_freed_memory() -> None:
-    """Left to itself, glibc holds on to most of a GB of the weights that were widened for a moment."""
+    """Have glibc give back the memory of weights that were widened for a moment, which is most of a GB."""
     if sys.platform == "linux" and (configure := getattr(ctypes.CDLL(None), "mallopt", None)):
         configure(_M_MMAP_THRESHOLD, 128 << 10)
 

@@ -34,7 +34,7 @@ class _Function(nn.Module):
 
 
 def write(network: Network, dtype: torch.dtype, folder: Path) -> None:
-    """With external data, which ONNX Runtime maps. It would hold embedded weights twice as it loads them."""
+    """Write an ONNX file with external data. ONNX Runtime would hold embedded weights twice as it loads them."""
     weights: dict[str, Tensor] = dict(network.module.named_parameters())
     inputs = network.example(_TRACED, dtype).values()
     # Memory that is never written takes no RAM.

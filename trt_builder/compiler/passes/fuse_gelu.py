@@ -19,7 +19,7 @@ def fuse_gelu(module: fx.GraphModule) -> None:
 
 
 def _has_an_epilogue(product: Any) -> bool:
-    """On the CPU, that kernel has the other form of GELU."""
+    """Tell whether cuBLAS can add a GELU to a product. On the CPU that kernel has the other form of GELU."""
     if not is_call(product, aten.addmm.default) or not only_reader(product) or product.kwargs:
         return False
     return product.meta["val"].is_cuda and product.meta["val"].dtype.itemsize == 2

@@ -6,7 +6,7 @@ from .rewriting import aten, call_before, calls_of, is_call, replace, shape_of
 
 
 def slice_splits(module: fx.GraphModule) -> None:
-    """A tensor that was written slice by slice is also read so, for `forward_slice_writes`."""
+    """Replace splits along an open axis, and those of a tensor that was written slice by slice."""
     for split in calls_of(module, aten.split.Tensor, aten.split_with_sizes.default):
         source, axis = split.args[0], split.args[2] if len(split.args) > 2 else 0
         if isinstance(shape_of(source)[axis], int) and not is_call(source, aten.slice_scatter.default):

@@ -10,7 +10,7 @@ from .rewriting import aten, only_reader
 
 
 def use_int8_kernels(module: fx.GraphModule) -> None:
-    """Layers that read one tensor share its rounding, which Inductor fuses with whatever computes that tensor."""
+    """Replace each INT8 layer. Those that read one tensor share its rounding."""
     graph, rounded = module.graph, {}
     for node in [node for node in graph.nodes if getattr(node.target, "__name__", "") == "int8_linear.default"]:
         given: Any = dict(enumerate(node.args))
@@ -27,7 +27,7 @@ def use_int8_kernels(module: fx.GraphModule) -> None:
 
 
 def _rounded(rows: Any) -> tuple[Any, Any]:
-    """As `kernels.int8.quantize`. The bits of a NaN are the largest of all, so its row's scale is NaN too."""
+    """Round as `kernels.int8.quantize` does. A NaN has the largest bits, so its row's scale is NaN too."""
     convert, bits = torch.ops.prims.convert_element_type.default, aten.view.dtype
     rows = convert(rows, torch.float32)
     largest = aten.amax.default(aten.bitwise_and.Scalar(bits(rows, torch.int32), 0x7FFFFFFF), [-1])
@@ -36,7 +36,7 @@ def _rounded(rows: Any) -> tuple[Any, Any]:
 
 
 def _take_in_the_sum(product: Any) -> None:
-    """`residual + gate * product`, or the same without a gate, becomes its epilogue."""
+    """Make `residual + gate * product`, or the same without a gate, the product's epilogue."""
     gated, gate = _reader(product, aten.mul.Tensor)
     total, residual = _reader(gated or product, aten.add.Tensor)
     if (both := _reader(product, aten.addcmul.default))[0] and both[0].args[0] is not product:
@@ -49,7 +49,7 @@ def _take_in_the_sum(product: Any) -> None:
 
 
 def _reader(node: fx.Node, operator: Any) -> tuple[Any, ...]:
-    """Its only reader, if that is `operator` and reads it once, and then that reader's other arguments."""
+    """Return a node's only reader, if that is `operator` and reads it once, and that reader's other arguments."""
     reader = only_reader(node)
     if reader is None or reader.target is not operator or reader.kwargs or reader.args.count(node) > 1:
         return None, None
@@ -57,7 +57,7 @@ def _reader(node: fx.Node, operator: Any) -> tuple[Any, ...]:
 
 
 def _is_like(given: Any, product: fx.Node, shared: tuple[int, ...]) -> bool:
-    """In dtype and shape, but with one value along the `shared` axes."""
+    """Tell whether a value has the product's dtype and shape, but for a length of 1 along the `shared` axes."""
     result, own = product.meta["val"], given.meta["val"] if isinstance(given, fx.Node) else given
     shape = [1 if axis in shared else size for axis, size in enumerate(result.shape, -result.ndim)]
     return isinstance(own, Tensor) and (own.dtype, str(list(own.shape))) == (result.dtype, str(shape))

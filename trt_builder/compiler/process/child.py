@@ -108,7 +108,7 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
 
 
 def _may_replace(store: Store, engine: Manifest, task: str) -> bool:
-    """An engine that the user has deleted stays deleted. One that another host has added to is not tuned back."""
+    """Tell whether to store a result. A deleted engine stays deleted, and one that has grown is not tuned back."""
     now = store.find(engine.name)
     return now is not None and (task == BUILD or now.written == engine.written)
 

@@ -31,7 +31,7 @@ class Link:
         self.say(stage=stage, progress=done)
 
     def wait_for_idle(self) -> bytes:
-        """Returns a mark, which stays the same for as long as the host stays idle."""
+        """Wait until the host is idle. Returns a mark, which stays the same for as long as it stays so."""
         self.say(wants_idle=True)
         return self._replies.get()
 

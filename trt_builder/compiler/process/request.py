@@ -57,12 +57,12 @@ class Request:
 
 
 def is_tunable(spec: Spec) -> bool:
-    """ONNX Runtime is there to run the graphs without a GPU, not to be fast, so its plans are always used."""
+    """Tell whether the tuner takes an engine. ONNX Runtime's plans are there to be run, not to be fast."""
     return spec.environment.backend != ONNXRUNTIME and not spec.whole_blocks
 
 
 def starts_on_inductor(spec: Spec) -> bool:
-    """A UNet gains from its CUDA graph at once. These would gain nothing until the host is idle and the tuner runs."""
+    """Tell whether the first build compiles without the backend. Else a traced engine would wait for the tuner."""
     from ...weights.formats import exports, formats_in
 
     if not spec.traced:

@@ -98,7 +98,7 @@ def compile_part(
 
 
 def compile_kernels(request: Request, part: Part | None, choice: Choice, tactic: str) -> None:
-    """Fills Triton's cache, side by side with the other workers."""
+    """Fill Triton's cache, side by side with the other workers."""
     if request.device != "cpu":
         architecture, block = request.spec.architecture, _block(request, choice.block)
         TACTICS[tactic].compile_kernels(part, block, choice, getattr(torch, architecture.dtype))

@@ -14,7 +14,7 @@ def patience() -> int:
 
 
 def end_if_frozen() -> None:
-    """Native code that hangs with the interpreter's lock also stops the thread that would notice the host's end.
+    """End this process if it hangs in native code, which also stops the thread that watches the host.
 
     The timer of `faulthandler` needs no such lock. It is slower than the host, which has the better message.
     """

@@ -42,7 +42,7 @@ class Workers:
         return self._started().submit(task, self._request, *arguments)
 
     def stop(self) -> None:
-        """Returns once their memory is free."""
+        """End the workers, and return once their memory is free."""
         if self._pool:
             processes = list(self._pool._processes.values())
             self._pool.shutdown(wait=False, cancel_futures=True)
@@ -60,7 +60,7 @@ class Workers:
 
 
 def make_workers(request: Request) -> tuple[Workers, Workers]:
-    """Exporters and compilers: as many as the cores and the free memory allow."""
+    """Return exporters and compilers: as many as the cores and the free memory allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     total = min(cores, psutil.virtual_memory().available // BYTES_PER_WORKER - 1)
     total = number("TRT_BUILDER_WORKERS", total)

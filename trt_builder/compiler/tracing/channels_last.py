@@ -56,7 +56,7 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Tensor:
-    """A division for each value would make the kernel wait for its instructions, not for memory."""
+    """Normalise by a reciprocal. A division for each value would bind the kernel by its instructions."""
     wide = x.float()
     length = (wide * wide).sum(dim, keepdim=True).sqrt() if p == 2 else wide.norm(p, dim, keepdim=True)
     return (wide * length.clamp_min(eps).reciprocal()).to(x.dtype)

@@ -18,7 +18,7 @@ Move = frozenset[str]
 
 
 def rigid_symbols(traced: SizeGuards) -> set[str]:
-    """Those that can have no other value, such as a head's width. Kernels are faster where they know them."""
+    """Return the symbols that can have no other value, such as a head's width. Kernels gain from knowing them."""
     own, moving = traced.example, {name for move in _moves(traced) for name in move}
     steps = ((name, own | {name: own[name] + step}) for name in own for step in (-1, 1))
     return own.keys() - moving - {name for name, moved in steps if _all_hold(traced.guards, moved)}
@@ -48,7 +48,7 @@ def with_ranges(traced: SizeGuards) -> SizeGuards:
 
 
 def with_smaller_example(traced: SizeGuards, shapes: Sequence[Sequence[Expression]], elements: int) -> SizeGuards:
-    """Its longest axes are halved until no argument has more than `elements`, as far as its guards allow."""
+    """Halve the example's longest axes until no shape has more than `elements`, as far as the guards allow."""
     sizes, moves = traced.example, _moves(traced)
     while moves and max((math.prod(shape_under(shape, sizes)) for shape in shapes), default=0) > elements:
         move = max(moves, key=lambda move: min(sizes[name] for name in move))
@@ -66,7 +66,7 @@ def _moves(traced: SizeGuards) -> list[Move]:
 
 
 def _smallest_move(traced: SizeGuards, name: str) -> Move | None:
-    """A broken guard shows which other symbols might have to follow."""
+    """Return the fewest symbols that must double with one. A broken guard shows which may have to follow."""
     pending = deque([frozenset([name])])
     for _ in range(_MAX_TRIES):
         if not pending:

@@ -98,7 +98,7 @@ class _Table(Table):
     __copy__ = copy
 
     def __bool__(self) -> bool:
-        """The call's own table is never empty in a host."""
+        """Tell whether a table has entries. The call's own is never empty in a host."""
         return not self._name or len(self) > 0
 
     def _note(self, key: Any) -> None:

@@ -40,7 +40,7 @@ _MARK = "traced options"
 
 
 class Untraceable(NotCovered):
-    """`layer` is the innermost that was running, if any."""
+    """A block cannot be traced. `layer` is the innermost that was running, if any."""
 
     def __init__(self, reason: Reason, layer: str | None) -> None:
         super().__init__(reason)
@@ -205,7 +205,7 @@ class Recorder:
         return self._objects[number]
 
     def _own_options(self, copy: int, entries: Options) -> Options:
-        """A mark shows which of the tables that the block hands on are copies of this one."""
+        """Return the traced table of options. A mark shows which tables that the block hands on are its copies."""
         if not self._tables:
             self._tables.append(self._reads.table(entries | {_MARK: None}))
             self._given = dict(dict.items(self._tables[0]))
@@ -233,7 +233,7 @@ class _Closed(list[Any]):
 
 
 class _StandIns(TorchFunctionMode):
-    """For complex numbers, and for PyTorch's attention, which would name the kernel of the device that traced it."""
+    """Stand-ins for complex numbers, and for PyTorch's attention, which would name the tracing device's kernel."""
 
     def __init__(self, call_out: Callable[..., Any]) -> None:
         super().__init__()

@@ -98,18 +98,18 @@ def _is_fixed(size: object, rigid: set[str]) -> bool:
 
 
 def _axes(example: Example) -> list[tuple[int, int]]:
-    """For each of the sizes that belong to tensors, its axis and their rank."""
+    """Return the axis and the rank for each of the sizes that belong to tensors."""
     return [(axis, rank) for rank, _ in tensor_types(from_json(example.arguments)) for axis in range(rank)]
 
 
 def _pairs(example: Example) -> set[int]:
-    """The last axes of a table of rotations. If a head is only rotated in part, no guard fixes their number."""
+    """Return the last axes of a table of rotations. If a head is only rotated in part, no guard fixes their number."""
     ends = (at for at, (axis, rank) in enumerate(_axes(example)) if axis == rank - 1 > 2 and example.sizes[at] == 2)
     return {at - back for at in ends for back in range(3 if _axes(example)[at][1] > 4 else 1)}
 
 
 def _widths(example: Example, block: nn.Module) -> set[int]:
-    """Last axes that hold whole rows of a wide layer. Fixed at once, they spare a second trace."""
+    """Return last axes that hold whole rows of a wide layer. Fixed at once, they spare a second trace."""
     widths = {width for layer in block.modules() if (width := getattr(layer, "in_features", 0)) >= _WIDE}
     ends = (at for at, (axis, rank) in enumerate(_axes(example)) if axis == rank - 1 in (1, 2))
     return {at for at in ends if any(example.sizes[at] % width == 0 for width in widths)}

@@ -62,7 +62,7 @@ class PartTester:
         return lambda block: function(toolkit, block, *inputs)
 
     def tuned(self, tactic: Tactic, record: PlanRecord) -> PlanRecord:
-        """With the cache that makes its plan fastest here."""
+        """Return a plan with the cache that makes its plan fastest here."""
         assert tactic.tune is not None
         run = functools.partial(self.runner(tactic, replace(record, cache=None)), self._block)
         return replace(record, cache=self._context.staging.add(tactic.tune(run, self._context.device), ".cache"))
@@ -79,7 +79,7 @@ class PartTester:
         return best_ms([functools.partial(runner, block) for block in blocks], self._context.device)
 
     def meet_other_lengths(self, tactic: Tactic) -> None:
-        """cuDNN compiles other kernels for lengths that fill its tiles than for those that do not. CUDA keeps them."""
+        """Have cuDNN compile its kernels for lengths that fill its tiles and for those that do not. CUDA keeps them."""
         assert tactic.attend is not None
         q, k, v = self._inputs
         whole = (-(-each.shape[1] // _TILE) * _TILE for each in (q, k))

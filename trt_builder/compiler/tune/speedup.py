@@ -31,13 +31,13 @@ _TURNS = 3
 
 
 def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
-    """A choice for exact shapes stays only if it is faster than the one for all sizes, timed on those shapes."""
+    """Drop each choice for exact shapes that is no faster than the one for all sizes, timed on those shapes."""
     opened = {(c.kind, c.part, c.usual): _ms(c) for c in choices if not c.exact and c.timings}
     return [c for c in choices if not c.exact or _ms(c) < _WORTH_A_PLAN * opened.get((c.kind, c.part, c.usual), 1e9)]
 
 
 def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:
-    """Over the host's own blocks, by the first trace of each kind. Both are timed with their Python."""
+    """Return the speed-up over the host's blocks, by the first trace of each kind, with the Python of both."""
     engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
     for trace, graph in {trace.kind: (trace, each) for trace, each in reversed(list(analysis.graphs()))}.values():
         turns = _turns(context, analysis.family, engine, trace, graph)
@@ -51,14 +51,14 @@ def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[C
 
 
 def _ms(choice: Choice) -> float:
-    """One that could not be timed, as when memory ran out, wins nothing."""
+    """Return a choice's time, or infinity if it could not be timed, as when memory ran out."""
     return choice.timings.get(choice.tactic, math.inf)
 
 
 def _turns(
     context: BuildContext, family: TracedFamily, engine: Engine, trace: Trace, graph: BlockGraph
 ) -> list[Callable[[], Any]]:
-    """The host's block, and its graph. In both, a patch takes no time, and gives tensors like those it gave."""
+    """Return the host's block, and its graph. In both, a patch takes no time, and gives tensors like those it gave."""
     block, example = context.seeded_block(trace.block), trace.example
 
     def seeded(signature: str, sizes: Sequence[int]) -> Any:

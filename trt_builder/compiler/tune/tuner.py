@@ -115,13 +115,13 @@ class _Tuner:
         self.choices.append(replace(choice, timings=timings, rejected=rejected))
 
     def network_ms(self) -> float:
-        """The time of all blocks in one call."""
+        """Return the time of all blocks in one call."""
         whole = [use for use in self._uses if use.optional]
         covered = {use.block for use in whole}
         return self._ms(whole + [use for use in self._uses if use.block not in covered])
 
     def _starts_slowly(self, tactic: str) -> bool:
-        """Traced blocks meet new shapes all the time."""
+        """Tell whether a tactic would often pay for a new shape, as it does in traced blocks."""
         return tactic in TACTICS and TACTICS[tactic].prepares_each_shape and self._context.spec.traced
 
     def _parts_ms(self, whole: Choice) -> float:

@@ -79,7 +79,7 @@ class ModelFactory:
 
 @contextmanager
 def _as_in_training() -> Iterator[None]:
-    """Only then does ComfyUI do without its compiled operations."""
+    """Put ComfyUI into training mode, the only one in which it does without its compiled operations."""
     from comfy import model_management
 
     with replaced(model_management, in_training=True):

@@ -13,7 +13,7 @@ PACK = Path(__file__).parents[3]
 
 
 def find_comfyui() -> Path | None:
-    """`COMFYUI_PATH`, else the install that encloses the pack, else ~/comfy/ComfyUI."""
+    """Return `COMFYUI_PATH`, else the install that encloses the pack, else ~/comfy/ComfyUI."""
     if named := os.environ.get("COMFYUI_PATH"):
         if not is_comfyui(Path(named)):
             raise TRTBuilderError(f"COMFYUI_PATH is {named}, which has no ComfyUI. Name the folder that holds comfy/.")
@@ -26,7 +26,7 @@ def is_comfyui(folder: Path) -> bool:
 
 
 def has_gpu() -> bool:
-    """Asked of the driver, because importing torch would settle its allocator before ComfyUI can."""
+    """Ask the driver for a card. Importing torch would settle its allocator before ComfyUI can."""
     try:
         return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).returncode == 0
     except OSError:
@@ -73,14 +73,14 @@ def hold_to(size: int) -> None:
 
 
 def load_checkpoint(path: Path) -> Any:
-    """The MODEL that Load Checkpoint gives."""
+    """Return the MODEL that Load Checkpoint gives."""
     import comfy.sd
 
     return comfy.sd.load_checkpoint_guess_config(str(path), output_vae=False, output_clip=False)[0]
 
 
 def load_diffusion_model(path: Path, **options: Any) -> Any:
-    """The MODEL that Load Diffusion Model gives."""
+    """Return the MODEL that Load Diffusion Model gives."""
     import comfy.sd
 
     return comfy.sd.load_diffusion_model(str(path), options)

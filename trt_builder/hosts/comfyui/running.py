@@ -22,12 +22,12 @@ sampling: set[object] = set()
 
 
 def server() -> Any:
-    """None when ComfyUI is used as a library."""
+    """Return ComfyUI's server, or None when that is used as a library."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def workflow() -> str:
-    """The id that the browser has given the workflow that is running. A prompt from a script has none."""
+    """Return the id that the browser has given the workflow that is running. A prompt from a script has none."""
     with suppress(AttributeError, LookupError, TypeError):
         prompt = list(server().prompt_queue.currently_running.values())[0]  # noqa: RUF015
         return str(prompt[3]["extra_pnginfo"]["workflow"]["id"])
@@ -41,7 +41,7 @@ def store() -> Store:
 
 
 def is_for_a_unet(engine: Manifest | Summary) -> bool:
-    """Or for a transformer in its place."""
+    """Tell whether an engine is for ComfyUI's UNet, or for a transformer in its place."""
     return engine.spec.architecture.host == "comfyui" and not engine.spec.architecture.is_vae
 
 

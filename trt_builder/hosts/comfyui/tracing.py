@@ -37,7 +37,7 @@ def cutting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterato
 
 
 class _PlainOperators(TorchFunctionMode):
-    """comfy-kitchen has each of its operators in plain PyTorch too, which fuses with what surrounds it."""
+    """Runs comfy-kitchen's operators in their plain PyTorch form, which fuses with what surrounds it."""
 
     def __init__(self, call_out: Callable[..., Any]) -> None:
         super().__init__()

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def innermost(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """A replay would skip the wrappers that later nodes add inside its own, so this moves `wrapper` inside them."""
+    """Move a wrapper inside those that later nodes add, which a replay would otherwise skip."""
 
     def outer(executor: Any, *args: Any, **kwargs: Any) -> Any:
         ours, later = functools.partial(wrapper, executor), executor.wrappers[executor.idx + 1 :]

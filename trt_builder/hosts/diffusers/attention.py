@@ -37,7 +37,7 @@ chosen: ContextVar[Backend | None] = ContextVar("chosen", default=None)
 
 
 def backend_of(layers: list[Any]) -> Backend | None:
-    """Of the `layers` that have processors."""
+    """Return the attention backend that is set on some layers with processors."""
     from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 
     processors = [layer.processor for layer in layers if hasattr(layer.processor, "_attention_backend")]
@@ -48,7 +48,7 @@ def backend_of(layers: list[Any]) -> Backend | None:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, attn_mask: Any = None, **kwargs: Any) -> Tensor:
-    """What a trace calls in place of PyTorch's function. It is named and laid out as ComfyUI's."""
+    """Attend in place of PyTorch's function in a trace, with ComfyUI's names and layout."""
     settings = {name: kwargs[name] for name in kwargs.keys() & {"dropout_p", "is_causal", "scale", "enable_gqa"}}
     if (backend := chosen.get()) is None:
         return F.scaled_dot_product_attention(q, k, v, attn_mask, **settings).transpose(1, 2).flatten(2)

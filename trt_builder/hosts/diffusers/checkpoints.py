@@ -46,7 +46,7 @@ class Checkpoint:
             )
 
     def architectures(self, dtype: str) -> dict[str, Architecture]:
-        """The "unet", and in a folder the "decoder" as its pipeline runs it. A folder's weights are not read."""
+        """Return the "unet", and in a folder the "decoder" as its pipeline runs it. A folder's weights are not read."""
         if self.path.is_file():
             return {"unet": replace(describe(self.unet()), dtype=dtype)}
         found = {"unet": replace(describe(self._empty("UNet2DConditionModel", "unet")), dtype=dtype)}
@@ -57,7 +57,7 @@ class Checkpoint:
         return found
 
     def unet(self) -> Any:
-        """In the dtype of its file, which is mapped and not copied."""
+        """Load the UNet in the dtype of its file, which is mapped and not copied."""
         kind, dtype = self._diffusers.UNet2DConditionModel, self.stored_dtype()
         with self._loading():
             if self.path.is_dir():
@@ -94,7 +94,7 @@ class Checkpoint:
         return torch.float32
 
     def _tensors(self) -> dict[str, Any]:
-        """Mapped, unless it is an old pickle. A pickle may hold tensors and plain data, and no code."""
+        """Return a file's tensors, mapped unless it is an old pickle. A pickle may hold no code."""
         with self._loading():
             if self.path.suffix.lower() in (".safetensors", ".sft"):
                 from safetensors.torch import load_file

@@ -67,7 +67,7 @@ class Denoiser(ForwardInterceptor):
         return self._loras.merged(scale, self.accelerator.network.device, self.frozen)
 
     def notice_new_image(self, size: torch.Size, timestep: Any) -> None:
-        """Within one image, the size stays and timesteps fall. A pipeline says where its images begin."""
+        """Start a new image if the size has changed or the timestep has risen, unless a pipeline says where."""
         if self.in_pipeline:
             return
         now = float(torch.as_tensor(timestep).flatten()[0])
@@ -142,20 +142,20 @@ class Int8UNet(UNet):
 
     @contextmanager
     def loras_merged(self, given: dict[str, Any]) -> Iterator[bool]:
-        """A merged copy would be in 16 bits, so LoRAs that are not fused stay as they are."""
+        """Put the INT8 copies in place. A merged copy would be in 16 bits, so LoRAs that are not fused stay so."""
         with self._copies.in_place(given["sample"].device, self.frozen), self._loras.bypassed() as loras_act:
             yield loras_act
 
 
 def _apply_to_originals(network: Any, change: Callable[[Any], None]) -> Any:
-    """LoRAs are fused through this, with the weights where the LoRAs are."""
+    """Apply a function with the original weights back in place. LoRAs are fused through this."""
     if denoiser := Int8UNet.of(network):
         denoiser._copies.bring_back()
     return type(network).apply(network, change)
 
 
 def _on_device(value: Any, device: torch.device) -> Any:
-    """A number, or a tensor on the CPU, would be frozen into the CUDA graph."""
+    """Put a number or a tensor on the card. From the CPU, it would be frozen into the CUDA graph."""
     if isinstance(value, int | float):
         return torch.full((), value, dtype=torch.float32, device=device)
     return value.to(device) if isinstance(value, Tensor) else value

@@ -46,7 +46,7 @@ def is_diffusers_own(network: Any, class_name: str) -> bool:
 
 
 def denoisers_in(given: Any) -> list[Any]:
-    """A pipeline's UNet or its transformers, or such a network itself."""
+    """Return a pipeline's UNet or its transformers, or such a network itself."""
     networks = [each for name in DENOISERS if (each := getattr(given, name, None)) is not None] or [given]
     for network in networks:
         if hasattr(network, "_orig_mod"):
@@ -65,7 +65,7 @@ def is_transformer(network: Any) -> bool:
 
 
 def describe_denoiser(network: Any) -> Architecture:
-    """As it is without its LoRAs."""
+    """Describe a network as it is without its LoRAs."""
     with LoraLayers(network).bypassed(every=True):
         return _describe_transformer(network) if is_transformer(network) else describe(network)
 
@@ -104,7 +104,7 @@ def at_precision(unet: Architecture, precision: str) -> Architecture:
 
 
 def describe_vae(vae: Any) -> dict[str, Architecture]:
-    """Its "decoder" and its "encoder"."""
+    """Describe a VAE's "decoder" and its "encoder"."""
     require_plain_weights(vae, "Load it in float16, bfloat16 or float32.")
     if type(vae).__name__ in _CAUSAL_VAES:
         return {half: _describe_causal_vae(vae, half) for half in HALVES}
@@ -125,6 +125,6 @@ def _storage_of(blocks: dict[str, Any], dtype: str) -> Any:
 
 
 def decodes_in_float32(pipeline: Any) -> bool:
-    """SDXL's own VAE overflows in float16, so its pipelines widen it for each image."""
+    """Tell whether a pipeline widens its VAE for each image, as SDXL's does against overflows."""
     vae = pipeline.vae
     return hasattr(pipeline, "text_encoder_2") and vae.config.get("force_upcast") and dtype_name(vae.dtype) == "float16"

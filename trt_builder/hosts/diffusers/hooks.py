@@ -15,7 +15,7 @@ _GROUP = "group_offloading"
 
 
 def innermost(module: Any) -> tuple[dict[str, Any], str]:
-    """The table and the name under which its hooks keep the forward that they wrap."""
+    """Return the table and the name under which its hooks keep the forward that they wrap."""
     state = vars(module)
     if first := next(iter(getattr(state.get("_diffusers_hook"), "_fn_refs", ())), None):
         return vars(first), "forward" if first.original_forward is None else "original_forward"
@@ -23,23 +23,23 @@ def innermost(module: Any) -> tuple[dict[str, Any], str]:
 
 
 def group_of(module: Any) -> Any:
-    """What group offloading moves when the module is called, if anything."""
+    """Return what group offloading moves when the module is called, if anything."""
     return getattr(_hooks_of(module).get(_GROUP), "group", None)
 
 
 def execution_device(module: Any) -> torch.device | None:
-    """Where its hooks bring it."""
+    """Return where its hooks bring it."""
     group = group_of(module)
     return group.onload_device if group else getattr(vars(module).get("_hf_hook"), "execution_device", None)
 
 
 def has_hooks(network: Any) -> bool:
-    """Those of diffusers or accelerate, on any layer."""
+    """Tell whether any layer has a hook of diffusers or of accelerate."""
     return any("_diffusers_hook" in state or "_hf_hook" in state for state in map(vars, layers_of(network)))
 
 
 def is_learning_the_order(network: Any) -> bool:
-    """Offloading on a stream notes which layers its first call runs, and then prefetches in that order."""
+    """Tell whether offloading on a stream is still noting the order in which to prefetch the layers."""
     return f"lazy_prefetch_{_GROUP}" in _hooks_of(network)
 
 
@@ -70,7 +70,7 @@ class HookedBlocks:
         return with_forwards({layer: self._as_ours(vars(layer)["forward"]) for layer in offloaded})
 
     def _as_ours(self, hooked: Any) -> OurForward:
-        """Guards look for the same object at each call."""
+        """Wrap a hooked forward as ours, once: guards look for the same object at each call."""
         if hooked not in self._calls:
             self._calls[hooked] = OurForward(lambda call, *args, **kwargs: call(*args, **kwargs), hooked)
         return self._calls[hooked]

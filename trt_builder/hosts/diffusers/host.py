@@ -34,7 +34,7 @@ HOST = Host(
 
 @contextmanager
 def turn_on(device: torch.device) -> Iterator[None]:
-    """Threads take turns on each device."""
+    """Take this thread's turn on a device."""
     with _locks.setdefault(device, threading.RLock()):
         outermost, _busy_until[device] = _busy_until.get(device) != math.inf, math.inf
         try:

@@ -50,7 +50,7 @@ class Int8Copies:
             self._release()
 
     def bring_back(self) -> None:
-        """The originals, to where the rest of the network lies."""
+        """Bring the originals back to where the rest of the network lies."""
         self.drop()
         if not (rest := self._network.conv_in.weight).is_meta:
             _move((weight for table, name in self._places for weight in table[name].parameters()), rest.device)
@@ -79,7 +79,7 @@ def _inside_a_lora(layer: nn.Module) -> tuple[dict[str, Any], str] | None:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Any other keeps its weights, and runs as it is."""
+    """Tell whether a layer can have an INT8 copy. Any other keeps its weights, and runs as it is."""
     return type(layer) is nn.Linear and not (is_patched(layer) or is_packed(layer.weight))
 
 

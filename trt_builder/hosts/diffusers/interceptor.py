@@ -29,7 +29,7 @@ from .offloaded_weights import OffloadedWeights
 
 
 def first_layer(network: Any) -> Any:
-    """One whose weight has the dtype that the network computes in. In a transformer, it lies inside a block."""
+    """Return a layer whose weight has the dtype that the network computes in. A transformer's lies in a block."""
     if hasattr(network, "conv_in"):
         return network.conv_in
     block = next(iter(DIFFUSERS_TRANSFORMER.find_blocks(network).values()))
@@ -37,7 +37,7 @@ def first_layer(network: Any) -> Any:
 
 
 def compute_device(network: Any, layer: Any = None) -> torch.device:
-    """Under CPU offload, that is not where the weights lie. `layer` spares the search for the `first_layer`."""
+    """Return where a network computes, which under offload is not where it lies. `layer` is its `first_layer`."""
     layer = layer or first_layer(network)
     device = torch.device(execution_device(network) or execution_device(layer) or layer.weight.device)
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
@@ -96,7 +96,7 @@ class ForwardInterceptor(ModuleAttachment):
             self.next_image()
 
     def weights(self) -> Hashable:
-        """As they were when the image began."""
+        """Return the weights' fingerprint, as they were when the image began."""
         if self._fingerprint is None and (first := self.first_layer.weight).device == self.accelerator.network.device:
             alike = [w for w in weights_of(self.network) if (w.dtype, w.device) == (first.dtype, first.device)]
             self._fingerprint = Fingerprint.of(alike)
@@ -131,7 +131,7 @@ def _forward_on(network: Any) -> Any:
 
 @functools.cache
 def _with_signature_of(forward: Any) -> Any:
-    """Pipelines look at a network's signature to learn which arguments it takes."""
+    """Return our forward with the network's signature, from which pipelines learn its arguments."""
     return functools.wraps(forward)(lambda network, *args, **kwargs: _forward(network, *args, **kwargs))
 
 

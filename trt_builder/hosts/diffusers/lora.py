@@ -34,7 +34,7 @@ class LoraLayers:
 
     @contextmanager
     def bypassed(self, every: bool = False) -> Iterator[bool]:
-        """Those that are fused or turned off give way to the layer inside. Gives whether any LoRA still acts."""
+        """Put the inner layers in place of LoRAs that are fused or off. Gives whether any LoRA still acts."""
         slots = self._find()
         idle = [slot for slot in slots if every or _is_idle(slot[2])]
         with with_layers(idle, [_base_of(layer) for _, _, layer in idle]):
@@ -42,7 +42,7 @@ class LoraLayers:
 
     @contextmanager
     def merged(self, scale: float, device: torch.device, frozen: Hashable) -> Iterator[bool]:
-        """As `bypassed`, and the others give way to copies with their LoRAs merged, if the card has room for those.
+        """Do as `bypassed`, and put merged copies in place of the other LoRAs if the card has room.
 
         `frozen` is as in `UNetCall`.
         """
@@ -60,7 +60,7 @@ class LoraLayers:
         self._merged, self._merged_for = {}, None
 
     def _make_room(self, layers: list[Any], device: torch.device) -> bool:
-        """Half of the free memory is left for the image."""
+        """Allocate the copies, if that leaves half of the free memory for the image."""
         if layers == list(self._merged) and all(_is_copy_of(copy, _base_of(x)) for x, copy in self._merged.items()):
             return True
         self.drop()
@@ -83,7 +83,7 @@ class LoraLayers:
                     _add(weight, _weight_of(ups[name]), _weight_of(downs[name]), scale * layer.scaling[name])
 
     def _find(self) -> list[Slot]:
-        """The search is slow, so it is made when an adapter comes or goes. A layer that it misses counts as a patch."""
+        """Return the LoRA layers, searched anew when an adapter comes or goes. One that is missed counts as a patch."""
         adapters = list(vars(self._network).get("peft_config", {}).values())
         if list(map(id, adapters)) != list(map(id, self._adapters)):
             peft = sys.modules.get("peft.tuners.lora.layer")
@@ -114,7 +114,7 @@ def _base_of(layer: Any) -> Any:
 
 
 def _weight_of(layer: Any) -> Any:
-    """One that is parametrised is in no table."""
+    """Return a layer's weight. One that is parametrised is in no table."""
     weight = layer._parameters.get("weight")
     return layer.weight if weight is None else weight
 
@@ -129,12 +129,12 @@ def _add(weight: Tensor, up: Tensor, down: Tensor, strength: float) -> None:
 
 
 def _is_idle(layer: Any) -> bool:
-    """One that is both fused and turned off unfuses itself at its next call."""
+    """Tell whether a LoRA layer adds nothing. One that is both fused and off unfuses itself at its next call."""
     return not is_patched(layer) and bool(layer.merged_adapters) != bool(layer._disable_adapters)
 
 
 def _can_be_merged(layer: Any, device: torch.device) -> bool:
-    """It adds two products to a plain layer, and nothing else. DoRA, for one, does more."""
+    """Tell whether a LoRA layer only adds two products to a plain layer. DoRA, for one, does more."""
     base, state = _base_of(layer), vars(layer)
     if state["merged_adapters"] or is_patched(layer) or is_patched(base) or _drops_out(layer):
         return False

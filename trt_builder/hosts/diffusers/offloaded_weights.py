@@ -22,7 +22,7 @@ class OffloadedWeights(MovingWeights, StreamedWeights):
 
 class _OffloadedLease(StreamedLease):
     def held(self, unchanged: Hashable = None) -> AbstractContextManager[None]:  # type: ignore[override]
-        """The last layer that the host has run may have sent for one of these, on a stream of its own."""
+        """Hold the weights, once any transfer has ended that the host's last layer has started on its own stream."""
         for stream in {getattr(group_of(layer), "stream", None) for layer in self._plain} - {None}:
             torch.cuda.current_stream(self._lender.device).wait_stream(stream)  # type: ignore[arg-type]
         return super().held(unchanged)

@@ -52,7 +52,7 @@ def interceptors_of(pipeline_or_unet: Any) -> list[ForwardInterceptor]:
 
 
 def watch(pipeline: Any) -> None:
-    """Python looks `__call__` up on the class alone, so the pipeline gets a subclass of the same name."""
+    """Give a pipeline a subclass of the same name, since Python looks `__call__` up on the class alone."""
     if _PLAIN_CLASS not in vars(type(pipeline)):
         pipeline.__class__ = _watched(pipeline.__class__)
 
@@ -90,7 +90,7 @@ def _watched(plain: type) -> type:
 
 
 def _has_foreign_code(pipeline: Any, interceptors: list[ForwardInterceptor]) -> bool:
-    """Whether other code than diffusers' may run between two steps, and so change weights in place."""
+    """Tell whether other code than diffusers' may run between two steps, and so change weights in place."""
     networks = [each.network for each in interceptors if isinstance(each, Denoiser)]
     owners = [pipeline, *filter(None, [getattr(pipeline, "scheduler", None)]), *networks]
     code = [each for owner in owners for each in code_of(owner)]
@@ -99,7 +99,7 @@ def _has_foreign_code(pipeline: Any, interceptors: list[ForwardInterceptor]) -> 
 
 
 def _execution_device(search: property, pipeline: Any) -> torch.device:
-    """The card waits while diffusers searches each layer for an offloading hook, and a LoRA brings thousands."""
+    """Return a pipeline's device without diffusers' slow search of each layer, where no layer has a hook."""
     networks = (each for each in pipeline.components.values() if isinstance(each, torch.nn.Module))
     return search.__get__(pipeline) if any(map(has_hooks, networks)) else pipeline.device
 

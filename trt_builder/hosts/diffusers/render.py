@@ -94,7 +94,7 @@ def _load(options: argparse.Namespace, device: torch.device) -> list[Any]:
 
 
 def _settings_for(pipeline: Any, options: argparse.Namespace) -> dict[str, Any]:
-    """What is not given is the pipeline's own for a transformer, since those differ widely. A video has one frame."""
+    """Return a pipeline's arguments. A transformer's defaults are its pipeline's own, and a video has one frame."""
     taken = inspect.signature(pipeline.__call__).parameters
     if options.negative_prompt and "negative_prompt" not in taken:
         raise UnsupportedModel(f"{type(pipeline).__name__} takes no negative prompt. Leave out --negative-prompt.")
@@ -105,7 +105,7 @@ def _settings_for(pipeline: Any, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _read_image(path: Path, size: tuple[int, int] | None) -> Any:
-    """Upright, in RGB on white, and with sides that are multiples of 8."""
+    """Read an image upright, in RGB on white, and with sides that are multiples of 8."""
     from PIL import Image, ImageOps
 
     try:
@@ -122,7 +122,7 @@ def _read_image(path: Path, size: tuple[int, int] | None) -> Any:
 
 
 def _save(images: Any, settings: dict[str, Any], seed: int, output: Path) -> tuple[int, int]:
-    """Gives its height and width."""
+    """Save the first image as a PNG, and return its height and width."""
     from diffusers.utils import numpy_to_pil
     from PIL.PngImagePlugin import PngInfo
 

@@ -43,7 +43,7 @@ class TextEncoder(ModuleAttachment):
 
     @property
     def replays(self) -> int:
-        """Of layers, in the latest image."""
+        """The layers that were replayed in the latest image."""
         return self._outcome.replays
 
     @property
@@ -57,7 +57,7 @@ class TextEncoder(ModuleAttachment):
 
     @contextmanager
     def image(self) -> Iterator[None]:
-        """One that has another forward, as under CPU offload, is left alone."""
+        """Replay the encoder's layers for one image, unless it has another forward, as under CPU offload."""
         self._outcome = Outcome()
         with with_forwards({} if "forward" in vars(self.network) else {self.network: self._forward}):
             yield

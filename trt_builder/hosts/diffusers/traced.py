@@ -70,7 +70,7 @@ class Transformer(Denoiser):
 
 
 def _size_of(latent: Tensor) -> CallShape:
-    """For names and reports. Of an image that comes as tokens, only the area is known."""
+    """Return a call's shape, for names and reports. Of an image that comes as tokens, only the area is known."""
     if latent.ndim == 3:
         side = math.isqrt(latent.shape[1]) * _PIXELS_PER_TOKEN
         return CallShape(len(latent), side, side, USUAL_TOKENS)

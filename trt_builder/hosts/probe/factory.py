@@ -18,7 +18,7 @@ class ModelFactory:
         return Host("torch")
 
     def network(self, architecture: Architecture) -> nn.Module:
-        """Its layers are named as `models.unet.probe` has them."""
+        """Make the network, with its layers named as `models.unet.probe` has them."""
         with torch.device("meta"):
             layers = OrderedDict(conv_in=nn.Conv2d(8, 64, 3, padding=1), norm_out=nn.GroupNorm(8, 64))
         return nn.Sequential(layers).to(getattr(torch, architecture.dtype)).requires_grad_(False)

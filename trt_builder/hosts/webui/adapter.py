@@ -104,7 +104,7 @@ def plain_call(unet: Any, given: dict[str, Any], original: Callable[[], Tensor])
 
 @contextmanager
 def _embedding_on_the_card(module: Any) -> Iterator[None]:
-    """`sgm` makes its frequencies on the CPU, which no CUDA graph can do. WebUI mends only `ldm`."""
+    """Have `sgm` make its frequencies on the card, since no CUDA graph can on the CPU. WebUI mends only `ldm`."""
     theirs = module.timestep_embedding
 
     def embedding(timesteps: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -133,7 +133,7 @@ def _setting_in_the_way(has_loras: bool) -> Reason | None:
 
 
 def _hidden_patch(unet: Any) -> Reason | None:
-    """Extensions may patch classes with WebUI's `CondFunc`, which makes their code look like WebUI's own."""
+    """Return a patch of a class that is disguised as WebUI's own code by its `CondFunc`."""
     module = sys.modules[type(unet).__module__]
     attention = sys.modules[module.SpatialTransformer.__module__]
     classes = [type(unet), module.TimestepEmbedSequential, module.ResBlock, module.SpatialTransformer]

@@ -26,7 +26,7 @@ class ModelFactory:
         return Host(PACKAGES, settings=self._settings)
 
     def network(self, architecture: Architecture) -> nn.Module:
-        """As WebUI has it under `--precision half`, where it needs no autocast."""
+        """Make the network as WebUI has it under `--precision half`, where it needs no autocast."""
         network = self.as_shipped(architecture)
         network.dtype = dtype = getattr(torch, architecture.dtype)
         network.time_embed.register_forward_pre_hook(lambda layer, inputs: inputs[0].to(dtype))
@@ -66,7 +66,7 @@ class ModelFactory:
 
 
 class _Torch:
-    """Its `cat` joins a skip connection of any size, so that sides need only be multiples of 8."""
+    """A `torch` whose `cat` joins a skip connection of any size, so that sides need only be multiples of 8."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
@@ -79,7 +79,7 @@ class _Torch:
 
 
 def _timestep_embedding(timesteps: Tensor, width: int, **unused: Any) -> Tensor:
-    """The packages' own starts on the CPU, which no CUDA graph can do."""
+    """Embed timesteps on the card. The packages' own function starts on the CPU, which no CUDA graph can."""
     half = width // 2
     angles = timesteps[:, None].float() * 10000 ** (-torch.arange(half, device=timesteps.device) / half)
     return torch.cat([angles.cos(), angles.sin()], -1)

@@ -13,7 +13,7 @@ _ENCLOSING = Path(__file__).parents[3].parent.parent
 
 
 def find_install(host: str) -> Path | None:
-    """The folder that its variable names, else the install that encloses the pack."""
+    """Return the folder that its variable names, else the install that encloses the pack."""
     if named := os.environ.get(VARIABLES[host]):
         if not Path(named, _MARKS[host]).exists():
             raise TRTBuilderError(f"{VARIABLES[host]} is {named}, which has no {_MARKS[host]}. Name the host's folder.")
@@ -22,5 +22,5 @@ def find_install(host: str) -> Path | None:
 
 
 def kind_of(folder: Path) -> str | None:
-    """Neo has Forge's mark too."""
+    """Return which host lies in a folder. Neo has Forge's mark too."""
     return next((host for host in reversed(_MARKS) if (folder / _MARKS[host]).exists()), None)

@@ -32,7 +32,7 @@ class ForwardInterceptor(ModuleAttachment):
 
     @classmethod
     def begin(cls, network: Any, selector: EngineSelector, calls: Calls) -> "ForwardInterceptor":
-        """The network's interceptor, at the start of an image."""
+        """Return the network's interceptor, at the start of an image."""
         interceptor = cls.of(network)
         if interceptor and interceptor.accelerator.selector.target.architecture.id != selector.target.architecture.id:
             interceptor.release()
@@ -43,7 +43,7 @@ class ForwardInterceptor(ModuleAttachment):
         return interceptor
 
     def open(self) -> bool:
-        """Until `close`, calls go through the accelerator. False if the network has been compiled."""
+        """Route calls through the accelerator until `close`. Returns False if the network has been compiled."""
         if vars(self.network).get(CALL_OVERRIDE) is None:
             vars(self.network)[CALL_OVERRIDE] = self._call
         return vars(self.network)[CALL_OVERRIDE] == self._call

@@ -17,7 +17,7 @@ INFO_KEY, HIRES_INFO_KEY = "TensorRT", "Hires TensorRT"
 
 
 class Pass:
-    """It is kept until the next one begins, so between steps it holds neither the model nor the images."""
+    """One pass of sampling. It is kept until the next, so between steps it holds neither the model nor images."""
 
     def __init__(self, processing: Any, preferences: Preferences) -> None:
         self._info, self._comments = processing.extra_generation_params, processing.comments
@@ -35,7 +35,7 @@ class Pass:
             self._reports[-1].remark(Code.COMPILED())
 
     def after_step(self, is_last: bool) -> None:
-        """Some samplers take more steps than they announce, and the user may interrupt any."""
+        """Close a step. Some samplers take more than they announce, and the user may interrupt any."""
         if interceptor := self._interceptor:
             interceptor.close()
         if is_last:
@@ -70,7 +70,7 @@ class Pass:
             self._reports[-1].remark(error.reason)
 
     def _announce(self) -> None:
-        """Whatever did not go the fastest way is said under the image, and in the console."""
+        """Say under the image, and in the console, whatever did not go the fastest way."""
         for report in self._reports:
             text = " ".join(["TensorRT:", *(f"PyTorch ran. {reason}" for reason in report.pytorch), *report.notes])
             if (report.pytorch or report.notes) and text not in self._comments:

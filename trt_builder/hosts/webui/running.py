@@ -17,7 +17,7 @@ def is_forge() -> bool:
 
 
 def refusal() -> str | None:
-    """These have neither WebUI's UNet nor Forge's."""
+    """Return why this host is not supported, if it has neither WebUI's UNet nor Forge's."""
     if is_forge() and "ldm_patched" in sys.modules and "backend" not in sys.modules:
         return "Forge Classic and reForge are not supported, so no engine runs here. Use Forge Neo, Forge or WebUI."
     return None
@@ -42,7 +42,7 @@ def target(model: Any) -> Target:
 
 
 def loaded_target() -> Target:
-    """For the checkpoint at the top of the page. Forge loads that only when it is first needed."""
+    """Describe the checkpoint at the top of the page. Forge loads that only when it is first needed."""
     from modules import call_queue, sd_models, shared
 
     if is_forge() and sd_models.model_data.forge_hash != str(sd_models.model_data.forge_loading_parameters):

@@ -13,7 +13,7 @@ from .run import Run, twice
 
 
 def whole(block: Any, x: Tensor) -> Tensors:
-    """The part of a block that takes one image and nothing else."""
+    """Compute a block that takes one image and nothing else."""
     return (channels_last(own_forward(block, channels_first(x))),)
 
 
@@ -39,12 +39,12 @@ def last_norm(run: Run, block: Any, x: Tensor) -> Tensor:
 
 
 def residual(run: Run, part: Part, block: Any, time_layer: Any, x: Tensor, embedding: Tensor) -> Tensors:
-    """`x` and the result have their channels last."""
+    """Run a residual block. `x` and the result have their channels last."""
     (result,) = run.part(part, block, run.distinct(x), run.distinct(run.from_time(time_layer, embedding)))
     return (twice(result) if run.halves_equal else result,)
 
 
 def upsample(run: Run, part: Part, block: Any, x: Tensor, size: Sequence[int] | None) -> Tensor:
-    """The target size is not always twice the input's. It reaches the plan as the shape of a tensor never read."""
+    """Run an upsampling block. Its target size reaches the plan as the shape of a tensor that is never read."""
     height, width = size or (2 * x.shape[2], 2 * x.shape[3])
     return channels_first(run.piece_of(part, block, channels_last(x), x.new_empty(height, width, 1))[0])

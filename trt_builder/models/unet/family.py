@@ -58,7 +58,7 @@ class UNetFamily(Family):
         return network
 
     def layers(self, block: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-        """The blocks that are nested in it are kinds of their own."""
+        """Yield a block's layers, without the blocks nested in it, which are kinds of their own."""
         yield path, block
         for name, child in block.named_children() if block._modules else ():
             if not self.block(child):
@@ -68,6 +68,6 @@ class UNetFamily(Family):
         return self.alike.get(name := type(layer).__qualname__, name)
 
     def constants_of(self, layer: nn.Module) -> dict[str, Any]:
-        """Quantised linear layers do not declare their sides, as PyTorch's do."""
+        """Add a quantised linear layer's sides, which it does not declare as PyTorch's does."""
         linear = self.alike.get(type(layer).__qualname__, "").endswith(".Linear")
         return super().constants_of(layer) | {x: vars(layer)[x] for x in nn.Linear.__constants__ if linear}

@@ -67,7 +67,7 @@ def last_norm(kit: "Toolkit", block: Any, x: Tensor) -> Tensors:
 
 
 def _convolve(conv: Any, x: Tensor) -> Tensor:
-    """Without the bias, which the next kernel adds on its way."""
+    """Convolve without the bias, which the next kernel adds on its way."""
     require(conv.padding_mode == "zeros")
     return channels_last(F.conv2d(channels_first(x), conv.weight, None, conv.stride, conv.padding)).contiguous()
 

@@ -27,7 +27,7 @@ def is_in_int8(architecture: Architecture) -> bool:
 
 
 def arguments_of(architecture: Architecture) -> dict[str, Any]:
-    """Of the network's class."""
+    """Return the arguments of the network's class."""
     return {name: value for name, value in architecture.config.items() if name != "storage"}
 
 
@@ -42,7 +42,7 @@ def settings_for(layer: Any) -> dict[str, int]:
 
 
 def empty_like(layer: Any) -> StoredLinear:
-    """With the bias of `layer`, and its own weights on the meta device."""
+    """Return an INT8 layer with the bias of `layer`, and its own weights on the meta device."""
     rounded = StoredLinear(layer.in_features, layer.out_features, INT8, False, settings_for(layer))
     for name, width, dtype in (("weight", layer.in_features, torch.int8), ("weight_scale", 1, torch.float32)):
         empty = torch.empty(layer.out_features, width, dtype=dtype, device="meta")

@@ -75,13 +75,13 @@ def patch_in_options(options: Options, can_read: Callable[[str], bool]) -> Reaso
 
 
 def _unknown(options: Options, can_read: Callable[[str], bool]) -> Iterator[str]:
-    """Those that the host's code does not name cannot act."""
+    """Yield the unknown options and patches. One that the host's code does not name cannot act."""
     patches = {name for key in PATCH_OPTIONS for name in options.get(key, ())}
     return filter(can_read, options.keys() - _KNOWN_OPTIONS | patches - _ACTING)
 
 
 def touch(run: Run, options: Options, index: int) -> bool:
-    """Whether a known patch, or another pack's attention, acts inside the transformer's block at `index`."""
+    """Tell whether a known patch, or another pack's attention, acts inside the transformer's block at `index`."""
     replaced = _replacement(options, "attn1", index) or _replacement(options, "attn2", index)
     return bool(replaced) or not _IN_BLOCKS.isdisjoint(options.get("patches", ())) or not run.attends_as(options)
 
@@ -139,7 +139,7 @@ class _Patched:
         return self._run.piece(_feed_forward_alone, block, x, layers=parts.FEED_FORWARD.layers)[0]
 
     def _self_attention(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens after it, and the queries for the cross-attention where they come for free."""
+        """Return the tokens after it, and the queries for the cross-attention where they come for free."""
         block, layer = self._block, self._block.attn1
         if _AROUND_SELF.isdisjoint(self._patches):
             if not self._own_self:
@@ -170,7 +170,7 @@ class _Patched:
 
 
 def _attend_as_the_host(layer: Any, options: Options, q: Tensor, k: Tensor, v: Tensor, extra: Options) -> Tensor:
-    """The host's own call of whatever attention is set, without the projections around it."""
+    """Make the host's own call of whatever attention is set, without the projections around it."""
     bare = stand_in(layer, **dict.fromkeys(("to_q", "to_k", "to_v", "to_out"), nn.Identity()))
     return own_forward(bare, q, context=k, value=v, transformer_options=options)
 
@@ -185,12 +185,12 @@ def _from_normed(run: Run, block: Any, x: Tensor, normed: Tensor, keys: Tensor, 
 
 
 def _feed_forward_alone(run: Run, block: Any, x: Tensor) -> Tensors:
-    """The part begins with the attention's last layer. Given zeros, that adds its bias and nothing else."""
+    """Run the feed-forward part alone. It begins with the attention's last layer, which adds only its bias to zeros."""
     return run.part(parts.FEED_FORWARD, block, x - block.attn2.to_out[0].bias, torch.zeros_like(x))
 
 
 def _agrees_with_host(block: Any, x: Tensor, prompt: Tensor) -> bool:
-    """A later host may call patches in another way, so both are tried once with patches of our own."""
+    """Tell whether our calls of patches match the host's, by trying both once with patches of our own."""
     x, prompt = (seeded_tensor((1, 8, like.shape[-1]), like.dtype, like.device) for like in (x, prompt))
     results, logs = [], []
     for forward in (functools.partial(own_forward, block), lambda *a: _Patched(Run(), block, a[2]).forward(*a[:2])):

@@ -40,7 +40,7 @@ def _residual_piece(run: Run, block: Any, x: Tensor, emb: Tensor) -> Tensors:
 
 
 def _residual(run: Run, block: Any, x: Tensor, emb: Tensor, *options: Any) -> Tensor:
-    """Only Forge passes its options to these blocks."""
+    """Run a residual block. Only Forge passes its options to these blocks."""
     if not all(ldm_patches.are_known(run, each) for each in options):
         return own_forward(block, x, emb, *options)
     return channels_first(run.piece(_residual_piece, block, channels_last(x), emb)[0])

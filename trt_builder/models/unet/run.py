@@ -28,11 +28,11 @@ class Run:
         return x[: len(x) // 2] if self.halves_equal else x
 
     def enter(self, forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """The host has called `block`."""
+        """Take the host's call of `block`."""
         return forward(self, block, *args, **kwargs)
 
     def piece(self, function: Piece, block: nn.Module, *inputs: Tensor, layers: tuple[str, ...] = ("",)) -> Tensors:
-        """`function(run, block, *inputs)`, which reads only those and `layers`, and so could be a CUDA graph."""
+        """Run `function(run, block, *inputs)`, which reads only those and `layers`, and so could be a CUDA graph."""
         return function(self, block, *inputs)
 
     def piece_of(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
@@ -44,34 +44,34 @@ class Run:
         return nullcontext()
 
     def can_join(self, block: nn.Module) -> bool:
-        """Whether to run a block and those nested in it as one piece, in place of calling each."""
+        """Tell whether to run a block and those nested in it as one piece, in place of calling each."""
         return False
 
     def can_read(self, option: str) -> bool:
-        """Whether the host's code for this network may look at an option of that name."""
+        """Tell whether the host's code for this network may look at an option of that name."""
         return True
 
     def attends_as(self, options: dict[str, Any]) -> bool:
-        """Whether `attention` computes what the host would under these options."""
+        """Tell whether `attention` computes what the host would under these options."""
         return True
 
     def part(self, part: Part, block: nn.Module, *inputs: Tensor) -> Tensors:
         return part.function(block, *inputs)
 
     def prefers(self, part: Part, block: nn.Module, *inputs: Tensor) -> bool:
-        """Whether to run `part`, which spans the whole block, in place of the block's smaller parts."""
+        """Tell whether to run `part`, which spans the whole block, in place of the block's smaller parts."""
         return False
 
     def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
-        """`hints` are what the host passes to its own attention here."""
+        """Attend. `hints` are what the host passes to its own attention here."""
         return self.hosts_attention(block, heads, q, k, v, **hints) if self.hosts_attention else attend(q, k, v, heads)
 
     def from_prompt(self, layer: nn.Module, prompt: Tensor) -> Tensor:
-        """`layer(prompt)`, which need not be computed again until the prompt or the weights change."""
+        """Return `layer(prompt)`, which need not be computed again until the prompt or the weights change."""
         return layer(prompt)
 
     def from_time(self, layer: nn.Module, embedding: Tensor) -> Tensor:
-        """`layer(silu(embedding))`, which can be computed for all blocks at once."""
+        """Return `layer(silu(embedding))`, which can be computed for all blocks at once."""
         return layer(F.silu(embedding))
 
 
@@ -81,5 +81,5 @@ def twice(x: Tensor) -> Tensor:
 
 @functools.cache
 def _piece_of(part: Part) -> Piece:
-    """Graphs and checks are kept by the piece, so each part has one."""
+    """Return a part's piece. Graphs and checks are kept by the piece, so each part has one."""
     return lambda run, block, *inputs: run.part(part, block, *inputs)

@@ -61,7 +61,7 @@ PARTS = (TO_TOKENS, TO_IMAGE, BEFORE_SELF, BEFORE_CROSS, FEED_FORWARD, WHOLE)
 
 
 def through_self_attention(run: Run, block: Any, x: Tensor) -> Tensors:
-    """The tokens after it, and the queries for the cross-attention."""
+    """Return the tokens after it, and the queries for the cross-attention."""
     attended = run.attention(block, block.attn1.heads, *run.part(BEFORE_SELF, block, x))
     return run.part(BEFORE_CROSS, block, x, attended)
 
@@ -98,7 +98,7 @@ def _joined(run: Run, block: Any, image: Tensor, prompt: Tensor) -> Tensors:
 def transformer(
     run: Run, block: Any, x: Tensor, prompt: Tensor, call: Callable[[int, Any, Tensor], Tensor], patched: bool = False
 ) -> Tensor:
-    """`call(index, inner block, tokens)` calls an inner block as the host does, so each can be patched alone."""
+    """Run a transformer. `call(index, inner block, tokens)` calls a block as the host does, so it can be patched."""
     if not patched and run.can_join(block):
         return channels_first(run.piece(_joined, block, channels_last(x), prompt)[0])
     image = channels_last(x).contiguous()

@@ -14,7 +14,7 @@ from .run import Run
 
 
 def _with_plain_norm(layers: Any) -> Any:
-    """The norm that leads them widens its input and not its weights, which only works under autocast."""
+    """Return layers with a plain first norm. WebUI's widens its input and not its weights, which needs autocast."""
     norm = stand_in(layers[0])
     norm.__class__ = nn.GroupNorm
     return nn.Sequential(norm, *list(layers)[1:])

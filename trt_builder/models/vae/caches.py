@@ -20,7 +20,7 @@ _entries: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionar
 
 
 class Caches:
-    """Those of one block, for one of the host's calls."""
+    """The caches of one block, for one of the host's calls."""
 
     def __init__(self, block: nn.Module, given: dict[str, Any]) -> None:
         """The list is taken out of `given`, the call's arguments by name."""
@@ -35,7 +35,7 @@ class Caches:
         return self._block in _entries or all(each is None for each in self._list[self._place[0] :])
 
     def take(self) -> Kept:
-        """The layers are left without state, so that guards find them the same at each call."""
+        """Take what the block has kept. Its layers are left without state, so guards find them the same each time."""
         states = tuple(table.pop(threading.get_ident(), None) for table in self._tables)
         if self._list is None:
             return None, states

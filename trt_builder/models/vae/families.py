@@ -53,7 +53,7 @@ class Vae(TracedFamily):
         return self._map(channels_last, (result, after[0]))
 
     def crop(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """A whole image's check would take several times the memory of decoding it."""
+        """Return an image's corner. A whole one's check would take several times the memory of decoding it."""
         x, *rest = args
         return (x[:, :_CROP, :_CROP], *rest) if self.rank == 4 and max(x.shape[1:3]) > _CROP else None
 

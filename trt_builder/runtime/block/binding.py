@@ -98,7 +98,7 @@ class TracedBinding(Binding):
         return self._preferring[graph.id]
 
     def installer(self) -> Callable[[], AbstractContextManager[None]]:
-        """As `Lease.installer`, for the replica."""
+        """Do as `Lease.installer` does, for the replica."""
         return functools.partial(_loaded, [slot for slot in self._slots.values() if slot[2]], self.lease().weights())
 
     @contextmanager
@@ -116,7 +116,7 @@ class TracedBinding(Binding):
 
 
 def storage_of(blocks: dict[str, nn.Module], dtype: str, host: Host, lender: Lender) -> list[dict[str, Any]]:
-    """Each way in which blocks are stored, with the paths of those blocks."""
+    """Return each way in which blocks are stored, with the paths of those blocks."""
     entries: dict[str, dict[str, Any]] = {}
     for path, block in blocks.items():
         storage = to_json(Storage.of(block, dtype, host.rounds_inputs, lender.dtype_of, [*unknown_layers(block, host)]))

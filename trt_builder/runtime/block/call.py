@@ -93,12 +93,12 @@ class TracedCall:
     def run_replica(
         self, replica: nn.Module, tensors: Sequence[Tensor], options: Options, samples: Samples, attentions: Any
     ) -> Any:
-        """In float32, with other tensors and some other options, once the host has run."""
+        """Run the block in float32, with other tensors and some other options, once the host has run."""
         widened = self.hook(samples, lambda x: x.float().clone() if x.is_floating_point() else x.clone())
         return self._forward(replica, (), widened, self._sampling(attentions, samples), tensors, options)
 
     def hook(self, samples: Samples | None = None, copy: Callable[[Tensor], Tensor] = lambda x: x) -> Hook:
-        """For one pass through the block. `samples` gets some values of what each call-out is given."""
+        """Return a hook for one pass through the block. `samples` gets some values of what each call-out is given."""
         counts: Counter[str] = Counter()
 
         def call(target: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,7 @@ class TracedCall:
         return leaves.split(result), leaves
 
     def join(self, signature: Signature, tensors: Sequence[Tensor], numbers: Sequence[int]) -> Any:
-        """What the block hands on."""
+        """Return what the block hands on."""
         return join(signature, tensors, numbers, self._object, self._table)
 
     def function_of(self, target: str) -> Callable[..., Any]:
@@ -201,7 +201,7 @@ def note_attention(samples: Samples, operands: list[Tensor]) -> None:
 
 
 class _Hooked:
-    """To the block it is the object itself, but for being called."""
+    """A callable argument whose calls go through a hook. In all else, the block finds the object itself."""
 
     def __init__(self, real: Any, call: Callable[..., Any]) -> None:
         vars(self).update(_real=real, _call=call)

@@ -21,7 +21,7 @@ Aliases = dict[int, int]
 
 
 class BlockCheck:
-    """Making one runs the host's block. That is the result if the check fails."""
+    """The check of one call. Making it runs the host's block, which is the result if the check fails."""
 
     def __init__(
         self, binding: TracedBinding, call: TracedCall, graph: BlockGraph, foreign: Sequence[str], using: EngineInUse
@@ -68,7 +68,7 @@ class BlockCheck:
         return [*results, *written, *(each for place in places for each in samples.get(place, ()))]
 
     def _limits(self, theirs: list[Tensor], results: int) -> list[float]:
-        """Where the host multiplies in 8 bits, its own error is known to allow that precision's limit."""
+        """Return each value's limit. Where the host multiplies in 8 bits, that precision's limit applies."""
         whole = self._using.precision.block_limit
         added = max([whole, *(PRECISIONS[name].block_limit for name in self._binding.precisions & PRECISIONS.keys())])
         limits = [min(whole, accuracy.limit_for_added(each, self.inputs, added)) for each in theirs[:results]]

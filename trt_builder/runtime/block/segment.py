@@ -109,7 +109,7 @@ class TracedBlock(Segment):
         return run
 
     def wants_a_graph(self) -> bool:
-        """A replay costs the card copies of the inputs and results, so it is left out while Python can afford to."""
+        """Tell whether to replay. That copies inputs and results, so it is left out while Python can afford to."""
         can_afford = self.graph_key in self.binding.graphs and self._using.network.backlog.is_long()
         return not can_afford and self._is_short()
 
@@ -129,7 +129,7 @@ class TracedBlock(Segment):
         return self._check.require(outputs, reference)
 
     def result(self, outputs: Outputs, checked: Aliases) -> Any:
-        """A step cache that keeps a block's input sees in it what it would see without us."""
+        """Return the result, and write into the inputs as the host's block does: step caches can see that."""
         graph, inputs = self._graph, self._call.leaves.tensors
         returned = {pair[0]: pair[1] for pair in graph.returned} | checked
         handed_over = Tensor.clone if self._is_replayed else in_callers_mode
@@ -153,7 +153,7 @@ class TracedBlock(Segment):
         return Dispatch(using.engine, {self.binding.replica: self._kind}, dtype, using.attention)
 
     def _is_short(self) -> bool:
-        """A block that outlasts its Python gains nothing from a graph, which holds memory and must be captured."""
+        """Tell whether a block takes the card less time than its Python. Only then does a graph pay."""
         using = self._using
         if not (
             using.allows_graphs and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
@@ -194,7 +194,7 @@ class TracedBlock(Segment):
         return found
 
     def _takes_a_tactic(self, out: CallOut, function: Any) -> bool:
-        """Any other attention is the host's own function, with every argument that the block has given it."""
+        """Tell whether a tactic may compute an attention. Else the host's function gets all the block's arguments."""
         is_plain = not self._using.attention and out.preferred not in self._preferred
         return bool(out.heads) and is_plain and self._host.is_attention(function)
 
@@ -203,7 +203,7 @@ class TracedBlock(Segment):
 
 
 def attention(run: Dispatch, block: Any, out: CallOut, tensors: list[Tensor]) -> Tensor:
-    """One that has `heads`, by the tactic that `run` has for it."""
+    """Compute an attention that has `heads`, by the tactic that `run` has for it."""
     q, k, v = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in tensors[:3])
     result = run.attention(block, out.heads, q, k, v)
     return result.unflatten(2, (out.heads, -1)).transpose(1, 2) if out.split_result else result
@@ -217,7 +217,7 @@ def _title(target: str, function: Any) -> str:
 
 
 class _ByPart(Lease):
-    """It holds nothing, and so allows no graph."""
+    """The lease of a block whose parts each take their own. It holds nothing, and so allows no graph."""
 
     def held(self, unchanged: Any = None) -> AbstractContextManager[None]:
         return nullcontext()

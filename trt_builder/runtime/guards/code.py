@@ -152,7 +152,7 @@ class CodeGuards:
 
     @property
     def current(self) -> CodeGuard:
-        """As of the last look."""
+        """The guard that held at the last look."""
         return self._guards[0]
 
     def look(self) -> CodeGuard:

@@ -20,14 +20,14 @@ class Fingerprint:
 
     @classmethod
     def of(cls, weights: list[Tensor]) -> "Fingerprint":
-        """From the largest magnitude in each, which no layout or order of summing changes. It waits for the card."""
+        """Take the largest magnitude in each weight, which no layout changes. This waits for the card."""
         plain = _plain(weights)
         with torch.no_grad():
             return cls(hash(largest_magnitudes(plain).float().cpu().numpy().tobytes()) if plain else 0)
 
 
 def sample_of(weights: Iterable[Tensor]) -> tuple[float, ...]:
-    """A few values of each, which show what was merged into it. It is the same, and quick, wherever they lie."""
+    """Return a few values of each weight, which show what was merged into it, wherever it lies."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for row in (weight.detach().flatten() for weight in _plain(weights)):
         by_device.setdefault(row.device, []).append(row[:: len(row) // _SAMPLED + 1])
@@ -35,7 +35,7 @@ def sample_of(weights: Iterable[Tensor]) -> tuple[float, ...]:
 
 
 def layers_of(network: nn.Module) -> list[nn.Module]:
-    """For where the card waits: `modules()` takes several times as long. A shared layer is listed at each place."""
+    """List a network's layers several times faster than `modules()`. A shared layer is listed at each place."""
     layers = [network]
     for layer in layers:
         if children := layer._modules:

@@ -35,7 +35,7 @@ def patch_of_class(kind: type, package: Packages) -> Reason | None:
 
 
 def foreign_origin(code: Any, package: Packages) -> str | None:
-    """The module that defines a function, class or callable object, unless it is in `package` or in torch."""
+    """Return the module that defines a function, class or callable object, unless it is in `package` or in torch."""
     code = unbound(code)
     # functools.wraps copies __module__, but cannot disguise the globals.
     name = (

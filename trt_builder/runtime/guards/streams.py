@@ -30,7 +30,7 @@ def keeps_to_the_stream(attention: Callable[..., Tensor], device: torch.device, 
 
 
 def _probe(attend: Callable[..., Tensor], device: torch.device, dtype: torch.dtype) -> bool:
-    """The inputs arrive late on our stream. A kernel on any other stream then reads them too early."""
+    """Attend to inputs that arrive late on our stream. A kernel on any other stream reads them too early."""
     given = [seeded_tensor(_SHAPE, dtype, device, seed) for seed in range(3)]
     inputs = [torch.zeros_like(each) for each in given]
     with own_stream(device):

@@ -34,7 +34,7 @@ class Watch:
         self._saved = {False: self._weights(False), True: self._look()}
 
     def changed(self, thorough: bool = True) -> bool:
-        """A look that is not thorough takes a quarter of the time. It sees moved weights, new attributes and hooks."""
+        """Tell whether anything has changed. A quick look sees only moved weights, new attributes and hooks."""
         if (outline := self._outline_now()) != self._outline:
             if self._watched_names() != self._names:
                 return True

@@ -29,7 +29,7 @@ class StepInvariantCache:
         return compute() if self._prompt is None else _get(self.of_weights, key, compute)
 
     def from_time(self, layer: Any, embedding: Tensor) -> Tensor:
-        """Every block's projection of the time embedding is one product."""
+        """Return a block's projection of the time embedding. Those of all blocks are one product."""
         if self._prompt is None:
             return layer(F.silu(embedding))
         if self._time is None or self._time[0] is not embedding:
@@ -53,7 +53,7 @@ class StepInvariantCache:
         }
 
     def _order(self, batch: int, device: torch.device) -> tuple[Tensor, list[int]]:
-        """Indices that gather each layer's columns into one contiguous, aligned piece."""
+        """Return indices that gather each layer's columns into one contiguous, aligned piece."""
         widths = [layer.out_features for layer in self._time_layers]
         columns = torch.arange(batch * sum(widths), device=device).view(batch, -1).split(widths, dim=1)
         pieces = [F.pad(column.flatten(), (0, -column.numel() % ALIGNMENT)) for column in columns]

@@ -53,7 +53,7 @@ class BoundUNet(BoundNetwork):
         return WHOLE in self.executor.bindings and bool(self.executor.bindings[WHOLE].graphs)
 
     def is_as_bound(self, frozen: Hashable) -> bool:
-        """Whether the whole network is known to be as it was at its last call. If so, the next look may be short."""
+        """Tell whether the whole network is as it was at its last call. If so, the next look may be short."""
         binding = self.executor.bindings.get(WHOLE)
         unchanged = binding is not None and not binding.watch.changed()
         self._frozen = frozen if unchanged else None

@@ -38,7 +38,7 @@ class _Scanner:
             self._follow(function.__globals__, {name for code in codes for name in code.co_names}, set())
 
     def _follow(self, names: dict[str, Any], used: set[str], modules: set[str]) -> None:
-        """Also through dotted names, as far as they stay among the host's models."""
+        """Read the functions that some names lead to, also through dots, as far as they are among the host's models."""
         for value in (names[name] for name in used & names.keys()):
             if not isinstance(value, types.ModuleType):
                 self._read(value)
@@ -71,6 +71,6 @@ def _words_of(classes: frozenset[type], package: Packages) -> set[str]:
 
 
 def option_reader(network: nn.Module, package: Packages) -> Callable[[str], bool]:
-    """Tells whether the host's code for a network names an option. It looks once, when it is first asked."""
+    """Tell whether the host's code for a network names an option. It looks once, when it is first asked."""
     words = functools.cache(lambda: _words_of(frozenset(map(type, network.modules())), package))
     return lambda option: option in words()

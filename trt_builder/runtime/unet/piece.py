@@ -50,7 +50,7 @@ class BlockPiece(Segment):
         accuracy.require_of_each(outputs, reference, truth, self._using.precision.call_limit)
 
     def result(self, outputs: Outputs, checked: None) -> Tensors:
-        """Patches take views of an image that only work if its channels come first in memory."""
+        """Return copies with their channels first in memory, without which patches' views of an image fail."""
         contiguous = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
         return tuple(
             channels_last(contiguous(channels_first(each))) if each.ndim == 4 else contiguous(each) for each in outputs

@@ -68,7 +68,7 @@ class NetworkSegment(Segment):
         return self._using.can_be_captured
 
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
-        """Its own, because the prompt stays in one of them from step to step."""
+        """Return buffers of its own, because the prompt stays in one of them from step to step."""
         return [torch.empty_like(tensor) for tensor in self.inputs]
 
     def capture(self, function: Function, inputs: Sequence[Tensor], outputs: Outputs, pool: BufferPool) -> "Replay":
@@ -109,7 +109,7 @@ class NetworkSegment(Segment):
 
 
 class Replay:
-    """Three graphs: two fill what is kept from the weights and from the prompt, and one runs a step."""
+    """A captured call: two graphs fill what is kept from the weights and from the prompt, and one runs a step."""
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class Replay:
         self._mistrusted: Hashable = None
 
     def __call__(self, call: UNetCall, inputs: Sequence[Tensor]) -> Outputs | None:
-        """None if the halves were wrongly held equal."""
+        """Replay a step. Returns None if the halves were wrongly held equal."""
         probably_same = call.prompt is not None and call.prompt == self._filled_for and call.prompt != self._mistrusted
         doubts = [(call.inputs["prompt"] != self._prompt).any()] if probably_same else []
         doubts += [call.halves_differ()] if self._halves_equal else []

@@ -30,7 +30,7 @@ _IN_FILES = {None, *(name for form in FORMATS for name in form.names)}
 
 
 class UnknownFormat(NotCovered):
-    """Unlike a damaged weight, one in such a format is no obstacle for the rest of its block."""
+    """A weight's format is unknown. Unlike a damaged weight, that is no obstacle for the rest of its block."""
 
 
 def format_of(dtype: Any, settings: Settings | None = None) -> Format:
@@ -46,7 +46,7 @@ def is_plain(dtype: Any) -> bool:
 
 
 def settings_of(layer: Any, own: dict[str, Tensor]) -> Settings:
-    """For one of the host's layers, whose plain tensors are `own`. Raises UnknownFormat if plans cannot read them."""
+    """Return the settings of a layer whose plain tensors are `own`. Raises UnknownFormat if plans cannot read them."""
     if (stated := getattr(layer, "quant_format", None)) not in _IN_FILES:
         raise UnknownFormat(Code.UNKNOWN_FORMAT("a weight", stated))
     dtype = dtype_name(own["weight"].dtype) if "weight" in own and type(layer).__name__ == "Linear" else None
@@ -58,7 +58,7 @@ def settings_of(layer: Any, own: dict[str, Tensor]) -> Settings:
 
 
 def formats_in(architecture: Architecture) -> set[Format]:
-    """Those of a transformer's blocks, other than the plain one."""
+    """Return the formats of a model's blocks, other than the plain one."""
     return {
         format_of(dtype, entry.get("settings", {}).get(name.rpartition(".")[0]))
         for entry in architecture.config.get("storage", ())
@@ -75,12 +75,12 @@ def is_packed(weight: Any) -> bool:
 
 
 def is_int8(weight: Any) -> bool:
-    """For a packed one."""
+    """Tell whether a packed weight is in INT8."""
     return INT8.unpack(weight, _inner(weight)) is not None
 
 
 def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
-    """A weight as plain tensors. A quantised one is several, such as its bytes and its scale."""
+    """Return a weight as plain tensors. A quantised one is several, such as its bytes and its scale."""
     if not is_packed(weight):
         return {name: weight}
     inner = _inner(weight)
@@ -97,5 +97,5 @@ def _inner(weight: Any) -> dict[str, Tensor]:
 
 
 def operand_of(tensor: Tensor) -> Tensor:
-    """A weight, or any other tensor, as an exported graph takes it."""
+    """Return a weight, or any other tensor, as an exported graph takes it."""
     return _BY_DTYPE.get(dtype_name(tensor.dtype), PLAIN).as_operand(tensor)

@@ -45,11 +45,11 @@ class Fp8(Format):
         return scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype).unflatten(0, x.shape[:-1])
 
     def as_operand(self, weight: Tensor) -> Tensor:
-        """TensorRT has FP8 only from the RTX 40 series on, and only one of its two forms. Every card takes bytes."""
+        """Return the weight as bytes. TensorRT has FP8 only from the RTX 40 series on, and only one of its forms."""
         return weight.view(torch.uint8)
 
     def decode(self, operand: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
-        """In arithmetic that a backend fuses into one pass."""
+        """Decode bytes in arithmetic that a backend fuses into one pass."""
         form, byte = torch.finfo(stored), operand.float()
         steps, least = 1 / form.eps, math.log2(form.smallest_normal * form.eps)
         sign = torch.floor(byte / 128)

@@ -46,7 +46,7 @@ class Gguf(Packed):
         return {"weight": self.seeded_blocks(json.loads(settings["recipe"])[0], shape, generator).flatten()}
 
     def seeded_blocks(self, kind: str, shape: Shape, generator: Any) -> Tensor:
-        """The bytes of a random matrix that keeps the scale of its input. No Python package writes the K types."""
+        """Return the bytes of a random matrix that keeps its input's scale. No Python package writes the K types."""
         blocks, length = _usual_blocks(self.code, kind, shape[1], generator.device)
         count = math.prod(shape) // length
         return blocks[torch.randint(len(blocks), (count,), generator=generator, device=generator.device)]
@@ -63,7 +63,7 @@ def _values(code: Any, data: Tensor, kind: str, shape: Any) -> Tensor:
 
 @functools.lru_cache(16)
 def _usual_blocks(code: Any, kind: str, width: int, device: torch.device) -> tuple[Tensor, int]:
-    """Those among random ones whose values suit a layer of that width, and the number of values in each."""
+    """Return random blocks whose values suit a layer of that width, and the number of values in each."""
     length, size = code.gguf.GGML_QUANT_SIZES[code.gguf.GGMLQuantizationType[kind]]
     generator = torch.Generator(device).manual_seed(0)
     blocks = torch.randint(256, (_CANDIDATES, size), generator=generator, device=device, dtype=torch.uint8)

@@ -72,7 +72,7 @@ class Int8(Format):
         return F.linear(rotated(x, group), (weight.float() * scale.float().view(-1, 1)).to(x.dtype), bias)
 
     def as_operand(self, weight: Tensor) -> Tensor:
-        """TensorRT takes INT8 only into layers that dequantise with constant scales."""
+        """Return the weight as bytes. TensorRT takes INT8 only into layers that dequantise with constant scales."""
         return weight.view(torch.uint8)
 
     def decode(self, operand: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
@@ -95,7 +95,7 @@ def rotated(x: Tensor, group: int) -> Tensor:
 
 
 def quantized(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """The rows, rotated and rounded, and a column of their scales."""
+    """Return the rows, rotated and rounded, and a column of their scales."""
     turned = rotated(rows.float(), group)
     scales = turned.abs().amax(-1, keepdim=True).clamp_min(1e-30) / _MAX
     return (turned / scales).round().to(torch.int8), scales
@@ -104,7 +104,7 @@ def quantized(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
 def _linear(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, dtype: int, rotates: bool = False, group: int = 256
 ) -> Tensor:
-    """For hosts that have no such operator. It takes what comfy-kitchen's does."""
+    """Multiply as comfy-kitchen's operator does, for hosts that lack it."""
     group = group if rotates else 1
     if triton_multiplies_int8(x.device):
         from ...kernels import int8, int8_products

@@ -30,7 +30,7 @@ class Kitchen(Packed):
 
     @classmethod
     def adopt(cls, library: Any) -> None:
-        """Of two copies of the pack, the operator must be that of one which has the library."""
+        """Take the host's library. Of two copies of the pack, the operator must be that of one which has it."""
         cls.code = library
         define(_SCHEMA, _product, _like_product)
 

@@ -19,7 +19,7 @@ class Packed(Format, ABC):
 
     @abstractmethod
     def recipe_of(self, weight: Any) -> Any:
-        """What it takes to read the bytes, as plain data. None for a weight of another format."""
+        """Return what it takes to read the bytes, as plain data. None for a weight of another format."""
 
     def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
         if (recipe := self.recipe_of(layer.weight)) is None:

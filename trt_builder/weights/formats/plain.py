@@ -32,19 +32,19 @@ class Format:
         return self
 
     def unpack(self, weight: Any, inner: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """The `inner` tensors of a tensor subclass, by what follows its name. None if it is of another format."""
+        """Return a tensor subclass's `inner` tensors by what follows its name, or None if it is of another format."""
         return None
 
     def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
-        """From the host's own layer, whose plain tensors are `own`."""
+        """Return the settings of the host's own layer, whose plain tensors are `own`."""
         return {}
 
     def shapes(self, settings: Settings) -> dict[str, Shape]:
-        """Of those of a layer's tensors that are neither as in a 16-bit layer, nor a single scale."""
+        """Return the shapes of a layer's tensors that are neither as in a 16-bit layer, nor a single scale."""
         return {}
 
     def seeded(self, shape: Shape, own: Mapping[str, Any], settings: Settings, generator: Any) -> dict[str, Tensor]:
-        """Random values for those tensors in `own` that plain noise does not suit. `shape` is the unpacked weight's."""
+        """Return random values for the tensors in `own` that plain noise does not suit. `shape` is the weight's."""
         return {}
 
     def can_round_inputs(self, in_features: int, out_features: int) -> bool:
@@ -53,13 +53,13 @@ class Format:
     def linear(
         self, x: Tensor, own: Mapping[str, Any], bias: Tensor | None, round_inputs: bool, settings: Settings
     ) -> Tensor:
-        """The product of a layer whose tensors are `own`."""
+        """Return the product of a layer whose tensors are `own`."""
         return F.linear(x, own["weight"].to(x.dtype), bias)
 
     def as_operand(self, weight: Tensor) -> Tensor:
-        """The weight as an exported graph takes it."""
+        """Return the weight as an exported graph takes it."""
         return weight
 
     def decode(self, operand: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
-        """Undoes `as_operand` inside that graph, for a model that computes in `dtype`."""
+        """Undo `as_operand` inside that graph, for a model that computes in `dtype`."""
         return operand

@@ -65,14 +65,14 @@ def own_attention(options: dict[str, Any]) -> HostAttention | None:
 
 
 def plain_attention(wrapped: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """An override that undoes a flag."""
+    """Attend by PyTorch's kernel. As an override, this undoes a flag."""
     from comfy.ldm.modules.attention import attention_pytorch
 
     return attention_pytorch(*args, **kwargs)
 
 
 def _foreign(function: Any) -> str | None:
-    """Other packs wrap their functions in ComfyUI's own decorator."""
+    """Return the pack that an attention comes from. Packs wrap theirs in ComfyUI's own decorator."""
     origin = foreign_origin(function, "comfy.ldm.modules.attention") or foreign_origin(
         inspect.unwrap(function), "comfy"
     )

@@ -40,7 +40,7 @@ def usual_call(architecture: Architecture, profile: Profile, reference_images: i
 
 
 def shape_of(architecture: Architecture, given: dict[str, Any]) -> CallShape:
-    """For names and reports. `given` has the arguments by name, the first as "latent". Video comes before its audio."""
+    """Return a call's shape, for names and reports. `given` has its arguments by name, the first as "latent"."""
     family, (side, span) = family_of(architecture), architecture.config["scale"]
     latent, prompt = tensors_in(given["latent"])[0], given.get("context")
     assert family is not None
@@ -54,7 +54,7 @@ def shape_of(architecture: Architecture, given: dict[str, Any]) -> CallShape:
 
 
 def meta_arguments(architecture: Architecture, shape: CallShape) -> dict[str, Any]:
-    """Of a call that is described, with tensors on the meta device."""
+    """Return the arguments of a call that is described, with tensors on the meta device."""
     family, (side, span) = family_of(architecture), architecture.config["scale"]
     assert family is not None
     lengths = {"batch": shape.batch * (shape.frames if family.frames_in_batch else 1), "tokens": shape.tokens}

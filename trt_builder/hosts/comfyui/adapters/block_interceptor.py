@@ -40,14 +40,14 @@ def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
 
 
 def _all_lies_on_the_card(report: Report) -> bool:
-    """The image's earlier calls have run every block on plans, and streamed none."""
+    """Tell whether the image's earlier calls have run every block on plans, and streamed none."""
     return bool(report.engines) and not (report.fallbacks or report.left_out or report.streamed)
 
 
 def block_call(
     accelerator: Accelerator, given: dict[str, Any], original: Callable[[], Any], weights: Hashable
 ) -> Call | Reason:
-    """From the network's arguments by name to the library's call, or why there is none."""
+    """Return the library's call for the network's arguments by name, or why there is none."""
     latents, attention = tensors_in(given["latent"]), own_attention(given.get(OPTIONS, {}))
     if not latents:
         return Code.UNUSUAL_CALL()

@@ -54,7 +54,7 @@ def build_engine(
     precision: str = DEFAULT_PRECISION,
     reference_images: int = 0,
 ) -> Job | None:
-    """The model is neither loaded nor changed. Precision `int8` unloads it, to make the copy that the loader uses.
+    """Order an engine. The model is not loaded or changed, but `int8` unloads it to make the loader's copy.
 
     None for a model that no family describes: its build starts at its next call through a loader.
     """
@@ -97,7 +97,7 @@ def build_engine(
 
 @contextmanager
 def learning(selector: EngineSelector) -> Iterator[None]:
-    """Around an image. What a Build node has asked for learns the calls of the next one that is finished."""
+    """Wrap an image, whose calls are learnt by the engines that Build nodes have asked for."""
     waiting, outer = _asked_for.get(selector.target.architecture.id, {}), selector.asked_for
     wanted, backend = selector.preferences.precision, selector.preferences.backend
     own = {
@@ -115,7 +115,7 @@ def learning(selector: EngineSelector) -> Iterator[None]:
 
 
 def wait_for(job: Job) -> None:
-    """With a progress bar. ComfyUI's Cancel ends the job."""
+    """Wait for a job with a progress bar. ComfyUI's Cancel ends the job."""
     import comfy.utils
 
     bar = comfy.utils.ProgressBar(_BAR_STEPS)

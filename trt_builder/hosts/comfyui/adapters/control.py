@@ -32,7 +32,7 @@ class ControlNets:
 
     @contextmanager
     def image(self, conds: dict[str, list[dict[str, Any]]], frozen: object) -> Iterator[list[Report]]:
-        """Stands in for their models until the image ends. Gives a report for each model."""
+        """Stand in for the ControlNets' models until the image ends. Gives a report for each model."""
         before, self._latest, reports = self._latest, {}, []
         with ExitStack() as stack:
             for control in obstacles.controls_in(conds):

@@ -57,7 +57,7 @@ def describe(patcher: Any, host: Host) -> Architecture:
 
 
 def require_stored_at(precision: str, architecture: Architecture) -> None:
-    """A transformer computes at another precision only from weights that are stored in it."""
+    """Raise unless a transformer's weights are stored at the precision that it is to compute at."""
     if precision != DEFAULT_PRECISION and family_of(architecture) and precision not in _precisions(architecture):
         raise UnsupportedModel(
             f"For {architecture.label}, precision {precision!r} needs weights that are stored so, and these are "
@@ -66,7 +66,7 @@ def require_stored_at(precision: str, architecture: Architecture) -> None:
 
 
 def arguments_of(architecture: Architecture) -> dict[str, Any]:
-    """Of the network's class."""
+    """Return the arguments of the network's class."""
     return from_tree_spec(architecture.config["arguments"], _no_tensor)
 
 

@@ -25,7 +25,7 @@ def _wan_21(model: Any) -> dict[str, Any]:
 
 
 def _wan_22(model: Any) -> dict[str, Any]:
-    """Qwen-Image 2.1's has the same class. It takes single images, with no patches."""
+    """Return the arguments of Wan 2.2's VAE, or of Qwen-Image 2.1's, which has its class and no patches."""
     first, patch = model.encoder.conv1, getattr(model, "patch_size", 2)
     own = {
         "image_channels": first.in_channels // patch**2,
@@ -44,7 +44,7 @@ _CAUSAL: dict[str, tuple[str, Vae, Callable[[Any], dict[str, Any]]]] = {
 
 
 def describe_vae(vae: Any, host: Host) -> dict[str, Architecture]:
-    """Its "decoder" and its "encoder"."""
+    """Describe a VAE's "decoder" and its "encoder"."""
     require(LOADER)
     require(VAES)
     vae.throw_exception_if_invalid()

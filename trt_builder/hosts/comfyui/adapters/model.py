@@ -32,7 +32,7 @@ from .obstacles import KEY
 
 
 def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = None) -> Any:
-    """The model itself, if engines can do nothing for it."""
+    """Return a clone of a MODEL that runs on engines, or the model itself if they can do nothing for it."""
     from comfy.patcher_extension import WrappersMP
 
     begin(node_id, engine=preferences.engine)
@@ -61,7 +61,7 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
 
 
 class ForwardInterceptor:
-    """Shared by the loader's MODEL and all that later nodes clone from it."""
+    """ComfyUI's wrappers for one loader. Its MODEL, and all that later nodes clone from it, share them."""
 
     def __init__(self, accelerator: Accelerator, node_id: str | None, source: Any = None) -> None:
         """`source` refers weakly to the model that came in, if the accelerator's is a rounded copy."""
@@ -72,11 +72,11 @@ class ForwardInterceptor:
         self._frozen: object = None
 
     def __deepcopy__(self, memo: Any) -> "ForwardInterceptor":
-        """A node may copy a whole model. The copy's network is bound when it samples."""
+        """Stay one object when a node copies a whole model. The copy's network is bound when it samples."""
         return self
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        """Wraps one image."""
+        """Wrap one image."""
         guider, accelerator = executor.class_obj, self.accelerator
         patcher, options = guider.model_patcher, guider.model_options  # These options are this image's own copy.
         obstacle = obstacles.in_patcher(patcher, accelerator.network.module)
@@ -119,11 +119,11 @@ class ForwardInterceptor:
             self._patcher, self._frozen = outer
 
     def load(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
-        """Wraps the loading of an image's models."""
+        """Wrap the loading of an image's models."""
         return load_with_room(self.accelerator, self._frozen, lambda: executor(patcher, *args, **kwargs), patcher)
 
     def apply(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Wraps one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""
+        """Wrap one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""
         if self._patcher is None or executor.class_obj.diffusion_model is not self.accelerator.network.module:
             return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), Code.NO_SAMPLER())
         if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, which ComfyUI uploads at every step.
@@ -132,7 +132,7 @@ class ForwardInterceptor:
             return executor(*args, **kwargs)
 
     def call(self, executor: Any, *args: Any, **conds: Any) -> Tensor:
-        """Wraps one call of a UNet."""
+        """Wrap one call of a UNet."""
         accelerator, original = self.accelerator, executor.original
         network: Any = accelerator.network
         by_a_sampler = len(args) == 6 and self._patcher is not None and executor.class_obj is network.module
@@ -166,14 +166,14 @@ class ForwardInterceptor:
         return output
 
     def _around(self, theirs: Callable[..., Tensor] | None, apply_model: Any, step: dict[str, Any]) -> Tensor:
-        """Wraps all other wrappers of a step. Some of them, as step caches do, call the blocks by themselves."""
+        """Wrap all other wrappers of a step. Some of them, as step caches do, call the blocks by themselves."""
         accelerator, conds = self.accelerator, step["c"]
 
         def work() -> Tensor:
             return theirs(apply_model, step) if theirs else apply_model(step["input"], step["timestep"], **conds)
 
         def like() -> Call | Reason:
-            """As near as the step's own arguments tell."""
+            """Return a call like the network's, as near as the step's own arguments tell."""
             dtype = getattr(torch, accelerator.network.dtype)
             given = {
                 name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in conds.items()

@@ -17,7 +17,7 @@ KEY = "trt_builder"
 
 
 def in_patcher(patcher: Any, network: Any) -> Reason | None:
-    """Why a whole image runs in PyTorch. `network` is the one that the loader was given."""
+    """Return why a whole image runs in PyTorch. `network` is the one that the loader was given."""
     if type(patcher.model.diffusion_model) is not type(network) or "diffusion_model" in patcher.object_patches:
         return Code.OTHER_NETWORK()
     if patcher.get_wrappers("apply_model", "torch.compile"):
@@ -28,7 +28,7 @@ def in_patcher(patcher: Any, network: Any) -> Reason | None:
 
 
 def in_host() -> Reason | None:
-    """Why a call runs in PyTorch: a function that the blocks themselves call has been replaced."""
+    """Return why a call runs in PyTorch: a function that the blocks themselves call has been replaced."""
     from comfy.ldm.modules.diffusionmodules import openaimodel
 
     return _replaced(openaimodel, "checkpoint")
@@ -43,7 +43,7 @@ def replaced_between_blocks() -> Reason | None:
 def patch_in_call(
     executor: Any, patcher: Any, control: Any, options: dict[str, Any], conds: dict[str, Any], can_read: Any
 ) -> Reason | None:
-    """Why the host's Python must run at every step."""
+    """Return why the host's Python must run at every step."""
     network = executor.class_obj
     if executor.original != types.MethodType(type(network)._forward, network):
         return Code.METHOD_REPLACED("the network", "forward")
@@ -59,7 +59,7 @@ def patch_in_call(
 
 
 def has_foreign_wrappers(patcher: Any, model_options: dict[str, Any]) -> bool:
-    """Whether another pack's code may run around a call of the network, or in its place."""
+    """Tell whether another pack's code may run around a call of the network, or in its place."""
     options = model_options["transformer_options"]
     tables = [by_owner for kind in ("wrappers", "callbacks") for by_owner in options.get(kind, {}).values()]
     code = [each for by_owner in tables for owner, some in by_owner.items() if owner != KEY for each in some]
@@ -69,13 +69,13 @@ def has_foreign_wrappers(patcher: Any, model_options: dict[str, Any]) -> bool:
 
 
 def weights_are_frozen(patcher: Any, model_options: dict[str, Any]) -> bool:
-    """Whether no hook, and no function in the options, can rewrite weights in place before the image ends."""
+    """Tell whether no hook, and no function in the options, can rewrite weights in place before the image ends."""
     plain = model_options.keys() <= {"transformer_options", "to_load_options"}
     return plain and not patcher.hook_patches and patcher.forced_hooks is None
 
 
 def sampler_is_the_hosts(guider: Any, sampler: Any, callback: Any) -> bool:
-    """Whether the code between two steps is all ComfyUI's own."""
+    """Tell whether the code between two steps is all ComfyUI's own."""
     from comfy import samplers
 
     tables = vars(samplers), getattr(sampler, "extra_options", {})
@@ -89,7 +89,7 @@ def sampler_is_the_hosts(guider: Any, sampler: Any, callback: Any) -> bool:
 
 
 def controls_in(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
-    """Each ControlNet once, those that are chained to another included."""
+    """Return each ControlNet once, those that are chained to another included."""
     found: dict[int, Any] = {}
     for cond in (cond for side in conds.values() for cond in side):
         control = cond.get("control")
@@ -99,7 +99,7 @@ def controls_in(conds: dict[str, list[dict[str, Any]]]) -> list[Any]:
 
 
 def _is_the_hosts(function: Any) -> bool:
-    """ComfyUI loads its own nodes by their paths, so their modules' names tell nothing."""
+    """Tell whether a function is from one of ComfyUI's own nodes, which it loads by their paths."""
     import comfy.model_patcher
 
     file = getattr(getattr(function, "__code__", None), "co_filename", "")

@@ -33,7 +33,7 @@ _FINISHING_BYTES = 10
 
 
 def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
-    """The VAE itself, if engines can do nothing for it."""
+    """Return a copy of a VAE that runs on engines, or the VAE itself if they can do nothing for it."""
     begin(node_id)
     with passing_through(node_id):
         return _on_engines(getattr(vae, "trt_builder_source", vae), preferences, wait, Status(node_id))
@@ -61,7 +61,7 @@ def _on_engines(vae: Any, preferences: Preferences, wait: bool, status: Status) 
 
 @functools.cache
 def _with_images(base: type) -> type:
-    """The VAE's class, with each of its jobs as one image of an accelerator."""
+    """Return a subclass of the VAE's, with each of its jobs as one image of an accelerator."""
 
     def method(name: str, half: str) -> Callable[..., Any]:
         def run(vae: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +86,7 @@ def _with_images(base: type) -> type:
 
 
 def _can_finish_on_the_card(vae: Any, latent: torch.Size) -> bool:
-    """In RAM, ComfyUI's passes over the pixels take long. On the card they must fit in what the decoder has freed."""
+    """Tell whether ComfyUI's passes over the pixels, which are slow in RAM, fit in what the decoder has freed."""
     if latent[0] != 1 or getattr(vae.first_stage_model, "comfy_has_chunked_io", False):
         return False
     pixels = math.prod(latent[2:]) * vae.spacial_compression_decode() ** 2 * (vae.temporal_compression_decode() or 1)
@@ -119,7 +119,7 @@ class _Half:
             return run_half(self.accelerator, self._name, work, x)
 
     def _wait_for_builds(self) -> bool:
-        """If the user has asked for that. Gives whether there were any."""
+        """Wait for this half's builds, if the user has asked for that. Returns whether there were any."""
         target = self.accelerator.selector.target
         pending = JOBS.pending(target.store) if self._wait else []
         own = [job for job in pending if job.request.spec.architecture.id == target.architecture.id]

@@ -55,7 +55,7 @@ def remember_image(image: Image) -> None:
 
 
 def remember_sampling(guider: Any, source: Any, noise: Any, latent: Any, sigmas: Any, shapes: Any) -> None:
-    """`source` is a weak reference, or None. No model is kept alive."""
+    """Remember how to sample the last image again, keeping no model alive. `source` is a weak reference, or None."""
     if _last.is_running:
         return
     conds = {
@@ -76,7 +76,7 @@ def remember_sampling(guider: Any, source: Any, noise: Any, latent: Any, sigmas:
 
 
 def run() -> Result:
-    """On ComfyUI's own thread, between two prompts."""
+    """Measure on ComfyUI's own thread, between two prompts."""
     import torch
 
     from ....models.accuracy import relative_error
@@ -102,7 +102,7 @@ def run() -> Result:
 
 
 def _step_ms(model: Any) -> tuple[float, Any]:
-    """The first run loads the model, and does not count."""
+    """Return the time of a step, and the latent. The first run loads the model, and does not count."""
     from ....cuda.timing import now
 
     latent, times = _last.sample(model), list[float]()
@@ -114,7 +114,7 @@ def _step_ms(model: Any) -> tuple[float, Any]:
 
 
 def _unpacked(packed: Any, shapes: Any) -> Any:
-    """A video's latent comes to the sampler in one piece with its sound's."""
+    """Split a video's latent from its sound's. They come to the sampler in one piece."""
     if not shapes or len(shapes) == 1:
         return packed
     from comfy import nested_tensor, utils

@@ -15,7 +15,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def between_prompts(work: Callable[[], T]) -> T:
-    """It waits for the prompt that is running, and goes before those that are queued."""
+    """Run work once the running prompt has ended, and before those that are queued."""
     require(MEASURING)
     queue, result = running.server().prompt_queue, Future[T]()
 

@@ -49,7 +49,7 @@ _versions: dict[Key, tuple[dict[str, Any], int]] = {}
 
 
 def state_of(node_id: str | None) -> NodeState:
-    """In the workflow that is running."""
+    """Return a node's state in the workflow that is running."""
     return STATES.get((running.workflow(), str(node_id))) or begin(node_id)
 
 
@@ -59,7 +59,7 @@ def begin(node_id: str | None, builds: bool = False, engine: str | None = None) 
 
 
 def version(node_id: str | None, inputs: dict[str, Any]) -> str:
-    """For `IS_CHANGED`. It changes when ComfyUI's cached result would leave the node's state untrue."""
+    """Return the value for `IS_CHANGED`, which changes when a cached result would leave the node's state untrue."""
     key = running.workflow(), str(node_id)
     (before, count), state = _versions.get(key, (inputs, 0)), STATES.get(key, NodeState())
     count += inputs != before or state.has_raised or lacks_its_engine(state)

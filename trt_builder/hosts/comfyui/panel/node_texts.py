@@ -16,12 +16,12 @@ _PRESSING = {Code.LEFT_OUT, Code.OTHER_CONTROLNET, Code.OUT_OF_MEMORY, Code.OVER
 
 
 def text_of(node_id: str) -> str:
-    """In the workflow that ran it last."""
+    """Return a node's text in the workflow that ran it last."""
     return next((_text(state) for (_, node), state in reversed(list(STATES.items())) if node == node_id), "")
 
 
 def texts() -> dict[str, dict[str, str]]:
-    """By workflow and node."""
+    """Return all texts, by workflow and node."""
     found: dict[str, dict[str, str]] = {}
     for (workflow, node), state in list(STATES.items()):
         found.setdefault(workflow, {})[node] = _text(state)
@@ -29,7 +29,7 @@ def texts() -> dict[str, dict[str, str]]:
 
 
 def split_of(image: Image) -> dict[str, float]:
-    """The seconds in the network, by kind."""
+    """Return the seconds in the network, by kind."""
     from ....cuda.timeline import KINDS
 
     calls = image.timeline.seconds()
@@ -50,7 +50,7 @@ def headline(image: Image) -> str:
 
 
 def _seconds_without_us(image: Image, split: dict[str, float]) -> float | None:
-    """By a race, or else by the tuner's timings. The median step leaves out what only a first image costs."""
+    """Estimate stock's time, by the benchmark or else by the tuner. The median leaves out a first step's costs."""
     calls = image.timeline.seconds()
     if measured := benchmark.RESULTS.get(image.key):
         return measured.speedup * len(calls) * statistics.median(call.total() for call in calls)
@@ -83,7 +83,7 @@ def _engine_text(name: str) -> str:
 
 
 def _in_the_way(state: NodeState) -> Iterator[str]:
-    """The most pressing first."""
+    """Yield what keeps a node from its best speed, the most pressing first."""
     if lacks_its_engine(state):
         yield f"Engine {state.engine} has been deleted. Set engine to 'auto', or pick another."
     if (image := state.image) is None:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def passing_through(node_id: str | None, outcome: str = "PyTorch runs.", stop: bool = False) -> Iterator[None]:
-    """Only a wrong input leaves this as an error, unless `stop`. Else the node says why, and the workflow goes on."""
+    """Have a node say why it does nothing, and go on. Only a wrong input leaves this as an error, unless `stop`."""
     try:
         yield
     except Exception as error:  # A model may be anyone's, and raise anything as it is looked at.
@@ -39,7 +39,7 @@ class Status:
         self.node_id, self._logged = node_id, ""
 
     def render(self, accelerator: Accelerator, work: Callable[[], Any], size: Hashable = None) -> Any:
-        """One image. The host counts as busy meanwhile."""
+        """Run one image. The host counts as busy meanwhile."""
         if accelerator.in_image:
             return work()
         token, executor, started = object(), accelerator.network.executor, time.time()

@@ -51,7 +51,7 @@ def after_error(error: BaseException) -> None:
 
 
 def _forget(layers: list[Any]) -> None:
-    """The host then fills them anew."""
+    """Mark some layers as stale, so that the host fills them anew."""
     for layer in layers:
         layer._v_signature = None
         sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(None, [layer])
@@ -74,7 +74,7 @@ class DynamicWeights(Lender):
         return DynamicLease(self, [layer for layer in layers if tables_of([layer])])
 
     def state(self, layers: Sequence[nn.Module]) -> Callable[[bool], Any]:
-        """Leases follow the weights wherever the host moves them, so only their shapes and pages count."""
+        """Return a look at the weights' shapes and pages. Leases follow them wherever the host moves them."""
         tables, states = tables_of(layers), [vars(layer) for layer in layers if layer._parameters]
 
         def look(thorough: bool) -> Any:
@@ -84,7 +84,7 @@ class DynamicWeights(Lender):
         return look
 
     def dtype_of(self, layer: nn.Module, name: str, weight: Tensor) -> torch.dtype:
-        """Weights have the file's dtype, and the model's is noted beside them."""
+        """Return the model's dtype, which the host notes beside a weight that has the file's."""
         own = getattr(layer, name, None)
         noted = None if own is None or is_packed(own) else getattr(layer, f"{name}_comfy_model_dtype", None)
         if noted in (None, weight.dtype):
@@ -93,7 +93,7 @@ class DynamicWeights(Lender):
         return self.dtype if unpaged and hasattr(layer, "comfy_cast_weights") and noted.itemsize == 1 else noted
 
     def end_image(self, network: nn.Module) -> None:
-        """An error inside one of the host's layers leaves that layer pinned, and perhaps half filled."""
+        """Unpin all layers if an error inside one has left that pinned, and perhaps half filled."""
         paged: Any = (layer for layer in network.modules() if getattr(layer, "_v", None))
         first = next(paged, None)
         if first is None or missing(DYNAMIC_VRAM) or not _is_pinned(first._v[0]):
@@ -191,7 +191,7 @@ class DynamicLease(Lease):
             self._copies.append(copy)
 
     def _borrow_large(self) -> Hashable:
-        """Their addresses, unless some had to be copied."""
+        """Borrow the large loose tensors. Returns their addresses, unless some had to be copied."""
         lender, addresses, steady = self._lender, [], True
         for layer, name in self._large:
             for key, each in _tensors_at(layer, name).items():
@@ -216,7 +216,7 @@ class DynamicLease(Lease):
         return absent
 
     def _fill(self, layer: Any) -> bool:
-        """One at a time, so that the host's buffer for LoRAs and casts stays small."""
+        """Have the host fill one layer. One at a time keeps its buffer for LoRAs and casts small."""
         with _cast(self._lender, [layer]) as resolve:
             if layer._prefetch["signature"] is None:
                 return False
@@ -232,7 +232,7 @@ class DynamicLease(Lease):
         return True
 
     def _stream(self, layers: list[Any], stack: ExitStack) -> None:
-        """They travel together, into the host's buffer, while the card computes the segment before."""
+        """Bring layers into the host's buffer together, while the card computes the segment before."""
         lender = self._lender
         for layer in layers:
             with_lora = any(getattr(layer, f"{name}_lowvram_function", None) for name in _PAIR)
@@ -245,7 +245,7 @@ class DynamicLease(Lease):
 
 @contextmanager
 def _cast(lender: DynamicWeights, layers: list[Any]) -> Iterator[Callable[[Any], Any]]:
-    """The host's own transfer. Gives a function that merges a layer's LoRAs, and returns its weight and bias."""
+    """Start the host's own transfer. Gives a function that merges a layer's LoRAs into its weight and bias."""
     from comfy import model_management, model_prefetch, ops
 
     def resolve(layer: Any) -> Any:

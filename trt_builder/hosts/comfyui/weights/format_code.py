@@ -12,7 +12,7 @@ _SETTING = "gguf"
 
 
 def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
-    """Gives the modules of ComfyUI-GGUF's layers, if it is loaded, and the settings that lead a build to its code."""
+    """Return the modules of ComfyUI-GGUF's layers, if it is loaded, and the settings that lead a build to them."""
     importlib.import_module("comfy.ops")
     Kitchen.adopt(sys.modules.get("comfy_kitchen"))
     found = ((name, module) for name, module in list(sys.modules.items()) if name.endswith(".ops"))
@@ -25,7 +25,7 @@ def adopt() -> tuple[tuple[str, ...], dict[str, str]]:
 
 
 def load(architecture: Architecture, settings: dict[str, str]) -> None:
-    """In a build process, which loads none of the host's packs."""
+    """Load the formats' code in a build process, which loads none of the host's packs."""
     adopt()
     if GGUF not in formats_in(architecture):
         return
@@ -37,5 +37,5 @@ def load(architecture: Architecture, settings: dict[str, str]) -> None:
 
 
 def has_lora(layer: Any) -> bool:
-    """ComfyUI-GGUF notes a LoRA on a weight, and merges it each time that it has unpacked that."""
+    """Tell whether ComfyUI-GGUF has noted a LoRA on a layer's weight, which it merges at each use."""
     return any(getattr(weight, "patches", None) for weight in layer._parameters.values())

@@ -51,13 +51,13 @@ def at_precision(patcher: Any, architecture: Architecture, precision: str) -> An
 
 
 def forget(patcher: Any) -> None:
-    """The copy's RAM is freed once no MODEL uses it."""
+    """Forget a model's INT8 copy, whose RAM is freed once no MODEL uses it."""
     _copies.pop(patcher.model, None)
 
 
 @contextmanager
 def widened_for(controls: Iterable[Any]) -> Iterator[None]:
-    """A Control-LoRA borrows the UNet's weights as its image starts, and would take INT8's bytes for numbers."""
+    """Lend Control-LoRAs the UNet's weights in 16 bits. They would take INT8's bytes for numbers."""
 
     def pre_run(theirs: Callable[..., None], model: Any, *args: Any) -> None:
         network, tensors = model.diffusion_model, model.diffusion_model.state_dict()

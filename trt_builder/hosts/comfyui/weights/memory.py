@@ -39,7 +39,7 @@ def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Le
 
 
 def bound_network(patcher: Any, module: nn.Module, selector: EngineSelector) -> BoundNetwork:
-    """All loaders of a model share one, so that a LoRA before the loader costs no new graph."""
+    """Return the network that all loaders of a model share, so that a LoRA before one costs no new graph."""
     target = selector.target
     key = id(patcher.model), id(module), target.architecture.id, selector.preferences.precision
     if (network := _networks.get(key)) is None:
@@ -49,7 +49,7 @@ def bound_network(patcher: Any, module: nn.Module, selector: EngineSelector) -> 
 
 
 def releasing_clone(patcher: Any) -> Any:
-    """A clone that frees our memory when ComfyUI unloads it, or gives its network to another."""
+    """Return a clone that frees our memory when ComfyUI unloads it, or gives its network to another."""
     from comfy.patcher_extension import CallbacksMP
 
     clone = patcher.clone()
@@ -72,7 +72,7 @@ def _detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
 
 
 def _linger(model: Any, networks: list[BoundNetwork]) -> None:
-    """A changed workflow drops its patcher just before it makes the next, and under dynamic VRAM our graphs hold."""
+    """Keep the graphs for a while. A changed workflow drops its patcher just before it makes the next."""
     _lingering[model], alive, images = networks, weakref.ref(model), [network.images for network in networks]
     which = id(networks)
 

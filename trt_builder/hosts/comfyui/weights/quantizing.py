@@ -19,7 +19,7 @@ from ....weights.formats.int8 import quantized, suits
 
 
 def quantize_file(source: Path, target: Path) -> int:
-    """Gives the number of layers that it has changed. All else in the file is kept as it is."""
+    """Write a checkpoint with its blocks in INT8, and all else as it is. Returns the number of changed layers."""
     import comfy.model_detection
     import comfy.sd
     import comfy.utils
@@ -47,7 +47,7 @@ def quantize_file(source: Path, target: Path) -> int:
 
 
 def linear_layers(network: Any) -> dict[str, Any]:
-    """Those of its blocks that INT8 suits."""
+    """Return the layers of a network's blocks that INT8 suits."""
     if type(network).__name__ == "UNetModel":
         return rounded_layers(network)
     layers = (each for path, block in UNKNOWN.find_blocks(network).items() for each in block.named_modules(prefix=path))
@@ -55,7 +55,7 @@ def linear_layers(network: Any) -> dict[str, Any]:
 
 
 def int8_state_dict(network: Any) -> dict[str, Tensor]:
-    """What `quantize_file` would write for a file of this network alone."""
+    """Return what `quantize_file` would write for a file of this network alone."""
     tensors = network.state_dict()
     for path in linear_layers(network):
         tensors |= in_int8(path, tensors[f"{path}.weight"])
@@ -63,7 +63,7 @@ def int8_state_dict(network: Any) -> dict[str, Tensor]:
 
 
 def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
-    """A layer's entries in the file."""
+    """Return a layer's entries in the file."""
     from comfy.model_management import get_torch_device
 
     group = group_for(weight.shape[1])
@@ -76,7 +76,7 @@ def in_int8(path: str, weight: Tensor) -> dict[str, Tensor]:
 
 
 def format_entry(**form: Any) -> Tensor:
-    """A layer's `comfy_quant`, which tells ComfyUI how it is stored."""
+    """Return a layer's `comfy_quant`, which tells ComfyUI how it is stored."""
     return torch.tensor(list(json.dumps(form).encode()), dtype=torch.uint8)
 
 

@@ -30,7 +30,7 @@ class _Load:
         return (network.module is self._kept and network.is_as_bound(frozen)) or not self._watch.changed()
 
     def repeat(self, patcher: Any, *args: Any, **kwargs: Any) -> None:
-        """The host's own load, without the walk. The network's buffers stay on the card: SD 3's has 180 MB."""
+        """Repeat the host's load without the walk. The network's buffers stay on the card: SD 3's has 180 MB."""
         loaded, root, buffers = patcher.model.model_loaded_weight_memory, logging.getLogger(), patcher.backup_buffers
         others = {key: buffers.pop(key) for key in list(buffers) if not key.startswith(self._prefix)}
         root.addFilter(_is_true)
@@ -67,7 +67,7 @@ def shortened_load(patcher: Any, network: BoundNetwork, frozen: Hashable = None)
 
 
 def _state_of(patcher: Any) -> Hashable:
-    """Equal for as long as a model stays as its last load left it. Any load or unload makes new backups."""
+    """Return what stays equal while a model is as its last load left it. Any load or unload makes new backups."""
     from comfy.patcher_extension import CallbacksMP
 
     patched = any(key.startswith(_NETWORK) for key in (*patcher.object_patches, *patcher.object_patches_backup))
@@ -77,5 +77,5 @@ def _state_of(patcher: Any) -> Hashable:
 
 
 def _is_true(record: logging.LogRecord) -> bool:
-    """Drops the host's count of patches, which would be 0."""
+    """Drop the host's count of patches, which would be 0."""
     return "patches attached" not in str(record.msg)
