@@ -1,4 +1,4 @@
-// Where the last image's time went, and the race of its model with and without engines.
+// Where the last image's time went, and the times of its model with and without engines.
 import { button, element, setText } from "./elements.js";
 import { ask, notify } from "./server.js";
 
@@ -19,10 +19,10 @@ function timeBar() {
   return { update, view: element("div", {}, bar, element("p", {}, ...rows.map((row) => row.key))) };
 }
 
-function raceBars() {
+function benchmarkBars() {
   const bars = ["pytorch", "engine"].map((kind) => ({ kind, bar: element("div", { className: `trt-${kind}-time` }) }));
   const text = element("p");
-  const view = element("div", { className: "trt-race" }, ...bars.map(({ bar }) => bar), text);
+  const view = element("div", { className: "trt-benchmark" }, ...bars.map(({ bar }) => bar), text);
   function update(measured) {
     view.hidden = !measured;
     if (!measured) return;
@@ -36,9 +36,9 @@ function raceBars() {
 }
 
 export function lastImageSection() {
-  const [title, details, time, race] = [element("h4"), element("pre"), timeBar(), raceBars()];
+  const [title, details, time, benchmark] = [element("h4"), element("pre"), timeBar(), benchmarkBars()];
   const more = element("details", {}, element("summary", {}, "Details"), details);
-  const image = element("div", { className: "trt-last-image" }, title, time.view, more, race.view);
+  const image = element("div", { className: "trt-last-image" }, title, time.view, more, benchmark.view);
   const none = element("p", {}, "None since ComfyUI started.");
   const measure = button("Measure on this card", () => ask("POST", "measure"), "Measuring…");
   const report = element("textarea", { className: "trt-report", readOnly: true, hidden: true, rows: 8 });
@@ -55,7 +55,7 @@ export function lastImageSection() {
     setText(title, `${last.model}: ${last.headline}`);
     setText(details, last.details);
     time.update(last.seconds);
-    race.update(last.measured);
+    benchmark.update(last.measured);
   }
   update(null);
   const copy = button("Copy report", copyReport, "Checking the set-up…");

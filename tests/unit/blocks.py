@@ -30,14 +30,14 @@ def attend(q, k, v, heads, mask=None, transformer_options=None):
 
 
 @contextmanager
-def _cutting(record, call_out):
+def _intercepting(record, call_out):
     with with_entries(globals(), {"attend": functools.partial(record, f"{__name__}:attend", attend)}):
         yield
 
 
 HOST = Host(
     (__name__, "test_tracer", "test_passes", "test_partition", "test_trace_guards", "test_forged_manifests"),
-    cutting=_cutting,
+    intercepting=_intercepting,
 )
 
 

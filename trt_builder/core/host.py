@@ -66,11 +66,11 @@ class Host:
     """Under these options, the host's attention is the plain one."""
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's layers use only PyTorch's own operations."""
-    cutting: Callable[..., AbstractContextManager[Any]] = lambda attend, call_out: nullcontext()
+    intercepting: Callable[..., AbstractContextManager[Any]] = lambda attend, call_out: nullcontext()
     """Meanwhile, the host's blocks use only PyTorch's own operators. In place of their attention they call
     `attend("module:name", the function of that name, *its arguments)`, and of any other operator `call_out` alike."""
     called_as: dict[str, str] = field(default_factory=dict)
-    """For a name that `cutting` gives and no block calls: the function that the blocks call in its place."""
+    """For a name that `intercepting` gives and no block calls: the function that the blocks call in its place."""
     attention_names: tuple[str, ...] = ()
     """How those names begin."""
     is_attention: Callable[[Any], bool] = lambda function: False

@@ -64,8 +64,8 @@ class StreamedLease(Lease):
         if self._following:
             prefetcher.announce([weight for layer in self._following._plain for weight in stored(layer).values()])
         laid_out = list(map(bindable, arrived))
-        steady = not self._patched and all(map(operator.is_, laid_out, arrived))
-        self.addresses = tuple(map(Tensor.data_ptr, arrived)) if steady else None
+        capturable = not self._patched and all(map(operator.is_, laid_out, arrived))
+        self.addresses = tuple(map(Tensor.data_ptr, arrived)) if capturable else None
         self.streamed, each = not all(map(operator.is_, given, arrived)), iter(laid_out)
         self._weights = {layer: {name: next(each) for name in own} for layer, own in weights.items()}
         try:

@@ -81,7 +81,7 @@ class Recorder:
             with (
                 with_weights(block, weights),
                 hooked(block, targets, self._layer),
-                self._host.cutting(self._attention, self._whole_operator),
+                self._host.intercepting(self._attention, self._whole_operator),
                 builder.symbols.watching(builder.on_operator),
                 _StandIns(self._scaled_dot_product),
             ):

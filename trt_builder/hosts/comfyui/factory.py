@@ -20,7 +20,7 @@ from ..vaes import meta_image
 from .adapters.block_calls import meta_arguments
 from .adapters.describe_blocks import arguments_of, family_of
 from .running import PACKAGES
-from .tracing import cutting
+from .tracing import intercepting
 from .weights import format_code
 
 
@@ -33,7 +33,7 @@ class ModelFactory:
         self._settings = settings
 
     def host(self) -> Host:
-        return Host(PACKAGES, tracing=_as_in_training, cutting=cutting)
+        return Host(PACKAGES, tracing=_as_in_training, intercepting=intercepting)
 
     def network(self, architecture: Architecture) -> nn.Module:
         from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder

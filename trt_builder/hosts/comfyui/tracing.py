@@ -23,8 +23,8 @@ _KEPT_WHOLE = re.compile(r"attn|attention|^na\dd|quantize|scaled_mm|gemv|int8")
 
 
 @contextmanager
-def cutting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
-    """See `Host.cutting`. Each model imports the attention under a name of its own, which a pack may replace."""
+def intercepting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
+    """See `Host.intercepting`. Each model imports the attention under a name of its own, which a pack may replace."""
     from comfy.ldm.modules.attention import attention_pytorch
 
     with ExitStack() as stack, _PlainOperators(call_out):

@@ -56,8 +56,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, attn_mask: Any = None
 
 
 @contextmanager
-def cutting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
-    """See `Host.cutting`. Every model ends in PyTorch's function, by itself or through the native backend."""
+def intercepting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
+    """See `Host.intercepting`. Every model ends in PyTorch's function, by itself or through the native backend."""
     from diffusers.models.attention_dispatch import attention_backend
 
     def cut(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, **rest: Any) -> Tensor:

@@ -25,7 +25,7 @@ HOST = Host(
     busy=lambda: time.monotonic() < max(_busy_until.values(), default=0),
     builder="accelerate()",
     attention=lambda options: attention.chosen.get(),
-    cutting=attention.cutting,
+    intercepting=attention.intercepting,
     called_as={f"{attention.__name__}:attention": "torch.nn.functional:scaled_dot_product_attention"},
     names_replacements=True,
     is_attention=lambda function: function is attention.attention,

@@ -72,7 +72,7 @@ class NetworkSegment(Segment):
         return [torch.empty_like(tensor) for tensor in self.inputs]
 
     def capture(self, function: Function, inputs: Sequence[Tensor], outputs: Outputs, pool: BufferPool) -> "Replay":
-        give_back_memory(self._call.device)  # The graphs' pool cannot reuse what the rehearsal left cached.
+        give_back_memory(self._call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
         return Replay(GraphedCallable(function, inputs, outputs, BufferPool()), *self._recipe)
 
     def replay(self, graph: "Replay") -> Outputs | None:

@@ -192,13 +192,13 @@ class DynamicLease(Lease):
 
     def _borrow_large(self) -> Hashable:
         """Borrow the large loose tensors. Returns their addresses, unless some had to be copied."""
-        lender, addresses, steady = self._lender, [], True
+        lender, addresses, capturable = self._lender, [], True
         for layer, name in self._large:
             for key, each in _tensors_at(layer, name).items():
                 ours = bindable(each.to(lender.device, lender.dtype_of(layer, key, each)))
-                self._borrowed.setdefault(layer, {})[key], steady = ours, steady and ours is each
+                self._borrowed.setdefault(layer, {})[key], capturable = ours, capturable and ours is each
                 addresses.append(ours.data_ptr())
-        return tuple(addresses) if steady else None
+        return tuple(addresses) if capturable else None
 
     def _pin(self, span: _Span, stack: ExitStack, unchanged: bool) -> list[Any]:
         """Have the host fill what is stale. Gives the layers for which the card has no room."""
