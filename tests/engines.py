@@ -49,15 +49,16 @@ def probe(store):
 
 
 @torch.no_grad()
-def run_probe(store, side=32, when_no_engine_fits="use PyTorch"):
+def run_probe(store, side=32, when_no_engine_fits="use PyTorch", prepare=lambda accelerator: None):
     """The report of one call, whose result is right."""
     network = seed_weights(factory_for("probe", {}).network(PROBE), DEVICE)
     selector = EngineSelector(probe(store), Preferences(when_no_engine_fits=when_no_engine_fits))
     accelerator, x = (
         accelerator_for(bind_network(network, selector.target), selector),
-        seeded_tensor((1, 8, side, side), DTYPE, DEVICE, 1),
+        seeded_tensor((2, 8, side, side), DTYPE, DEVICE, 1),
     )
+    prepare(accelerator)
     expected = network(x)
-    call = UNetCall.of(lambda given: network(given["latent"]), {"latent": x}, shape=CallShape(1, side, side, 77))
+    call = UNetCall.of(lambda given: network(given["latent"]), {"latent": x}, shape=CallShape(2, side, side, 77))
     assert relative_error(accelerator.run(call), expected) < CALL_TOLERANCE
     return accelerator.report

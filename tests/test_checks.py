@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from machine import CALL_TOLERANCE, assert_ran_on_plans, copy_store, facts_of, finish_builds
+from machine import CALL_TOLERANCE, assert_ran_on_plans, copy_store, finish_builds
 from unets import accelerated, call, unet
 
 from trt_builder import report
@@ -34,7 +34,7 @@ def fail(output):
 
 @pytest.mark.parametrize(
     ("spoil", "reason"),
-    [(lambda x: x * 1.2, "relative error of"), (lambda x: x * torch.nan, "not finite"), (fail, "fell off the bus")],
+    [(lambda x: x * 1.2, Code.INACCURATE), (lambda x: x * torch.nan, Code.NOT_FINITE), (fail, Code.ENGINE_SET_ASIDE)],
 )
 def test_a_faulty_engine_is_set_aside_at_its_first_call(monkeypatch, spoil, reason):
     spoil_plans(monkeypatch, spoil)
@@ -42,7 +42,7 @@ def test_a_faulty_engine_is_set_aside_at_its_first_call(monkeypatch, spoil, reas
     for timestep in (999, 400):
         assert relative_error(call(fast, timestep=timestep), call(unet(), timestep=timestep)) < CALL_TOLERANCE
     assert not report(fast).engines
-    assert reason in facts_of(report(fast), Code.ENGINE_SET_ASIDE)[1] and report(fast).fallbacks.total() == 2
+    assert {reason, Code.ENGINE_SET_ASIDE} <= report(fast).codes and report(fast).fallbacks.total() == 2
 
 
 def test_weights_that_overflow_later_get_a_message():
@@ -97,6 +97,6 @@ def test_every_result_of_a_call_is_checked():
     accelerator, good, bad = accelerated()._trt_builder.accelerator, torch.ones(2), torch.tensor([1, torch.nan])
     for results, notes in (([good, {"steps": torch.arange(2)}], 0), ([good, {"sound": bad}], 1)):
         with accelerator.image():
-            accelerator.in_pytorch(lambda results=results: results, "It was asked for.")
+            accelerator.in_pytorch(lambda results=results: results, Code.NO_SAMPLER())
             assert not accelerator.report.notes, "reading it now would stall the card"
-        assert str(accelerator.report).count("not finite") == notes
+        assert (Code.PYTORCH_NOT_FINITE in accelerator.report.codes) == bool(notes)

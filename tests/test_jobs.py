@@ -105,7 +105,7 @@ def test_cancelling_leaves_no_process_and_no_file(own_store, workers):
 
 
 def test_the_build_dies_with_its_host(own_store, workers):
-    script = "import trt_builder, torch; from trt_builder.hosts.diffusers.demo_model import small_unet as make;"
+    script = "import trt_builder, torch; from trt_builder.bench.fixtures.demo_unet import small_unet as make;"
     script += "trt_builder.accelerate(make(torch.device('cpu'), torch.float32))"
     with subprocess.Popen([sys.executable, "-c", script]) as host:
         processes = builders(psutil.Process(host.pid))

@@ -4,20 +4,14 @@ import threading
 from dataclasses import replace
 
 import pytest
-import torch
-from engines import PROBE, probe, run_probe
-from machine import BACKEND, DEVICE, DTYPE, ON_GPU, assert_ran_on_plans
-from trt_builder.runtime.autoencoder import run_each_image
+from engines import probe, run_probe
+from machine import BACKEND, DEVICE, ON_GPU, assert_ran_on_plans
 
 from trt_builder import Profile
 from trt_builder.backends import onnxruntime
-from trt_builder.compiler.factory import factory_for
 from trt_builder.core.reasons import Code
 from trt_builder.runtime import engine as engines
-from trt_builder.runtime.accelerator import Accelerator
 from trt_builder.runtime.preloading import wait_for_loads
-from trt_builder.runtime.selection import EngineSelector, Preferences
-from trt_builder.weights.seeded import seed_weights, seeded_tensor
 
 REFUSED = b"from another driver"
 
@@ -31,13 +25,7 @@ def loads(monkeypatch):
 
 
 def loaded_ahead(store, **preferences):
-    network = seed_weights(factory_for("probe", {}).network(PROBE), DEVICE)
-    accelerator = Accelerator.of(network, EngineSelector(probe(store), Preferences(**preferences)))
-    accelerator.load_ahead()
-    wait_for_loads()
-    with torch.no_grad():
-        run_each_image(accelerator, "encoder", network, seeded_tensor((1, 8, 32, 32), DTYPE, DEVICE))
-    return accelerator.report
+    return run_probe(store, prepare=lambda accelerator: (accelerator.load_ahead(), wait_for_loads()), **preferences)
 
 
 def test_plans_are_loaded_before_the_first_call_unless_they_are_damaged(own_store, loads):

@@ -22,11 +22,11 @@ from trt_builder.store import files
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="These faults are made with signals.")
 
 NEW = Profile.of(40, 40)
-STAGES = ["surveying", "building plans", "checking plans", "comparing", "storing", "moving the manifest"]
+STAGES = ["analysing", "building plans", "checking plans", "comparing", "storing", "moving the manifest"]
 HOST = """
 import json, sys
 from trt_builder.service.jobs import JOBS
-from trt_builder.compiler.request import Request
+from trt_builder.compiler.process.request import Request
 from trt_builder.core.host import Host
 from trt_builder.core.records import from_plain
 JOBS.build(from_plain(Request, json.loads(sys.argv[1])), Host("torch")).wait()

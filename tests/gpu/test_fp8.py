@@ -71,7 +71,7 @@ def test_an_fp8_engine_is_never_chosen_unasked(fast):
     (engine,) = [engine for engine in theirs.target.store.engines() if engine.spec.precision == "fp8"]
     assert theirs.choose(engine.spec.call) == engine
     plain = EngineSelector(theirs.target, Preferences(when_no_engine_fits="use PyTorch"))
-    assert "No engine fits" in plain.choose(engine.spec.call)
+    assert Code.NO_ENGINE_FITS in plain.choose(engine.spec.call).codes
     with pytest.raises(trt_builder.TRTBuilderError, match="Its precision is 'fp8'"):
         EngineSelector(theirs.target, Preferences(engine.name)).check_named_engine()
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from machine import DEVICE, DTYPE, ON_GPU
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from trt_builder.backends import inductor
-from trt_builder.compiler.passes.fuse_gelu import fuse_gelu
+from trt_builder.backends import INDUCTOR, inductor
+from trt_builder.compiler.passes import run_passes
 from trt_builder.core.open_sizes import Constraints, allowing_ones, holds
 from trt_builder.cuda.symbolic import SymbolicSizes
 from trt_builder.models.accuracy import relative_error
@@ -84,7 +84,7 @@ def test_gelu_joins_its_product_only_where_that_computes_the_same(part, device, 
     graph = make_fx(lambda *given: part(*given), tracing_mode="symbolic")(*operands)
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.addmm.default):
         node.meta["val"] = SimpleNamespace(is_cuda=device == "cuda", dtype=torch.float16)
-    fuse_gelu(graph)
+    run_passes(graph, INDUCTOR)
     assert ("addmm_gelu" in graph.code, "aten.gelu" in graph.code) == (fused, not fused)
 
 
@@ -95,7 +95,9 @@ def test_our_tiles_and_the_epilogue_give_pytorchs_result(width):
     shapes = [symbols.size(2), symbols.size(9), width], [64, width], [64]
     with symbols.compiling():
         examples = [symbols.empty(shape, DTYPE, DEVICE) for shape in shapes]
-        plan = inductor.compile_part(lambda *given: feed_forward(*given), examples)
+        plan = inductor.compile_part(
+            lambda *given: feed_forward(*given), examples, functools.partial(run_passes, tactic=INDUCTOR)
+        )
     operands = [torch.randn(shape, dtype=DTYPE, device=DEVICE) for shape in ([3, 77, width], *shapes[1:])]
     (actual,) = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
     assert relative_error(actual, *feed_forward(*operands)) < 2e-3

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from machine import DEVICE, ON_GPU
 from unets import noise
 
-from trt_builder.backends import inductor, int8
+from trt_builder.backends import INDUCTOR_INT8, inductor, int8
+from trt_builder.backends.registry import TACTICS
+from trt_builder.compiler.passes import run_passes
 from trt_builder.cuda.symbolic import SymbolicSizes
 from trt_builder.kernels.int8_operators import int8_linear
 from trt_builder.models.accuracy import relative_error
@@ -51,6 +53,11 @@ def launches(monkeypatch):
         yield found
 
 
+def compiled(part, operands):
+    passes = functools.partial(run_passes, tactic=INDUCTOR_INT8)
+    return TACTICS[INDUCTOR_INT8].compile(lambda *given: part(*given), operands, passes)
+
+
 def layer(width, inner, group, seed=1):
     return quantized(noise(width, inner, seed=seed) * inner**-0.5, group)
 
@@ -73,7 +80,7 @@ def test_a_feed_forward_layer_is_two_kernels_and_two_products_at_any_size(launch
     examples = [symbols.empty(shape, torch.float16, DEVICE) for shape in shapes]
     examples += [symbols.empty(each.shape, each.dtype, DEVICE) for each in weights]
     with symbols.compiling():
-        plan = inductor.compile_part(lambda *given: feed_forward(*given), examples, own_int8=True)
+        plan = compiled(feed_forward, examples)
     kernel = inductor.LoadedPlan(plan, None, DEVICE).kernel(())
     for images, tokens in ((3, 7), (1, 5)):
         operands = [noise(images, tokens, 320).half(), noise(images, 1, 960, seed=2).half(), *weights]
@@ -97,7 +104,7 @@ def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest
     operands = [noise(1, 33, width).half(), first, layer(32, width, group, 2)[0], scales, noise(32).half()]
     monkeypatch.setattr("trt_builder.cuda.inductor_tiles._LONGEST_IN_REGISTERS", 4096)
     monkeypatch.setattr(int8, "best_ms", lambda turns, device: float(turns[0].args[-1] != tiles[-2]))
-    plan = inductor.compile_part(lambda *given: part(*given), operands, own_int8=True)
+    plan = compiled(part, operands)
     cache = int8.fastest_tiles(lambda: int8.TiledPlan(plan, None, DEVICE).kernel(())(operands), DEVICE)
     launches.clear()
     actual = int8.TiledPlan(plan, cache, DEVICE).kernel(())(operands)
@@ -142,7 +149,7 @@ def test_only_what_the_epilogue_computes_goes_into_it(launches):
         list(enumerate(SUMS.values())),
         [noise(1, 3, 32).half(), noise(1, 1, 32).half(), *layer(32, 32, 4)],
     )
-    plan = inductor.compile_part(lambda *given: part(*given), operands, own_int8=True)
+    plan = compiled(part, operands)
     launches.clear()
     actual = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
     assert max(map(relative_error, actual, part(*operands, linear=exact))) < 0.01
@@ -164,7 +171,7 @@ def test_rows_that_are_modulated_by_their_place_are_rounded_in_the_same_kernel(l
         return (linear(x.slice_scatter(3 * x[2:5], 0, 2, 5), weight, scales, None, 256),)
 
     operands = [noise(7, 1024).half(), *layer(32, 1024, 256)]
-    plan = inductor.compile_part(lambda *given: part(*given), operands, own_int8=True)
+    plan = compiled(part, operands)
     launches.clear()
     actual = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
     assert relative_error(*actual, *part(*operands, linear=exact)) < 0.005 and launches.count("kernel") == 1

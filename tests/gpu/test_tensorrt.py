@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -28,16 +27,13 @@ CPU = torch.device("cpu")
 PROFILE = Profile.of((512, 1024, 1536), (512, 1024, 1536), (1, 1, 4))
 DIFFUSERS_SD15 = Architecture("diffusers", "diffusers-unet", "SD 1", "float16", {"cross_attention_dim": 768})
 COMFYUI_SDXL = Architecture("comfyui", "ldm-unet", "SDXL", "float16", CONFIGS["sdxl"])
-VAE = {"half": "decoder", "ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "z_channels": 4, "out_ch": 3}
-VAE |= {"in_channels": 3, "resolution": 256, "attn_resolutions": []}
-COMFYUI_VAE = Architecture("comfyui", "ldm-vae", "VAE decoder", "bfloat16", VAE)
 
 pytestmark = pytest.mark.skipif(
     tensorrt_library.installed() != tensorrt_library.RTX, reason="TENSORRT-RTX IS ABSENT. Run install.py."
 )
 
 
-@pytest.mark.parametrize("architecture", [DIFFUSERS_SD15, COMFYUI_SDXL, COMFYUI_VAE], ids=str)
+@pytest.mark.parametrize("architecture", [DIFFUSERS_SD15, COMFYUI_SDXL], ids=str)
 def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architecture, request, tmp_path, monkeypatch):
     if architecture.host == "comfyui":
         request.getfixturevalue("comfyui_root")
@@ -46,11 +42,10 @@ def test_every_part_of_a_full_size_model_builds_with_no_weights_in_it(architectu
     network = source.network(architecture)
     analysis = ShapeAnalysis(network, family, lambda call: source.call(network, architecture, call))
     shapes = {(use.kind, use.part): use.shapes for use in analysis.uses(EXPORT_CALL)}
-    usual = replace(PROFILE.usual_call, batch=1) if family.one_image_at_a_time else PROFILE.usual_call
-    choices = analysis.choices(Spec(architecture, PROFILE, usual, None))
-    for part in [part for part in family.parts if (architecture, part.name) != (COMFYUI_VAE, "downsample")]:
+    choices = analysis.choices(Spec(architecture, PROFILE, PROFILE.usual_call, None))
+    for part in family.parts:
         first = next(choice for choice in choices if choice.part == part.name)
-        graph = export_part(architecture, network.get_submodule(first.block), part.name, shapes[first.kind, part.name])
+        graph = export_part(architecture, network.get_submodule(first.block), part, shapes[first.kind, part.name])
         assert all(len(constant.raw_data) < 1024 for constant in onnx.load_from_string(graph).graph.initializer)
         alike = [choice for choice in choices if (choice.block, choice.part) == (first.block, part.name)]
         assert len(alike) == (1 if part.name == "whole_block" else 2), "an exact plan and a ranged one"
@@ -68,14 +63,14 @@ def test_an_unsupported_operator_is_an_error(tmp_path):
 
 
 def probe_graph(layer, dtype="float16"):
-    architecture = Architecture("probe", "ldm-vae", "probe", dtype, {})
-    source, family = factory_for("probe", {}), FAMILIES["ldm-vae"]
+    architecture = Architecture("probe", "probe", "probe", dtype, {})
+    source, family = factory_for("probe", {}), FAMILIES["probe"]
     network = source.network(architecture)
     uses = ShapeAnalysis(network, family, lambda call: source.call(network, architecture, call)).uses(
         CallShape(2, 24, 40, 77)
     )
     (use,) = [use for use in uses if use.block == layer]
-    return export_part(architecture, network.get_submodule(layer), use.part, use.shapes), use.shapes
+    return export_part(architecture, network.get_submodule(layer), family.part(use.part), use.shapes), use.shapes
 
 
 @pytest.mark.parametrize("layer", ["conv_in", "norm_out"])

@@ -13,6 +13,7 @@ from trt_builder.core.host import Host
 from trt_builder.core.overrides import with_entries
 from trt_builder.core.records import to_json
 from trt_builder.graph.block import block_graph
+from trt_builder.graph.part import with_weights
 from trt_builder.models.replica import Storage, replica_of
 from trt_builder.models.settings import settings_of
 from trt_builder.models.transformers import UNKNOWN
@@ -100,8 +101,9 @@ def run(graph, block, *args, family=UNKNOWN, fused=False, **kwargs):
         return call.split(call.function_of(out.target)(*args, **kwargs))
 
     def part(part, given):
-        given = [each.contiguous() for each in given]
-        return part.fused(None, block, *given) if fused else part.function(block, *given)
+        given, copy = [each.contiguous() for each in given], replica(block)
+        with with_weights(copy, part.weights(block)):
+            return part.fused(None, copy, *given) if fused else part.function(copy, *given)
 
     outputs, _ = graph.run([tensors[at] for at in graph.inputs], call.sizes, part, call_out)
     results = [outputs[at].clone() for at in graph.results]

@@ -39,6 +39,6 @@ def test_one_that_outgrows_the_bound_is_emptied(own_store, monkeypatch):
 def test_the_hosts_own_folders_are_left_as_they_were(own_store, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "the host's")
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    with compile_caches.caching_in(folder := compile_caches.folder_of(own_store.home, "engine")):
+    with compile_caches.caching_in(folder := compile_caches.folder_of(own_store.home, "engine"), "cuda:0"):
         assert os.environ["TRITON_CACHE_DIR"] == str(folder / "triton")
     assert os.environ["TRITON_CACHE_DIR"] == "the host's" and "TORCHINDUCTOR_CACHE_DIR" not in os.environ

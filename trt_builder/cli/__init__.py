@@ -117,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     verify = add("verify", _verify, "check each engine's files, and whether it suits this machine")
     doctor = add("doctor", _doctor, "check the card, TensorRT and the store, and try a build")
     shared.add_comfyui(doctor, "also check this ComfyUI, and take its store")
-    for subparser in (show, remove, verify, doctor):
+    for subparser in (show, remove, graphs, verify, doctor):
         shared.add_store(subparser)
     for module in (build, rebuild, generate, quantize, export, ui):
         name = module.__name__.rpartition(".")[2]

@@ -78,12 +78,16 @@ class StoreUnwritable(BuildFailed):
         )
 
 
-class NotFinite(TRTBuilderError):
-    """An engine returned NaN or infinity in the middle of an image."""
+class Inaccurate(EngineError):
+    """An engine's result has failed its check against the host's."""
 
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason.sentence)
         self.reason = reason
+
+
+class NotFinite(Inaccurate):
+    """An engine returned NaN or infinity in the middle of an image."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -114,6 +114,7 @@ class Code(Enum):
     TACTIC_FAILED = "its plan could not be used. {}"
     BLOCKS_SET_ASIDE = "they were set aside. {}"
     ENGINE_SET_ASIDE = "engine {} was set aside. {}"
+    INACCURATE = "with these weights it gave a relative error of {}, where the limit is {}"
     NOT_FINITE = "it gave values that are not finite"
 
     # Remarks on an image.

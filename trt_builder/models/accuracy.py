@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..core.errors import EngineError
+from ..core.errors import Inaccurate
 from ..core.precisions import DEFAULT_PRECISION, PRECISIONS
+from ..core.reasons import Code
 from ..cuda.torch_api import tree_leaves, tree_map, tree_map_only, without_autocast
 
 LIMIT = PRECISIONS[DEFAULT_PRECISION].call_limit
@@ -68,7 +69,10 @@ def check_call(actual: Tensor, pytorch: Tensor, truth: Callable[[], Tensor], lim
 
 def require(verdict: Verdict) -> None:
     if not verdict.passed:
-        raise EngineError(f"With these weights it gave {verdict}.")
+        is_finite = math.isfinite(verdict.error)
+        raise Inaccurate(
+            Code.INACCURATE(f"{verdict.error:.3g}", f"{verdict.limit:.3g}") if is_finite else Code.NOT_FINITE()
+        )
 
 
 def require_of_each(

@@ -4,9 +4,9 @@ import functools
 import json
 import statistics
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -40,7 +40,7 @@ class Engine:
         choices: Sequence[Choice],
         load: Callable[[str, PlanRecord], Plan],
         can_be_captured: bool = True,
-        cache: Path | None = None,
+        caching: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._load, self._max_kernels = load, KERNELS_PER_CHOICE * len(choices)
         self._plans: dict[str, Plan] = {}
@@ -51,7 +51,7 @@ class Engine:
             usable = replace(choice, tactic=PYTORCH, plan=None) if is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.choices = [choice for some in self._choices.values() for choice in some]
-        self._cache, self._compiled = cache, dict[Hashable, None]()
+        self._caching, self._compiled = caching, dict[Hashable, None]()
         self._renewed: set[str] = set()
         self._launches: dict[str, list[float]] = {}
         self.kinds = frozenset(kind for kind, _ in self._choices)
@@ -63,9 +63,11 @@ class Engine:
     def open(cls, manifest: Manifest, store: Store, device: torch.device) -> "Engine":
         # ONNX Runtime allocates and waits on the card, which no CUDA graph can hold.
         can_be_captured = device.type != "cuda" or manifest.spec.environment.backend != backends.ONNXRUNTIME
-        cache = compile_caches.folder_of(store.home, manifest.name)
+        caching = functools.partial(
+            compile_caches.caching_in, compile_caches.folder_of(store.home, manifest.name), device
+        )
         engine = cls(
-            manifest.choices, lambda name, plan: load_plan(name, plan, store.read, device), can_be_captured, cache
+            manifest.choices, lambda name, plan: load_plan(name, plan, store.read, device), can_be_captured, caching
         )
         engine.traces = [(x, from_json(x.example.arguments)) for x in manifest.traces if is_current(x.source)]
         engine.settings_read = frozenset(key for trace, _ in engine.traces for key, _ in trace.example.settings)
@@ -116,7 +118,7 @@ class Engine:
         if key in self._compiled:
             return work()
         keep_recent(self._compiled, key, None, _MAX_LOOKUPS)
-        with compile_caches.caching_in(self._cache):
+        with self._caching():
             return work()
 
     def new_caches(self) -> dict[str, bytes]:

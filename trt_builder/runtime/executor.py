@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import NotCovered, NotCoveredNow, is_interrupt, is_out_of_memory, summary
+from ..core.errors import Inaccurate, NotCovered, NotCoveredNow, is_interrupt, is_out_of_memory, summary
 from ..core.host import Host
 from ..core.lru import keep_recent
 from ..core.reasons import Code, Reason
@@ -87,7 +87,7 @@ class Segment(ABC):
     def in_pytorch(self) -> Any:
         """Return the result without us."""
 
-    def set_aside(self, cause: str) -> Reason:
+    def set_aside(self, cause: Reason | str) -> Reason:
         return Code.BLOCKS_SET_ASIDE(cause)
 
     def wants_a_graph(self) -> bool:
@@ -218,7 +218,7 @@ class Executor:
             outcome.remarks.add(Code.CAPTURE_FAILED(summary(error)))
             return None
 
-    def _recover(self, error: Exception, otherwise: Callable[[str], Reason]) -> Reason:
+    def _recover(self, error: Exception, otherwise: Callable[[Reason | str], Reason]) -> Reason:
         """Clean up after an error, and return why the work runs in PyTorch."""
         if is_interrupt(error):
             raise error
@@ -228,7 +228,9 @@ class Executor:
             traceback.clear_frames(error.__traceback__)
             self.make_room()
             return Code.OUT_OF_MEMORY()
-        return error.reason if isinstance(error, NotCovered) else otherwise(summary(error))
+        if isinstance(error, NotCovered):
+            return error.reason
+        return otherwise(error.reason if isinstance(error, Inaccurate) else summary(error))
 
 
 def _tally_of(segment: Segment) -> Tally:

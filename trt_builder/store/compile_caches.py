@@ -19,15 +19,16 @@ def folder_of(home: Path, engine: str) -> Path:
     return home / "caches" / digest(engine)[:8]
 
 
-def variables_for(folder: Path) -> dict[str, str]:
-    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+def caching_in(folder: Path, device: object) -> AbstractContextManager[Any]:
+    """Have both compilers use an engine's folder. With a store that cannot be written, they keep their own.
 
-
-def caching_in(folder: Path | None) -> AbstractContextManager[Any]:
-    """Have both compilers use an engine's folder. With a store that cannot be written, they keep their own."""
-    if folder is None or not os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
+    They also do on the CPU, where Inductor puts the folder's name into a C++ compiler's command without quotes.
+    """
+    if str(device) == "cpu" or not os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
         return nullcontext()
-    return with_entries(os.environ, variables_for(folder))
+    return with_entries(
+        os.environ, {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+    )
 
 
 def bounded_size(folder: Path) -> int:

@@ -318,7 +318,7 @@ def test_running_out_of_memory_ends_the_image_in_pytorch(flux, monkeypatch, wher
 
 
 def test_a_call_in_which_no_plan_ran_is_not_the_engines(flux, monkeypatch):
-    monkeypatch.setattr(dispatch, "_is_compiled", lambda choice, inputs: False)
+    monkeypatch.setattr(dispatch, "is_compiled", lambda choice, inputs: False)
     fast = loader(flux, "use PyTorch")
     assert relative_error(sample(fast), sample(flux)) < LATENT_TOLERANCE
     assert not report(fast).engines and report(fast).pytorch.total() == 3

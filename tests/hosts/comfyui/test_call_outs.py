@@ -190,9 +190,12 @@ def test_builds_come_to_an_end_for_a_patch_whose_result_keeps_changing(own_store
     for _ in range(3):
         assert relative_error(WAN.sample(fast), expected) < LATENT_TOLERANCE
         finish_builds()
-    engines = own_store.engines()
-    assert relative_error(WAN.sample(fast), expected) < LATENT_TOLERANCE and not JOBS.pending(own_store)
-    assert own_store.engines() == engines and Code.TOO_MANY_TRACES in report(fast).codes and report(fast).plan_runs
+    engines, codes = own_store.engines(), set()
+    for _ in range(4):
+        assert relative_error(WAN.sample(fast), expected) < LATENT_TOLERANCE and not JOBS.pending(own_store)
+        assert report(fast).plan_runs
+        codes |= report(fast).codes
+    assert own_store.engines() == engines and Code.TOO_MANY_TRACES in codes
     assert_same(WAN.sample, loader(model), model)
 
 

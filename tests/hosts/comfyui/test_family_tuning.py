@@ -42,7 +42,8 @@ def test_blocks_run_on_inductor_before_tuning_and_after(small, own_store):
     assert report(fast).speedups == {tuned.name: 1.5} and ("inductor" in report(fast).ms) == bool(tuned.plans)
 
     cache = compile_caches.folder_of(own_store.home, tuned.name)
-    assert any(cache.glob("inductor/*/*.py")) and tuned.size > tuned.cache_bytes > 0
+    assert any(cache.glob("inductor/*/*.py")) == any(cache.glob("triton/*/*.cubin")) == ON_GPU
+    assert tuned.size > tuned.cache_bytes >= ON_GPU
     own_store.remove(tuned.name)
     assert not cache.exists()
 

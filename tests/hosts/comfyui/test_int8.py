@@ -113,7 +113,7 @@ def test_products_stay_in_int8_from_the_first_build(classic_vram, files, own_sto
 @pytest.mark.parametrize(
     ("name", "damaged", "said"),
     [
-        ("weight_scale", torch.ones(3, 1), "3 scales, so the file is damaged"),
+        ("weight_scale", torch.ones(3, 1), "the file is damaged: a layer of 128 rows has 3 scales"),
         ("comfy_quant", format_entry(format="int8_tensorwise", convrot=True, convrot_groupsize=32), "in groups of 32"),
     ],
 )

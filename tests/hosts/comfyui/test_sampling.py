@@ -316,7 +316,7 @@ def test_an_overflow_in_mid_image_has_it_made_again_in_pytorch(model, monkeypatc
     fast = loader(model, "use PyTorch")
     for _ in range(2):
         assert relative_error(sample(fast), sample(model.clone())) < LATENT_TOLERANCE
-        assert not report(fast).engines and Code.OVERFLOW in report(fast).codes
+        assert not report(fast).engines and Code.NOT_FINITE in report(fast).codes
     calls.clear()
     with pytest.raises(NotFinite, match="overflows"):
         sample(with_lora(loader(model)))

@@ -65,7 +65,7 @@ def assert_same(ours, plain, **changes):
     for _ in range(2):
         actual, report = render(ours, **changes), trt_builder.report(ours)
         assert relative_error(actual, expected) < LATENT_TOLERANCE
-        if Code.BEING_BUILT not in report.codes:
+        if not any(Code.BEING_BUILT in each.codes for each in (report, *report.controlnets, *report.vae)):
             break
         finish_builds()
     for each in (report, *report.controlnets, *report.vae):

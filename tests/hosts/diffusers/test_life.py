@@ -118,7 +118,7 @@ def test_sequential_offload_runs_in_pytorch_and_says_so():
 def test_weights_that_come_back_are_not_checked_again(monkeypatch):
     ours, checks, check = fast(sd()), [], NetworkSegment.check
     monkeypatch.setattr(NetworkSegment, "check", lambda *arguments: checks.append(None) or check(*arguments))
-    for scale, count in ((1, 2), (1, 2), (1.5, 3)):
+    for scale, count in ((1, 1), (1, 1), (1.5, 2)):
         ours.to(torch.float64).to(DTYPE).unet.conv_out.weight.data.mul_(scale)
         render(ours)
         assert len(checks) == count
@@ -133,7 +133,7 @@ def test_an_engine_that_overflows_in_mid_image_costs_only_time(monkeypatch):
 
     monkeypatch.setattr(Replay, "__call__", overflowing)
     assert relative_error(render(ours), render(sd())) < LATENT_TOLERANCE
-    assert Code.OVERFLOW in report(ours).codes
+    assert Code.NOT_FINITE in report(ours).codes
 
 
 def test_a_controlnets_last_result_is_checked_too(monkeypatch):

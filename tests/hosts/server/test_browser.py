@@ -76,7 +76,7 @@ def test_building_cancelling_and_deleting_from_the_panel(server, page):
     dropped.get_by_role("button", name="Cancel").click()
     dropped.get_by_text("Cancelled").wait_for()
     kept.get_by_text("Log").click()
-    kept.locator("pre", has_text="surveying the model").wait_for()
+    kept.locator("pre", has_text="analysing the model").wait_for()
     kept.locator("p", has_text="is ready").wait_for()
     page.locator(".p-toast", has_text="is ready").wait_for()
 

@@ -37,10 +37,12 @@ def main(order_file: Path) -> None:
     try:
         order = json.loads(order_file.read_text(encoding="utf-8"))
         task, request = order["task"], from_plain(Request, order["request"])
-        if task == TRY_TRITON:
-            _try_triton(request)
-        else:
-            _work(task, request, StagingDir(order_file.parent), link)
+        cache = compile_caches.folder_of(Path(request.home), request.spec.name)
+        with compile_caches.caching_in(cache, request.device):
+            if task == TRY_TRITON:
+                _try_triton(request)
+            else:
+                _work(task, request, StagingDir(order_file.parent), link)
     except Exception as error:
         with suppress(OSError):  # Its output goes to the disk that may be full.
             traceback.print_exc()
@@ -51,7 +53,6 @@ def main(order_file: Path) -> None:
 
 
 def _try_triton(request: Request) -> None:
-    os.environ.update(compile_caches.variables_for(compile_caches.folder_of(Path(request.home), request.spec.name)))
     import torch
 
     from ...backends.conditions import launch_a_kernel
@@ -74,7 +75,6 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
             raise BuildFailed("TRT Builder was updated while the host was running. Restart that.")
         if request.again:
             shutil.rmtree(cache, ignore_errors=True)
-        os.environ.update(compile_caches.variables_for(cache))
         exporters, compilers = make_workers(request)
         if spec.environment.backend != TORCH or task != BUILD or starts_on_inductor(spec):
             compilers.start()

@@ -38,7 +38,7 @@ class NetworkSegment(Segment):
         if isinstance(call.weights, Fingerprint):
             self.checks, self.check_key = using.network.lasting_checks, (self.check_key, *binding.kinds.values())
 
-    def set_aside(self, cause: str) -> Reason:
+    def set_aside(self, cause: Reason | str) -> Reason:
         return Code.ENGINE_SET_ASIDE(self._using.manifest.name, cause)
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:

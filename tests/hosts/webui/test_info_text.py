@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from trt_builder.core.reasons import Code
 from trt_builder.hosts.webui import passes, running
 from trt_builder.runtime.report import Report
 from trt_builder.runtime.selection import Preferences
@@ -12,8 +13,8 @@ from trt_builder.runtime.selection import Preferences
 
 @pytest.mark.parametrize("path", ["/home/Ann Lee/my models", r"C:\Users\Ann Lee\models", r"\\server\Ann Lee"])
 def test_reasons_stay_out_of_the_info_text(monkeypatch, capsys, path):
-    reasons = Counter({f"The store at {path} cannot be written.": 2, f"OSError: {path!r}": 1})
-    report = Report(Counter({"sd1-64x64-torch-01234567": 4}), reasons, notes=[f"1 block ran in PyTorch: {path}."])
+    reasons = Counter({Code.STORE_UNREADABLE(path): 2, Code.NOT_BOUND(f"OSError: {path!r}"): 1})
+    report = Report(Counter({"sd1-64x64-torch-01234567": 4}), reasons, remarks=[Code.LEFT_OUT("1 block", path)])
     monkeypatch.setattr(running, "adapter", lambda: SimpleNamespace(network=lambda model: model))
     monkeypatch.setattr(passes.Pass, "_begin", lambda *arguments: report)
     processing = SimpleNamespace(extra_generation_params={}, comments={})
