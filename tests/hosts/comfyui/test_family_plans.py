@@ -34,7 +34,7 @@ def build_each_part(spec, examples, tmp_path, monkeypatch):
     monkeypatch.setattr("comfy.cli_args.args.cpu", True)
     source, family = factory_for("comfyui", {}), family_of(architecture)
     network = family.prepare(source.network(architecture), spec)
-    analysis = BlockTraces(network, family, source.host(), None)
+    analysis = BlockTraces(network, family, source.host(), lambda call: source.call(network, architecture, call))
     analysis.trace(Request(spec, "", "cpu", {}, examples=tuple(examples)), Store(tmp_path), None, lambda: None)
     choices = [choice for choice in analysis.choices(spec) if choice.part != ATTENTION]
     assert len(choices) >= 2 and not any(trace.reason for trace in analysis.traces)
