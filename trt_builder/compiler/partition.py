@@ -88,7 +88,7 @@ def _call_part(
         results[-1].meta = dict(node.meta)
         return results[-1]
 
-    return fx.map_arg(next(reversed(inner.nodes)).args[0], result)
+    return fx.map_arg([*inner.nodes][-1].args[0], result)
 
 
 def _as_subgraph(inner: fx.Graph, inputs: list[fx.Node], block: nn.Module) -> tuple[Subgraph, list[Any]]:
