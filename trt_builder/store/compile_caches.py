@@ -26,9 +26,9 @@ def caching_in(folder: Path, device: object) -> AbstractContextManager[Any]:
     """
     if str(device) == "cpu" or not os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
         return nullcontext()
-    return with_entries(
-        os.environ, {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
-    )
+    folders = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
+    # Triton would also keep five stages of each kernel's source, which nothing reads.
+    return with_entries(os.environ, folders | {"TRITON_STORE_BINARY_ONLY": "1"})
 
 
 def bounded_size(folder: Path) -> int:
