@@ -27,6 +27,11 @@ class Architecture:
         return digest(self.host, self.family, self.dtype, self.config)
 
     @property
+    def is_image_vae(self) -> bool:
+        """Whether it is one whose calls are known beforehand, and whose parts all run on our kernels."""
+        return self.family in ("ldm-vae", "diffusers-vae")
+
+    @property
     def is_vae(self) -> bool:
         """Whether it is a VAE's decoder or encoder."""
         return "half" in self.config

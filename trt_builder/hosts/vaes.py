@@ -1,5 +1,6 @@
 """What the hosts' VAEs share: two halves, whose calls have no prompt."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,8 +11,11 @@ from ..core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
 from ..runtime.accelerator import Accelerator
 from ..runtime.call import Call
 
+Forward = Callable[[Tensor], Any]
 HALVES = "decoder", "encoder"
 _PIXELS_PER_CELL = {"decoder": PIXELS_PER_LATENT, "encoder": 1}
+# Above this, launching kernels is a small share of the time, and a graph would hold gigabytes.
+_MAX_GRAPH_PIXELS = 512 * 768
 
 
 def image_size(half: str, x: Tensor) -> CallShape:
@@ -25,10 +29,19 @@ def meta_image(network: Any, half: str, shape: CallShape) -> Tensor:
     return first.weight.new_empty(1, first.in_channels, shape.height // cell, shape.width // cell)
 
 
-def run_half(accelerator: Accelerator, half: str, work: Callable[[], Any], x: Tensor, weights: Hashable = None) -> Any:
-    """Run `work`, which calls a half on `x`, which may lie in RAM. CUDA graphs would hold gigabytes here."""
-    network = accelerator.network
-    place: Any = {"device": network.device, "dtype": getattr(torch, network.dtype)}
-    return accelerator.run(
-        Call(original=work, shape=image_size(half, x), weights=weights, allows_graphs=False, **place)
-    )
+def run_half(
+    accelerator: Accelerator, half: str, forward: Forward, x: Tensor, weights: Hashable = None, whole: bool = False
+) -> Any:
+    """Run a half on `x`, which may lie in RAM. With `whole`, the call may become one CUDA graph. No block gets one."""
+    network, work = accelerator.network, functools.partial(forward, x)
+    facts: Any = {"device": network.device, "dtype": getattr(torch, network.dtype), "weights": weights}
+    pure = (forward, x) if whole else None
+    return accelerator.run(Call(original=work, shape=image_size(half, x), allows_graphs=False, pure=pure, **facts))
+
+
+def run_each_image(accelerator: Accelerator, half: str, forward: Forward, x: Tensor, weights: Hashable = None) -> Any:
+    """Run an image VAE's half on one image at a time, which bounds its memory. `forward` is the host's own."""
+    size = image_size(half, x)
+    is_small = size.width * size.height <= _MAX_GRAPH_PIXELS
+    results = [run_half(accelerator, half, forward, image, weights, is_small) for image in x.split(1)]
+    return torch.cat(results) if results[1:] else results[0]

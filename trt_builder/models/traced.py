@@ -39,8 +39,6 @@ class TracedFamily(Family):
     """Whether it is usually sampled with CFG, and so at twice the batch."""
     fused_paths: tuple[str, ...] = ()
     """Flags on which the host's layers take a path of their own, past their blocks. They are off while ours run."""
-    learns_from_calls: bool = True
-    """Whether a loader's build waits for real calls of the blocks. Else the build process makes them up."""
     channels_last: bool = False
     """Whether the tracer lays images and videos out with their channels last."""
     frames_in_batch: str | None = None

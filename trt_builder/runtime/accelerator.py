@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from ..core.errors import NoEngineFits, NotFinite, is_out_of_memory, summary
+from ..core.lru import keep_recent
 from ..core.policy import STOP
 from ..core.reasons import Code, Reason
 from ..core.tree_spec import tensors_in
@@ -16,9 +17,11 @@ from ..cuda.graphs import LOCK, keep_in_order
 from ..cuda.timeline import PYTORCH
 from ..cuda.torch_api import autocast_dtype
 from ..models.traced import TracedFamily
+from .binding import Binding
 from .block.run import TracedRun
+from .block.whole_call import WholeTracedCall, pure_blocks
 from .call import Call
-from .executor import Outcome
+from .executor import MAX_VERDICTS, Outcome
 from .guards.finite import FiniteCheck, SetAside
 from .interception import unfused
 from .network import BoundNetwork, EngineInUse
@@ -127,10 +130,24 @@ class Accelerator:
 
     def _run(self, call: Call) -> Any:
         with self.network.intercepted(None):
-            if isinstance(reason := self._usable(self._choose(call)), Reason) and not self.selector.order_for(None):
-                return self.in_pytorch(call.original, reason)
+            if isinstance(using := self._usable(self._choose(call)), Reason) and not self.selector.order_for(None):
+                return self.in_pytorch(call.original, using)
             with unfused(cast(TracedFamily, self.network.family), self.network.module):
+                if call.pure and isinstance(using, EngineInUse) and using.can_be_captured:
+                    return self._run_pure(call, using)
                 return self._by_block(call.original, lambda: self._usable(self._choose(call)), Outcome(), None)
+
+    def _run_pure(self, call: Any, using: EngineInUse) -> Any:
+        """Run block by block, and replay the whole once a shape comes again. A detailer's crops never do."""
+        whole, outcome, key = self.network.bind_whole(), Outcome(), (using.id, call.pure[1].shape, call.weights)
+        if isinstance(whole, Binding) and (blocks := whole.blocks.get(key)) and whole.lease().fits():
+            segment = WholeTracedCall(whole, blocks, call, using)
+            if segment.refusal_key not in segment.refusals:
+                return self._record(self.network.executor.run(segment, outcome), using, outcome, whole=True)
+        output = self._by_block(call.original, lambda: self._usable(self._choose(call)), outcome, None)
+        if isinstance(whole, Binding) and not outcome.left_out:
+            keep_recent(whole.blocks, key, pure_blocks(outcome.traces), MAX_VERDICTS)
+        return output
 
     def _block_run(self, choose: Choose, outcome: Outcome) -> Any:
         """Return what takes the blocks of one call."""

@@ -64,6 +64,8 @@ class Binding:
         self.checks: dict[Hashable, Any] = {}
         """What the first run of each form has shown."""
         self.refusals: dict[Hashable, Reason] = {}
+        self.blocks: dict[Hashable, Any] = {}
+        """For a whole traced network: what the blocks ran on in its latest calls."""
         self._leases: dict[tuple[str, ...], Lease] = {}
         try:
             if not patch:

@@ -23,3 +23,6 @@ class Call:
     attention: Callable[..., Tensor] | None = None
     """The host's own function that the user has chosen: see `Host.attention`."""
     allows_graphs: bool = True
+    """Whether single blocks may be replayed as CUDA graphs."""
+    pure: tuple[Callable[[Tensor], Tensor], Tensor] | None = None
+    """The same call as a function and its only input, if the whole of it may be replayed as one."""

@@ -42,6 +42,8 @@ class Outcome:
     """How many ran in PyTorch, by reason."""
     remarks: set[Reason] = field(default_factory=set)
     warmed_up: dict[Hashable, Any] = field(default_factory=dict)
+    traces: list[Any] = field(default_factory=list)
+    """The binding and the trace of each traced block, in the order of their runs."""
 
 
 class Segment(ABC):

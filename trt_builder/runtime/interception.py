@@ -31,7 +31,8 @@ def unfused(family: TracedFamily, network: nn.Module) -> Iterator[None]:
     """Meanwhile, the host's forward calls each of its blocks."""
     with ExitStack() as stack:
         for state in map(vars, network.modules() if family.fused_paths else ()):
-            stack.enter_context(with_entries(state, dict.fromkeys(filter(state.get, family.fused_paths), False)))
+            if flags := dict.fromkeys(filter(state.get, family.fused_paths), False):
+                stack.enter_context(with_entries(state, flags))
         yield
 
 

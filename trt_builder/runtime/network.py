@@ -18,14 +18,16 @@ from ..models import FAMILIES
 from ..models.layers import own_forward
 from ..store import Manifest, Store
 from ..weights.lease import Lender
+from .binding import Binding
 from .block.binding import TracedBinding
 from .call import Call
 from .executor import Executor
+from .guards.patches import find_patch, patch_of_class
 from .guards.streams import keeps_to_the_stream
 from .interception import OurForward, with_forwards
 from .loaded import LoadedEngines
 
-MAX_BLOCK_GRAPHS = 16
+MAX_BLOCK_GRAPHS, MAX_NETWORK_GRAPHS = 16, 6
 WHOLE = "whole"
 """The key of a whole network's binding. That of a block starts with the block."""
 
@@ -50,6 +52,7 @@ class BoundNetwork:
         self.first_blocks = list(self.family.find_blocks(module).values()) if self.family.traced else []
         self._forwards: dict[nn.Module, OurForward] = {}
         self._enter: Callable[..., Any] | None = None
+        self._frozen: Hashable = None
         self.next_image()
 
     def next_image(self) -> None:
@@ -84,13 +87,26 @@ class BoundNetwork:
         finally:
             self._enter = outer
 
+    def bind_whole(self, frozen: Hashable = None) -> Binding | Reason:
+        # The host itself changes a network in mid-image only by moving weights. Other code may do anything.
+        before = self.executor.bindings.get(WHOLE)
+        self.executor.code.look()
+        thorough = frozen is None or frozen != self._frozen or bool(before and before.obstacle)
+        self._frozen, binding = frozen, self.executor.bind(WHOLE, self._whole_binding, thorough)
+        if before and before is not self.executor.bindings.get(WHOLE):
+            self.refusals.clear()
+        return binding
+
     @property
     def holds_whole_graph(self) -> bool:
-        return False
+        return WHOLE in self.executor.bindings and bool(self.executor.bindings[WHOLE].graphs)
 
     def is_as_bound(self, frozen: Hashable) -> bool:
-        """Tell whether the whole network is known to be as it was at its last call."""
-        return False
+        """Tell whether the whole network is as it was at its last call. If so, the next look may be short."""
+        binding = self.executor.bindings.get(WHOLE)
+        unchanged = binding is not None and not binding.watch.changed()
+        self._frozen = frozen if unchanged else None
+        return unchanged
 
     def bind_traced(self, block: nn.Module, precision: str, read: frozenset[str]) -> TracedBinding | Reason:
         """Return a traced block's binding. Of its settings, only those in `read` are watched."""
@@ -112,6 +128,17 @@ class BoundNetwork:
                 self.engines.clear()
             if in_use:
                 give_back_memory(self.device)
+
+    def _whole_binding(self) -> Binding:
+        layers, package = dict(self.module.named_modules()), self.host.package
+        # What is set on the network itself wraps the call from outside, and runs as ever.
+        inner = {path: layer for path, layer in layers.items() if path}
+        patch = patch_of_class(type(self.module), package) or find_patch(inner, package) or self._unfit(layers)
+        return Binding(self.module, layers, self.lender, patch, MAX_NETWORK_GRAPHS)
+
+    def _unfit(self, layers: dict[str, nn.Module]) -> Reason | None:
+        """Return why this kind of network's parts cannot run these layers."""
+        return None
 
     def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Take a block's call. A patch may have kept this method, and may call it at any time."""

@@ -1,6 +1,7 @@
 """Picking the engine for a call, and ordering the engines that are missing."""
 
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from ..store import Manifest, Spec, Store, Summary, automatic, traces
 from ..store.manifest import Example, Trace
 
 IMAGES_BEFORE_STATIC = 3
+_SECONDS_BETWEEN_NOTES = 60
 
 # Outlives each selector, because a change to the workflow makes a new one.
 _images_on_ranged_plans: Counter[tuple[str, CallShape]] = Counter()
@@ -91,7 +93,7 @@ class EngineSelector:
         self._unserved: CallShape | None = None
         self._placed: set[Example] = set()
         self._said: Reason | None = None
-        self._last, self._used = "", set[str]()
+        self._last, self._noted = "", dict[str, float]()
 
     def engines(self) -> list[Summary]:
         """Return the engines for this model and precision, as the store had them when the image began."""
@@ -114,11 +116,10 @@ class EngineSelector:
     def next_image(self) -> None:
         self._look_again()
         self._placed.clear()
-        self._used.clear()
 
     def note_use(self, engine: Manifest, trace: Trace) -> None:
-        if trace.id not in self._used:
-            self._used.add(trace.id)
+        if (now := time.monotonic()) >= self._noted.get(trace.id, now):
+            self._noted[trace.id] = now + _SECONDS_BETWEEN_NOTES
             traces.note_use(self._store, engine.name, trace)
 
     def order_for(self, engine: Manifest | None) -> Order | None:
@@ -248,7 +249,7 @@ class EngineSelector:
 
     def _without_engine(self, call: CallShape, reason: Reason) -> Reason:
         preferences, coming = self.preferences, self.being_built(call)
-        if getattr(FAMILIES[self._architecture.family], "learns_from_calls", False):
+        if FAMILIES[self._architecture.family].traced and not self._architecture.is_image_vae:
             self._unserved = call
             if self.order_for(None):
                 return reason

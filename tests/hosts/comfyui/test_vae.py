@@ -111,7 +111,7 @@ def test_a_wrong_engine_is_set_aside(monkeypatch):
 def test_seamless_tiling_is_honoured():
     plain = seeded_vae()
     fast = on_engines(plain, wait=True)
-    before = fast.decode(LATENT)
+    before = replaying(fast).decode(LATENT)
     for model in (plain, fast):
         for layer in model.first_stage_model.modules():
             if isinstance(layer, torch.nn.Conv2d):
@@ -120,3 +120,33 @@ def test_seamless_tiling_is_honoured():
     assert relative_error(tiled, plain.decode(LATENT)) < TOLERANCE < relative_error(tiled, before)
     if not ON_GPU:
         assert type(copy.deepcopy(fast)) is type(plain)
+
+
+def replaying(fast):
+    for _ in range(3):
+        fast.decode(LATENT[:1])
+    assert report(fast, "decoder").replays == 1 and report(fast, "decoder").plan_runs >= 20
+    return fast
+
+
+def test_a_small_size_that_comes_again_is_one_graph(either_vram, monkeypatch):
+    fast = replaying(on_engines(plain := seeded_vae(), wait=True))
+    assert relative_error(fast.decode(LATENT), plain.decode(LATENT)) < TOLERANCE
+    assert report(fast, "decoder").replays == 2 and not report(fast, "decoder").reasons
+    monkeypatch.setattr("trt_builder.hosts.vaes._MAX_GRAPH_PIXELS", 32 * 48 - 1)
+    fast.decode(LATENT)
+    assert_ran_on_plans(report(fast, "decoder"))
+    assert not report(fast, "decoder").replays
+
+
+@pytest.mark.parametrize("path", ["", "mid.attn_1", "mid.block_1", "mid.block_1.conv1"])
+def test_a_hook_that_comes_after_the_graph_runs_at_every_call(vae, path):
+    fast, calls = replaying(on_engines(vae, wait=True)), []
+    layer = vae.first_stage_model.decoder.get_submodule(path)
+    with layer.register_forward_hook(lambda layer, given, result: calls.append(1) or 0.5 * result):
+        expected = vae.decode(LATENT[:1])
+        for _ in range(3):
+            calls.clear()
+            assert relative_error(fast.decode(LATENT[:1]), expected) < TOLERANCE and calls == [1]
+            assert report(fast, "decoder").plan_runs and not report(fast, "decoder").replays
+    replaying(fast)

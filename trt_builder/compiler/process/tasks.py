@@ -39,7 +39,8 @@ def warm_up(request: Request, on_device: bool) -> None:
             tensorrt.builder()
         if starts_on_inductor(request.spec):  # The build process is still tracing.
             _block(request, "")
-            inductor.warm_up(torch.device(request.device))
+            if not request.spec.architecture.is_image_vae:
+                inductor.warm_up(torch.device(request.device))
 
 
 def export(request: Request, target: Path, path: str, part: Part, shapes: Shapes, varying: Any = None) -> None:

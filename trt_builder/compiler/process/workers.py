@@ -68,7 +68,7 @@ def make_workers(request: Request) -> tuple[Workers, Workers]:
     classic = request.spec.environment.library.startswith("tensorrt ")
     compilers = 1 if classic else max(1, min(MAX_COMPILERS, total // 2))
     exporters = max(1, min(MAX_EXPORTERS, total - compilers))
-    if request.spec.traced:
+    if request.spec.traced and not request.spec.architecture.is_image_vae:
         exporters, compilers = min(exporters, FOR_FEW_PARTS), min(compilers, FOR_FEW_PARTS)
     if total <= 2:  # Loading torch twice more would take longer than the work. Only the card needs its own process.
         exporters, compilers = 0, int(request.device != "cpu")

@@ -90,7 +90,7 @@ def _item(at: int, batch: Tensor) -> Tensor:
     return channels_last(batch[at : at + 1] if len(batch) > 1 else batch)
 
 
-_image_vae = functools.partial(Vae, rank=4, least_side=2, learns_from_calls=False)
+_image_vae = functools.partial(Vae, rank=4, least_side=2)
 LDM_VAE = _image_vae(
     name="ldm-vae",
     classes=("ResnetBlock", "Upsample", "Downsample", "Conv2d", "GroupNorm"),

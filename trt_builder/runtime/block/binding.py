@@ -97,9 +97,10 @@ class TracedBinding(Binding):
             self._preferring[graph.id] = [(path, member_of(self.root, path)) for path in paths]
         return self._preferring[graph.id]
 
-    def installer(self) -> Callable[[], AbstractContextManager[None]]:
-        """Do as `Lease.installer` does, for the replica."""
-        return functools.partial(_loaded, [slot for slot in self._slots.values() if slot[2]], self.lease().weights())
+    def installer(self, weights: Weights | None = None) -> Callable[[], AbstractContextManager[None]]:
+        """Do as `Lease.installer` does, for the replica. By default the weights are those of its own lease."""
+        slots = [slot for slot in self._slots.values() if slot[2]]
+        return functools.partial(_loaded, slots, weights or self.lease().weights())
 
     @contextmanager
     def holding(self, weights: tuple[str, ...]) -> Iterator[bool]:

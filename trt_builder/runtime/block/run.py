@@ -138,6 +138,7 @@ class TracedRun:
             self._outcome.left_out[found[0]] += 1
             return segment.in_pytorch()
         result = network.executor.run(segment, self._outcome)
+        self._outcome.traces.append((binding, trace))
         if segment.has_other_results:  # Another of its traces may expect those, or else one will be ordered.
             keep_recent(network.unsuited, _key(trace, call), None, MAX_VERDICTS)
         return result

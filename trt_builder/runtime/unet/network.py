@@ -10,11 +10,9 @@ from ...core.reasons import Code, Reason
 from ...models.unet.family import UNetFamily
 from ...weights.formats import is_int8, is_packed
 from ..binding import Binding
-from ..guards.patches import find_patch, patch_of_class
+from ..guards.patches import find_patch
 from ..network import MAX_BLOCK_GRAPHS, WHOLE, BoundNetwork, EngineInUse
 from .options import option_reader
-
-MAX_NETWORK_GRAPHS = 6
 
 
 class BoundUNet(BoundNetwork):
@@ -23,7 +21,6 @@ class BoundUNet(BoundNetwork):
     def __init__(self, *args: Any) -> None:
         self.unequal_halves: set[Hashable] = set()
         """The keys of calls that looked like CFG batches, and whose halves differed."""
-        self._frozen: Hashable = None
         super().__init__(*args)
 
     def next_image(self) -> None:
@@ -34,30 +31,9 @@ class BoundUNet(BoundNetwork):
         self.unequal_halves.clear()
         super().release(plans_too)
 
-    def bind_whole(self, frozen: Hashable = None) -> Binding | Reason:
-        # The host itself changes a network in mid-image only by moving weights. Other code may do anything.
-        before = self.executor.bindings.get(WHOLE)
-        self.executor.code.look()
-        thorough = frozen is None or frozen != self._frozen or bool(before and before.obstacle)
-        self._frozen, binding = frozen, self.executor.bind(WHOLE, self._whole_binding, thorough)
-        if before and before is not self.executor.bindings.get(WHOLE):
-            self.refusals.clear()
-        return binding
-
     @property
     def has_patched_layers(self) -> bool:
         return WHOLE in self.executor.bindings and bool(self.executor.bindings[WHOLE].obstacle)
-
-    @property
-    def holds_whole_graph(self) -> bool:
-        return WHOLE in self.executor.bindings and bool(self.executor.bindings[WHOLE].graphs)
-
-    def is_as_bound(self, frozen: Hashable) -> bool:
-        """Tell whether the whole network is as it was at its last call. If so, the next look may be short."""
-        binding = self.executor.bindings.get(WHOLE)
-        unchanged = binding is not None and not binding.watch.changed()
-        self._frozen = frozen if unchanged else None
-        return unchanged
 
     def bind_block(self, block: nn.Module, nested: bool = False) -> Binding | Reason:
         """Ask as the block is entered, because a wrapper may patch it for one call alone."""
@@ -70,11 +46,7 @@ class BoundUNet(BoundNetwork):
         return sum(bool(self.family.block(block)) for block in others)
 
     def _whole_binding(self) -> Binding:
-        layers, package = dict(self.module.named_modules()), self.host.package
-        # What is set on the network itself wraps the call from outside, and runs as ever.
-        inner = {path: layer for path, layer in layers.items() if path}
-        patch = patch_of_class(type(self.module), package) or find_patch(inner, package) or self._unfit(layers)
-        binding = Binding(self.module, layers, self.lender, patch, MAX_NETWORK_GRAPHS)
+        binding = super()._whole_binding()
         for block in () if binding.obstacle else self.family.find_blocks(self.module).values():
             binding.kinds[block] = self.family.kind(block, self.lender.dtype_of)
         return binding

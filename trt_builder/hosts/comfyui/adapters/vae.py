@@ -16,10 +16,11 @@ from ....core.reasons import Reason
 from ....cuda.downloads import downloaded
 from ....models.layers import stand_in
 from ....runtime.accelerator import Accelerator
+from ....runtime.guards.patches import patch_on
 from ....runtime.selection import EngineSelector, Preferences
 from ....service.jobs import JOBS
 from ....service.orders import Target
-from ...vaes import image_size, run_half
+from ...vaes import image_size, run_each_image, run_half
 from .. import running
 from ..panel.node_states import begin
 from ..panel.status import Status, passing_through
@@ -47,7 +48,7 @@ def _on_engines(vae: Any, preferences: Preferences, wait: bool, status: Status) 
         selector = EngineSelector(Target(architecture, host, vae.device, running.store()), preferences)
         network = bound_network(patcher, getattr(patcher.model, name), selector)
         half = halves[name] = _Half(Accelerator(network, selector), name, wait, status)
-        if getattr(network.family, "learns_from_calls", False):
+        if not architecture.is_image_vae:
             changes[name[:-1]] = functools.partial(half.call_in_chunks, patcher.model)
         else:
             changes[name] = stand_in(network.module, forward=half.call)
@@ -104,19 +105,19 @@ class _Half:
         return result
 
     def call(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        selector, work = (
-            self.accelerator.selector,
-            functools.partial(self.accelerator.network.module, x, *args, **kwargs),
-        )
+        """Take the call of the half's stand-in, which has run the half's own hooks."""
+        selector, module = self.accelerator.selector, self.accelerator.network.module
         if isinstance(selector.choose(image_size(self._name, x)), Reason) and self._wait_for_builds():
             selector.next_image()
         with torch.no_grad():
-            return run_half(self.accelerator, self._name, work, x)
+            if args or kwargs or patch_on(module, self.accelerator.network.host.package):
+                return run_half(self.accelerator, self._name, lambda given: module.forward(given, *args, **kwargs), x)
+            return run_each_image(self.accelerator, self._name, module.forward, x)
 
     def call_in_chunks(self, model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        work = functools.partial(getattr(model, self._name[:-1]), x, *args, **kwargs)
+        method = getattr(model, self._name[:-1])
         with torch.no_grad():
-            return run_half(self.accelerator, self._name, work, x)
+            return run_half(self.accelerator, self._name, lambda given: method(given, *args, **kwargs), x)
 
     def _wait_for_builds(self) -> bool:
         """Wait for this half's builds, if the user has asked for that. Returns whether there were any."""
