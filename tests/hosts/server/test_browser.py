@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pytest
 from browser import screenshot
 from comfy_server import PACK_NAME, workflow
+from machine import wait_until
 from screens import ALL_THREE_NODES, TEMPLATES, delete, front_end, read, served
 from workflow import write_small
 
@@ -115,10 +116,15 @@ def test_the_set_up_is_checked_from_the_panel(page):
 
 
 def test_the_loader_is_found_by_what_it_does(page):
-    page.mouse.dblclick(900, 130)
+    def opens():  # On a busy machine, the canvas may take a double click for two.
+        page.mouse.dblclick(900, 130)
+        page.wait_for_timeout(1000)
+        return search.is_visible()
+
+    search = page.get_by_role("dialog").locator("input").first
+    wait_until(opens)
     for words in ("accelerate", "speed", "diffusion model"):
-        page.keyboard.press("ControlOrMeta+A")
-        page.keyboard.type(words)
+        search.fill(words)
         page.get_by_role("dialog").get_by_text("TensorRT UNet Loader").first.wait_for(timeout=20_000)
     page.keyboard.press("Escape")
 
