@@ -4,9 +4,12 @@ import sys
 from pathlib import Path
 
 import torch
-from optimum.onnxruntime import ORTPipelineForImage2Image, ORTPipelineForText2Image
 from PIL import Image
 from safetensors.torch import save_file
+
+# The diffusers that Optimum needs scripts a function as it is imported, and PyTorch 2.16 has no TorchScript.
+vars(torch.jit).setdefault("script", lambda function: function)
+from optimum.onnxruntime import ORTPipelineForImage2Image, ORTPipelineForText2Image  # noqa: E402
 
 folder = Path(sys.argv[1])
 
