@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
 from ..runtime.accelerator import Accelerator
-from ..runtime.call import Call
+from ..runtime.call import Call, PureCall
 
 Forward = Callable[[Tensor], Any]
 HALVES = "decoder", "encoder"
@@ -30,18 +30,16 @@ def meta_image(network: Any, half: str, shape: CallShape) -> Tensor:
 
 
 def run_half(
-    accelerator: Accelerator, half: str, forward: Forward, x: Tensor, weights: Hashable = None, whole: bool = False
+    accelerator: Accelerator, half: str, forward: Forward, x: Tensor, weights: Hashable = None, is_pure: bool = False
 ) -> Any:
-    """Run a half on `x`, which may lie in RAM. With `whole`, the call may become one CUDA graph. No block gets one."""
-    network, work = accelerator.network, functools.partial(forward, x)
+    """Run a half on `x`, which may lie in RAM. No single block gets a CUDA graph."""
+    network, work, size = accelerator.network, functools.partial(forward, x), image_size(half, x)
     facts: Any = {"device": network.device, "dtype": getattr(torch, network.dtype), "weights": weights}
-    pure = (forward, x) if whole else None
-    return accelerator.run(Call(original=work, shape=image_size(half, x), allows_graphs=False, pure=pure, **facts))
+    pure = PureCall(forward, x, size.width * size.height <= _MAX_GRAPH_PIXELS) if is_pure else None
+    return accelerator.run(Call(original=work, shape=size, allows_graphs=False, pure=pure, **facts))
 
 
 def run_each_image(accelerator: Accelerator, half: str, forward: Forward, x: Tensor, weights: Hashable = None) -> Any:
     """Run an image VAE's half on one image at a time, which bounds its memory. `forward` is the host's own."""
-    size = image_size(half, x)
-    is_small = size.width * size.height <= _MAX_GRAPH_PIXELS
-    results = [run_half(accelerator, half, forward, image, weights, is_small) for image in x.split(1)]
+    results = [run_half(accelerator, half, forward, image, weights, is_pure=True) for image in x.split(1)]
     return torch.cat(results) if results[1:] else results[0]

@@ -133,13 +133,13 @@ class Accelerator:
             if isinstance(using := self._usable(self._choose(call)), Reason) and not self.selector.order_for(None):
                 return self.in_pytorch(call.original, using)
             with unfused(cast(TracedFamily, self.network.family), self.network.module):
-                if call.pure and isinstance(using, EngineInUse) and using.can_be_captured:
+                if call.pure and isinstance(using, EngineInUse):
                     return self._run_pure(call, using)
                 return self._by_block(call.original, lambda: self._usable(self._choose(call)), Outcome(), None)
 
     def _run_pure(self, call: Any, using: EngineInUse) -> Any:
-        """Run block by block, and replay the whole once a shape comes again. A detailer's crops never do."""
-        whole, outcome, key = self.network.bind_whole(), Outcome(), (using.id, call.pure[1].shape, call.weights)
+        """Run block by block, and as one segment once a shape comes again. A detailer's crops never do."""
+        whole, outcome, key = self.network.bind_whole(), Outcome(), (using.id, call.pure.input.shape, call.weights)
         if isinstance(whole, Binding) and (blocks := whole.blocks.get(key)) and whole.lease().fits():
             segment = WholeTracedCall(whole, blocks, call, using)
             if segment.refusal_key not in segment.refusals:

@@ -10,6 +10,15 @@ from torch import Tensor
 from ..core.profiles import CallShape
 
 
+@dataclass(frozen=True)
+class PureCall:
+    """A call that depends on one tensor and the weights alone, and so can run as one segment."""
+
+    forward: Callable[[Tensor], Tensor]
+    input: Tensor
+    is_worth_a_graph: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Call:
     original: Callable[[], Any]
@@ -24,5 +33,4 @@ class Call:
     """The host's own function that the user has chosen: see `Host.attention`."""
     allows_graphs: bool = True
     """Whether single blocks may be replayed as CUDA graphs."""
-    pure: tuple[Callable[[Tensor], Tensor], Tensor] | None = None
-    """The same call as a function and its only input, if the whole of it may be replayed as one."""
+    pure: PureCall | None = None

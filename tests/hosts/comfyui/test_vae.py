@@ -129,12 +129,14 @@ def replaying(fast):
     return fast
 
 
-def test_a_small_size_that_comes_again_is_one_graph(either_vram, monkeypatch):
-    fast = replaying(on_engines(plain := seeded_vae(), wait=True))
-    assert relative_error(fast.decode(LATENT), plain.decode(LATENT)) < TOLERANCE
+def test_a_size_that_comes_again_is_one_segment_and_if_small_one_graph(either_vram, monkeypatch):
+    expected = (plain := seeded_vae()).decode(LATENT)
+    fast = replaying(on_engines(plain, wait=True))
+    assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert report(fast, "decoder").replays == 2 and not report(fast, "decoder").reasons
     monkeypatch.setattr("trt_builder.hosts.vaes._MAX_GRAPH_PIXELS", 32 * 48 - 1)
-    fast.decode(LATENT)
+    monkeypatch.setattr("trt_builder.runtime.block.run.TracedRun.enter_block", None)
+    assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert_ran_on_plans(report(fast, "decoder"))
     assert not report(fast, "decoder").replays
 

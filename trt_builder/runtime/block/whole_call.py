@@ -1,4 +1,4 @@
-"""A small call of a traced network as one CUDA graph. Block by block, its Python would take longer than the card."""
+"""A whole call of a traced network as one segment. That spares each block its guards and its lease."""
 
 import functools
 from collections.abc import Sequence
@@ -39,11 +39,11 @@ class WholeTracedCall(Segment):
 
     def __init__(self, binding: Binding, blocks: Blocks, call: Call, using: EngineInUse) -> None:
         assert call.pure is not None
-        (self._forward, x), self._blocks, self._call, self._using = call.pure, blocks, call, using
+        self._pure, self._blocks, self._call, self._using, x = call.pure, blocks, call, using, call.pure.input
         super().__init__(binding, binding.lease(), [x], (using.id, x.shape), call.weights)
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
-        network, blocks, forward = self._using.network, self._blocks, self._forward
+        network, blocks, forward = self._using.network, self._blocks, self._pure.forward
         family, install, weights = cast(TracedFamily, network.family), self.lease.installer(), self.lease.weights()
         kinds = {binding.replica: trace.kind for binding, trace in blocks.values()}
         self.dispatch = dispatch = Dispatch(self._using.engine, kinds, getattr(torch, network.dtype))
@@ -65,16 +65,21 @@ class WholeTracedCall(Segment):
 
         return run
 
+    def wants_a_graph(self) -> bool:
+        return self._pure.is_worth_a_graph and self._using.can_be_captured
+
     def capture(self, function: Function, inputs: Sequence[Tensor], outputs: Outputs, pool: BufferPool) -> Any:
         give_back_memory(self._call.device)  # The graphs' pool cannot reuse what the warm-up left cached.
         return super().capture(function, inputs, outputs, pool)
 
     def reference(self) -> None:
-        """Run the host's code on a corner, so that the guards learn which functions the graph holds."""
-        self._forward(self.inputs[0][..., :_CORNER, :_CORNER])
+        """Run the host's code on a corner, so that the guards learn which functions it calls."""
+        self._pure.forward(self.inputs[0][..., :_CORNER, :_CORNER])
 
     def check(self, outputs: Outputs, reference: None) -> None:
-        """Compare the replay with the same work outside a graph."""
+        """Compare a replay with the same work outside a graph."""
+        if not self.wants_a_graph():
+            return
         with torch.inference_mode(), self.lease.held():
             (expected,) = self.function(self.inputs, graphed=False)(*self.inputs)
         accuracy.require(accuracy.Verdict(accuracy.relative_error(outputs[0], expected), accuracy.LATENT_LIMIT))
