@@ -111,3 +111,29 @@ def fp8(monkeypatch):
         folder = Path(__file__).with_name("exact_fp8")
         runpy.run_path(str(folder / "sitecustomize.py"))
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture
+def inductor_writes_triton(monkeypatch):
+    """Inductor writes its kernels as for a card. Without one, Triton's interpreter runs them."""
+    from types import SimpleNamespace
+
+    from machine import ON_GPU
+    from torch._inductor import config
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    from trt_builder.backends import inductor
+
+    triton = pytest.importorskip("triton", reason="TRITON IS ABSENT, so Inductor's kernels were not tested.")
+    if not ON_GPU:
+        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(CachingAutotuner, "precompile", lambda *_, **__: None)
+        monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
+        monkeypatch.setitem(inductor._SETTINGS, "triton.autotune_at_compile_time", False)
+        monkeypatch.setattr(
+            "torch._inductor.runtime.triton_helpers.libdevice.rsqrt", lambda x: triton.language.rsqrt(x)
+        )
+    with config.patch(cpu_backend="triton", compile_threads=1):
+        yield

@@ -1,12 +1,11 @@
 """Inductor's plans around our INT8 kernels. Without a GPU, Triton's interpreter runs the kernels that it writes."""
 
 import functools
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from machine import DEVICE, ON_GPU
+from machine import DEVICE
 from unets import noise
 
 from trt_builder.backends import INDUCTOR_INT8, inductor, int8
@@ -17,26 +16,15 @@ from trt_builder.kernels.int8_operators import int8_linear
 from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats.int8 import quantized, rotated
 
-triton = pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not tested.")
+pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not tested.")
 products = pytest.importorskip("trt_builder.kernels.int8_products")
 
 
 @pytest.fixture(autouse=True)
-def launches(monkeypatch):
+def launches(monkeypatch, inductor_writes_triton):
     """The names of Inductor's kernels as they run, and for each of our products its tile and last two operands."""
-    from torch._inductor import config
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    if not ON_GPU:
-        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-        driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        monkeypatch.setattr(CachingAutotuner, "precompile", lambda *_, **__: None)
-        monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
-        monkeypatch.setitem(inductor._SETTINGS, "triton.autotune_at_compile_time", False)
-        monkeypatch.setattr(
-            "torch._inductor.runtime.triton_helpers.libdevice.rsqrt", lambda x: triton.language.rsqrt(x)
-        )
     found, theirs, ours = [], CachingAutotuner.run, products._run
 
     def kernel(self, *args, **kwargs):
@@ -49,8 +37,7 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(CachingAutotuner, "run", kernel)
     monkeypatch.setattr(products, "_run", product)
-    with config.patch(cpu_backend="triton", compile_threads=1):
-        yield found
+    return found
 
 
 def compiled(part, operands):

@@ -16,6 +16,7 @@ from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
 from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
+from .faults import require_every_tactic
 from .fixtures import comfyui_sampling
 from .fixtures.comfyui_workflows import with_int8_attention
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
@@ -62,6 +63,7 @@ def _first_start(work: Workload) -> Result:
             if way != names.COMPILE_NODE:
                 raise
             skipped[way] = f"ComfyUI fails with it. {summary(error)}"
+    require_every_tactic()
     with measuring("all ways in turn"):
         result |= compare(work, models)
         result |= step_figures(work, models[names.OURS]) if work.is_unet else transformer_figures(work, models)
@@ -78,6 +80,7 @@ def _first_start(work: Workload) -> Result:
         if row := result.get("workflows", {}).get("int8_attention"):
             for way, times in card_times(work, {names.OURS: with_int8_attention(models[names.OURS])}).items():
                 row[way] |= times
+    require_every_tactic()
     engine = running.store().open(result["engine"])
     environment = engine.spec.environment
     facts = {"device": environment.device, "backend": environment.backend, "library": environment.library}

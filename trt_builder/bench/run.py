@@ -11,20 +11,19 @@ from typing import Any
 from ..core.errors import TRTBuilderError
 from ..core.records import to_json
 from ..hosts.comfyui.headless import PACK, find_comfyui, start
+from .faults import require_every_tactic
 from .options import FIRST_START, OURS, OURS_INT8, OURS_TORCH, STOCK, Options
 
 MAX_ENGINES = 10_000
 
 
 def run_bench(options: Options) -> dict[str, Any]:
-    if options.host == "diffusers":
-        from . import pipelines
-
-        return pipelines.run(options)
     if options.host != "comfyui":
-        from . import other_hosts
+        from . import other_hosts, pipelines
 
-        return other_hosts.run(options)
+        result = (pipelines if options.host == "diffusers" else other_hosts).run(options)
+        require_every_tactic()
+        return result
     restarts = [way for way in options.ways if way in (STOCK, OURS, OURS_TORCH, OURS_INT8) and options.restart]
     comfyui = _comfyui()
     with tempfile.TemporaryDirectory(prefix="trt-builder-bench-", ignore_cleanup_errors=True) as name:

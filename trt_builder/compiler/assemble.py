@@ -18,7 +18,7 @@ from ..store import Manifest, Spec
 from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, Choice, PlanRecord
 from .block_checks import check_blocks
 from .context import BuildContext
-from .plans import Plans, Result
+from .plans import Plans, Result, is_a_fault
 from .process.link import Link
 from .process.request import is_tunable, starts_on_inductor
 from .tune.part_tester import PartTester
@@ -45,6 +45,8 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
     for (index, tactic), result in zip(tactics.items(), results, strict=True):
         with _or_left_out(context, choices, index, tactic):
             choices[index] = replace(choices[index], tactic=tactic, plan=_plan_or_raise(choices[index], result))
+        if is_a_fault(result):
+            choices[index] = replace(choices[index], uncompiled=tuple(choices[index].rejected))
     with context.on_device():
         for index, choice in enumerate(choices):
             link.progress("checking plans", 0.8 + 0.1 * index / len(choices))

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..backends.tactic import InputRanges, Tactic
+from ..core.errors import NotOnThisCard
 from ..core.records import digest
 from ..core.sources import checksum, own_checksum
 from ..models.replica import StoredLinear
@@ -113,6 +114,11 @@ class Plans:
 
     def _graph_path(self, name: str) -> Path:
         return self._context.staging.folder / f"{name}.onnx"
+
+
+def is_a_fault(result: Result) -> bool:
+    """Tell whether a tactic has failed, as against declining a part or a card."""
+    return isinstance(result, BaseException) and not isinstance(result, NotOnThisCard | NotImplementedError)
 
 
 def _done(result: object) -> Future:

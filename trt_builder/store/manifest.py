@@ -153,6 +153,8 @@ class Choice:
     """Milliseconds at the usual shapes, for each tactic that passed the accuracy check."""
     rejected: dict[str, str] = field(default_factory=dict)
     """Why other tactics were not timed."""
+    uncompiled: tuple[str, ...] = optional(())
+    """Those of them that claimed this part and then failed to compile."""
     heads: int = optional(0)
     """Of a traced attention. Other families tell them."""
 

@@ -8,7 +8,9 @@ from machine import LATENT_TOLERANCE, ON_GPU, rewrite
 from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, assert_same
 from workflow import loader, report
 
+from trt_builder.bench.faults import require_every_tactic
 from trt_builder.compiler.tune.speedup import without_idle_plans
+from trt_builder.core.errors import EngineError
 from trt_builder.core.reasons import Code
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
@@ -33,6 +35,7 @@ def test_blocks_run_on_inductor_before_tuning_and_after(small, own_store):
         assert_same(small.sample, fast, model, **request)
 
     tuned = JOBS.tune(build.request, build.host).wait()
+    assert not any(choice.uncompiled for choice in tuned.choices)
     opened = [choice for choice in tuned.choices if not choice.exact]
     assert sum("inductor" in choice.timings for choice in opened) == len(built.plans) and tuned.speedup
     assert {choice.plan for choice in opened if choice.plan} <= set(built.plans)
@@ -58,6 +61,9 @@ def test_without_a_compiler_blocks_run_in_pytorch_and_the_loader_says_why(own_st
     fast = loader(model, "use PyTorch")
     assert relative_error(WAN.sample(fast), WAN.sample(model)) < LATENT_TOLERANCE
     assert not report(fast).engines and Code.TACTIC_FAILED in report(fast).codes
+    monkeypatch.setattr(JOBS, "all", JOBS.of(own_store).copy)
+    with pytest.raises(EngineError, match="inductor did not compile for part"):
+        require_every_tactic()
 
 
 def test_a_choice_for_exact_shapes_stays_only_if_it_was_measured_to_be_faster():

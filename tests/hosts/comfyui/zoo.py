@@ -26,12 +26,12 @@ class Architecture:
     extras: dict = field(default_factory=dict)
     """Of the conditioning. Each is made from the number of tokens and the latent."""
 
-    def load(self, dtype=DTYPE):
+    def load(self, dtype=DTYPE, stored=None):
         from comfy import supported_models
 
         if not hasattr(supported_models, self.name):
             pytest.skip(f"THIS COMFYUI LACKS {self.name}, so it was not tested.")
-        return seeded_model(self.name, getattr(supported_models, self.name).unet_config | self.config, dtype)
+        return seeded_model(self.name, getattr(supported_models, self.name).unet_config | self.config, dtype, stored)
 
     def sample(self, model, tokens=(12, 12), width=128, height=128):
         sides = (height // self.scale, width // self.scale) if self.scale else (width // 4,)

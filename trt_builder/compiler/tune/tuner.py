@@ -14,7 +14,7 @@ from ...store import Manifest
 from ...store.manifest import IN_PARTS, TUNER, Choice, PlanRecord
 from ..block_checks import check_blocks, host_ms
 from ..context import BuildContext
-from ..plans import Plans
+from ..plans import Plans, is_a_fault
 from ..process.link import Link
 from ..process.request import WAITING_FOR_IDLE
 from ..shape_analysis import ShapeAnalysis, Use
@@ -32,6 +32,7 @@ class _Candidates:
     plans: dict[str, PlanRecord | None] = field(default_factory=dict)
     """By tactic. PyTorch's kernels and our own have no record."""
     rejected: dict[str, str] = field(default_factory=dict)
+    uncompiled: tuple[str, ...] = ()
 
 
 def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, in_host: Sequence[str] = ()) -> Manifest:
@@ -76,6 +77,7 @@ def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidate
     for (candidates, tactic), result in zip(entries, results, strict=True):
         if isinstance(result, BaseException):
             candidates.rejected[tactic.name] = summary(result)
+            candidates.uncompiled += (tactic.name,) * is_a_fault(result)
         else:
             candidates.plans[tactic.name] = result
     return pending
@@ -112,7 +114,7 @@ class _Tuner:
             with suppress(RuntimeError):  # It only spares the host a wait.
                 tester.meet_other_lengths(TACTICS[best])
         choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=errors.get(best, 0.0))
-        self.choices.append(replace(choice, timings=timings, rejected=rejected))
+        self.choices.append(replace(choice, timings=timings, rejected=rejected, uncompiled=candidates.uncompiled))
 
     def network_ms(self) -> float:
         """Return the time of all blocks in one call."""
