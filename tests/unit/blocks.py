@@ -62,7 +62,9 @@ def noise(*shape, seed=1):
 
 
 def replica(block):
-    return replica_of(block, Storage({}, {}), "float32", "default")
+    return replica_of(
+        block, Storage.of(block, "float32", lambda layer: None, lambda *given: given[-1].dtype), "float32", "default"
+    )
 
 
 def example_of(block, *args, family=UNKNOWN, **kwargs):

@@ -126,3 +126,13 @@ def test_a_graph_prints_as_python_with_its_shapes():
     assert text.count("def ") == 3 and "trt_builder.attention(run, 0, [" in text
     assert f"""linear: "f32[s0, s1, {WIDTH}]" = trt_builder.linear(block, 'a', """ in text
     compile(text, "printed", "exec")
+
+
+def test_a_weight_in_fp8_may_be_read_unless_it_has_a_scale():
+    block = Block(lambda block, x: x + block.table.to(x.dtype))
+    block.table = nn.Parameter(noise(WIDTH).to(torch.float8_e4m3fn), requires_grad=False)
+    assert_close(run(traced(block, X), block, X), block(X))
+    block.table_scale = nn.Parameter(torch.ones(1), requires_grad=False)
+    with pytest.raises(NotCovered) as raised:
+        traced(block, X)
+    assert raised.value.reason.code is Code.READS_PACKED_WEIGHT

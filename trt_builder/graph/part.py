@@ -112,9 +112,8 @@ class WeightFree(nn.Module):
 
     def forward(self, *operands: Tensor) -> Tensors:
         (part, block), count = self.hidden, len(operands) - len(self.names)
-        weights = [channels_first(each) if each.ndim == 4 else each for each in operands[count:]]
-        if self.decode:
-            weights = list(map(self.decode, weights, part.weights(block).values()))
+        given = map(self.decode, operands[count:], part.weights(block).values()) if self.decode else operands[count:]
+        weights = [channels_first(each) if each.ndim == 4 else each for each in given]  # TensorRT permutes no bytes.
         with with_weights(block, dict(zip(self.names, weights, strict=True))):
             return tuple(output.contiguous() for output in part.function(block, *operands[:count]))
 

@@ -33,6 +33,8 @@ FORMATS = {
 }
 USUAL = {("MiniMax H3", "int8"), ("Z-Image", "int8"), ("Flux.2", "fp8"), ("Wan from text", "bfloat16")}
 """Each takes some ten seconds, so the others are left to `make test-thorough`."""
+NOT_IN_PLAIN_FP8 = "ACE-Step 1.5", "MiniMax H3", SD3.name
+"""ComfyUI itself fails on these if every weight is in FP8."""
 ON_TENSORRT = Environment(TENSORRT, "", "", "")
 
 
@@ -51,7 +53,7 @@ def compile_all(own_store, monkeypatch, inductor_writes_triton):
         with own_store.staging() as staging, torch.inference_mode(False), torch.no_grad():
             context, here = BuildContext(request, own_store, staging), Workers(request, 0, on_device=False)
             context.analysis.trace(request, own_store, None, lambda: None)
-            assert not any(trace.reason for trace in context.traces)
+            assert not {trace.reason for trace in context.traces} - {()}
             choices = [choice for choice in context.analysis.choices(spec) if context.part(choice)]
             wanted = [(x, tactic) for x in choices for tactic in context.tactics_for(x) if tactic.load]
             for (choice, tactic), result in zip(wanted, Plans(context, here, here).make(wanted, id), strict=True):
@@ -69,6 +71,7 @@ def compile_all(own_store, monkeypatch, inductor_writes_triton):
         pytest.param(name, form, marks=() if (name, form) in USUAL else pytest.mark.thorough)
         for name in MODELS
         for form in FORMATS
+        if form != "fp8" or name not in NOT_IN_PLAIN_FP8
     ],
 )
 def test_a_transformer_in_each_format(name, form, compile_all, monkeypatch):

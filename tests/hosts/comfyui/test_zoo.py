@@ -99,3 +99,13 @@ def test_a_sound_that_is_not_finite_is_noticed():
     model.model.diffusion_model.audio_proj_out.register_forward_hook(overflow_in_the_last_step)
     fast = with_engines(model, Preferences(when_no_engine_fits="use PyTorch"))
     assert 0 < ZOO["LTX-2"].sample(fast).isnan().float().mean() < 1 and Code.OVERFLOW in report(fast).codes
+
+
+@pytest.mark.parametrize("name", ["Wan from text", "Krea 2", pytest.param("LTX-2", marks=pytest.mark.thorough)])
+def test_with_every_weight_in_fp8_as_the_loaders_weight_dtype_makes_them(name, own_store):
+    model = ZOO[name].load(stored=torch.float8_e4m3fn)
+    ZOO[name].sample(fast := with_engines(model, Preferences(backend=BACKEND or "auto")))
+    finish_builds()
+    assert relative_error(ZOO[name].sample(fast), ZOO[name].sample(model)) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+    assert not report(fast).left_out and Code.READS_PACKED_WEIGHT not in report(fast).codes

@@ -124,10 +124,15 @@ class GraphBuilder:
     def _define(self, node: fx.Node, value: Any) -> None:
         self._tensors[node], self._nodes[id(value)] = value, node
 
+    def _holds_its_values(self, weight: Tensor) -> bool:
+        """Tell whether a cast alone gives a weight's values, as for a table of modulations in FP8."""
+        is_scaled = f"{self._weights[id(weight)]}_scale" in self._weights.values()
+        return is_plain(weight.dtype) or (weight.is_floating_point() and not is_scaled)
+
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if id(value := current(value)) in self._weights and id(value) not in self._nodes:
-                if not is_plain(value.dtype):
+                if not self._holds_its_values(value):
                     raise NotCovered(Code.READS_PACKED_WEIGHT())
                 self._define(self.call(ops.weight, self.block, self._weights[id(value)]), value)
             if id(value) not in self._nodes:
