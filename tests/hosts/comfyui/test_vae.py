@@ -1,6 +1,7 @@
 """The full-size VAE, on small images."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -152,3 +153,10 @@ def test_a_hook_that_comes_after_the_graph_runs_at_every_call(vae, path):
             assert relative_error(fast.decode(LATENT[:1]), expected) < TOLERANCE and calls == [1]
             assert report(fast, "decoder").plan_runs and not report(fast, "decoder").replays
     replaying(fast)
+
+
+def test_a_vae_that_the_host_drops_is_gone_at_once(either_vram):
+    fast = replaying(on_engines(plain := seeded_vae(), wait=True))
+    model = weakref.ref(plain.first_stage_model)
+    del plain, fast
+    assert model() is None

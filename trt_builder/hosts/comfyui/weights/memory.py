@@ -23,7 +23,7 @@ from ..adapters.obstacles import KEY
 from ..private_api import CUDA_GRAPHS, problem
 from .classic import ClassicWeights
 from .dynamic import DynamicWeights
-from .reloading import shortened_load
+from .reloading import let_go_of, shortened_load
 
 # Loaded plans, and what is kept between steps. The CUDA graph's own memory takes the place of the host's activations.
 ENGINE_BYTES = 640 << 20
@@ -75,6 +75,7 @@ def _linger(model: Any, networks: list[BoundNetwork]) -> None:
     """Keep the graphs for a while. A changed workflow drops its patcher just before it makes the next."""
     _lingering[model], alive, images = networks, weakref.ref(model), [network.images for network in networks]
     which = id(networks)
+    let_go_of(model, networks)
 
     def expire() -> None:
         with LOCK:

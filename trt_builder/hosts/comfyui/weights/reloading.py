@@ -19,15 +19,15 @@ class _Load:
     """What the host's own load has left of a model's network, or of a whole VAE."""
 
     def __init__(self, patcher: Any, lender: Lender, state: Hashable) -> None:
-        self._kept = getattr(patcher.model, _NETWORK, patcher.model)
-        self._prefix = "" if self._kept is patcher.model else f"{_NETWORK}."
-        self._state, self._watch = state, Watch(list(self._kept.modules()), lender)
+        self.kept = getattr(patcher.model, _NETWORK, patcher.model)
+        self._prefix = "" if self.kept is patcher.model else f"{_NETWORK}."
+        self._state, self._watch = state, Watch(list(self.kept.modules()), lender)
         self._backups = list(patcher.backup.values())  # So that no others get their ids.
 
     def holds(self, patcher: Any, network: BoundNetwork, frozen: Hashable) -> bool:
         if self._state != _state_of(patcher):
             return False
-        return (network.module is self._kept and network.is_as_bound(frozen)) or not self._watch.changed()
+        return (network.module is self.kept and network.is_as_bound(frozen)) or not self._watch.changed()
 
     def repeat(self, patcher: Any, *args: Any, **kwargs: Any) -> None:
         """Repeat the host's load without the walk. The network's buffers stay on the card: SD 3's has 180 MB."""
@@ -37,7 +37,7 @@ class _Load:
         try:
             with (
                 replaced(patcher, backup={}, backup_buffers=others, _load_list=lambda *args, **kwargs: []),
-                replaced(self._kept, named_modules=lambda *args, **kwargs: []),
+                replaced(self.kept, named_modules=lambda *args, **kwargs: []),
             ):
                 type(patcher).load(patcher, *args, **kwargs)
         finally:
@@ -64,6 +64,13 @@ def shortened_load(patcher: Any, network: BoundNetwork, frozen: Hashable = None)
 
     whole = patcher.load
     return replaced(patcher, load=load) if patcher.is_dynamic() and not missing(SHORT_LOADS) else nullcontext()
+
+
+def let_go_of(model: Any, networks: list[BoundNetwork]) -> None:
+    """Forget the loads that hold a whole model, as a VAE's do, so that the host can drop it while networks linger."""
+    for network in networks:
+        if network in _loads and _loads[network].kept is model:
+            del _loads[network]
 
 
 def _state_of(patcher: Any) -> Hashable:
