@@ -129,22 +129,25 @@ class Accelerator:
             raise NoEngineFits(f"{reason.sentence} To run in PyTorch instead, change when_no_engine_fits.")
 
     def _run(self, call: Call) -> Any:
+        def choose() -> EngineInUse | Reason:
+            return self._usable(self._choose(call))
+
         with self.network.intercepted(None):
-            if isinstance(using := self._usable(self._choose(call)), Reason) and not self.selector.order_for(None):
+            if isinstance(using := choose(), Reason) and not self.selector.order_for(None):
                 return self.in_pytorch(call.original, using)
             with unfused(cast(TracedFamily, self.network.family), self.network.module):
                 if call.pure and isinstance(using, EngineInUse):
-                    return self._run_pure(call, using)
-                return self._by_block(call.original, lambda: self._usable(self._choose(call)), Outcome(), None)
+                    return self._run_pure(call, using, choose)
+                return self._by_block(call.original, choose, Outcome(), None)
 
-    def _run_pure(self, call: Any, using: EngineInUse) -> Any:
+    def _run_pure(self, call: Any, using: EngineInUse, choose: Choose) -> Any:
         """Run block by block, and as one segment once a shape comes again. A detailer's crops never do."""
         whole, outcome, key = self.network.bind_whole(), Outcome(), (using.id, call.pure.input.shape, call.weights)
         if isinstance(whole, Binding) and (blocks := whole.blocks.get(key)) and whole.lease().fits():
             segment = WholeTracedCall(whole, blocks, call, using)
             if segment.refusal_key not in segment.refusals:
                 return self._record(self.network.executor.run(segment, outcome), using, outcome, whole=True)
-        output = self._by_block(call.original, lambda: self._usable(self._choose(call)), outcome, None)
+        output = self._by_block(call.original, choose, outcome, None)
         if isinstance(whole, Binding) and not outcome.left_out:
             keep_recent(whole.blocks, key, pure_blocks(outcome.traces), MAX_VERDICTS)
         return output

@@ -26,7 +26,7 @@ _RENAMED = {"x": "latent", "timesteps": "timestep", "context": "prompt"}
 
 class ControlNets:
     def __init__(self, selector: EngineSelector) -> None:
-        self._chooser = selector
+        self._selector = selector
         self._latest: dict[Any, _OnEngine | Reason] = {}
         """By model, those of the last image."""
 
@@ -57,13 +57,13 @@ class ControlNets:
             return cause
         if not self._takes(control):
             return Code.OTHER_CONTROLNET(type(control).__name__)
-        return _OnEngine(releasing_clone(control.control_model_wrapped), self._chooser)
+        return _OnEngine(releasing_clone(control.control_model_wrapped), self._selector)
 
     def _takes(self, control: Any) -> bool:
         from comfy.cldm.cldm import ControlNet as Model
         from comfy.controlnet import ControlNet
 
-        if family := family_of(self._chooser.target.architecture):
+        if family := family_of(self._selector.target.architecture):
             own = type(control).__module__ == ControlNet.__module__ and hasattr(control, "control_model_wrapped")
             return own and bool(family.classes and family.find_blocks(control.control_model))
         return type(control) is ControlNet and type(control.control_model) is Model
