@@ -11,7 +11,9 @@ from torch import nn
 from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from trt_builder.kernels import attention, int8, int8_products, launch, toolkit
+from trt_builder.kernels import int8, int8_products, launch, toolkit
+from trt_builder.kernels.attention import dense, few_keys, rope, sparse
+from trt_builder.kernels.attention.operands import Operand, Operands, Sparsity
 
 CARD, SHARED_BYTES = map(int, sys.argv[1:])
 found = {}
@@ -46,6 +48,14 @@ def int8_kernels():
                 int8_products.product(weight[:height], scales[:height], weight, scales, empty(512), torch.half, *more)
 
 
+def attention_kernels():
+    for size, pairs, split in ((128, 48, True), (64, 32, False)):
+        x = empty(1, 300, 2, size, dtype=torch.bfloat16)
+        rope.finish(q := Operand(x, 1e-6, None, empty(1, size), empty(1, 300, 1, pairs, 2, 2), split))
+        dense.attend(Operands(q, q, x, None if split else empty(1, 300)))
+        sparse.attend(Operands(q, q, x), Sparsity(1.3, token_aug=256 * split))
+
+
 with torch.device("meta"), torch.no_grad():
     target = GPUTarget("cuda", CARD, 32)
     triton.runtime.driver.set_active(
@@ -55,9 +65,10 @@ with torch.device("meta"), torch.no_grad():
     torch.cuda.get_device_properties, launch._launch = lambda index: card, compile_only
     unet_kernels(toolkit.Toolkit())
     for size in (40, 64, 160):
-        attention.attend(*[empty(2, 77, 8 * size)] * 3, 8)
+        few_keys.attend(*[empty(2, 77, 8 * size)] * 3, 8)
     if CARD >= 89:
         unet_kernels(toolkit.Fp8Toolkit({}, lambda key, compute: compute()))
     if CARD >= 80:
         int8_kernels()
+        attention_kernels()
 print(json.dumps(found))

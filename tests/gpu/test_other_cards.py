@@ -13,7 +13,8 @@ import trt_builder
 
 pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not compiled.")
 INT8, FP8, WITH_COPIES = (
-    {"_quantize", "_product", "_resident_product"},
+    {"_quantize", "_product", "_resident_product", "_finish", "_center", "_round", "_round_values", "_attend_int8"}
+    | {"_attend_sparse", "_attend_to_the_rest", "_list_attended", "_search_attended"},
     {"_convert"},
     {"_three", "_gated", "_resident_product"},
 )
@@ -33,6 +34,6 @@ def test_each_kernel_and_tile_fits_in_the_shared_memory(card, kilobytes, for_one
     command = sys.executable, Path(__file__).with_name("compile_for_cards.py"), str(card), str(kilobytes << 10)
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     found = json.loads(subprocess.check_output(command, env=environment))
-    source = "".join(file.read_text() for file in Path(trt_builder.__file__).with_name("kernels").glob("*.py"))
+    source = "".join(file.read_text() for file in Path(trt_builder.__file__).with_name("kernels").rglob("*.py"))
     assert found.keys() == set(re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", source)) - unused
     assert max(found.values()) <= for_one_program << 10, found

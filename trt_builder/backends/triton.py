@@ -23,9 +23,9 @@ def fits(inputs: Sequence[Tensor]) -> bool:
 
 
 def few_keys(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    from ..kernels import attention
+    from ..kernels.attention import few_keys
 
-    return attention.attend(q, k, v, heads) if len(q) == len(k) and fits([q]) else attend(q, k, v, heads)
+    return few_keys.attend(q, k, v, heads) if len(q) == len(k) and fits([q]) else attend(q, k, v, heads)
 
 
 def _toolkits() -> Any:

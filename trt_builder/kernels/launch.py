@@ -58,6 +58,8 @@ def shared_memory(device: torch.device) -> int:
 
 
 def _by_address(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_by_address, argument))
     if isinstance(argument, TensorDescriptor):
         argument = copy.copy(argument)
         argument.base = _by_address(argument.base)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import launch, shared_memory
+from ..launch import launch, shared_memory
 
 _ROWS, _FEW_ROWS, _COLUMNS = 64, 16, 32
 

@@ -1,0 +1,1 @@
+"""Kernels for attention. Only `operands` can be imported without Triton."""
