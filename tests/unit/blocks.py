@@ -17,6 +17,7 @@ from trt_builder.graph.part import with_weights
 from trt_builder.models.replica import Storage, replica_of
 from trt_builder.models.settings import settings_of
 from trt_builder.models.transformers import UNKNOWN
+from trt_builder.runtime.block.attention import Attention
 from trt_builder.runtime.block.call import TracedCall
 from trt_builder.runtime.block.patches import find_call_outs
 from trt_builder.weights.seeded import seed_weights, seeded_tensor
@@ -24,20 +25,40 @@ from trt_builder.weights.seeded import seed_weights, seeded_tensor
 CPU, WIDTH = torch.device("cpu"), 16
 
 
-def attend(q, k, v, heads, mask=None, transformer_options=None):
+def attend(q, k, v, heads, mask=None, skip_reshape=False, enable_gqa=False, transformer_options=None):
     """These blocks' attention, which is called as the hosts' are."""
-    q, k, v = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    if not skip_reshape:
+        q, k, v = (each.unflatten(-1, (-1, q.shape[-1] // heads)).transpose(1, 2) for each in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=enable_gqa).transpose(1, 2).flatten(2)
+
+
+def marked(result, x, table, split):
+    return result
+
+
+def rotated(x, table, split=False):
+    """These blocks' rotary embedding. The table's leading axes are those of `x`."""
+    a, b = x.unflatten(-1, (2, -1) if split else (-1, 2)).unbind(axis := -2 if split else -1)
+    turned = [table[..., row, 0] * a + table[..., row, 1] * b for row in range(2)]
+    return marked(torch.stack(turned, axis).flatten(-2), x, table, split)
 
 
 @contextmanager
-def _intercepting(record, call_out):
-    with with_entries(globals(), {"attend": functools.partial(record, f"{__name__}:attend", attend)}):
+def _intercepting(record, call_out, mark):
+    with with_entries(globals(), {"marked": mark, "attend": functools.partial(record, f"{__name__}:attend", attend)}):
         yield
 
 
 HOST = Host(
-    (__name__, "test_tracer", "test_passes", "test_partition", "test_trace_guards", "test_forged_manifests"),
+    (
+        __name__,
+        "test_tracer",
+        "test_passes",
+        "test_partition",
+        "test_chunks",
+        "test_trace_guards",
+        "test_forged_manifests",
+    ),
     intercepting=_intercepting,
 )
 
@@ -99,7 +120,7 @@ def run(graph, block, *args, family=UNKNOWN, fused=False, **kwargs):
     tensors = call.leaves.tensors
 
     def call_out(out, given, numbers):
-        args, kwargs = call.join(out.arguments, given, numbers)
+        args, kwargs = call.join(out.arguments, Attention(out, given).tensors() if out.heads else given, numbers)
         return call.split(call.function_of(out.target)(*args, **kwargs))
 
     def part(part, given):

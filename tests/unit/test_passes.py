@@ -1,5 +1,8 @@
 """Each pass, by the graph before and after it."""
 
+import functools
+import re
+
 import blocks
 import pytest
 import torch
@@ -10,8 +13,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from trt_builder.compiler import passes
+from trt_builder.compiler.passes.rewriting import HAS_KERNELS
+from trt_builder.core.errors import NotCovered
 from trt_builder.kernels.int8_operators import int8_linear
 from trt_builder.models.vae.families import LDM_VAE
+from trt_builder.runtime.block.attention import Attention
+from trt_builder.weights.seeded import on_meta
 
 X, IMAGE = noise(2, 6, WIDTH), noise(1, 6, 10, WIDTH)
 ONE_IMAGE = IMAGE, (), (None, ())
@@ -54,6 +61,102 @@ def test_forward_slice_writes_spares_putting_the_tensor_together():
     before, after = around("forward_slice_writes", recorded(block := Block(by_halves), X))
     assert "slice_scatter" in before and "slice_scatter" not in after
     assert_close(run(traced(block, X), block, X), block(X))
+
+
+def by_segments(block, x, table, segments):
+    h = block.norm(x)
+    for start, end, row in segments:
+        h[start:end].mul_(1 + table[row]).add_(table[row])
+    y = block.a(h)
+    for start, end, row in segments:
+        x[start:end].addcmul_(y[start:end], table[row])
+    return x
+
+
+def assert_same_by_segments(graph, block, tokens, segments):
+    given = noise(3, WIDTH, seed=2), segments
+    assert_close(run(graph, block, noise(tokens, WIDTH), *given), block(noise(tokens, WIDTH), *given))
+
+
+def test_merge_segments_gives_one_part_for_any_segments():
+    block, given = Block(by_segments), (noise(12, WIDTH), noise(3, WIDTH))
+    two, three = [(0, 5, 2), (5, 12, 0)], [(0, 3, 1), (3, 7, 2), (7, 12, 0)]
+    graph = traced(block, *given, three)
+    assert "slice_scatter" not in str(graph.subgraphs) and graph.parts.keys() == traced(block, *given, two).parts.keys()
+    assert_same_by_segments(graph, block, 40, [(0, 20, 1), (20, 22, 2), (22, 40, 0)])
+    for gap_or_overlap in ([(0, 3, 1), (4, 7, 2), (7, 12, 0)], [(0, 5, 1), (3, 7, 2), (7, 11, 0)]):
+        with pytest.raises(NotCovered):
+            run(graph, block, *given, gap_or_overlap)
+
+
+@pytest.mark.parametrize("segments", [[(0, 3, 1), (4, 12, 2)], [(0, 5, 1), (3, 12, 2)], [(0, 5, 1), (5, 11, 2)]])
+def test_merge_segments_leaves_those_that_do_not_tile_the_sequence(segments):
+    graph = traced(block := Block(by_segments), noise(12, WIDTH), noise(3, WIDTH), segments)
+    assert "segment_rows" not in str(graph.nodes)
+    assert_same_by_segments(graph, block, 12, segments)
+
+
+def test_merge_segments_leaves_a_segment_that_reads_another():
+    def from_the_first(block, x, table, segments):
+        h = block.a(x)
+        for start, end, row in segments:
+            h[start:end] += table[row] * h[0:4]
+        return h
+
+    graph = traced(block := Block(from_the_first), noise(8, WIDTH), noise(3, WIDTH), segments := [(0, 4, 1), (4, 8, 2)])
+    assert_same_by_segments(graph, block, 8, segments)
+
+
+def attending(block, x, table, norm, split=False, heads_first=False):
+    """Two heads of 64, of which `table` may rotate a share."""
+    q, k, v = block.wide(x).chunk(3, -1)
+    q, k = (F.rms_norm(each, (128,), block.gain, 1e-6) if norm == "all heads" else each for each in (q, k))
+    q, k, v = (each.unflatten(-1, (2, 64)) for each in (q, k, v))
+    q, k = (F.rms_norm(each, (64,), block.gain[:64], 1e-6) if norm == "each head" else each for each in (q, k))
+    q, k = (F.layer_norm(each, (64,)) if norm == "another" else each for each in (q, k))
+    q, k, v, table = (each.transpose(1, 2) if heads_first else each for each in (q, k, v, table))
+    width = 2 * table.shape[3]
+    q, k = (
+        torch.cat([blocks.rotated(each[..., :width], table, split), each[..., width:]], -1)
+        if width < 64
+        else blocks.rotated(each, table, split)
+        for each in (q, k)
+    )
+    given = (each if heads_first else each.flatten(2) for each in (q, k, v))
+    return blocks.attend(*given, 2, skip_reshape=heads_first, transformer_options={})
+
+
+@pytest.mark.parametrize(
+    ("norm", "split", "heads_first", "table", "fields"),
+    [
+        ("each head", True, False, (1, 24), {"eps", "weight"}),
+        ("each head", False, True, (1, 32), {"eps", "weight"}),
+        ("all heads", True, False, (2, 32), {"factors", "weight"}),
+        ("all heads", False, True, (1, 32), {"factors", "weight"}),
+        ("another", False, True, (1, 32), set()),
+    ],
+)
+def test_fuse_attention_inputs_takes_the_norm_and_the_rotation_out_of_the_part(norm, split, heads_first, table, fields):
+    body = functools.partial(attending, norm=norm, split=split, heads_first=heads_first)
+    block = Block(body, wide=nn.Linear(WIDTH, 384), gain=nn.Parameter(torch.empty(128)))
+    block.gain += 1
+    graph = traced(block, X, noise(2, 6, *table, 2, 2))
+    (step,) = (step for step in graph.steps if step.what in graph.calls)
+    q, k, _, _ = Attention(step.what, step.inputs(graph.sizes.example, on_meta)).given
+    for each in (q, k):
+        assert {name for name in ("eps", "factors", "weight") if getattr(each, name) is not None} == fields
+        assert each.table.shape[2:4] == table and each.split == split
+    assert not re.search("stack|aten.cat|rotary", str(graph.subgraphs))
+    given = noise(3, 9, WIDTH), noise(3, 9, *table, 2, 2)
+    assert_close(run(graph, block, *given), block(*given), rtol=1e-4, atol=1e-4)
+
+
+def test_fuse_attention_inputs_only_takes_the_marks_away_where_our_kernels_cannot_run():
+    block = Block(functools.partial(attending, norm=None), wide=nn.Linear(WIDTH, 384))
+    module = recorded(block, X, noise(2, 6, 1, 32, 2, 2))
+    module.meta[HAS_KERNELS] = False
+    before, after = around("fuse_attention_inputs", module)
+    assert "rotary" in before and after == [name for name in before if name != "rotary"]
 
 
 def test_forward_slice_writes_leaves_a_read_that_overlaps_the_write():

@@ -22,6 +22,7 @@ _SETTINGS = {
     # Either would time kernels: while compiling, beside other workers, or at the first run in the host.
     "shape_padding": False,
     "triton.autotune_pointwise": False,
+    "assert_indirect_indexing": False,  # It would test each element, and a failure would end the host's use of CUDA.
 }
 _FOR_OPEN_SIZES = {
     "size_asserts": True,  # Without them, PyTorch 2.14's code does not read all open sizes from its inputs.

@@ -2,10 +2,10 @@
 
 from ..core.errors import BackendUnavailable
 from . import inductor, int8, onnxruntime, pytorch, tensorrt, triton
-from .attention import kitchen, sdpa
+from .attention import lossy, sdpa
 from .tactic import Tactic
 
-_MODULES = inductor, int8, tensorrt, onnxruntime, triton, kitchen, sdpa, pytorch
+_MODULES = inductor, int8, tensorrt, onnxruntime, triton, lossy, sdpa, pytorch
 TACTICS = {each.name: each for module in _MODULES for each in module.TACTICS}
 
 

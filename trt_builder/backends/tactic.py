@@ -10,12 +10,17 @@ from torch import Tensor, nn
 
 from ..core.precisions import DEFAULT_PRECISION
 from ..graph.part import Part
+from ..kernels.attention.operands import Operands, Sparsity
 from ..store.manifest import Choice, Shapes, Spec
 from ..weights.formats import exports
 
 Kernel = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 """Operands to new outputs. It keeps no reference to either, and queues its work on the current stream."""
-Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+Attention = Callable[..., Tensor]
+"""From queries, keys and values as (batch, tokens, width), the heads, and perhaps a `mask` of the keys."""
+EXACT, SPARSE = "exact", "sparse"
+Method = str | Sparsity
+"""What an attention is asked to compute: `EXACT`, the name of a precision, or a sparse one with its settings."""
 Suits = Callable[[Spec, Part | None, Choice, torch.device], bool]
 """Whether a tactic is a candidate for a choice. An attention has no part."""
 
@@ -57,6 +62,10 @@ class Tactic:
     toolkit: Callable[[dict[Any, Tensor], Any], Any] | None = None
     """For `Part.fused`: from a table for copies of weights, and a `Keep`."""
     attend: Attention | None = None
+    approximate: Callable[[Operands, Any], Tensor] | None = None
+    """From an attention's operands, and its `Sparsity` if it has one, to (batch, tokens, heads, size)."""
+    method: str = EXACT
+    """What `approximate` computes: `SPARSE`, or the name of a precision."""
     precision: str = DEFAULT_PRECISION
     leaks: bool = False
     """Each load of a plan takes some RAM for good, so plans stay loaded when their engine goes."""

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.adapters.obstacles import KEY
 from . import options as names
-from .meters import GIB, Stopwatch, card_time, matmul_tflops, say, take_turns
+from .meters import GIB, Stopwatch, card_time, matmul_tflops, peak_of, say, take_turns, vram_in_use
 from .workload import Result, Workload
 
 
@@ -61,7 +62,11 @@ def card_times(work: Workload, models: dict[str, Any]) -> dict[str, Result]:
     for way, model in models.items() if work.device.type == "cuda" else ():
         say(f"the kernels of {way}")
         work.sample(model, 2 if work.is_unet else 1)
-        times[way] = card_time(functools.partial(work.sample, model))
+        give_back_memory(work.device)
+        before = vram_in_use(work.device)
+        with peak_of(lambda: vram_in_use(work.device), 0.002) as peak:
+            times[way] = card_time(functools.partial(work.sample, model))
+        times[way]["sampling_vram_gib"] = peak.gib_above(before)
     return times
 
 
@@ -101,6 +106,7 @@ def _what_ran(model: Any) -> Result:
         "plan_share": round(report.plan_share, 3),
         "left_out": report.left_out,
         "within_blocks": report.within_blocks,
+        "tactics": sorted(report.ms),
         "plan_runs": report.plan_runs,
         "engine_calls": report.engines.total(),
         "graph_replays": report.replays,

@@ -23,11 +23,11 @@ GIB = 1 << 30
 # The first that matches a kernel's name. Inductor names its own after the operators around them too.
 _KERNELS = (
     ("rest", "^triton_"),
-    ("attention", "sdpa|fmha|flash|attn|attention|attend|quant_qk|quant_v"),
+    ("attention", "sdpa|fmha|flash|attn|attention|attend|quant_qk|quant_v|^_round|^_center|sol_|prep_|vquant"),
     ("products", "gemm|gemv|nvjet|cutlass|xmma|matmul|conv(?!ert|rot)|product|splitk|^_gated|^_three"),
     ("rest", ""),
 )
-_LOGGED_KERNELS = 12
+_LOGGED_KERNELS = 20
 
 T = TypeVar("T")
 

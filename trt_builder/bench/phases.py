@@ -18,11 +18,10 @@ from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
 from .faults import require_every_tactic
 from .fixtures import comfyui_sampling
-from .fixtures.comfyui_workflows import with_int8_attention
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import FIRST_START, Options
 from .pixels import Decoders
-from .workflows import workflows
+from .workflows import add_card_times, workflows
 from .workload import Result, Workload, hold_the_tuner
 
 _BUILD_INPUTS: dict[str, dict[str, Any]] = {
@@ -77,9 +76,7 @@ def _first_start(work: Workload) -> Result:
             result["ways"][way] |= times
         for way, times in decoders.card_times().items() if decoders else ():
             result["decode"]["ways"][way] |= times
-        if row := result.get("workflows", {}).get("int8_attention"):
-            for way, times in card_times(work, {names.OURS: with_int8_attention(models[names.OURS])}).items():
-                row[way] |= times
+        add_card_times(work, models, result.get("workflows", {}))
     require_every_tactic()
     engine = running.store().open(result["engine"])
     environment = engine.spec.environment

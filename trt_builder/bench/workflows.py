@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from .compare import time_models
+from .compare import card_times, time_models
 from .fixtures import comfyui_workflows
 from .meters import measuring, say
 from .options import COMPILE_GRAPH, EAGER_GRAPH, OURS, OURS_TORCH, STOCK
@@ -16,6 +16,10 @@ _PATCHES = {
     "cross_attention_patch": comfyui_workflows.with_cross_attention_patch,
     "cross_attention_replaced": comfyui_workflows.with_cross_attention_replaced,
 }
+_ATTENTIONS = {
+    "int8_attention": comfyui_workflows.with_int8_attention,
+    "sparse_attention": comfyui_workflows.with_sparse_attention,
+}
 _CHANGES_OF_WEIGHTS = 3
 
 
@@ -25,7 +29,10 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
     both = {way: model for way, model in models.items() if way in (STOCK, OURS, OURS_TORCH)}
     if not work.is_unet:
         with measuring("the workflows"):
-            return _with_an_attention_node(work, both)
+            rows = _with_an_attention_node(work, both)
+            if sparse := _with_node(both, "sparse_attention"):
+                rows["sparse_attention"] = _row(work, sparse)
+            return rows
     ours, loras = {way: model for way, model in both.items() if way != STOCK}, comfyui_workflows.two_loras(stock)
     controlled = work.with_prompts(comfyui_workflows.with_controlnet(work.prompts, work.config, work.device))
     decoders = Decoders(work, work.video_or_image(stock, 2))
@@ -53,9 +60,23 @@ def workflows(work: Workload, models: dict[str, Any]) -> Result:
 
 
 def _with_an_attention_node(work: Workload, models: dict[str, Any]) -> Result:
-    if not comfyui_workflows.with_int8_attention(models[STOCK]):
+    if not _with_node(models, "int8_attention"):
         return {}
     return {"int8_attention": _beside_plain(work, models, comfyui_workflows.with_int8_attention)}
+
+
+def _with_node(models: dict[str, Any], row: str) -> dict[str, Any]:
+    """Return the models behind an attention node, or none if this host or card cannot run that."""
+    changed = {way: _ATTENTIONS[row](model) for way, model in models.items()}
+    return changed if all(changed.values()) else {}
+
+
+def add_card_times(work: Workload, models: dict[str, Any], rows: Result) -> None:
+    """Add the card's own time to the rows of the attention nodes."""
+    for name in (name for name in _ATTENTIONS if name in rows):
+        say(f"with {name}")
+        for way, times in card_times(work, _with_node({way: models[way] for way in (STOCK, OURS)}, name)).items():
+            rows[name][way] |= times
 
 
 def _row(work: Workload, models: dict[str, Any]) -> Result:

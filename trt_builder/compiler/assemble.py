@@ -41,8 +41,9 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
         sorted(tactics.items(), key=lambda item: -len(context.analysis.part_named(choices[item[0]].part).layers))
     )
     wanted = [(choices[index], TACTICS[tactic]) for index, tactic in tactics.items()]
+    wanted += [(choice, TACTICS[PYTORCH]) for choice in choices if choice.heads]  # For the kernels of their inputs.
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
-    for (index, tactic), result in zip(tactics.items(), results, strict=True):
+    for (index, tactic), result in zip(tactics.items(), results, strict=False):
         with _or_left_out(context, choices, index, tactic):
             choices[index] = replace(choices[index], tactic=tactic, plan=_plan_or_raise(choices[index], result))
         if is_a_fault(result):

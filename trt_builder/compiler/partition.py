@@ -55,7 +55,7 @@ def _assign_stages(graph: fx.Graph) -> dict[fx.Node, int]:
         return copies.get((node, own), node)
 
     for node in [node for node in graph.nodes if node.op != "placeholder" and not _is_free(node)]:
-        leaves_the_part = node.op == "output" or node.target in (ops.attention, ops.call_out)
+        leaves_the_part = node.op == "output" or node.target in (ops.attention, ops.call_out, ops.segment_rows)
         own = stages[node] = stages[node.args[0]] if node.target is operator.getitem else stage + leaves_the_part
         stage += 2 * leaves_the_part
         with graph.inserting_before(node):
@@ -67,7 +67,7 @@ def _assign_stages(graph: fx.Graph) -> dict[fx.Node, int]:
 def _is_free(node: Any) -> bool:
     """Tell whether a node computes nothing."""
     target = node.args[0].target if node.target is operator.getitem else node.target
-    return target is ops.weight or is_view(target)
+    return target in (ops.weight, ops.operand) or is_view(target)
 
 
 def _call_part(

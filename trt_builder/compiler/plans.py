@@ -17,6 +17,7 @@ from ..store.manifest import Choice, PlanRecord
 from .context import BuildContext
 from .process import tasks
 from .process.workers import Workers
+from .traces import BlockTraces
 
 _EXPORTING = "compiler/export.py", "compiler/onnx_export.py", "graph/*.py", "models/**/*.py", "weights/formats/*.py"
 _COMPILING = "backends/in*.py", "compiler/passes/*.py", "cuda/*.py", "kernels/int8*.py"
@@ -60,7 +61,9 @@ class Plans:
             return self._from_graph(choice)
         if tactic.compile:
             return self._from_python(choice, tactic)
-        part = self._context.part(choice)
+        part, analysis = self._context.part(choice), self._context.analysis
+        if part is None and isinstance(analysis, BlockTraces):
+            return self._compilers.submit(tasks.compile_attention, analysis.attentions(choice), tactic.name)
         return (
             self._compilers.submit(tasks.compile_kernels, part, choice, tactic.name) if tactic.toolkit else _done(None)
         )

@@ -16,25 +16,30 @@ from torch import nn
 from .. import backends
 from ..core.errors import NotCovered, UnsupportedModel
 from ..core.host import Host
-from ..core.open_sizes import LONGEST, shape_under
+from ..core.open_sizes import LONGEST, Symbols, shape_under
 from ..core.profiles import CallShape
 from ..core.reasons import Code
 from ..core.records import digest, to_json
 from ..core.sources import is_current, source_of
-from ..graph.block import BlockGraph, SizeGuards, block_graph
+from ..graph.block import BlockGraph, SizeGuards, Step, block_graph
+from ..graph.call_outs import CallOut
 from ..graph.part import Part, TracedPart
+from ..kernels.int8_operators import triton_multiplies_int8
 from ..models.settings import ABSENT, Settings, agree, give_settings, settings_of
 from ..models.traced import TracedFamily
+from ..runtime.block.attention import Attention
 from ..runtime.block.call import TracedCall
 from ..runtime.interception import with_forwards
 from ..store import Manifest, Spec, Store
 from ..store.manifest import ATTENTION, Choice, Example, Shapes, Trace
 from ..store.traces import by_last_use, is_full, within_bounds
+from ..weights.seeded import on_meta
 from .process.request import Request
 from .tracing.examples import narrowed
 from .tracing.reads import Reads
 from .tracing.tracer import trace_block
 
+_FEW_KEYS = 1024
 log = logging.getLogger(__name__)
 
 
@@ -60,13 +65,14 @@ class BlockTraces:
         environment, before, started = request.spec.environment, stored.traces if stored else (), time.time()
         on_a_card = environment.backend != backends.TORCH and request.device != "cpu"
         bounded, examples = on_a_card or environment.backend == backends.TENSORRT, list(request.examples)
+        kernels = request.device == "cpu" or triton_multiplies_int8(torch.device(request.device))
         self.traces = [trace for trace in before if trace.is_readable and not request.again]
         if stored and not self.own:
             examples += filter(None, map(self._as_called_now, by_last_use(store, stored.name, before)))
         for example in examples if examples or self.own else self._made_up(request.spec):
             if self._is_new(example, started):
                 progress()
-                trace = self._traced(example, bounded)
+                trace = self._traced(example, bounded, kernels)
                 alike = (old for old in self.own if old.example.guards == trace.example.guards)
                 if not any(trace.graph and old.graph == trace.graph for old in alike):
                     self.traces.append(trace)
@@ -83,11 +89,17 @@ class BlockTraces:
         found: dict[tuple[Any, ...], Choice] = {}
         exact_too &= not self.family.example_elements
         for trace, graph in self.graphs():
-            for choice in self._choices_of(trace, graph):
+            for choice, _ in self._choices_of(trace, graph):
                 exact = replace(choice, low=choice.usual, high=choice.usual)
                 for each in [choice, exact] if exact_too and choice.part != ATTENTION else [choice]:
                     found.setdefault((each.kind, each.part, each.low, each.high), each)
         return list(found.values())
+
+    def attentions(self, choice: Choice) -> list[tuple[Step, Symbols]]:
+        """Return the steps that an attention's choice serves, each with its example's sizes. The first is its usual."""
+        found = ((*each, graph) for trace, graph in self.graphs() for each in self._choices_of(trace, graph))
+        key = choice.kind, choice.part, choice.low, choice.high
+        return [(step, graph.sizes.example) for x, step, graph in found if (x.kind, x.part, x.low, x.high) == key]
 
     def choices_of_other_hosts(self, stored: Sequence[Choice], own: Sequence[Choice]) -> list[Choice]:
         others = (trace for trace in self.traces if trace.graph and not is_current(trace.source))
@@ -102,18 +114,22 @@ class BlockTraces:
         axes = [[at for at in range(len(low)) if low[at] != high[at]] for low, high in sides]
         return part.with_symbols(choice.low, choice.usual, choice.high), axes
 
-    def _choices_of(self, trace: Trace, graph: BlockGraph) -> Iterator[Choice]:
-        facts, count = (trace.kind, trace.block), self.counts[trace.kind]
+    def _choices_of(self, trace: Trace, graph: BlockGraph) -> Iterator[tuple[Choice, Step]]:
+        facts, count, attentions = (trace.kind, trace.block), self.counts[trace.kind], {}
+        for step in graph.steps:
+            if isinstance(step.what, CallOut) and step.what.heads:
+                attentions[id(step)] = Attention(step.what, step.inputs(graph.sizes.example, on_meta)).shapes
         for step in graph.steps:
             if isinstance(step.what, TracedPart):
-                yield Choice(*facts, step.what.name, *_span(graph.sizes, step.shapes), count)
-            elif step.what.heads:
-                shapes = (shape_under(shape, graph.sizes.example) for shape in step.shapes[:3])
-                usual = tuple((x[0], x[2], x[1] * x[3]) if len(x) == 4 else x for x in shapes)
+                yield Choice(*facts, step.what.name, *_span(graph.sizes, step.shapes), count), step
+            elif usual := attentions.get(id(step)):
+                # Beside a long attention, one to a prompt is tuned by itself.
+                longest = max(other[1][1] for other in attentions.values() if other[0][2] == usual[0][2])
+                keys = _FEW_KEYS if usual[1][1] <= _FEW_KEYS < longest // 4 else LONGEST
                 # Some kernels refuse a single token, so that is left to PyTorch's own choice.
-                low = tuple((1, min(shape[1], 2), shape[2]) for shape in usual)
-                high = tuple((LONGEST, LONGEST, shape[2]) for shape in usual)
-                yield Choice(*facts, ATTENTION, low, usual, high, count, heads=step.what.heads)
+                low = tuple((1, min(shape[1], 2), *shape[2:]) for shape in usual)
+                high = tuple((LONGEST, keys if at else LONGEST, *shape[2:]) for at, shape in enumerate(usual))
+                yield Choice(*facts, ATTENTION, low, usual, high, count, heads=step.what.heads), step
 
     def _as_called_now(self, trace: Trace) -> Example | None:
         """Return the example of a stored trace for this release's block, unless its classes or functions are gone."""
@@ -141,7 +157,7 @@ class BlockTraces:
             self._paths[key] = next((path for path, kind in kinds if kind == example.kind), None)
         return self._paths[key]
 
-    def _traced(self, example: Example, bounded: bool) -> Trace:
+    def _traced(self, example: Example, bounded: bool, kernels: bool) -> Trace:
         """Trace a call without its options, and again for as long as it asks for one that it was not given."""
         if (path := self._path_of(example)) is None:
             unknown = Example(example.kind, example.layers, "[]", ())
@@ -153,7 +169,7 @@ class BlockTraces:
         while given is None or given.arguments != wanted.arguments:
             given, graph, reason = wanted, "", tuple[str, ...]()
             try:
-                graph = to_json(trace_block(block, given, self.family, self._host, bounded, reads))
+                graph = to_json(trace_block(block, given, self.family, self._host, bounded, reads, kernels))
             except NotCovered as error:
                 log.warning("%s cannot be traced", path, exc_info=True)
                 reason = error.reason.stored

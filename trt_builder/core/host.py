@@ -63,17 +63,21 @@ class Host:
     rounds_inputs: Callable[["nn.Module"], bool | None] = lambda layer: None
     """For a quantised layer: true if the host rounds its inputs to that format too, false if the file forbids it."""
     attention: Callable[[dict[str, Any]], Any] = lambda options: None
-    """The attention under a call's options: None for the plain one, the host's own function that the user has chosen,
-    as `(block, heads, q, k, v)`, or a `Reason` that names another pack's."""
+    """The attention under a call's options: None for the plain one, a `Reason` that names another pack's, or the
+    host's own that the user has chosen. That is called as `(block, heads, q, k, v)`. Its `method(options, operands)`
+    is what a tactic may compute in its place, if any may, and `is_sparse` says that no CUDA graph can hold it."""
     preferred_attention: Callable[["nn.Module", dict[str, Any]], Any] = lambda layer, options: None
     """As `attention`, for a layer through which the model's file has chosen one. None if it has no say."""
+    equivalent_keywords: Callable[[dict[str, Any]], dict[str, Any]] = lambda keywords: keywords
+    """From a block's keywords to others with which it computes the same, and hands less work to call-outs."""
     exact_options: dict[str, Any] = field(default_factory=dict)
     """Under these options, the host's attention is the plain one."""
     tracing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's layers use only PyTorch's own operations."""
-    intercepting: Callable[..., AbstractContextManager[Any]] = lambda attend, call_out: nullcontext()
+    intercepting: Callable[..., AbstractContextManager[Any]] = lambda attend, call_out, mark: nullcontext()
     """Meanwhile, the host's blocks use only PyTorch's own operators. In place of their attention they call
-    `attend("module:name", the function of that name, *its arguments)`, and of any other operator `call_out` alike."""
+    `attend("module:name", the function of that name, *its arguments)`, and of any other operator `call_out` alike.
+    A rotary embedding's result is replaced by `mark(result, x, table, whether its pairs are split)`."""
     called_as: dict[str, str] = field(default_factory=dict)
     """For a name that `intercepting` gives and no block calls: the function that the blocks call in its place."""
     attention_names: tuple[str, ...] = ()

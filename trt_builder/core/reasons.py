@@ -126,6 +126,7 @@ class Code(Enum):
     CAPTURE_FAILED = "some work runs without a CUDA graph ({})"
     ATTENTION_NOT_CAPTURED = "the plans ran without CUDA graphs, which cannot hold the attention that is set"
     HOPPER_FAULT = "{}. Build an engine with the backend 'torch'"
+    ATTENTION_GAVE_WAY = "the attention kernel {} gave way to a slower one: {}"
     LOSSY = "each step may be off by up to {}, so images differ in detail"
     WEIGHT_COPIES = "{} takes {} MiB more VRAM"
     FROM_NOW_ON = "{}. These weights run in PyTorch from now on"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core.errors import NotCoveredNow
@@ -16,8 +17,9 @@ from ..core.reasons import Code
 from ..core.records import digest, from_plain
 from ..store.manifest import ATTENTION
 from .call_outs import CallOut
+from .operators import operand
 from .part import TracedPart
-from .serialization import load, types_in
+from .serialization import Nodes, load
 from .signature import Leaves, Signature, as_tuples
 
 _MAX_SOLVED = 256
@@ -68,10 +70,25 @@ class Subgraph:
 
 @dataclass(frozen=True)
 class Step:
-    """One use of a part or of a call-out, with the shapes of the tensors that it is given."""
+    """One use of a part or of a call-out, with the nodes of the tensors that it is given."""
 
     what: TracedPart | CallOut
-    shapes: list[list[Expression]]
+    given: Nodes
+    outer: Nodes = field(repr=False)
+
+    @property
+    def shapes(self) -> list[list[Expression]]:
+        return [kind[1] for *_, kind in self.given]
+
+    def inputs(self, symbols: Symbols, make: Callable[[tuple[int, ...], torch.dtype], Tensor]) -> list[Any]:
+        """Return what it would be given, with tensors from `make(shape, dtype)`."""
+
+        def made(node: list[Any]) -> Any:
+            if node[0] == operand.__name__:
+                return operand(*(made(self.outer[x["value"]]) if isinstance(x, dict) else x for x in node[1]))
+            return make(shape_under(node[3][1], symbols), getattr(torch, node[3][0]))
+
+        return list(map(made, self.given))
 
 
 @dataclass(frozen=True)
@@ -108,7 +125,7 @@ class BlockGraph:
     def steps(self) -> list[Step]:
         tables: dict[str, Any] = {"part": self.parts, "attention": self.calls, "call_out": self.calls}
         uses = ((tables[target][args[1]], args[2]) for target, args, _, _ in self.nodes if target in tables)
-        return [Step(what, [shape for _, shape in types_in(self.nodes, tensors)]) for what, tensors in uses]
+        return [Step(what, [self.nodes[each["value"]] for each in tensors], self.nodes) for what, tensors in uses]
 
     @functools.cached_property
     def targets(self) -> list[str]:

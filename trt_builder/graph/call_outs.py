@@ -41,6 +41,10 @@ class CallOut:
     """The number of heads, for an attention that any tactic can compute."""
     split_result: bool = False
     """Whether the attention gives each head an axis of its own."""
+    masked: bool = optional(False)
+    """Whether its fourth tensor is a mask of its keys."""
+    precise: bool = optional(False)
+    """Whether the block asks that it not run in 8 bits."""
     preferred: str = optional("")
     """The path of the layer through which the model's file may choose another attention."""
     cause: tuple[str, ...] = optional(())

@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, fx
 
+from ..kernels.attention.operands import Operand
+
 F = TypeVar("F", bound=Callable[..., Any])
 OPERATORS: dict[str, Callable[..., Any]] = {}
 """By the names that stored graphs use."""
@@ -57,6 +59,26 @@ def attention(run: Run, index: int, tensors: list[Tensor], numbers: list[int]) -
 def call_out(run: Run, index: int, tensors: list[Tensor], numbers: list[int]) -> Sequence[Tensor]:
     """Call Python that was not traced. `index` is that of its `CallOut`."""
     return run.call_out(index, tensors, numbers)
+
+
+@operator
+def operand(*fields: Any) -> list[Operand]:
+    """Return an attention's queries or keys as an `Operand`. The attention empties the list, and so can free them."""
+    return [Operand(*fields)]
+
+
+def rotary(result: Tensor, x: Tensor, table: Tensor, split: bool) -> Tensor:
+    """Mark the result of a rotary embedding, for the pass that fuses it. No stored graph has this."""
+    return result
+
+
+@operator
+def segment_rows(run: Run, ends: list[int], rows: list[int]) -> Tensor:
+    """Return, for each token, the row of the segment that it lies in."""
+    result = torch.empty(ends[-1], dtype=torch.int32, device=run.device)
+    for start, end, row in zip([0, *ends], ends, rows, strict=False):
+        result[start:end].fill_(row)
+    return result
 
 
 @operator

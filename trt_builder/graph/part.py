@@ -16,6 +16,7 @@ from ..store.manifest import Shapes
 from .convolutions import KERNELS
 from .operators import weight
 from .serialization import INPUT, OUTPUT, Nodes, load
+from .token_wise import TokenAxes, token_axes
 
 Tensors = tuple[Tensor, ...]
 _NARROW = torch.float16, torch.bfloat16
@@ -82,6 +83,8 @@ class TracedPart(Part):
 
     shapes: tuple[list[Expression], ...] = ()
     """The inputs' shapes. Each symbol is by itself the length of some axis."""
+    text: str = ""
+    """Its nodes, as JSON."""
 
     @classmethod
     def of(cls, name: str, nodes: Nodes, weights: Sequence[str]) -> "TracedPart":
@@ -89,7 +92,11 @@ class TracedPart(Part):
         text, targets = json.dumps(nodes), {node[0] for node in nodes}
         covered = targets & _ON_KERNELS and targets <= _ON_KERNELS | _BESIDE_KERNELS
         function, fused = functools.partial(_in_pytorch, text, dtypes), functools.partial(_on_kernels, text)
-        return cls(name, function, tuple(weights), fused if covered else None, batched=0, dtypes=dtypes, shapes=shapes)
+        own: Any = {"batched": 0, "dtypes": dtypes, "shapes": shapes, "text": text}
+        return cls(name, function, tuple(weights), fused if covered else None, **own)
+
+    def token_axes(self, symbol: str) -> TokenAxes | None:
+        return _token_axes(self.text, symbol)
 
     def weights(self, block: nn.Module) -> dict[str, Tensor]:
         return {name: weight(block, name) for name in self.layers}
@@ -159,6 +166,11 @@ def _wide_weight(block: nn.Module, name: str) -> Tensor:
 def _loaded(text: str, variant: str) -> Callable[..., Tensors]:
     swaps: Any = {"float32": {weight: _wide_weight, **dict.fromkeys(_NARROW, torch.float32)}, "kernels": KERNELS}
     return load(json.loads(text), "block", swaps.get(variant)).forward
+
+
+@functools.lru_cache(1024)
+def _token_axes(text: str, symbol: str) -> TokenAxes | None:
+    return token_axes(json.loads(text), symbol)
 
 
 def _flat(shapes: Sequence[Sequence[Any]]) -> list[Any]:

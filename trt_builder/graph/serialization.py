@@ -73,13 +73,12 @@ def load(nodes: Nodes, scope: str, swaps: Mapping[Any, Any] | None = None) -> fx
     return fx.GraphModule(nn.Module(), graph)
 
 
-def types_in(nodes: Nodes, values: list[dict[str, int]]) -> list[TensorType]:
-    """Return the types of the tensors in one argument of a node."""
-    return [nodes[each["value"]][3] for each in values]
-
-
 def is_view(target: Any) -> bool:
     return bool(getattr(target, "is_view", False))
+
+
+def is_pointwise(name: str) -> bool:
+    return torch.Tag.pointwise in getattr(_target(name), "tags", ())
 
 
 def _target(name: str) -> Callable[..., Tensor]:

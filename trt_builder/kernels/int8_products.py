@@ -180,19 +180,20 @@ def _product(
     depth: tl.constexpr,
     ragged: tl.constexpr,
 ) -> None:
+    sums: tl.constexpr = tl.int32 if x.dtype.element_ty.is_int() else tl.float32
     top, first = corner(tl.program_id(0), height, width, down, across, 8)
     row, column = top + tl.arange(0, down), first + tl.arange(0, across)
     # Past the end, a tile reads other rows again, and stores nothing.
     read_row, read_column, step = row % height, column % width, tl.arange(0, depth)
     left = x + read_row.to(tl.int64)[:, None] * inner + step[None, :]
     right = weight + read_column[None, :] * inner + step[:, None]
-    total = tl.zeros((down, across), tl.int32)
+    total = tl.zeros((down, across), sums)
     for start in range(0, inner, depth):
         if ragged:
             a, b = tl.load(left, step[None, :] < inner - start, 0), tl.load(right, step[:, None] < inner - start, 0)
         else:
             a, b = tl.load(left), tl.load(right)
-        total = tl.dot(a, b, total, out_dtype=tl.int32)
+        total = tl.dot(a, b, total, out_dtype=sums)
         left, right = left + depth, right + depth
     of_rows, sizes = tl.load(rows + read_row), (height, width, run)
     result = _epilogue(total, of_rows, top, column, columns, bias, gate, residual, sizes, by_column, by_row)
@@ -222,13 +223,14 @@ def _resident_product(
     depth: tl.constexpr = x.block_shape[1]
     across: tl.constexpr = weight.block_shape[0]
     narrow: tl.constexpr = out.block_shape[1]
+    sums: tl.constexpr = tl.int32 if x.dtype.is_int() else tl.float32
     count = tl.cdiv(height, down) * tl.cdiv(width, across)
     for tile in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
         top, first = corner(tile, height, width, down, across, 8)
-        total = tl.zeros((down, across), tl.int32)
+        total = tl.zeros((down, across), sums)
         for step in range(tl.cdiv(inner, depth)):
             a, b = x.load([top, step * depth]), weight.load([first, step * depth])
-            total = tl.dot(a, b.T, total, out_dtype=tl.int32)
+            total = tl.dot(a, b.T, total, out_dtype=sums)
         halves = _halves(total)
         pieces = _halves(halves[0]) + _halves(halves[1]) if narrow < across // 2 else halves
         row, sizes = top + tl.arange(0, down), (height, width, run)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.errors import Inaccurate
 from ..core.precisions import DEFAULT_PRECISION, PRECISIONS
-from ..core.reasons import Code
+from ..core.reasons import Code, Reason
 from ..cuda.torch_api import tree_leaves, tree_map, tree_map_only, without_autocast
 
 LIMIT = PRECISIONS[DEFAULT_PRECISION].call_limit
@@ -32,6 +32,12 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit
+
+    @property
+    def reason(self) -> Reason:
+        """Why it has not passed."""
+        is_finite = math.isfinite(self.error)
+        return Code.INACCURATE(f"{self.error:.3g}", f"{self.limit:.3g}") if is_finite else Code.NOT_FINITE()
 
     def __str__(self) -> str:
         if not math.isfinite(self.error):
@@ -69,10 +75,7 @@ def check_call(actual: Tensor, pytorch: Tensor, truth: Callable[[], Tensor], lim
 
 def require(verdict: Verdict) -> None:
     if not verdict.passed:
-        is_finite = math.isfinite(verdict.error)
-        raise Inaccurate(
-            Code.INACCURATE(f"{verdict.error:.3g}", f"{verdict.limit:.3g}") if is_finite else Code.NOT_FINITE()
-        )
+        raise Inaccurate(verdict.reason)
 
 
 def require_of_each(

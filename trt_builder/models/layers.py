@@ -8,9 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    q, k, v = (tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
+    """Attend with (batch, tokens, width). Narrower keys have fewer heads. A `mask` is (batch or 1, keys)."""
+    group = int(q.shape[-1] // k.shape[-1])
+    q, k, v = (x.unflatten(-1, (count, -1)) for x, count in ((q, heads), (k, heads // group), (v, heads // group)))
+    k, v = (x.repeat_interleave(group, 2) if group > 1 else x for x in (k, v))
+    q, k, v, mask = (
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        mask if mask is None else mask[:, None, None],
+    )
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
 
 
 def own_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

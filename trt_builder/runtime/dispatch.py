@@ -28,6 +28,7 @@ class Tally:
     """By the timings in the manifest."""
     in_pytorch: set[tuple[Reason, str]] = field(default_factory=set)
     """Work within the blocks that ran on no plan: why, and what."""
+    remarks: set[Reason] = field(default_factory=set)
 
     @property
     def plan_runs(self) -> int:
@@ -35,6 +36,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.in_pytorch |= other.in_pytorch
+        self.remarks |= other.remarks
         self.runs.update(other.runs)
         for tactic, ms in other.ms.items():
             self.ms[tactic] += ms
@@ -51,6 +53,8 @@ class Dispatch:
     hosts_attention: Callable[..., Tensor] | None = None
     warmed_up: dict[Hashable, Tensors] | None = None
     """While this is set, results are not used, and what has run once at some shapes is skipped."""
+    is_graphed: bool = False
+    """Whether its work goes into a CUDA graph, and so may look at no value."""
     tally: Tally = field(default_factory=Tally)
     _kernels: set[Kernel] = field(default_factory=set)
 
@@ -60,12 +64,15 @@ class Dispatch:
         return self._once(block, part.name, inputs, lambda: self._compute(choice, part, block, inputs), for_each_block)
 
     def attention(self, block: nn.Module, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
-        choice = self._use(block, ATTENTION, (q, k, v), self.hosts_attention is None)
+        inputs = q, k, v, *([hints["mask"]] if hints.get("mask") is not None else [])
+        choice = self._use(block, ATTENTION, inputs, self.hosts_attention is None)
         if self.hosts_attention:
             attend = functools.partial(self.hosts_attention, block, heads, q, k, v, **hints)
         else:
-            attend = functools.partial(TACTICS[choice.tactic if choice else PYTORCH].attend, q, k, v, heads)  # type: ignore[arg-type]
-        return self._once(block, ATTENTION, (q, k, v), lambda: (attend(),))[0]
+            attend = functools.partial(
+                TACTICS[choice.tactic if choice else PYTORCH].attend, q, k, v, heads, *inputs[3:]
+            )  # type: ignore[arg-type]
+        return self._once(block, ATTENTION, inputs, lambda: (attend(),))[0]
 
     def _once(
         self, block: nn.Module, part: str, inputs: Tensors, compute: Callable[[], Tensors], always: bool = False

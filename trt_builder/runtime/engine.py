@@ -20,7 +20,7 @@ from ..core.reasons import Code, Reason
 from ..core.sources import is_current
 from ..graph.signature import Signature, from_json
 from ..store import Manifest, Store, compile_caches
-from ..store.manifest import IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
+from ..store.manifest import ATTENTION, IN_PARTS, PYTORCH, TUNER, Choice, PlanRecord, Shapes, StoredFile, Trace
 
 _MAX_LOOKUPS = 4096
 # One call needs about one kernel for each choice.
@@ -47,7 +47,7 @@ class Engine:
         self._kernels: dict[tuple[str, Shapes], Kernel] = {}
         self._choices: dict[tuple[str, str], list[Choice]] = {}
         self._found: dict[tuple[str, str, Shapes], Choice | None] = {}
-        for choice in sorted(choices, key=lambda choice: not choice.exact):
+        for choice in sorted(choices, key=lambda x: (not x.exact, x.high if x.part == ATTENTION else ())):
             usable = replace(choice, tactic=PYTORCH, plan=None) if is_stale(choice) else choice
             self._choices.setdefault((choice.kind, choice.part), []).append(usable)
         self.choices = [choice for some in self._choices.values() for choice in some]

@@ -86,7 +86,7 @@ class Report:
             self.speedups[engine.name] = engine.speedup
         self._add_within(tally.in_pytorch)
         remarks = [left_out(count, reason) for reason, count in outcome.left_out.most_common()]
-        remarks += sorted(outcome.remarks, key=str)
+        remarks += sorted(outcome.remarks | tally.remarks, key=str)
         if not tally.plan_runs:
             remarks.append(Code.GRAPH_ONLY())
         if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):

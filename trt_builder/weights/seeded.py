@@ -12,10 +12,10 @@ _NEAR_ONE = "weight", "weight_scale", "input_scale", "pre_quant_scale"
 def weights_on_meta() -> Any:
     """Meanwhile, new layers have no weights. Some constructors compute with their small tables, which stay real."""
 
-    def on_meta(layer: nn.Module, name: str, weight: Tensor) -> Any:
+    def without_values(layer: nn.Module, name: str, weight: Tensor) -> Any:
         return nn.Parameter(weight.to("meta"), requires_grad=False)
 
-    return nn.modules.module.register_module_parameter_registration_hook(on_meta)
+    return nn.modules.module.register_module_parameter_registration_hook(without_values)
 
 
 def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:
@@ -32,6 +32,10 @@ def seed_weights(module: M, device: torch.device, seed: int = 0) -> M:
                     noise = 1 + 0.1 * noise if name in _NEAR_ONE else 0.05 * noise
             setattr(layer, name, nn.Parameter(noise.to(old.dtype), requires_grad=False))
     return module
+
+
+def on_meta(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def seeded_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, seed: int = 0) -> Tensor:

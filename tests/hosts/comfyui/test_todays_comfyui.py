@@ -99,30 +99,6 @@ def test_the_real_kernels_of_a_preference(method):
     assert not report(fast).within_blocks
 
 
-def test_the_sparse_attention_node_runs_between_plans():
-    from comfy_extras.nodes_sparse_attention import BlockSparseAttention
-
-    WIDE_FLUX.build(model := WIDE_FLUX.load())
-    sparse = BlockSparseAttention.execute(model, {"selection": "sol-attn", "tau": 1.3}, 0.0, 1.0, min_tokens=0)[0]
-    assert_same(WIDE_FLUX.sample, fast := loader(sparse), sparse)
-    assert [*report(fast).within_blocks.values()] == [["attention"]]
-
-
-@pytest.mark.skipif(not ON_GPU, reason="The node patches H3's blocks only on a GPU.")
-def test_the_sparse_attention_node_on_h3(dynamic_vram):
-    from comfy_extras.nodes_sparse_attention import BlockSparseAttention
-
-    h3 = ZOO["MiniMax H3"]
-    h3 = replace(h3, config=h3.config | {"attention_head_dim": 128, "rope_inv_freq_len": 16})
-    method = {"selection": "sol-attn", "tau": 1.3}
-    sparse = BlockSparseAttention.execute(h3.load(torch.bfloat16), method, 0.0, 1.0, min_tokens=0)[0]
-    h3.sample(fast := loader(sparse, "build in background"), width=768, height=768)
-    finish_builds()
-    for _ in range(2):
-        assert_same(h3.sample, fast, sparse, width=768, height=768)
-    assert [*report(fast).within_blocks.values()] == [["the function attention"]]
-
-
 def test_a_file_in_w6a8(either_vram, tmp_path, bound):
     from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 

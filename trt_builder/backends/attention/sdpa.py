@@ -11,11 +11,11 @@ from ..tactic import Tactic
 _KERNELS = ("cudnn", "flash", "efficient")
 
 
-def _attend(kernels: list[str], q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def _attend(kernels: list[str], q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     if not q.is_cuda:
-        return attend(q, k, v, heads)
+        return attend(q, k, v, heads, mask)
     with attention_kernels(*kernels):
-        return attend(q, k, v, heads)
+        return attend(q, k, v, heads, mask)
 
 
 first_that_accepts = functools.partial(_attend, [*_KERNELS, "math"])

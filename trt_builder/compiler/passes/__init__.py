@@ -8,11 +8,13 @@ from torch import fx
 from ...backends import INDUCTOR, INDUCTOR_INT8
 from .cancel_permutes import cancel_permutes
 from .forward_slice_writes import forward_slice_writes
+from .fuse_attention_inputs import fuse_attention_inputs
 from .fuse_gelu import fuse_gelu
 from .fuse_group_norm import fuse_group_norm
 from .fuse_residual import fuse_residual
 from .fuse_upsample import fuse_upsample
 from .ignore_strides import ignore_strides
+from .merge_segments import merge_segments
 from .slice_splits import slice_splits
 from .use_int8_kernels import use_int8_kernels
 
@@ -28,6 +30,8 @@ PASSES = (
     Pass(slice_splits),
     Pass(forward_slice_writes),
     Pass(ignore_strides),
+    Pass(merge_segments),
+    Pass(fuse_attention_inputs),
     Pass(cancel_permutes),
     Pass(fuse_group_norm),
     Pass(fuse_upsample),

@@ -8,6 +8,8 @@ from torch import fx
 from torch.fx.subgraph_rewriter import replace_pattern_with_filters
 
 aten = torch.ops.aten
+EXAMPLE, HAS_KERNELS, TIES = "example", "has_kernels", "ties"
+"""In a block's `meta`: its symbols' values, whether our kernels can run, and symbols that a pass took for others."""
 
 
 def calls_of(module: fx.GraphModule, *targets: Any) -> list[Any]:

@@ -4,22 +4,28 @@ import functools
 import importlib
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from ... import backends
 from ...backends import inductor, tensorrt
+from ...backends.attention.lossy import HOSTS, USUAL_SPARSITIES
 from ...backends.registry import TACTICS
-from ...backends.tactic import InputRanges
+from ...backends.tactic import SPARSE, InputRanges
 from ...core.errors import BuildFailed, summary
+from ...core.open_sizes import Symbols
 from ...cuda.cuda_driver import shrink_context
+from ...graph.block import Step
+from ...graph.call_outs import CallOut
 from ...graph.part import Part, TracedPart, WeightFree
 from ...models import FAMILIES
+from ...runtime.block.attention import Attention
 from ...store.files import write_atomically
 from ...store.manifest import Choice, PlanRecord, Shapes
 from ...store.staging import StagingDir
+from ...weights.seeded import on_meta
 from ..factory import factory_for
 from .request import Request, starts_on_inductor
 from .sharing import built_once
@@ -103,6 +109,18 @@ def compile_kernels(request: Request, part: Part | None, choice: Choice, tactic:
     if request.device != "cpu":
         architecture, block = request.spec.architecture, _block(request, choice.block)
         TACTICS[tactic].compile_kernels(part, block, choice, getattr(torch, architecture.dtype))
+
+
+def compile_attention(request: Request, steps: list[tuple[Step, Symbols]], tactic: str) -> None:
+    """Fill Triton's cache with the kernels that a tactic needs for some attentions. Meta tensors run nothing."""
+    own = TACTICS[tactic]
+    for step, symbols in steps if request.device != "cpu" else ():
+        attention = Attention(cast(CallOut, step.what), step.inputs(symbols, on_meta))
+        if own.approximate is None or tactic in HOSTS.values():
+            attention.tensors()
+        else:
+            for sparsity in USUAL_SPARSITIES if own.method == SPARSE else [None]:
+                own.approximate(attention.given, sparsity)
 
 
 def _block(request: Request, path: str) -> nn.Module:

@@ -12,9 +12,11 @@ from ...cuda.symbolic import example_of
 from ...graph.options import OPTIONS
 
 PREFERRED = "preferred_attention"
-# Tactics honour these. They are exact, so whether low precision is allowed means nothing to them.
-_KNOWN = {"q", "k", "v", "heads", "skip_reshape", "skip_output_reshape", "low_precision_attention", OPTIONS, PREFERRED}
-_DEFAULTS = {"enable_gqa": False, "scale": None}
+_MASKS, _LOW_PRECISION = ("mask", "attn_mask"), "low_precision_attention"
+# Tactics honour these.
+_KNOWN = {"q", "k", "v", "heads", "skip_reshape", "skip_output_reshape", "enable_gqa", *_MASKS, _LOW_PRECISION}
+_KNOWN |= {OPTIONS, PREFERRED}
+_DEFAULTS = {"scale": None}
 
 
 class AttentionCall:
@@ -25,6 +27,8 @@ class AttentionCall:
         self.given |= self.given.pop("kwargs", {})
         self.heads = int(self.given["heads"])
         self.is_split, self.splits_result = (bool(self.given.get(x)) for x in ("skip_reshape", "skip_output_reshape"))
+        self.mask = next((self.given[name] for name in _MASKS if self.given.get(name) is not None), None)
+        self.is_precise = self.given.get(_LOW_PRECISION) is False
 
     def laid_out(self, x: Tensor) -> Tensor:
         """Return queries, keys or values with the heads after the tokens in memory, as fast kernels want them."""
@@ -40,8 +44,20 @@ class AttentionCall:
         others = (x for x, value in self.given.items() if x not in _KNOWN and value is not self._defaults.get(x, self))
         if unknown := next(others, None):
             return Code.ATTENTION_ARGUMENT(unknown)
-        axes = ((x.shape[0], x.shape[-1], x.shape[1] if self.is_split else 0) for x in operands)
-        alike = {(*map(example_of, each), x.dtype) for each, x in zip(axes, operands, strict=True)}
-        if len(alike) > 1 or len(set(map(id, operands))) < len(operands):
+        if self.mask is not None and not self._masks_keys(operands[1]):
+            return Code.ATTENTION_ARGUMENT("mask")
+        (q, k, v), axis = (list(map(example_of, x.shape)) for x in operands), 1 if self.is_split else 2
+        group = q[axis] // k[axis] if self.given.get("enable_gqa") else 1
+        alike = k == v and q[0] == k[0] and q[axis] == group * k[axis] and q[3:] == k[3:]
+        if not alike or len({x.dtype for x in operands}) > 1 or len(set(map(id, operands))) < len(operands):
             return Code.ATTENTION_OPERANDS()
         return Code.DIRECT_ATTENTION() if self.given.get(OPTIONS) is None else None
+
+    def _masks_keys(self, k: Tensor) -> bool:
+        """Tell whether the mask is the same for all heads and queries. Hosts differ on what fewer axes mean."""
+        if not isinstance(self.mask, Tensor) or self.mask.ndim < 2:
+            return False
+        *leading, keys = self.mask.shape
+        has_a_batch = self.mask.ndim == 4 or (self.mask.ndim == 3 and "attn_mask" not in self.given)
+        is_shared = all(type(size) is int and size == 1 for size in leading[has_a_batch:])
+        return is_shared and bool(keys == k.shape[1 + self.is_split])

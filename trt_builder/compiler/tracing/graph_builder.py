@@ -2,11 +2,12 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 
@@ -120,6 +121,20 @@ class GraphBuilder:
             elif value:
                 node.meta = {"shapes": [list(map(sympy_of, each.shape)) for each in value]}
         return fx.GraphModule(nn.Module(), self.graph)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Rename symbols in the finished graph."""
+
+        def renamed(size: Any) -> Any:
+            if not isinstance(size, sympy.Expr):
+                return size
+            return size.xreplace(
+                {x: sympy.Symbol(names.get(x.name, x.name), **x.assumptions0) for x in size.free_symbols}
+            )
+
+        for node in self.graph.nodes:
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), renamed)
+            node.meta |= {"shape": list(map(renamed, node.meta["shape"]))} if "shape" in node.meta else {}
 
     def _define(self, node: fx.Node, value: Any) -> None:
         self._tensors[node], self._nodes[id(value)] = value, node

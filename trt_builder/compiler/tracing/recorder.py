@@ -81,7 +81,7 @@ class Recorder:
             with (
                 with_weights(block, weights),
                 hooked(block, targets, self._layer),
-                self._host.intercepting(self._attention, self._whole_operator),
+                self._host.intercepting(self._attention, self._whole_operator, self._rotary),
                 builder.symbols.watching(builder.on_operator),
                 _StandIns(self._scaled_dot_product),
             ):
@@ -164,10 +164,17 @@ class Recorder:
         shape, reason, preferred = call.result_shape(q, k, v), call.obstacle(q, k, v), call.given.get(PREFERRED)
         if preferred is not None and not (id(preferred) in self._members and "function" in vars(preferred)):
             reason = reason or Code.ATTENTION_ARGUMENT(PREFERRED)
-        hints = {"heads": call.heads * (not reason), "split_result": call.splits_result}
-        hints["preferred"] = self._members.get(id(preferred), "")  # type: ignore[assignment]
         given = (*inputs, *args[3:]), {key: value for key, value in kwargs.items() if key not in ("q", "k", "v")}
+        (leaves := self._leaves()).split(given)
+        if call.mask is not None and not (len(leaves.tensors) > 3 and leaves.tensors[3] is call.mask):
+            reason = reason or Code.ATTENTION_ARGUMENT("mask")
+        hints = {"heads": call.heads * (not reason), "split_result": call.splits_result}
+        hints |= {"masked": call.mask is not None, "precise": call.is_precise}
+        hints["preferred"] = self._members.get(id(preferred), "")  # type: ignore[assignment]
         return self._call_out(f"{FUNCTION} {name}", *given, _like(q, len(shape)), shape, reason, **hints)
+
+    def _rotary(self, result: Tensor, *given: Any) -> Tensor:
+        return self.builder.operator(ops.rotary, result.shape, result, *given)
 
     def _scaled_dot_product(self, *args: Any, **kwargs: Any) -> Any:
         q, v = (args[at] if at < len(args) else kwargs[name] for at, name in ((0, "query"), (2, "value")))

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from torch import nn
+from torch import fx, nn
 
 from ...core.errors import NotCovered
 from ...core.host import Host
-from ...core.open_sizes import bind
+from ...core.open_sizes import bind, renamed
 from ...core.reasons import Code, Reason
 from ...cuda.symbolic import expression_of
 from ...graph.block import BlockGraph, SizeGuards
@@ -17,22 +17,39 @@ from ...models.traced import TracedFamily
 from ...store.manifest import Example
 from ..partition import partition
 from ..passes import run_passes
+from ..passes.rewriting import EXAMPLE, HAS_KERNELS, TIES
 from .ranges import rigid_symbols, with_ranges, with_smaller_example
 from .reads import Reads
 from .recorder import Recorder, Untraceable
 
 _MAX_UNTRACEABLE = 8
 _WIDE = 1024
+_SIZE_LISTS = "sizes", "guards", "assumptions", "limits"
 
 
 def trace_block(
-    block: nn.Module, example: Example, family: TracedFamily, host: Host, bounded: bool, reads: Reads
+    block: nn.Module,
+    example: Example,
+    family: TracedFamily,
+    host: Host,
+    bounded: bool,
+    reads: Reads,
+    kernels: bool = True,
 ) -> BlockGraph:
-    """Trace a call, run the passes and partition. With `bounded`, each size gets a range. Raises NotCovered."""
+    """Trace a call, run the passes and partition. Raises NotCovered.
+
+    With `bounded`, each size gets a range. `kernels` says that the card can run our own.
+    """
     recorded = record_block(block, example, family, host, reads)
-    run_passes(module := recorded.builder.module())
+    module = recorded.builder.module()
+    module.meta |= {EXAMPLE: recorded.sizes.example, HAS_KERNELS: kernels}
+    run_passes(module)
+    names = _tie(module, recorded)
     nodes, subgraphs, inputs = partition(module, block)
-    sizes, numbers = with_ranges(recorded.sizes) if bounded else recorded.sizes, map(expression_of, recorded.numbers)
+    sizes, numbers = (
+        with_ranges(recorded.sizes) if bounded else recorded.sizes,
+        (renamed(expression_of(x), names) for x in recorded.numbers),
+    )
     results = recorded.result, recorded.results, tuple(numbers), recorded.written, recorded.returned
     graph = BlockGraph(nodes, subgraphs, tuple(recorded.calls), sizes, inputs, *results)
     if family.example_elements:
@@ -65,6 +82,20 @@ def record_block(block: nn.Module, example: Example, family: TracedFamily, host:
                 raise
             layers = {path: reason for path, reason in layers.items() if not path.startswith(f"{error.layer}.")}
             layers[str(error.layer)] = error.reason
+
+
+def _tie(module: fx.GraphModule, recorded: Recorder) -> dict[str, str]:
+    """Give sizes that a pass has taken for equal one symbol, so that calls must too. Returns the new names."""
+    names, sizes = dict[str, str](), recorded.sizes
+    for pair in module.meta.get(TIES, ()):
+        kept, other = sorted((names.get(name, name) for name in pair), key=sizes.sizes.index)
+        names = {name: kept if own == other else own for name, own in (names | {other: kept}).items()}
+    if names:
+        recorded.builder.rename(names)
+        lists = {key: tuple(renamed(x, names) for x in getattr(sizes, key)) for key in _SIZE_LISTS}
+        example = {name: value for name, value in sizes.example.items() if names.get(name, name) == name}
+        recorded.sizes = replace(sizes, example=example, **lists)  # type: ignore[arg-type]
+    return names
 
 
 def _taking(example: Example, call: Example, block: nn.Module, record: Callable[..., Recorder]) -> Recorder:

@@ -16,8 +16,9 @@ from ...graph.call_outs import OBJECT, CallOut, hooked
 from ...graph.signature import filled, from_json, join
 from ...models.settings import give_settings, settings_of
 from ...models.traced import TracedFamily
+from ...runtime.block.attention import Attention
 from ...runtime.block.call import TracedCall
-from ...runtime.block.segment import attention
+from ...runtime.block.chunks import by_chunk
 from ...runtime.dispatch import Dispatch
 from ...runtime.engine import Engine
 from ...store.manifest import Choice, Trace
@@ -78,7 +79,9 @@ def _turns(
 
     def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
         if out.target in results or out.heads:
-            return call.split(attention(dispatch, block, out, tensors) if out.heads else given(out.target, None))
+            return call.split(
+                Attention(out, tensors).exactly(dispatch, block) if out.heads else given(out.target, None)
+            )
         args, kwargs = call.join(out.arguments, tensors, numbers)
         return call.split(call.function_of(out.target)(*args, **kwargs))
 
@@ -89,6 +92,6 @@ def _turns(
     def ours() -> Any:
         inputs = [call.leaves.tensors[at] for at in graph.inputs]
         with torch.inference_mode():
-            return graph.run(inputs, sizes, lambda part, some: dispatch.part(part, block, *some), call_out)
+            return graph.run(inputs, sizes, lambda part, some: by_chunk(dispatch, part, block, some), call_out)
 
     return [hosts, ours]

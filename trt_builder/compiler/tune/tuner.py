@@ -108,7 +108,9 @@ class _Tuner:
                     rejected[name] = f"It gave {verdict}."
             except Exception as error:  # A tactic that fails for any reason just loses.
                 rejected[name] = summary(error)
-        handicapped = {name: ms + _WORTH_PREPARING_MS * self._starts_slowly(name) for name, ms in timings.items()}
+        # A traced block's lossy attentions are chosen at each call, by these timings and by what is asked for then.
+        usual = (name for name in timings if not (choice.heads and TACTICS[name].approximate))
+        handicapped = {name: timings[name] + _WORTH_PREPARING_MS * self._starts_slowly(name) for name in usual}
         best = min(handicapped, key=handicapped.__getitem__, default=choice.tactic)
         if self._starts_slowly(best):
             with suppress(RuntimeError):  # It only spares the host a wait.

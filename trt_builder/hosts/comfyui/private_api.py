@@ -55,6 +55,11 @@ PREFERRED_ATTENTION = Feature(
     {"comfy.ldm.modules.attention": "preferred_attention.function"},
     applies_with="comfy.configurable",
 )
+SPARSE_ATTENTION = Feature(
+    "the sparse attention node runs as the host's own function",
+    words={"comfy_extras.nodes_sparse_attention": "_ineligible dense_reason sinks previous"},
+    applies_with="comfy.configurable",
+)
 BYPASS_LORAS = Feature(
     "a layer with a bypass LoRA runs in PyTorch",
     {"comfy.weight_adapter.bypass": "BypassForwardHook._bypass_forward"},
@@ -220,7 +225,7 @@ def _has_name(module: str, name: str) -> bool:
 def _has_word(module: str, word: str) -> bool:
     """Look in the source, so that no server is imported. A word that begins with an underscore may end a name."""
     root = Path(next(iter(sys.modules["comfy"].__path__))).parent
-    file = file_of(module) or root / f"{module}.py"
+    file = file_of(module) or root / f"{module.replace('.', '/')}.py"
     return file.is_file() and re.search(rf"{word}(?![a-z0-9])", _source(file)) is not None
 
 

@@ -50,6 +50,7 @@ def host() -> Host:
 
     from ...graph.options import ATTENTION_OPTION
     from .adapters.attention import ATTENTION_NAMES, attention_under, is_attention, plain_attention, preferred_by
+    from .adapters.sparse_attention import without_producers
     from .weights import format_code
     from .weights.allocation_graph import paused
     from .weights.classic import patches_at_use, rounds_inputs
@@ -69,6 +70,7 @@ def host() -> Host:
         rounds_inputs=rounds_inputs,
         attention=attention_under,
         preferred_attention=preferred_by,
+        equivalent_keywords=without_producers,
         attention_names=ATTENTION_NAMES,
         is_attention=is_attention,
         exact_options={ATTENTION_OPTION: plain_attention},

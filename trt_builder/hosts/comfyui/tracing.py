@@ -17,21 +17,39 @@ from ...core.reasons import Code
 from ...cuda.symbolic import writes_in_place
 from ...store.vocabulary import is_attention_name
 
-_KITCHEN = "comfy_kitchen"
+_KITCHEN, _EAGER = "comfy_kitchen", "comfy_kitchen.backends.eager"
+_ROTATIONS = {"apply_rope1": False, "apply_rope_split_half1": True}
 # In plain PyTorch these would be far slower, or take far more memory.
 _KEPT_WHOLE = re.compile(r"attn|attention|^na\dd|quantize|scaled_mm|gemv|int8")
 
 
 @contextmanager
-def intercepting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
+def intercepting(attend: Callable[..., Any], call_out: Callable[..., Any], mark: Any) -> Iterator[None]:
     """See `Host.intercepting`. Each model imports the attention under a name of its own, which a pack may replace."""
     from comfy.ldm.modules.attention import attention_pytorch
 
     with ExitStack() as stack, _PlainOperators(call_out):
+        stack.enter_context(_marking_rotations(mark))
         for module in [name for name in sys.modules if name.startswith("comfy.")]:
             names = vars(sys.modules[module])
             found = (name for name, value in names.items() if value is attention_pytorch and is_attention_name(name))
             ours = {name: functools.partial(attend, f"{module}:{name}", attention_pytorch) for name in found}
+            stack.enter_context(with_entries(names, ours))
+        yield
+
+
+@contextmanager
+def _marking_rotations(mark: Callable[..., Tensor]) -> Iterator[None]:
+    """Mark the two functions of comfy-kitchen's in which the plain forms of all its rotary embeddings end."""
+
+    def marked(function: Any, split: bool, x: Tensor, table: Tensor) -> Tensor:
+        return mark(function(x, table), x, table, split)
+
+    with ExitStack() as stack:
+        for names in (vars(sys.modules[name]) for name in (_EAGER, f"{_EAGER}.rope") if name in sys.modules):
+            ours = {
+                name: functools.partial(marked, names[name], _ROTATIONS[name]) for name in _ROTATIONS & names.keys()
+            }
             stack.enter_context(with_entries(names, ours))
         yield
 
@@ -57,7 +75,7 @@ class _PlainOperators(TorchFunctionMode):
 
     @staticmethod
     def _plainly(name: str, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(importlib.import_module(f"{_KITCHEN}.backends.eager"), name.removesuffix("_"))(*args, **kwargs)
+        result = getattr(importlib.import_module(_EAGER), name.removesuffix("_"))(*args, **kwargs)
         if not name.endswith("_"):
             return result
         for target, value in zip(args, [result] if isinstance(result, Tensor) else result, strict=False):

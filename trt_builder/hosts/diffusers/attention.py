@@ -22,6 +22,10 @@ class Backend:
     """One of diffusers' own, other than PyTorch's."""
 
     name: str
+    is_sparse = False
+
+    def method(self, options: Any, given: Any) -> None:
+        return None
 
     def __call__(self, block: Any, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.attend(*(each.unflatten(-1, (heads, -1)) for each in (q, k, v))).flatten(2)
@@ -56,7 +60,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, heads: int, attn_mask: Any = None
 
 
 @contextmanager
-def intercepting(attend: Callable[..., Any], call_out: Callable[..., Any]) -> Iterator[None]:
+def intercepting(attend: Callable[..., Any], call_out: Callable[..., Any], mark: Any) -> Iterator[None]:
     """See `Host.intercepting`. Every model ends in PyTorch's function, by itself or through the native backend."""
     from diffusers.models.attention_dispatch import attention_backend
 

@@ -89,3 +89,9 @@ class Sparsity:
     """So many single keys from the other blocks are attended to exactly too."""
     topk_ratio: float = 0.0
     """In place of `tau`: the share of blocks that is exact."""
+
+
+def in_rows(x: Tensor) -> Tensor:
+    """Return a tensor whose last axis is contiguous, and whose rows are aligned as vector loads need them."""
+    is_aligned = not any(each % 8 for each in (*x.stride()[:-1], x.storage_offset()))
+    return x if x.stride(-1) == 1 and is_aligned else x.contiguous()

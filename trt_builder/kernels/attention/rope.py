@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
-from .operands import Operand
+from .operands import Operand, in_rows
 
 _TOKENS, _HEADS = 2, 8
 
@@ -41,10 +41,6 @@ def source_of(operand: Operand) -> tuple[Source, dict[str, Any]]:
         "pairs": 0 if table is None else table.shape[3],
         "split": operand.split or not strides,
     }
-
-
-def in_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def finish(operand: Operand) -> Tensor:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..int8_operators import ROUNDER
 from ..launch import launch
-from .operands import BLOCK, Operand, Operands
-from .rope import channels, in_rows, load_pairs, source_of
+from .operands import BLOCK, Operand, Operands, in_rows
+from .rope import channels, load_pairs, source_of
 
 _ROUNDER = tl.constexpr(ROUNDER)
 _SAMPLED_KEYS, _QUERY_PADDING = 64, 128

@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
-from .operands import BLOCK, Operands, Sparsity
-from .rope import in_rows
+from .operands import BLOCK, Operands, Sparsity, in_rows
 from .rounding import rounded
 from .routing import route
 from .softmax import LEVELS, LOG2_E, arguments_for, empty_state, load_queries, step

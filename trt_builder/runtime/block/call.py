@@ -49,6 +49,7 @@ class TracedCall:
         names: Collection[str] | None,
     ) -> None:
         """`names` are as for `leaves_of`. Without any, all options count that the family's blocks may read."""
+        self._as_called, kwargs = (args, kwargs), host.equivalent_keywords(kwargs)
         self._code, self.block, self._given, self._packages = family.forward, block, (args, kwargs), host.packages
         self._inner_forward = functools.partial(inner_forward, host=host)
         self.options = options_in(args, kwargs)
@@ -87,6 +88,9 @@ class TracedCall:
 
         `samples` gets some values of what those are given, and of what the functions in `attentions` are.
         """
+        is_changed = self._as_called[1] is not self._given[1]
+        if is_changed and samples is None and not (targets or self._results or self.has_patches):
+            return self._code(self.block, *self._as_called[0], **self._as_called[1])
         hook = self.hook(samples, (lambda x: x) if samples is None else Tensor.clone)
         return self._forward(self.block, targets, hook, self._sampling(attentions, samples))
 
@@ -96,6 +100,12 @@ class TracedCall:
         """Run the block in float32, with other tensors and some other options, once the host has run."""
         widened = self.hook(samples, lambda x: x.float().clone() if x.is_floating_point() else x.clone())
         return self._forward(replica, (), widened, self._sampling(attentions, samples), tensors, options)
+
+    def shortened(self, length: int, to: int) -> tuple[Any, Any]:
+        """Return copies of the arguments and keywords in which each axis and number of some length is shorter."""
+        tensors = [x[tuple(slice(to if size == length else None) for size in x.shape)] for x in self.leaves.tensors]
+        numbers, options = [to if each == length else each for each in self.leaves.numbers], self.options or {}
+        return join(self.signature, [x.clone() for x in tensors], numbers, self._object, lambda copy, read: options)
 
     def hook(self, samples: Samples | None = None, copy: Callable[[Tensor], Tensor] = lambda x: x) -> Hook:
         """Return a hook for one pass through the block. `samples` gets some values of what each call-out is given."""

@@ -27,6 +27,8 @@ class BlockCheck:
         self, binding: TracedBinding, call: TracedCall, graph: BlockGraph, foreign: Sequence[str], using: EngineInUse
     ) -> None:
         self._binding, self._call, self._graph, self._using = binding, call, graph, using
+        self.rounds_attention = False
+        """Whether our run has attended by a lossy method, as the host's has."""
         called_as, own = using.network.host.called_as, (x for x in graph.targets if x not in foreign)
         self._attentions = {f"{FUNCTION} {called_as.get(name, name)}" for name in (x.partition(" ")[2] for x in own)}
         self.inputs = [tensor.clone() for tensor in call.leaves.tensors]
@@ -68,9 +70,10 @@ class BlockCheck:
         return [*results, *written, *(each for place in places for each in samples.get(place, ()))]
 
     def _limits(self, theirs: list[Tensor], results: int) -> list[float]:
-        """Return each value's limit. Where the host multiplies in 8 bits, that precision's limit applies."""
+        """Return each value's limit. Where the host multiplies or attends in 8 bits, that precision's limit applies."""
         whole = self._using.precision.block_limit
-        added = max([whole, *(PRECISIONS[name].block_limit for name in self._binding.precisions & PRECISIONS.keys())])
+        lossy = self._binding.precisions | ({"int8"} if self.rounds_attention else set())
+        added = max([whole, *(PRECISIONS[name].block_limit for name in lossy & PRECISIONS.keys())])
         limits = [min(whole, accuracy.limit_for_added(each, self.inputs, added)) for each in theirs[:results]]
         return limits + [added] * (len(theirs) - results)
 

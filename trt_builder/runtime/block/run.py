@@ -22,6 +22,7 @@ from ..network import BoundNetwork, EngineInUse
 from ..selection import EngineSelector, Order
 from .binding import TracedBinding
 from .call import TracedCall
+from .chunks import shortening
 from .segment import TracedBlock
 
 STARTED = time.time()
@@ -131,8 +132,8 @@ class TracedRun:
         except (LookupError, AttributeError) as error:
             raise NotCovered(Code.MISSING_NAME(summary(error))) from error
         known = len(replaced.get(kind, ()))
-        if segment.is_unchecked and not binding.reasons and (cropped := self._family.crop(args)):
-            self._enter(binding.root, *cropped)
+        if segment.is_unchecked and not binding.reasons and (smaller := self._for_a_check(call, trace, args)):
+            self._enter(binding.root, *smaller[0], **smaller[1])
         segment.run_host_if_unchecked()
         if found := list(replaced.get(kind, {}).values())[known:]:  # The next block is bound with that in mind.
             self._outcome.left_out[found[0]] += 1
@@ -142,6 +143,13 @@ class TracedRun:
         if segment.has_other_results:  # Another of its traces may expect those, or else one will be ordered.
             keep_recent(network.unsuited, _key(trace, call), None, MAX_VERDICTS)
         return result
+
+    def _for_a_check(self, call: TracedCall, trace: Trace, args: tuple[Any, ...]) -> tuple[Any, Any] | None:
+        """Return a smaller call, if the host's own block would take much memory for this one."""
+        if cropped := self._family.crop(args):
+            return cropped, {}
+        shorter = None if call.has_patches else shortening(block_graph(trace.graph), call.sizes, call.leaves.numbers)
+        return call.shortened(*shorter) if shorter else None
 
     def _learn(self, binding: TracedBinding, call: TracedCall) -> Any:
         settings, result = binding.settings_now(), call.run_host(binding.reasons)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...backends.tactic import EXACT
 from ...core.errors import NotCovered
 from ...core.open_sizes import evaluate, holds
 from ...core.reasons import Code, Reason
@@ -18,15 +19,18 @@ from ...cuda.torch_api import in_callers_mode
 from ...graph.block import BlockGraph, OtherResult
 from ...graph.call_outs import FUNCTION, OBJECT, CallOut
 from ...graph.part import TracedPart
+from ...weights.formats import INT8
 from ...weights.lease import Lease, Weights
 from ..dispatch import Dispatch
 from ..executor import Function, Outputs, Segment
 from ..guards.code import ATTENTION
 from ..guards.patches import foreign_origin
 from ..network import EngineInUse
+from .attention import Attention
 from .binding import TracedBinding
 from .call import TracedCall, note_attention, samples_of
 from .check import Aliases, BlockCheck
+from .chunks import by_chunk
 
 # All of a block's Python, with its guards and its lease, over that which launches its kernels.
 _PYTHON_OVER_LAUNCH = 1.6
@@ -70,22 +74,25 @@ class TracedBlock(Segment):
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         samples = self._check.samples if self._check and not graphed else None
         call, binding, hook = self._call, self.binding, self._call.hook(samples)
-        self.dispatch = dispatch = self._dispatch()
+        self.dispatch = dispatch = self._dispatch(graphed)
         install = nullcontext if self._foreign else binding.installer()
 
         def part(part: TracedPart, given: list[Tensor]) -> Outputs:
             with binding.holding(part.layers if self._foreign else ()) as streamed:
                 self.lease.streamed |= streamed
-                return dispatch.part(part, binding.replica, *given)
+                return by_chunk(dispatch, part, binding.replica, given)
 
         def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
             function, patch = call.function_of(out.target), self._foreign.get(out.target)
             if reason := patch or out.reason:
                 dispatch.tally.in_pytorch.add((reason, _title(out.target, function)))
+            attention = Attention(out, tensors) if out.heads else None
             if samples is not None and not patch:
-                note_attention(samples, samples_of(tensors[:3]))
-            if not patch and self._takes_a_tactic(out, function):
-                return call.split(attention(dispatch, binding.replica, out, tensors))
+                note_attention(samples, samples_of((attention.finish(dispatch, False) if attention else tensors)[:3]))
+            is_hosts = not patch and self._host.is_attention(function)
+            if attention and is_hosts and (result := self._attend(dispatch, out, attention)) is not None:
+                return call.split(result)
+            tensors = attention.finish(dispatch) if attention else tensors
             args, kwargs = call.join(out.arguments, tensors, numbers)
             if not patch:
                 return call.split(function(*args, **kwargs))
@@ -147,10 +154,9 @@ class TracedBlock(Segment):
     def in_pytorch(self) -> Any:
         return self._check.result if self._check else self._call.run_host(self.binding.reasons)
 
-    def _dispatch(self) -> Dispatch:
-        using = self._using
-        dtype = getattr(torch, using.network.dtype)
-        return Dispatch(using.engine, {self.binding.replica: self._kind}, dtype, using.attention)
+    def _dispatch(self, graphed: bool) -> Dispatch:
+        dtype = getattr(torch, self._using.network.dtype)
+        return Dispatch(self._using.engine, {self.binding.replica: self._kind}, dtype, is_graphed=graphed)
 
     def _is_short(self) -> bool:
         """Tell whether a block takes the card less time than its Python. Only then does a graph pay."""
@@ -158,6 +164,10 @@ class TracedBlock(Segment):
         if not (
             using.allows_graphs and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
         ):
+            return False
+        asked: list[Any] = [each for each in (using.attention, *self._preferred.values()) if each]
+        # A sparse attention changes with the step. A lossy kernel's first call is compared, which needs its values.
+        if any(each.is_sparse for each in asked) or (self._check and (asked or using.precision.is_lossy)):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
@@ -193,20 +203,22 @@ class TracedBlock(Segment):
             found |= {out.target: reason} if reason else {}
         return found
 
-    def _takes_a_tactic(self, out: CallOut, function: Any) -> bool:
-        """Tell whether a tactic may compute an attention. Else the host's function gets all the block's arguments."""
-        is_plain = not self._using.attention and out.preferred not in self._preferred
-        return bool(out.heads) and is_plain and self._host.is_attention(function)
+    def _attend(self, dispatch: Dispatch, out: CallOut, attention: Attention) -> Tensor | None:
+        """Attend by a tactic. If none computes what is asked for, the host's function gets the block's arguments."""
+        using, block = self._using, self.binding.replica
+        asked: Any = self._preferred.get(out.preferred) or using.attention
+        method = asked.method(self._call.options, attention.given) if asked else EXACT
+        if method == EXACT and using.precision.name == INT8.precision and not out.precise:
+            lossy = attention.by_method(dispatch, block, INT8.precision, using.network.lasting_checks)
+            return attention.exactly(dispatch, block) if lossy is None else lossy
+        if method is None or (out.precise and method == INT8.precision):
+            return None
+        if self._check and method != EXACT:
+            self._check.rounds_attention = True
+        return attention.by_method(dispatch, block, method, using.network.lasting_checks)
 
     def _numbers(self) -> list[int]:
         return [evaluate(each, self._symbols) for each in self._graph.numbers]
-
-
-def attention(run: Dispatch, block: Any, out: CallOut, tensors: list[Tensor]) -> Tensor:
-    """Compute an attention that has `heads`, by the tactic that `run` has for it."""
-    q, k, v = (x.transpose(1, 2).flatten(2) if x.ndim == 4 else x for x in tensors[:3])
-    result = run.attention(block, out.heads, q, k, v)
-    return result.unflatten(2, (out.heads, -1)).transpose(1, 2) if out.split_result else result
 
 
 def _title(target: str, function: Any) -> str:

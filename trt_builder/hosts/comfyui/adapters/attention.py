@@ -8,20 +8,39 @@ from typing import Any
 
 from torch import Tensor
 
+from ....backends.tactic import EXACT, Method
 from ....core.reasons import Code, Reason
 from ....graph.options import ATTENTION_OPTION
+from ....kernels.attention.operands import Operands, Sparsity
 from ....runtime.guards.patches import foreign_origin
+from .sparse_attention import captured_by, sparsity_under
 
 ATTENTION_NAMES = ("optimized_attention",)
 # Nobody asks for xformers: ComfyUI takes it if it is there. Both compute what the tuner's kernels do.
 _PLAIN = ("attention_pytorch", "attention_xformers")
+_INT8, _SOL = "attention_comfy_kitchen_int8", "attention_comfy_kitchen_sol"
 
 
 @dataclass(frozen=True)
 class HostAttention:
-    """One of ComfyUI's own functions. They keep no state, so a CUDA graph may hold them."""
+    """One of ComfyUI's own functions. See `Host.attention`."""
 
     function: Callable[..., Tensor]
+    tau: float | None = None
+    """Where a file has chosen sparse attention."""
+    under_the_sparse_node: bool = False
+    """Then `function` serves what the node leaves dense, as it does all of a UNet's attentions."""
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.under_the_sparse_node or self.function.__name__ == _SOL
+
+    def method(self, options: dict[str, Any], given: Operands) -> Method | None:
+        if self.under_the_sparse_node and (sparsity := sparsity_under(options, given)):
+            return sparsity
+        if self.tau is not None and given.mask is None and given.q.x.shape == given.k.x.shape:
+            return Sparsity(self.tau)
+        return {_INT8: "int8", **dict.fromkeys(_PLAIN, EXACT)}.get(self.function.__name__)
 
     def __call__(self, block: Any, heads: int, q: Tensor, k: Tensor, v: Tensor, **hints: Any) -> Tensor:
         return self.function(q, k, v, heads, attn_precision=getattr(block, "attn_precision", None), **hints)
@@ -36,6 +55,11 @@ def attention_under(options: dict[str, Any]) -> HostAttention | Reason | None:
         return Code.FUNCTION_REPLACED(foreign, "optimized_attention")
     if ATTENTION_OPTION in options:
         override = options[ATTENTION_OPTION]
+        if "previous" in (node := captured_by(override, "override")):
+            below = attention_under({ATTENTION_OPTION: node["previous"]} if node["previous"] else {})
+            if isinstance(below, Reason) or (below and below.under_the_sparse_node):
+                return below if isinstance(below, Reason) else Code.OTHER_ATTENTION("a second sparse attention node")
+            return HostAttention(below.function if below else by_flag, under_the_sparse_node=True)
         # ComfyUI's own node sets a closure over nothing but the function.
         cells = list(getattr(override, "__closure__", None) or ())
         ours = len(cells) == 1 and not foreign_origin(override, "comfy.model_patcher")
@@ -51,7 +75,10 @@ def preferred_by(layer: Any, options: dict[str, Any]) -> HostAttention | Reason 
     if function is None or ATTENTION_OPTION in options:
         return None
     bare = function.func if isinstance(function, functools.partial) else function
-    return Code.OTHER_ATTENTION(foreign) if (foreign := _foreign(bare)) else HostAttention(bare)
+    if foreign := _foreign(bare):
+        return Code.OTHER_ATTENTION(foreign)
+    settings = function.keywords if isinstance(function, functools.partial) else {}
+    return HostAttention(bare, settings["tau"] if bare.__name__ == _SOL and settings.keys() == {"tau"} else None)
 
 
 def is_attention(function: Any) -> bool:
