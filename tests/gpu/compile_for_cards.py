@@ -46,6 +46,10 @@ def int8_kernels():
         for height in (2, 512):
             for more in ((), (empty(1 + height // 512, 512), empty(height, 512))):
                 int8_products.product(weight[:height], scales[:height], weight, scales, empty(512), torch.half, *more)
+        int8_products.product(weight, scales, weight, scales, None, torch.half, activation="swiglu")
+        if CARD >= 89:
+            weight, one = empty(512, 768, dtype=torch.float8_e4m3fn), scales[:1]
+            int8_products.product(weight, one, weight, one, empty(512), weight.dtype, activation="gelu", out_scale=one)
 
 
 def attention_kernels():

@@ -54,7 +54,9 @@ def exact(given):
 def test_norm_and_rotary_embedding_in_one_kernel(form):
     given = operand(form, 2, 5, 3, 128, 1)
     assert relative_error(rope.finish(given), given.in_pytorch()) < 1e-3
-    assert relative_error(given.x, given.in_pytorch()) > 0.3
+    expected = given.in_pytorch()
+    assert relative_error(given.x, expected) > 0.3
+    assert rope.finish(given, in_place=True) is given.x and relative_error(given.x, expected) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_masked_keys_do_not_count(additive):
     given = operands("plain", 2, 20, 300, 1, 1, 64)
     mask = noise(2, 300) > 0
     mask[0, :140] = False
-    given = given._replace(mask=torch.where(mask, noise(2, 300, seed=5), -3e38) if additive else mask)
+    given = given._replace(mask=torch.where(mask, noise(2, 300, seed=5).float(), -3e38) if additive else mask)
     assert relative_error(dense.attend(given), exact(given)) < 0.018
 
 

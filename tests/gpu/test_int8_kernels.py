@@ -74,3 +74,13 @@ def test_a_unets_parts_on_our_kernels_match_those_in_pytorch():
     for part, given in ((BEFORE_SELF, inputs[:1]), (BEFORE_CROSS, inputs), (FEED_FORWARD, inputs)):
         truth = in_float32(part.function, block, *given)
         assert max(map(relative_error, part.fused(Int8Toolkit(), block, *given), truth)) < 0.015
+
+
+@pytest.mark.parametrize("tile", [products.USUAL[0], *products.TWO_RESIDENT, products.FEW_ROWS])
+def test_the_epilogue_has_a_swiglu(tile):
+    (x, rows), (weight, columns) = (quantized(noise(n, 128, seed=n) / 3, 1) for n in (150, 2 * 144))
+    bias = noise(2 * 144).half()
+    gate, values = (x.double() @ weight.double().T * rows * columns.T + bias).chunk(2, -1)
+    with products.picking(lambda shape, tiles, run: tile):
+        actual = products.product(x, rows, weight, columns, bias, torch.float16, activation="swiglu")
+    assert relative_error(actual, torch.nn.functional.silu(gate) * values) < 1e-3

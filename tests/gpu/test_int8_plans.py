@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from machine import DEVICE
 from unets import noise
 
-from trt_builder.backends import INDUCTOR_INT8, inductor, int8
+from trt_builder.backends import INDUCTOR_FP8, INDUCTOR_INT8, inductor, int8
 from trt_builder.backends.registry import TACTICS
 from trt_builder.compiler.passes import run_passes
 from trt_builder.cuda.symbolic import SymbolicSizes
 from trt_builder.kernels.int8_operators import int8_linear
 from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.formats import Fp8
 from trt_builder.weights.formats.int8 import quantized, rotated
 
 pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not tested.")
@@ -162,3 +163,25 @@ def test_rows_that_are_modulated_by_their_place_are_rounded_in_the_same_kernel(l
     launches.clear()
     actual = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
     assert relative_error(*actual, *part(*operands, linear=exact)) < 0.005 and launches.count("kernel") == 1
+
+
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_a_feed_forward_layer_in_fp8_needs_no_kernel_between_or_after_its_products(swiglu, launches, fp8):
+    def linear(x, weight, scale, rounds):
+        return Fp8().linear(x, {"weight": weight, "weight_scale": scale, "input_scale": scale}, None, rounds, {})
+
+    def part(x, gate, up, down, scale, rounds=True):
+        h = linear(F.layer_norm(x, x.shape[-1:]), up, scale, rounds)
+        h = F.silu((halves := h.chunk(2, -1))[0]) * halves[1] if swiglu else F.gelu(h, approximate="tanh")
+        return (torch.addcmul(x, linear(h, down, scale, rounds), gate),)
+
+    weights = [noise(*shape, seed=3).to(torch.float8_e4m3fn) for shape in ((128 << swiglu, 64), (64, 128))]
+    operands = [noise(2, 150, 64).half(), noise(2, 1, 64, seed=2).half(), *weights, noise(1).float()[0] * 0 + 0.125]
+    passes = functools.partial(run_passes, tactic=INDUCTOR_FP8)
+    plan = TACTICS[INDUCTOR_FP8].compile(lambda *given: part(*given), operands, passes)
+    for tile in products._tiles_for(DEVICE, True)[::4]:
+        launches.clear()
+        with products.picking(lambda shape, tiles, run, tile=tile: tile):
+            (actual,) = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
+        assert 0.01 < relative_error(actual - operands[0], part(*operands, rounds=False)[0] - operands[0]) < 0.07
+        assert launches[-2:] == [(tile, False, False), (tile, True, True)]

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from types import SimpleNamespace
 
 import blocks
 import pytest
@@ -12,12 +13,14 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+from trt_builder.backends import INDUCTOR_FP8, inductor
 from trt_builder.compiler import passes
 from trt_builder.compiler.passes.rewriting import HAS_KERNELS
 from trt_builder.core.errors import NotCovered
-from trt_builder.kernels.int8_operators import int8_linear
+from trt_builder.kernels.int8_operators import PRODUCT, int8_linear
 from trt_builder.models.vae.families import LDM_VAE
 from trt_builder.runtime.block.attention import Attention
+from trt_builder.weights.formats import Fp8
 from trt_builder.weights.seeded import on_meta
 
 X, IMAGE = noise(2, 6, WIDTH), noise(1, 6, 10, WIDTH)
@@ -145,10 +148,22 @@ def test_fuse_attention_inputs_takes_the_norm_and_the_rotation_out_of_the_part(n
     q, k, _, _ = Attention(step.what, step.inputs(graph.sizes.example, on_meta)).given
     for each in (q, k):
         assert {name for name in ("eps", "factors", "weight") if getattr(each, name) is not None} == fields
-        assert each.table.shape[2:4] == table and each.split == split
+        assert each.table.shape[2:4] == table and each.split == split and each.is_spare == (norm != "another")
     assert not re.search("stack|aten.cat|rotary", str(graph.subgraphs))
     given = noise(3, 9, WIDTH), noise(3, 9, *table, 2, 2)
     assert_close(run(graph, block, *given), block(*given), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("columns", "spare"), [((0, 1), [False, True]), ((120, 130), [False, False]), ((256, 300), [True] * 2)]
+)
+def test_fuse_attention_inputs_lets_no_kernel_write_over_what_is_read_later(columns, spare):
+    def reads_again(block, x, table):
+        wide = block.wide(x)
+        return attending(SimpleNamespace(wide=lambda x: wide), x, table, None) * wide[..., slice(*columns)].mean()
+
+    graph = traced(Block(reads_again, wide=nn.Linear(WIDTH, 384)), X, noise(2, 6, 1, 32, 2, 2))
+    assert [args[-1] for target, args, _, _ in graph.nodes if target == "operand"] == spare
 
 
 def test_fuse_attention_inputs_only_takes_the_marks_away_where_our_kernels_cannot_run():
@@ -251,13 +266,49 @@ def test_fuse_gelu(device, form, fused):
     assert {"addmm", "gelu"} <= set(before) and ("addmm_gelu" in after, "gelu" in after) == (fused, not fused)
 
 
-def test_use_int8_kernels_rounds_a_shared_input_once_and_takes_in_the_sum():
+def test_use_int8_kernels_rounds_a_shared_input_once():
     def two_layers(x, weight, scale):
         first, second = (int8_linear(x, weight, scale, None, WIDTH) for _ in range(2))
         return x + first, second
 
     operands = X, torch.empty(WIDTH, WIDTH, dtype=torch.int8), torch.empty(WIDTH, 1)
-    before, after = around("use_int8_kernels", module := make_fx(two_layers, tracing_mode="fake")(*operands))
+    before, after = around("use_int8_kernels", make_fx(two_layers, tracing_mode="fake")(*operands))
     assert before == ["int8_linear", "int8_linear", "add"]
     assert (after.count("rotated"), after.count("int8_product")) == (1, 2)
-    assert [each.target.__name__ for each in list(module.graph.nodes)[-1].args[0]] == ["int8_product.default"] * 2
+
+
+def in_fp8(x, weight):
+    return Fp8().linear(x, {"weight": weight}, None, True, {})
+
+
+def feed_forward_in_fp8(activation, width=64):
+    def part(x, up, down):
+        return x + in_fp8(activation(in_fp8(x, up)), down)
+
+    weights = (torch.empty(shape, dtype=torch.float8_e4m3fn) for shape in ((64, WIDTH), (WIDTH, width)))
+    return make_fx(part, inductor._DECOMPOSITIONS, tracing_mode="fake")(X.half(), *weights)
+
+
+def test_use_fp8_kernels_takes_the_place_of_cublas():
+    before, after = around("use_fp8_kernels", feed_forward_in_fp8(F.relu))
+    assert before.count("_scaled_mm") == after.count("int8_product") == 2 and "_scaled_mm" not in after
+    twice = make_fx(lambda x, weight: in_fp8(x, weight) * in_fp8(x, weight), tracing_mode="fake")
+    before, after = around("use_fp8_kernels", twice(X.half(), torch.empty(WIDTH, WIDTH, dtype=torch.float8_e4m3fn)))
+    assert (before.count("clamp"), after.count("clamp")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("activation", "width", "fused"),
+    [
+        (F.gelu, 64, "gelu"),
+        (lambda h: F.silu((halves := h.chunk(2, -1))[0]) * halves[1], 32, "swiglu"),
+        (lambda h: F.silu((halves := h.chunk(2, -1))[1]) * halves[0], 32, ""),
+        (lambda h: (gate := F.silu((halves := h.chunk(2, -1))[0])) * halves[1] + gate, 32, ""),
+        (lambda h: F.gelu(h) + h, 64, ""),
+    ],
+)
+def test_fuse_epilogues_takes_in_an_activation_with_its_rounding_and_the_sum(activation, width, fused):
+    passes.run_passes(module := feed_forward_in_fp8(activation, width), INDUCTOR_FP8)
+    up, down = ((*node.args, *[""] * 4) for node in module.graph.nodes if node.target is PRODUCT)
+    assert up[8] == fused and (up[5] == torch.float8_e4m3fn) == bool(fused) and down[7].op == "placeholder"
+    assert operators_in(module).count("clamp") == 2 - bool(fused)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 AUTO, TENSORRT, ONNXRUNTIME, TORCH = "auto", "tensorrt", "onnxruntime", "torch"
 NAMES = (AUTO, TENSORRT, ONNXRUNTIME, TORCH)
-INDUCTOR, INDUCTOR_INT8, TRITON = "inductor", "inductor_int8", "triton"
+INDUCTOR, INDUCTOR_INT8, INDUCTOR_FP8, TRITON = "inductor", "inductor_int8", "inductor_fp8", "triton"
 LEAST_CAPABILITY, HOPPER = (7, 5), (9, 0)
 HOPPER_FAULT = "On this card TensorRT-RTX now and then gives wrong values while another process uses the card."
 

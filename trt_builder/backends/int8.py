@@ -1,4 +1,4 @@
-"""The tactics for INT8: our products, in Inductor's plans or among our kernels."""
+"""The tactics for 8-bit weights: our products, in Inductor's plans or among our kernels."""
 
 import functools
 import json
@@ -12,8 +12,8 @@ from ..cuda.timing import best_ms
 from ..graph.part import Part
 from ..kernels.int8_operators import triton_multiplies_int8
 from ..store.manifest import Choice, Shapes, Spec
-from ..weights.formats import INT8, formats_in
-from . import INDUCTOR_INT8, inductor
+from ..weights.formats import INT8, Fp8, formats_in
+from . import INDUCTOR_FP8, INDUCTOR_INT8, inductor
 from .tactic import Kernel, Tactic
 
 
@@ -26,6 +26,16 @@ def _has_int8(spec: Spec, part: Part | None, device: torch.device) -> bool:
 def _suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
     """Take a traced part at open sizes, and a UNet's at its exact shapes."""
     return _has_int8(spec, part, device) and choice.exact != spec.traced and inductor.suits(spec, part, choice, device)
+
+
+def _suits_fp8(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
+    """Take a traced part at open sizes, if the host multiplies some of its layers in FP8."""
+    if part is None or choice.exact or not (spec.traced and triton_multiplies_int8(device)):
+        return False
+    stored = (each for each in spec.architecture.config.get("storage", ()) if choice.block in each["blocks"])
+    weights = ((each["dtypes"], f"{path}.weight") for each in stored for path, on in each["fp8_inputs"].items() if on)
+    rounds = any(name in part.layers and dtypes[name] in Fp8.dtypes for dtypes, name in weights)
+    return rounds and inductor.suits(spec, part, choice, device)
 
 
 def _suits_toolkit(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
@@ -78,5 +88,6 @@ class TiledPlan(inductor.LoadedPlan):
 _compile = functools.partial(inductor.compile_part, quick_gelu=True)
 TACTICS = (
     Tactic(INDUCTOR_INT8, _suits, compile=_compile, load=TiledPlan, tune=fastest_tiles, leaks=True),
+    Tactic(INDUCTOR_FP8, _suits_fp8, compile=inductor.compile_part, load=TiledPlan, tune=fastest_tiles, leaks=True),
     Tactic("triton_int8", _suits_toolkit, toolkit=_toolkit),
 )

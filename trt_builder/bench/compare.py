@@ -66,7 +66,7 @@ def card_times(work: Workload, models: dict[str, Any]) -> dict[str, Result]:
         before = vram_in_use(work.device)
         with peak_of(lambda: vram_in_use(work.device), 0.002) as peak:
             times[way] = card_time(functools.partial(work.sample, model))
-        times[way]["sampling_vram_gib"] = peak.gib_above(before)
+        times[way] |= {"sampling_vram_gib": peak.gib_above(before), **_what_ran(model)}
     return times
 
 

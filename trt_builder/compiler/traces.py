@@ -40,6 +40,8 @@ from .tracing.reads import Reads
 from .tracing.tracer import trace_block
 
 _FEW_KEYS = 1024
+_MOST_FOR_EXACT_PLANS = 8192
+"""Tokens. With more, a plan for exact shapes gains nothing, and a part may run in chunks."""
 log = logging.getLogger(__name__)
 
 
@@ -91,7 +93,8 @@ class BlockTraces:
         for trace, graph in self.graphs():
             for choice, _ in self._choices_of(trace, graph):
                 exact = replace(choice, low=choice.usual, high=choice.usual)
-                for each in [choice, exact] if exact_too and choice.part != ATTENTION else [choice]:
+                is_short = max(graph.sizes.example.values(), default=0) <= _MOST_FOR_EXACT_PLANS
+                for each in [choice, exact] if exact_too and is_short and choice.part != ATTENTION else [choice]:
                     found.setdefault((each.kind, each.part, each.low, each.high), each)
         return list(found.values())
 

@@ -15,6 +15,8 @@ ROUNDER = 1.5 * 2**23
 """A sum with this has the nearest integer in its last bits. A conversion would take eight times as long."""
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 """In the order of comfy-kitchen's codes."""
+GELU, SWIGLU = "gelu", "swiglu"
+"""The activations that a product's epilogue has."""
 _OURS = torch.ops.trt_builder
 
 
@@ -25,12 +27,12 @@ def _product(*given: Any) -> Tensor:
 
 
 def _like_product(x: Tensor, rows: Any, weight: Tensor, columns: Any, bias: Any, dtype: Any, *more: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
+    return x.new_empty(*x.shape[:-1], len(weight) // (2 if more[2:3] == (SWIGLU,) else 1), dtype=dtype)
 
 
 define(
     "int8_product(Tensor x, Tensor rows, Tensor weight, Tensor columns, Tensor? bias, ScalarType dtype, "
-    "Tensor? gate=None, Tensor? residual=None) -> Tensor",
+    'Tensor? gate=None, Tensor? residual=None, str activation="", Tensor? out_scale=None) -> Tensor',
     _product,
     _like_product,
 )

@@ -111,7 +111,7 @@ def test_the_tuner_times_the_lossy_tactics_and_chooses_an_exact_one(model, own_s
         monkeypatch.setitem(registry.TACTICS, name, replace(registry.TACTICS[name], suits=long))
     H3.sample(with_engines(model, Preferences()), **SIZE)
     finish_builds()
-    request = JOBS.of(own_store)[0].request
+    request = replace(JOBS.of(own_store)[0].request, examples=sum((x.request.examples for x in JOBS.of(own_store)), ()))
     with own_store.staging() as staging, torch.inference_mode(False), torch.no_grad():
         context, here = BuildContext(request, own_store, staging), Workers(request, 0, on_device=True)
         context.analysis.trace(request, own_store, None, lambda: None)

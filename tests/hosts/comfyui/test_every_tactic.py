@@ -10,7 +10,7 @@ from small_models import AURAFLOW, SD3, SVD, with_int8_blocks
 from zoo import ZOO
 
 from trt_builder import Profile
-from trt_builder.backends import INDUCTOR, INDUCTOR_INT8, TENSORRT, int8, tensorrt_library
+from trt_builder.backends import INDUCTOR, INDUCTOR_FP8, INDUCTOR_INT8, TENSORRT, int8, tensorrt_library
 from trt_builder.backends.registry import TACTICS
 from trt_builder.compiler.context import BuildContext
 from trt_builder.compiler.plans import Plans
@@ -19,6 +19,7 @@ from trt_builder.compiler.process.request import Request
 from trt_builder.compiler.process.workers import Workers
 from trt_builder.core.host import Architecture
 from trt_builder.hosts.comfyui.adapters.model import with_engines
+from trt_builder.hosts.comfyui.weights import classic
 from trt_builder.runtime.selection import Preferences
 from trt_builder.service.orders import Target
 from trt_builder.store import Spec
@@ -31,6 +32,7 @@ FORMATS = {
     "int8": lambda small: with_int8_blocks(small.load(torch.bfloat16)),
     "fp8": lambda small: small.load(torch.bfloat16, torch.float8_e4m3fn),
 }
+OURS = {"int8": {INDUCTOR_INT8}, "fp8": {INDUCTOR_FP8}}
 USUAL = {("MiniMax H3", "int8"), ("Z-Image", "int8"), ("Flux.2", "fp8"), ("Wan from text", "bfloat16")}
 """Each takes some ten seconds, so the others are left to `make test-thorough`."""
 NOT_IN_PLAIN_FP8 = "ACE-Step 1.5", "MiniMax H3", SD3.name
@@ -76,11 +78,12 @@ def compile_all(own_store, monkeypatch, inductor_writes_triton):
 )
 def test_a_transformer_in_each_format(name, form, compile_all, monkeypatch):
     small, orders = MODELS[name], []
+    monkeypatch.setattr(classic, "rounds_inputs", lambda layer: form == "fp8" or None)  # As on a card that has FP8.
     monkeypatch.setattr(Target, "extend", lambda target, *order, **more: orders.append(order[:2]))
     small.sample(with_engines(FORMATS[form](small), Preferences(backend="torch")))
     examples = [example for _, some in orders for example in some]
     choices, tactics = compile_all(replace(orders[0][0], environment=ON_TENSORRT), examples)
-    assert tactics == {TENSORRT, INDUCTOR} | ({INDUCTOR_INT8} if form == "int8" else set())
+    assert tactics == {TENSORRT, INDUCTOR} | OURS.get(form, set())
     assert max(max(high) / max(usual) for c in choices for usual, high in zip(c.usual, c.high, strict=True)) >= 8
 
 

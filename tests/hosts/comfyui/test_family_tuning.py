@@ -71,3 +71,9 @@ def test_a_choice_for_exact_shapes_stays_only_if_it_was_measured_to_be_faster():
     exact = replace(opened, low=((8,),), high=((8,),))
     faster, untimed = replace(exact, timings={"inductor": 0.9}), replace(exact, tactic="pytorch", timings={})
     assert without_idle_plans([opened, exact, faster, untimed]) == [opened, faster]
+    elsewhere, on_our_kernels = (
+        replace(exact, low=((4,),), usual=((4,),), high=((4,),)),
+        replace(opened, tactic="other"),
+    )
+    assert without_idle_plans([opened, elsewhere]) == [opened, elsewhere]
+    assert without_idle_plans([on_our_kernels, elsewhere]) == [on_our_kernels]

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, assert_ran_on_plans
+from machine import LATENT_TOLERANCE, assert_ran_on_plans, rewrite
 from safetensors.torch import save_file
 from small_models import LOADABLE_FLUX, with_block_lora
 from test_passing_through import assert_passes_through
 from workflow import loader, report
 
-from trt_builder.backends.registry import TACTICS
 from trt_builder.core.reasons import Code
 from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
@@ -57,12 +56,16 @@ def test_it_gives_what_the_int8_file_gives_and_the_original_leaves_the_card(eith
     assert relative_error(FLUX.sample(model), before) < LATENT_TOLERANCE
 
 
-def test_only_the_tuner_at_this_precision_tries_the_hosts_attention(classic_vram, file):
-    engine = running.store().open(FLUX.build(load_diffusion_model(file), precision="int8"))
-    choice, tactic = next(each for each in engine.choices if each.part == "attention"), TACTICS["int8_attention"]
-    assert choice.tactic != tactic.name and not engine.copy_bytes
-    assert tactic.suits(engine.spec, None, choice, DEVICE)
-    assert not tactic.suits(replace(engine.spec, precision="default"), None, choice, DEVICE)
+def test_this_precision_asks_for_8_bit_attention_once_the_tuner_has_timed_that(classic_vram, file):
+    model, store = load_diffusion_model(file), running.store()
+    engine = store.open(FLUX.build(model, precision="int8"))
+    exact, timings = FLUX.sample(fast := in_int8(model)), {"triton_int8_attention": 1.0, "pytorch": 2.0}
+    assert "triton_int8_attention" not in report(fast).ms and not engine.copy_bytes
+    rewrite(store, engine, choices=tuple(replace(x, timings=timings) if x.heads else x for x in engine.choices))
+    try:
+        assert 0 < relative_error(FLUX.sample(fast), exact) < 0.03 and "triton_int8_attention" in report(fast).ms
+    finally:
+        rewrite(store, engine)
 
 
 def test_loras_before_and_after_the_loader_share_one_copy(either_vram, file):

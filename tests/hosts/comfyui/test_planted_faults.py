@@ -11,7 +11,7 @@ from trt_builder.graph.part import TracedPart
 from trt_builder.models.accuracy import LIMIT, relative_error
 from trt_builder.runtime import dispatch
 from trt_builder.runtime.block import check as traced_check
-from trt_builder.runtime.block import segment as traced_block
+from trt_builder.runtime.dispatch import Dispatch
 
 
 def without_rotary_embedding(patch):
@@ -38,8 +38,8 @@ def with_weights(*ends, change=torch.zeros_like):
 
 def with_attention(change):
     def plant(patch):
-        attend = traced_block.attention
-        patch.setattr(traced_block, "attention", lambda *given: attend(*given[:3], change(*given[3])))
+        attend = Dispatch.attention
+        patch.setattr(Dispatch, "attention", lambda *given, mask: attend(*given[:3], *change(*given[3:]), mask=mask))
 
     return plant
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from ...backends import INDUCTOR, INDUCTOR_INT8
+from ...backends import INDUCTOR, INDUCTOR_FP8, INDUCTOR_INT8
 from .cancel_permutes import cancel_permutes
 from .forward_slice_writes import forward_slice_writes
 from .fuse_attention_inputs import fuse_attention_inputs
+from .fuse_epilogues import fuse_epilogues
 from .fuse_gelu import fuse_gelu
 from .fuse_group_norm import fuse_group_norm
 from .fuse_residual import fuse_residual
@@ -16,6 +17,7 @@ from .fuse_upsample import fuse_upsample
 from .ignore_strides import ignore_strides
 from .merge_segments import merge_segments
 from .slice_splits import slice_splits
+from .use_fp8_kernels import use_fp8_kernels
 from .use_int8_kernels import use_int8_kernels
 
 
@@ -36,8 +38,10 @@ PASSES = (
     Pass(fuse_group_norm),
     Pass(fuse_upsample),
     Pass(fuse_residual),
-    Pass(fuse_gelu, (INDUCTOR, INDUCTOR_INT8)),
+    Pass(fuse_gelu, (INDUCTOR, INDUCTOR_INT8, INDUCTOR_FP8)),
     Pass(use_int8_kernels, (INDUCTOR_INT8,)),
+    Pass(use_fp8_kernels, (INDUCTOR_FP8,)),
+    Pass(fuse_epilogues, (INDUCTOR_INT8, INDUCTOR_FP8)),
 )
 
 

@@ -4,6 +4,7 @@ Its tactic then does them in one kernel, or in the one that rounds to 8 bits. Va
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,11 +12,12 @@ import torch
 from torch import fx
 
 from ...graph import operators as ops
+from ...graph.serialization import is_view
 from ...kernels.attention.operands import HEAD_SIZES
-from .rewriting import HAS_KERNELS, aten, calls_of, is_call, replace, shape_of
+from .rewriting import COPIES, HAS_KERNELS, aten, calls_of, is_call, replace, shape_of, uncast
 
-_COPIES = aten.clone.default, aten._to_copy.default, aten.alias.default, aten.detach.default
 _RESHAPES = aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dim, aten.select.int
+_SPLITS = aten.split.Tensor, aten.split_with_sizes.default
 _REPEATS = aten.expand.default, aten.repeat.default
 
 
@@ -38,6 +40,42 @@ def fuse_attention_inputs(module: fx.GraphModule) -> None:
                 attention.update_arg(2, [fused[0] or q, fused[1] or k, _uncopied(v), *rest])
     for mark in calls_of(module, ops.rotary):
         replace(mark, mark.args[0])
+    module.graph.eliminate_dead_code()
+    for operand in calls_of(module, ops.operand):
+        operand.args = *operand.args, _is_the_last_reader(operand)
+
+
+def _is_the_last_reader(operand: Any) -> bool:
+    """Tell whether an operand's input is a product, or some columns of one, that nothing reads after its attention."""
+    (attention,), piece = operand.users, operand.args[0]
+    while is_view(piece.target) and piece.target is not aten.slice.Tensor:
+        piece = piece.args[0]
+    product, own = _columns(piece)
+    if not is_call(product, ops.linear):
+        return False
+    pieces = [x for user in product.users for x in (user.users if is_call(user, *_SPLITS) else [user])]
+    others = (x for x in pieces if _columns(x)[0] is not product or set(_columns(x)[1]) & set(own))
+    readers = {reader for each in others for reader in _readers(each)}
+    return all(reader is operand or (reader < attention and reader.target is not ops.operand) for reader in readers)
+
+
+def _columns(piece: Any) -> tuple[Any, range]:
+    """Return the tensor that a piece was cut from along its last axis, and where. Any other is the whole of itself."""
+    if piece.target is operator.getitem and is_call(split := piece.args[0], *_SPLITS) and len(split.args) == 3:
+        whole, axis, start = split.args[0], split.args[2], sum(x[-1] for x in split.meta["shapes"][: piece.args[1]])
+    elif piece.target is aten.slice.Tensor and len(piece.args) == 4:
+        whole, axis, start = piece.args[:3]
+    else:
+        whole, axis, start = piece, -1, 0
+    width = shape_of(piece)[-1] if piece.meta.get("shape") else None
+    is_last = type(width) is int and type(start) is int and start >= 0 and axis in (-1, len(shape_of(whole)) - 1)
+    return (whole, range(start, start + width)) if is_last else (piece, range(0))  # type: ignore[operator]
+
+
+def _readers(node: Any) -> list[fx.Node]:
+    """Return the node, or if it is a view, whatever reads that in the end."""
+    is_a_view = is_view(node.args[0].target if node.target is operator.getitem else node.target)
+    return [reader for user in node.users for reader in _readers(user)] if is_a_view else [node]
 
 
 def _operand(given: fx.Node) -> fx.Node | None:
@@ -74,7 +112,7 @@ def _as_attended(given: fx.Node) -> _View:
 def _source(view: _View) -> _View:
     """Follow a tensor back through copies and changes of its shape."""
     node, order = view
-    if not is_call(node, aten.permute.default, aten.transpose.int, *_COPIES, *_RESHAPES, *_REPEATS):
+    if not is_call(node, aten.permute.default, aten.transpose.int, *COPIES, *_RESHAPES, *_REPEATS):
         return view
     inner, axes = node.args[0], list(range(len(order)))
     if inner.meta["dtype"] != node.meta["dtype"] or not _equal(math.prod(shape_of(inner)), math.prod(shape_of(node))):
@@ -107,9 +145,9 @@ def _cut_in_two(joined: Any, rotated: Any) -> fx.Node | None:
 
 def _rms_norm(view: _View, shape: list[Any], dtype: torch.dtype) -> tuple[_View, Any, Any, Any]:
     """Return what goes into a norm, with an `Operand`'s eps, factors and weight. Without one, that is the view."""
-    node, weight, width = _uncast(view.node), None, view.shape[-1]
+    node, weight, width = uncast(view.node), None, view.shape[-1]
     if is_call(node, aten.mul.Tensor) and isinstance(gain := node.args[1], fx.Node) and shape_of(gain) == [width]:
-        node, weight = _uncast(node.args[0]), gain
+        node, weight = uncast(node.args[0]), gain
     if not (is_call(node, aten.mul.Tensor) and is_call(node.args[1], aten.rsqrt.default)):
         return view, None, None, None
     x, root = node.args
@@ -119,7 +157,7 @@ def _rms_norm(view: _View, shape: list[Any], dtype: torch.dtype) -> tuple[_View,
         return view, None, None, None
     if squares.args != (x, 2) or mean.args[1:] not in (([last], True), ([-1], True)) or view.order[-1] != last:
         return view, None, None, None
-    if (x := _uncast(x)).meta["dtype"] != dtype or width not in (shape[3], shape[2] * shape[3]):
+    if (x := uncast(x)).meta["dtype"] != dtype or width not in (shape[3], shape[2] * shape[3]):
         return view, None, None, None
     if weight is not None:  # A weight leaves its part as a copy.
         weight = _shaped(_View(_call(aten.clone.default, weight, [width]), [0]), [width // shape[3], shape[3]])
@@ -130,10 +168,6 @@ def _rms_norm(view: _View, shape: list[Any], dtype: torch.dtype) -> tuple[_View,
 def _adds_a_number(node: Any) -> bool:
     adds = is_call(node, aten.add.Scalar, aten.add.Tensor) and len(node.args) == 2 and not node.kwargs
     return adds and isinstance(node.args[1], float)
-
-
-def _uncast(node: Any) -> Any:
-    return _uncast(node.args[0]) if is_call(node, *_COPIES) else node
 
 
 def _shaped(view: _View, shape: list[Any]) -> fx.Node:

@@ -8,6 +8,9 @@ from torch import fx
 from torch.fx.subgraph_rewriter import replace_pattern_with_filters
 
 aten = torch.ops.aten
+COPIES = aten.clone.default, aten._to_copy.default, aten.alias.default, aten.detach.default
+FP8_ROUNDING = aten.view.default, aten._to_copy.default, aten.div.Tensor, aten.clamp.default, aten._to_copy.default
+"""The steps by which `Fp8.linear` rounds its input."""
 EXAMPLE, HAS_KERNELS, TIES = "example", "has_kernels", "ties"
 """In a block's `meta`: its symbols' values, whether our kernels can run, and symbols that a pass took for others."""
 
@@ -28,6 +31,11 @@ def shape_of(node: fx.Node) -> list[Any]:
 def only_reader(node: fx.Node) -> fx.Node | None:
     readers = [user for user in node.users if user.target is not aten.sym_size.int]
     return readers[0] if len(readers) == 1 else None
+
+
+def uncast(node: Any) -> Any:
+    """Return what a value is a copy of, in any dtype."""
+    return uncast(node.args[0]) if is_call(node, *COPIES) else node
 
 
 def call_before(node: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

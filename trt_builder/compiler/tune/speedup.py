@@ -32,9 +32,16 @@ _TURNS = 3
 
 
 def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
-    """Drop each choice for exact shapes that is no faster than the one for all sizes, timed on those shapes."""
-    opened = {(c.kind, c.part, c.usual): _ms(c) for c in choices if not c.exact and c.timings}
-    return [c for c in choices if not c.exact or _ms(c) < _WORTH_A_PLAN * opened.get((c.kind, c.part, c.usual), 1e9)]
+    """Drop each choice for exact shapes that is no faster than the one for all sizes."""
+
+    def pays(exact: Choice) -> bool:
+        key = exact.kind, exact.part
+        opened = next((c for c in choices if (c.kind, c.part) == key and not c.exact and c.timings), None)
+        if opened and opened.usual != exact.usual:  # Their times say nothing, but the other's tactic may be better.
+            return opened.tactic == exact.tactic
+        return _ms(exact) < _WORTH_A_PLAN * (_ms(opened) if opened else 1e9)
+
+    return [choice for choice in choices if not choice.exact or pays(choice)]
 
 
 def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:

@@ -22,7 +22,7 @@ class Backend:
     """One of diffusers' own, other than PyTorch's."""
 
     name: str
-    is_sparse = False
+    is_sparse = is_int8 = False
 
     def method(self, options: Any, given: Any) -> None:
         return None

@@ -28,6 +28,8 @@ class Operand:
     """(batch or 1, tokens, heads or 1, pairs, 2, 2): a matrix for each pair. Later channels stay as they are."""
     split: bool = False
     """A pair is channels `i` and `i + pairs`, and else `2i` and `2i + 1`."""
+    is_spare: bool = False
+    """Nothing reads `x` after the attention, so the result may take its place."""
 
     @property
     def is_plain(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..launch import launch
 from .operands import Operand, in_rows
 
-_TOKENS, _HEADS = 2, 8
+_HEADS = 8
 
 
 class Source(NamedTuple):
@@ -43,12 +43,15 @@ def source_of(operand: Operand) -> tuple[Source, dict[str, Any]]:
     }
 
 
-def finish(operand: Operand) -> Tensor:
+def finish(operand: Operand, in_place: bool = False) -> Tensor:
     """Do as `Operand.in_pytorch` does."""
     (source, constants), (batch, tokens, heads, _) = source_of(operand), operand.x.shape
-    out = torch.empty_like(operand.x, memory_format=torch.contiguous_format)
-    grid = triton.cdiv(tokens, _TOKENS) * triton.cdiv(heads, _HEADS), batch
-    launch(_finish, grid, out, source, tokens, heads, **constants, down=_TOKENS, across=_HEADS, num_warps=4)
+    out = source.x if in_place else torch.empty_like(operand.x, memory_format=torch.contiguous_format)
+    down = 4 if operand.split else 1
+    grid = triton.cdiv(tokens, down) * triton.cdiv(heads, _HEADS), batch
+    launch(
+        _finish, grid, out, out.stride()[:3], source, tokens, heads, **constants, down=down, across=_HEADS, num_warps=4
+    )
     return out
 
 
@@ -121,6 +124,7 @@ def load_pairs(
 @triton.jit(do_not_specialize=["tokens"])
 def _finish(
     out: tl.tensor,
+    strides: tl.tuple,
     source: tl.tuple,
     tokens: tl.tensor,
     heads: tl.tensor,
@@ -134,7 +138,9 @@ def _finish(
     token = tl.program_id(0) // runs * down + tl.arange(0, down)
     head = tl.program_id(0) % runs * across + tl.arange(0, across)
     a, b = load_pairs(source, image, token, tl.minimum(head, heads - 1), tokens, size, pairs, split)
-    rows = out + ((image.to(tl.int64) * tokens + token)[:, None, None] * heads + head[None, :, None]) * size
+    tl.debug_barrier()  # `out` may be the source.
+    rows = out + (image.to(tl.int64) * strides[0] + token.to(tl.int64) * strides[1])[:, None, None]
+    rows += head.to(tl.int64)[None, :, None] * strides[2]
     inside = (token < tokens)[:, None, None] & (head < heads)[None, :, None]
     if split:
         first, second = channels(size, pairs, split)

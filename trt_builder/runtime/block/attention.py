@@ -44,7 +44,7 @@ class Attention:
         """Return what the host's function takes. Unless `for_good`, tactics still get the raw queries and keys."""
         own = self.given
         for name in "qk":  # One at a time, so that each frees its input.
-            own = own._replace(**{name: Operand(finished(getattr(own, name)))})  # type: ignore[arg-type]
+            own = own._replace(**{name: Operand(finished(getattr(own, name), for_good))})  # type: ignore[arg-type]
             self.given = own if for_good else self.given
         return [
             *(x.transpose(1, 2) if self._is_split else x.flatten(2) for x in (own.q.x, own.k.x, own.v)),

@@ -167,7 +167,8 @@ class TracedBlock(Segment):
             return False
         asked: list[Any] = [each for each in (using.attention, *self._preferred.values()) if each]
         # A sparse attention changes with the step. A lossy kernel's first call is compared, which needs its values.
-        if any(each.is_sparse for each in asked) or (self._check and (asked or using.precision.is_lossy)):
+        rounds = using.precision.name == INT8.precision or any(each.is_int8 for each in asked)
+        if any(each.is_sparse for each in asked) or (self._check and rounds):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False

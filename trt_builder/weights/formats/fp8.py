@@ -39,7 +39,7 @@ class Fp8(Format):
         # Only products over many tokens gain. Inputs in float32 ask for the truth, and an export has decoded weights.
         if not (round_inputs and _is_fp8(weight) and x.ndim > 2 and x.dtype.itemsize == 2):
             return F.linear(x, weight.to(x.dtype) if scale is None else weight.to(x.dtype) * scale.to(x.dtype), bias)
-        one, x_scale = x.new_ones((), dtype=torch.float32), own.get("input_scale")
+        one, x_scale = weight.new_ones((), dtype=torch.float32), own.get("input_scale")
         x_scale, scale = (one if each is None else each.float().reshape(()) for each in (x_scale, scale))
         narrow = (x.flatten(0, -2).float() / x_scale).clamp(-_MAX, _MAX).to(torch.float8_e4m3fn)
         return scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype).unflatten(0, x.shape[:-1])

@@ -35,6 +35,10 @@ class HostAttention:
     def is_sparse(self) -> bool:
         return self.under_the_sparse_node or self.function.__name__ == _SOL
 
+    @property
+    def is_int8(self) -> bool:
+        return self.function.__name__ == _INT8
+
     def method(self, options: dict[str, Any], given: Operands) -> Method | None:
         if self.under_the_sparse_node and (sparsity := sparsity_under(options, given)):
             return sparsity

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from torch.utils.weak import WeakTensorKeyDictionary
+
 from ....graph.options import ATTENTION_OPTION, OPTIONS, Options
 from ....kernels.attention.operands import Operands, Sparsity
 from ..private_api import SPARSE_ATTENTION, missing
@@ -13,6 +15,8 @@ _CHUNKED = "chunked_attention_override"
 # With any other, the node may compute something that we know nothing of. It then runs as another pack's code would.
 _ATTRIBUTES = {"tau", "topk_ratio", "extra_tokens", "vsa", "sigma_start", "sigma_end", "min_tokens", "dense_blocks"}
 _ATTRIBUTES |= {"sink_conditioning", "verbose", "installed", "pooled", "vsa_plans", "vsa_rope", "_logged"}
+_IN_RAM: Any = WeakTensorKeyDictionary()
+"""The sigmas of the call. Read at each attention, they would have Python wait for the card."""
 
 
 def captured_by(function: Any, name: str) -> dict[str, Any]:
@@ -31,7 +35,9 @@ def sparsity_under(options: Options, given: Operands) -> Sparsity | None:
     patch = captured_by(override, "override")["patch"]
     if given.mask is not None or patch.vsa or override.__globals__["_ineligible"](given.q.x, given.k.x, given.v, size):
         return None
-    if patch.dense_reason(options, tokens, options.get("block_index")) is not None:  # Last, as it waits for the card.
+    if (sigmas := options.get("sigmas")) is not None:
+        options = options | {"sigmas": _IN_RAM.get(sigmas) or _IN_RAM.setdefault(sigmas, sigmas.tolist())}
+    if patch.dense_reason(options, tokens, options.get("block_index")) is not None:
         return None
     keys, queries = map(tuple, patch.sinks(options, tokens))
     return Sparsity(patch.tau, keys, queries, patch.extra_tokens, patch.topk_ratio)
