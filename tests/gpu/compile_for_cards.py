@@ -48,7 +48,7 @@ def int8_kernels():
                 int8_products.product(weight[:height], scales[:height], weight, scales, empty(512), torch.half, *more)
         int8_products.product(weight, scales, weight, scales, None, torch.half, activation="swiglu")
         if CARD >= 89:
-            weight, one = empty(512, 768, dtype=torch.float8_e4m3fn), scales[:1]
+            weight, one = empty(512, 784, dtype=torch.float8_e4m3fn), scales[:1]
             int8_products.product(weight, one, weight, one, empty(512), weight.dtype, activation="gelu", out_scale=one)
 
 

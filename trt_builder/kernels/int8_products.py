@@ -14,7 +14,7 @@ from torch import Tensor
 from . import products
 from .int8_operators import SWIGLU
 from .launch import launch, narrow, processors, shared_memory
-from .pointwise import gelu
+from .pointwise import gelu, logistic
 from .products import corner
 
 
@@ -148,7 +148,7 @@ def _scaled(
     by_column: tl.constexpr,
 ) -> tl.tensor:
     scales = _across(columns, at, width) if by_column else tl.load(columns).to(tl.float32)
-    result = total.to(tl.float32) * of_rows * scales
+    result = total.to(tl.float32) * (of_rows * scales)
     if bias is not None:
         result += _across(bias, at, width)
     return result
@@ -175,7 +175,7 @@ def _epilogue(
     result = _scaled(totals[0], of_rows, at, columns, bias, width, by_column)
     if activation == "swiglu":
         values = _scaled(totals[1], of_rows, at + width, columns, bias, 2 * width, by_column)
-        result = values * tl.fdiv(result, 1 + tl.exp2(-1.44269504 * result))
+        result = values * result * logistic(-1.44269504 * result)
     if activation == "gelu":
         result = gelu(result)
     if out_scale is not None:
@@ -233,7 +233,7 @@ def _product(
     total = tl.zeros((down, across), sums)
     for start in range(0, inner, depth):
         if ragged:
-            a, b = tl.load(left, step[None, :] < inner - start, 0), tl.load(right, step[:, None] < inner - start, 0)
+            a, b = tl.load(left, step[None, :] < inner - start, 0.0), tl.load(right, step[:, None] < inner - start, 0.0)
         else:
             a, b = tl.load(left), tl.load(right)
         total = tl.dot(a, b, total, out_dtype=sums)

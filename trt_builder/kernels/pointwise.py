@@ -62,7 +62,14 @@ def _gate(out: tl.tensor, x: tl.tensor, count: tl.tensor, width: tl.constexpr, b
 def gelu(x: tl.tensor) -> tl.tensor:
     """Return a GELU that is within 0.00003 of the exact GELU, and cheaper than `erf`."""
     square = tl.minimum(x * x, 49.0)
-    return tl.fdiv(x, 1 + tl.exp2(x * (-2.30112134 + square * (-0.10677572 + square * 0.00101426))))
+    return x * logistic(x * (-2.30112134 + square * (-0.10677572 + square * 0.00101426)))
+
+
+@triton.jit
+def logistic(exponent: tl.tensor) -> tl.tensor:
+    """Return `1 / (1 + 2**exponent)`. The square of an inverse root takes fewer instructions than a division."""
+    root = tl.rsqrt(1 + tl.exp2(exponent))
+    return root * root
 
 
 @triton.jit

@@ -43,7 +43,7 @@ class Rounded(NamedTuple):
 
 def rounded(given: Operands, tile: int, with_means: bool = False) -> Rounded:
     """Round all three. `tile` keys share a scale."""
-    q, q_scales, q_means = _round_rows(given.q, BLOCK, False, with_means)
+    q, q_scales, q_means = _round_rows(given.q, tile, False, with_means)
     k, k_scales, k_means = _round_rows(given.k, tile, True, with_means)
     (batch, keys, heads, size), tiles = given.v.shape, k_scales.shape[2] // 4
     values, v = in_rows(given.v), k.new_empty(batch * heads * size, tiles * tile)
@@ -70,7 +70,7 @@ def _round_rows(operand: Operand, tile: int, are_keys: bool, with_means: bool) -
     tiles = triton.cdiv(tokens, tile) if are_keys else triton.cdiv(tokens, _QUERY_PADDING) * _QUERY_PADDING // tile
     out, scales = (
         empty(batch, heads, tokens, size, dtype=torch.int8),
-        empty(batch, heads, tiles * (4 if are_keys else 16)),
+        empty(batch, heads, tiles * (4 if are_keys else tile // 4)),
     )
     center, means = (
         empty(batch, heads, size) if are_keys else None,
@@ -79,7 +79,8 @@ def _round_rows(operand: Operand, tile: int, are_keys: bool, with_means: bool) -
     if are_keys:
         launch(_center, (heads, batch), center, source, tokens, **constants, count=_SAMPLED_KEYS)
     arguments = out, scales, means, source, center, hadamard(size, operand.x.dtype, out.device), tokens, heads
-    launch(_round, (tiles * heads, batch), *arguments, **constants, tile=tile, num_warps=tile // 16)
+    options = {"num_warps": 8, "maxnreg": 128} if tile > BLOCK else {}  # So that two programs share a processor.
+    launch(_round, (tiles * heads, batch), *arguments, **constants, tile=tile, **options)
     return out, scales, means if means is None else means[:, :, : triton.cdiv(tokens, tile)]
 
 
