@@ -31,6 +31,7 @@ test-zoo: .venv/.test
 
 # It downloads two trained vision transformers, 430 MB in all.
 test-trained: .venv/.test
+	@$(PIP) scikit-image
 	TEST_TRAINED=1 $(BIN)/pytest tests/test_trained_weights.py $(ARGS)
 
 # These download several hundred MB, and install the commit that is checked out.

@@ -7,6 +7,7 @@ from importlib.resources import files
 import pytest
 import torch
 import torch.nn.functional as F
+from machine import ON_GPU
 
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.kernels.int8_operators import group_for
@@ -71,3 +72,51 @@ def test_errors_on_photographs(name, monkeypatch, capsys):
         )
     assert errors["INT8, ConvRot"][1] < min(errors["INT8, not rotated"][1], errors["FP8, fixed scales"][1])
     assert errors["FP8, fixed scales"][0] < min(1.25 * errors["FP8, measured scales"][0], PRECISIONS["fp8"].block_limit)
+
+
+def attended_by_dinov2(photograph, monkeypatch):
+    """The queries, keys and values of each layer, as (1, tokens, heads, 64), at 1036 pixels a side."""
+    from PIL import Image
+    from transformers import AutoImageProcessor, AutoModel
+
+    name, side, found, attend = "facebook/dinov2-small", 1036, [], F.scaled_dot_product_attention
+    sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}}
+    given = AutoImageProcessor.from_pretrained(name)(Image.open(photograph), **sizes, return_tensors="pt")
+    with monkeypatch.context() as patch:
+        patch.setattr(F, attend.__name__, lambda *args, **kwargs: found.append(args[:3]) or attend(*args, **kwargs))
+        AutoModel.from_pretrained(name, dtype=torch.float32).cuda()(**given.to("cuda"))
+    return [[x.transpose(1, 2).bfloat16().contiguous() for x in layer] for layer in found]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="comfy-kitchen's kernels, which set the limit, need a GPU.")
+@pytest.mark.parametrize("size", [64, 128])
+@torch.inference_mode()
+def test_lossy_attentions_on_photographs(size, monkeypatch, capsys):
+    import comfy_kitchen
+
+    from trt_builder.backends.attention.lossy import HOSTS, TACTICS, USUAL_SPARSITIES
+    from trt_builder.kernels.attention.operands import Operand, Operands
+    from trt_builder.runtime.guards.attention import TIMES_THE_HOST
+    from trt_builder.weights.formats import Kitchen
+
+    monkeypatch.setattr(Kitchen, "code", comfy_kitchen)
+    cases = [(x, None) for x in TACTICS if x.method == "int8"]
+    cases += [(x, each) for each in USUAL_SPARSITIES for x in TACTICS if x.method == "sparse" and size == 128]
+    errors = {(tactic.name, sparsity): [] for tactic, sparsity in cases}
+    for name in ("retina.jpg", "hubble_deep_field.jpg"):
+        for q, k, v in attended_by_dinov2(files("skimage") / "data" / name, monkeypatch):
+            if size == 128:  # Two trained heads side by side, whose scores add up.
+                q, k, v = (x.reshape(1, -1, 3, 128) for x in (q, k, v))
+            exact = F.scaled_dot_product_attention(*(x.float().transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+            for tactic, sparsity in cases:
+                result = tactic.approximate(Operands(Operand(q), Operand(k), v), sparsity)
+                errors[tactic.name, sparsity].append(relative_error(result, exact))
+    ratios = {
+        (x.name, sparsity): (torch.tensor(errors[x.name, sparsity]) / torch.tensor(errors[HOSTS[x.method], sparsity]))
+        for x, sparsity in cases
+    }
+    with capsys.disabled():
+        for key, ratio in ratios.items():
+            mean = sum(errors[key]) / len(ratio)
+            print(f"\nheads of {size}, {key}: mean error {mean:.4f}, at worst {ratio.max():.2f} of the host's", end="")
+    assert max(ratio.max() for ratio in ratios.values()) <= TIMES_THE_HOST

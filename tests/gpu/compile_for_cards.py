@@ -54,9 +54,9 @@ def int8_kernels():
 
 def attention_kernels():
     for size, pairs, split in ((128, 48, True), (64, 32, False)):
-        x = empty(1, 300, 2, size, dtype=torch.bfloat16)
-        rope.finish(q := Operand(x, 1e-6, None, empty(1, size), empty(1, 300, 1, pairs, 2, 2), split))
-        dense.attend(Operands(q, q, x, None if split else empty(1, 300)))
+        x = empty(1, 1100, 2, size, dtype=torch.bfloat16)
+        rope.finish(q := Operand(x, 1e-6, None, empty(1, size), empty(1, 1100, 1, pairs, 2, 2), split))
+        dense.attend(Operands(q, q, x, None if split else empty(1, 1100)))
         sparse.attend(Operands(q, q, x), Sparsity(1.3, token_aug=256 * split))
 
 

@@ -62,7 +62,7 @@ def test_norm_and_rotary_embedding_in_one_kernel(form):
 @pytest.mark.parametrize(
     "case",
     [
-        ("h3", 1, 130, 300, 2, 2, 128),
+        ("h3", 1, 70, 1100, 2, 2, 128),
         ("wan", 2, 70, 128, 2, 2, 128),
         ("ltx", 2, 1, 131, 2, 2, 64),
         ("plain", 2, 64, 7, 4, 2, 64),
@@ -120,7 +120,7 @@ def test_sparse_attention_is_comfy_kitchens_reference(sparsity, tokens, monkeypa
 
 def test_single_keys_are_the_best_outside_the_exact_blocks_and_bring_the_result_nearer():
     given, sparsity = in_clusters(1100, heads=1), Sparsity(1.3, token_aug=64)
-    routes = routing.route(rounding.rounded(given, 64, with_means=True), sparsity)
+    routes = routing.route(rounding.rounded(given, with_means=True), sparsity)
     scores = given.k.x[0, :, 0].float() @ given.q.x[0, 320:384, 0].float().mean(0)
     in_blocks = torch.isin(
         torch.arange(1100, device=scores.device) // 64, routes.blocks[0, 0, 5, : routes.counts[0, 0, 5]]

@@ -166,6 +166,16 @@ def test_fuse_attention_inputs_lets_no_kernel_write_over_what_is_read_later(colu
     assert [args[-1] for target, args, _, _ in graph.nodes if target == "operand"] == spare
 
 
+def test_fuse_attention_inputs_leaves_a_rotation_over_other_heads_than_the_attentions():
+    def in_one_head(block, x, table):
+        q, k, v = block.wide(x).chunk(3, -1)
+        q, k = (blocks.rotated(each.unflatten(-1, (2, 64)), table).flatten(2) for each in (q, k))
+        return blocks.attend(q, k, v, 1, transformer_options={})
+
+    graph = traced(Block(in_one_head, wide=nn.Linear(WIDTH, 384)), X, noise(2, 6, 1, 32, 2, 2))
+    assert graph.calls[0].heads == 1 and "operand" not in str(graph.nodes)
+
+
 def test_fuse_attention_inputs_only_takes_the_marks_away_where_our_kernels_cannot_run():
     block = Block(functools.partial(attending, norm=None), wide=nn.Linear(WIDTH, 384))
     module = recorded(block, X, noise(2, 6, 1, 32, 2, 2))

@@ -99,6 +99,13 @@ def test_the_real_kernels_of_a_preference(method):
     assert not report(fast).within_blocks
 
 
+def test_the_sparse_attention_node_leaves_a_unet_dense_and_on_plans(model):
+    from comfy_extras.nodes_sparse_attention import BlockSparseAttention
+
+    sparse = BlockSparseAttention.execute(model, {"selection": "sol-attn", "tau": 1.3}, 0.0, 1.0, min_tokens=0)[0]
+    assert_same(sample, loader(sparse), sparse)
+
+
 def test_a_file_in_w6a8(either_vram, tmp_path, bound):
     from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
 

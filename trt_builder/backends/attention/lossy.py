@@ -54,8 +54,7 @@ def _prequantised(given: Operands, sparsity: None = None) -> Tensor:
     """Round by our kernels, and attend by comfy-kitchen's."""
     from ...kernels.attention.rounding import rounded
 
-    _, keys, _, size = given.v.shape
-    own = rounded(given, 128 if size == 128 and keys > 1024 else 64)  # The tiles that it takes by itself.
+    own, size = rounded(given), given.v.shape[-1]
     if own.q.is_meta:
         return torch.empty_like(given.q.x)
     tensors = own.q, own.k, own.v, own.q_scales, own.k_scales, own.v_scales

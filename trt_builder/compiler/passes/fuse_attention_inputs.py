@@ -36,7 +36,8 @@ def fuse_attention_inputs(module: fx.GraphModule) -> None:
     for attention in calls_of(module, ops.attention) if module.meta.get(HAS_KERNELS, True) else ():
         with module.graph.inserting_before(attention):
             q, k, v, *rest = attention.args[2]
-            if any(fused := [_operand(q), _operand(k)]):
+            size = math.prod(_as_attended(q).shape[2:]) // attention.meta["heads"]
+            if size in HEAD_SIZES and any(fused := [_operand(q, size), _operand(k, size)]):
                 attention.update_arg(2, [fused[0] or q, fused[1] or k, _uncopied(v), *rest])
     for mark in calls_of(module, ops.rotary):
         replace(mark, mark.args[0])
@@ -78,20 +79,18 @@ def _readers(node: Any) -> list[fx.Node]:
     return [reader for user in node.users for reader in _readers(user)] if is_a_view else [node]
 
 
-def _operand(given: fx.Node) -> fx.Node | None:
+def _operand(given: fx.Node, size: int) -> fx.Node | None:
     """Return the `operand` that stands for an attention's queries or keys, if those have been rotated."""
     end, dtype = _source(_as_attended(given)), given.meta["dtype"]
     mark = end.node.args[0][0] if (is_partial := is_call(end.node, aten.cat.default)) else end.node
-    if not is_call(mark, ops.rotary) or len(end.order) != 4 or end.order[3] != 3 or end.shape[3] not in HEAD_SIZES:
+    if not is_call(mark, ops.rotary) or len(end.order) != 4 or end.order[3] != 3 or end.shape[3] != size:
         return None
     _, x, table, split = mark.args
     x = _cut_in_two(end.node, x) if is_partial else x
-    batch, tokens, _, size = shape = end.shape
+    batch, tokens, _, _ = shape = end.shape
     sides = [shape_of(table)[axis] for axis in end.order[:3]] if len(shape_of(table)) == 6 else [0]
     fits = all(side in (1, own) for side, own in zip(sides, shape, strict=False)) and sides[1] == tokens
     if x is None or not fits or x.meta["dtype"] != dtype or _as_attended(given).shape[:2] != [batch, tokens]:
-        return None
-    if len(shape_of(given)) == 4 and shape_of(given)[3] != size:
         return None
     source, eps, factors, weight = _rms_norm(_source(_View(x, end.order)), shape, dtype)
     table = _permuted(_View(table, [*end.order, 4, 5]))

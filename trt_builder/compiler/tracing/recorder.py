@@ -194,6 +194,7 @@ class Recorder:
         call = CallOut(target, leaves.split((args, kwargs)), result, cause=reason.stored if reason else (), **hints)
         given = builder.run, len(self.calls), list(map(builder.node_of, leaves.tensors)), leaves.numbers
         node = builder.call(ops.attention if call.heads else ops.call_out, *given)
+        node.meta["heads"] = call.heads
         self.calls.append(call)
         self._sizes += sizes
 

@@ -9,13 +9,12 @@ from .operands import Operands
 from .rounding import rounded
 from .softmax import LOG2_E, QUERIES, arguments_for, empty_state, load_queries, new_result, step
 
-_TILE = 128
 _HIDDEN = -30000.0
 
 
 def attend(given: Operands) -> Tensor:
     """Return (batch, tokens, heads, size)."""
-    own, bias = rounded(given, _TILE), given.mask
+    own, bias = rounded(given), given.mask
     (batch, heads, tokens, size), (_, key_heads, length, _) = own.q.shape, own.k.shape
     if bias is not None:
         bias = bias.float() if bias.is_floating_point() else bias.float().log()

@@ -41,9 +41,10 @@ class Rounded(NamedTuple):
     """For sparse attention: (batch, heads, blocks, size), before the rotation."""
 
 
-def rounded(given: Operands, tile: int, with_means: bool = False) -> Rounded:
-    """Round all three. `tile` keys share a scale."""
-    q, q_scales, q_means = _round_rows(given.q, tile, False, with_means)
+def rounded(given: Operands, with_means: bool = False) -> Rounded:
+    """Round all three. The tiles of keys that share a scale are those that comfy-kitchen takes by itself."""
+    tile = 2 * BLOCK if given.v.shape[3] == 128 and given.v.shape[1] > 1024 and not with_means else BLOCK
+    q, q_scales, q_means = _round_rows(given.q, BLOCK, False, with_means)
     k, k_scales, k_means = _round_rows(given.k, tile, True, with_means)
     (batch, keys, heads, size), tiles = given.v.shape, k_scales.shape[2] // 4
     values, v = in_rows(given.v), k.new_empty(batch * heads * size, tiles * tile)

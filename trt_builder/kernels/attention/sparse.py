@@ -22,7 +22,7 @@ def attend(given: Operands, sparsity: Sparsity) -> Tensor:
     at_once = triton.cdiv(heads, triton.cdiv(batch * heads * count * count, _MAX_PAIRS))
     for first in range(0, heads, at_once):
         some, result = given.of_heads(first, at_once), out[:, :, first : first + at_once]
-        own, v = rounded(some, BLOCK, with_means=True), in_rows(some.v)
+        own, v = rounded(some, with_means=True), in_rows(some.v)
         routes, (keys, options) = route(own, sparsity), arguments_for(own)
         options |= {"singles": 0 if routes.singles is None else routes.singles.shape[-1], "num_stages": 3}
         arguments = own.q, own.q_scales, *keys, own.v_scales, v, v.stride()[:3], routes, LOG2_E * size**-0.5
