@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trt_builder.kernels import int8, int8_products, launch, toolkit
-from trt_builder.kernels.attention import dense, few_keys, rope, sparse
+from trt_builder.kernels.attention import dense, few_keys, rope, rounding, sparse
 from trt_builder.kernels.attention.operands import Operand, Operands, Sparsity
 
 CARD, SHARED_BYTES = map(int, sys.argv[1:])
@@ -56,7 +56,7 @@ def attention_kernels():
     for size, pairs, split in ((128, 48, True), (64, 32, False)):
         x = empty(1, 1100, 2, size, dtype=torch.bfloat16)
         rope.finish(q := Operand(x, 1e-6, None, empty(1, size), empty(1, 1100, 1, pairs, 2, 2), split))
-        dense.attend(Operands(q, q, x, None if split else empty(1, 1100)))
+        dense.attend(rounding.rounded(Operands(q, q, x, None if split else empty(1, 1100))))
         sparse.attend(Operands(q, q, x), Sparsity(1.3, token_aug=256 * split))
 
 

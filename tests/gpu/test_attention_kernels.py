@@ -70,7 +70,7 @@ def test_norm_and_rotary_embedding_in_one_kernel(form):
 )
 def test_int8_attention_at_any_length_and_with_grouped_heads(case):
     given = operands(*case)
-    assert relative_error(dense.attend(given), exact(given)) < 0.018
+    assert relative_error(dense.attend(rounding.rounded(given)), exact(given)) < 0.018
 
 
 def test_an_offset_and_an_outlier_in_the_keys_cost_little():
@@ -78,7 +78,7 @@ def test_an_offset_and_an_outlier_in_the_keys_cost_little():
     given.k.x[..., 5] *= 12
     given.q.x[..., 5] /= 12
     given.k.x.add_(8)
-    assert relative_error(dense.attend(given), exact(given)) < 0.025
+    assert relative_error(dense.attend(rounding.rounded(given)), exact(given)) < 0.025
 
 
 @pytest.mark.parametrize("additive", [False, True])
@@ -87,14 +87,14 @@ def test_masked_keys_do_not_count(additive):
     mask = noise(2, 300) > 0
     mask[0, :140] = False
     given = given._replace(mask=torch.where(mask, noise(2, 300, seed=5).float(), -3e38) if additive else mask)
-    assert relative_error(dense.attend(given), exact(given)) < 0.018
+    assert relative_error(dense.attend(rounding.rounded(given)), exact(given)) < 0.018
 
 
 @pytest.mark.parametrize("which", range(3))
 def test_a_nan_reaches_the_result(which):
     given = operands("plain", 1, 20, 200, 1, 1, 64)
     (given.q.x, given.k.x, given.v)[which][0, 3, 0, 7] = torch.nan
-    assert dense.attend(given)[0, 3].isnan().any()
+    assert dense.attend(rounding.rounded(given))[0, 3].isnan().any()
 
 
 def in_clusters(tokens, heads=2, size=128):

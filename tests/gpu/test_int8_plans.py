@@ -176,7 +176,7 @@ def test_a_feed_forward_layer_in_fp8_needs_no_kernel_between_or_after_its_produc
         return (torch.addcmul(x, linear(h, down, scale, rounds), gate),)
 
     weights = [noise(*shape, seed=3).to(torch.float8_e4m3fn) for shape in ((128 << swiglu, 64), (64, 128))]
-    operands = [noise(2, 150, 64).half(), noise(2, 1, 64, seed=2).half(), *weights, noise(1).float()[0] * 0 + 0.125]
+    operands = [noise(2, 260, 64).half(), noise(2, 1, 64, seed=2).half(), *weights, noise(1).float()[0] * 0 + 0.125]
     passes = functools.partial(run_passes, tactic=INDUCTOR_FP8)
     plan = TACTICS[INDUCTOR_FP8].compile(lambda *given: part(*given), operands, passes)
     for tile in products._tiles_for(DEVICE, True)[::4]:

@@ -62,8 +62,10 @@ class Tactic:
     toolkit: Callable[[dict[Any, Tensor], Any], Any] | None = None
     """For `Part.fused`: from a table for copies of weights, and a `Keep`."""
     attend: Attention | None = None
-    approximate: Callable[[Operands, Any], Tensor] | None = None
-    """From an attention's operands, and its `Sparsity` if it has one, to (batch, tokens, heads, size)."""
+    approximate: Callable[[Any, Any], Tensor] | None = None
+    """From what `prepare` gives, and an attention's `Sparsity` if it has one, to (batch, tokens, heads, size)."""
+    prepare: Callable[[Operands], Any] = lambda given: given
+    """After this, the attention's inputs in 16 bits may be freed."""
     method: str = EXACT
     """What `approximate` computes: `SPARSE`, or the name of a precision."""
     precision: str = DEFAULT_PRECISION
@@ -76,6 +78,10 @@ class Tactic:
     def keeps_copies(self) -> bool:
         """Whether it holds copies of a part's weights, at its precision."""
         return self.toolkit is not None and self.precision != DEFAULT_PRECISION
+
+    def attend_to(self, given: Operands, sparsity: Sparsity | None = None) -> Tensor:
+        assert self.approximate is not None
+        return self.approximate(self.prepare(given), sparsity)
 
     def compile_kernels(self, part: Part | None, block: nn.Module, choice: Choice, dtype: torch.dtype) -> None:
         """Compile the kernels of a `toolkit`. `block` is on the meta device, so nothing runs."""

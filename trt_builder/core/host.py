@@ -65,7 +65,8 @@ class Host:
     attention: Callable[[dict[str, Any]], Any] = lambda options: None
     """The attention under a call's options: None for the plain one, a `Reason` that names another pack's, or the
     host's own that the user has chosen. That is called as `(block, heads, q, k, v)`. Its `method(options, operands)`
-    is what a tactic may compute in its place, if any may. `is_sparse` and `is_int8` tell which that can be."""
+    is what a tactic may compute in its place, if any may. `is_sparse` and `is_int8` tell which that can be, and
+    a sparse one's `is_exact(options, tokens)` whether it leaves this call dense."""
     preferred_attention: Callable[["nn.Module", dict[str, Any]], Any] = lambda layer, options: None
     """As `attention`, for a layer through which the model's file has chosen one. None if it has no say."""
     equivalent_keywords: Callable[[dict[str, Any]], dict[str, Any]] = lambda keywords: keywords

@@ -12,7 +12,7 @@ from ..core.overrides import with_entries
 from ..core.reasons import Reason
 from ..core.records import optional
 from ..cuda.torch_api import CALL_OVERRIDE
-from .signature import as_tuples, named
+from .signature import as_tuples, named, tensor_types
 
 LAYER = "layer"
 """A layer that other code has replaced, or that cannot be traced. Its name is its path."""
@@ -53,6 +53,11 @@ class CallOut:
     def __post_init__(self) -> None:
         for name in ("arguments", "result"):
             object.__setattr__(self, name, as_tuples(getattr(self, name)))
+
+    @functools.cached_property
+    def takes_split_heads(self) -> bool:
+        """Whether an attention's inputs give each head an axis of its own."""
+        return next(tensor_types(self.arguments))[0] == 4
 
     @functools.cached_property
     def reason(self) -> Reason | None:

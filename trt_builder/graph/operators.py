@@ -63,7 +63,7 @@ def call_out(run: Run, index: int, tensors: list[Tensor], numbers: list[int]) ->
 
 @operator
 def operand(*fields: Any) -> list[Operand]:
-    """Return an attention's queries or keys as an `Operand`. The attention empties the list, and so can free them."""
+    """Return an attention's queries, keys or values as an `Operand`. It empties the list, and so can free them."""
     return [Operand(*fields)]
 
 

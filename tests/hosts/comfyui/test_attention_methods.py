@@ -1,5 +1,6 @@
 """8-bit and sparse attention within the engine, and long videos in chunks."""
 
+import gc
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, facts_of, finish_builds, rewrite
 from small_models import noise
+from torch.multiprocessing.reductions import StorageWeakRef
 from workflow import IS_TODAYS, loader, report
 from zoo import ZOO
 
@@ -22,7 +24,9 @@ from trt_builder.core.reasons import Code
 from trt_builder.hosts.comfyui.adapters.model import with_engines
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.block import chunks
+from trt_builder.runtime.block.asked import AskedAttention
 from trt_builder.runtime.block.check import BlockCheck
+from trt_builder.runtime.engine import Engine
 from trt_builder.runtime.selection import Preferences
 from trt_builder.service.jobs import JOBS
 from trt_builder.store import Store
@@ -171,6 +175,35 @@ def test_the_sparse_nodes_dense_steps_and_blocks_stay_dense(model, sparse_node, 
     ranked(HOSTS["int8"], HOSTS["sparse"], "pytorch")
     _, said = on_the_engine(sparse_node(int8_node(model), **inputs))
     assert said.ms.get(HOSTS["sparse"], 0) == 2.0 * sparse and (HOSTS["int8"] in said.ms or sparse == 4)
+
+
+@todays
+def test_only_the_calls_that_the_sparse_node_leaves_dense_are_replayed(model, sparse_node, monkeypatch):
+    ranked("pytorch", HOSTS["sparse"])
+    monkeypatch.setattr(Engine, "launch_ms", lambda engine, graph: 1e9)
+    actual, said = on_the_engine(asked := sparse_node(model, start=0.3))
+    assert said.block_replays == 2 and relative_error(actual, H3.sample(asked, **SIZE)) < LATENT_TOLERANCE
+
+
+def test_the_16_bit_inputs_are_freed_before_our_8_bit_kernel_runs(model, int8_node, monkeypatch):
+    ranked("triton_int8_attention", HOSTS["int8"], "pytorch")
+    H3.sample(fast := loader(int8_node(model)), **SIZE)
+    tactic, storages, left = registry.TACTICS["triton_int8_attention"], [], []
+
+    def prepare(given):
+        storages.append(StorageWeakRef(given.v.untyped_storage()))
+        return tactic.prepare(given)
+
+    def approximate(*given):
+        if not ON_GPU:
+            gc.collect()  # Triton's interpreter leaves its arguments in reference cycles.
+        left.append(not storages[-1].expired())
+        return tactic.approximate(*given)
+
+    monkeypatch.setitem(registry.TACTICS, tactic.name, replace(tactic, prepare=prepare, approximate=approximate))
+    monkeypatch.setattr(AskedAttention, "allows_a_graph", lambda *given, **more: False)
+    H3.sample(fast, **SIZE)
+    assert left == [False] * 4
 
 
 @todays

@@ -4,7 +4,6 @@ import functools
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...graph.part import Part
@@ -50,22 +49,25 @@ def _for_unets(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     return _hosts_int8(Operands(Operand(q), Operand(k), v)).flatten(2)
 
 
-def _prequantised(given: Operands, sparsity: None = None) -> Tensor:
-    """Round by our kernels, and attend by comfy-kitchen's."""
+def _rounded(given: Operands) -> Any:
     from ...kernels.attention.rounding import rounded
 
-    own, size = rounded(given), given.v.shape[-1]
+    return rounded(given)
+
+
+def _prequantised(own: Any, sparsity: None = None) -> Tensor:
+    """Attend by comfy-kitchen's kernel, to what ours have rounded."""
+    tensors, size = (own.q, own.k, own.v, own.q_scales, own.k_scales, own.v_scales), own.q.shape[-1]
     if own.q.is_meta:
-        return torch.empty_like(given.q.x)
-    tensors = own.q, own.k, own.v, own.q_scales, own.k_scales, own.v_scales
-    packed = Kitchen.code.PrequantizedInt8Attention(*tensors, size, given.v.dtype, size**-0.5, own.tile, None)
+        return own.q
+    packed = Kitchen.code.PrequantizedInt8Attention(*tensors, size, own.dtype, size**-0.5, own.tile, None)
     return Kitchen.code.int8_attention_from_prequantized(packed).transpose(1, 2)
 
 
-def _our_int8(given: Operands, sparsity: None = None) -> Tensor:
+def _our_int8(own: Any, sparsity: None = None) -> Tensor:
     from ...kernels.attention import dense
 
-    return dense.attend(given)
+    return dense.attend(own)
 
 
 def _hosts_sparse(given: Operands, sparsity: Sparsity) -> Tensor:
@@ -88,8 +90,8 @@ def _tactic(name: str, method: str, approximate: Any, needs: str = "", **more: A
 
 TACTICS = (
     _tactic(HOSTS[INT8.precision], INT8.precision, _hosts_int8, "int8_attention", attend=_for_unets),
-    _tactic("prequantised_attention", INT8.precision, _prequantised, _PREQUANTISED),
-    _tactic("triton_int8_attention", INT8.precision, _our_int8),
+    _tactic("prequantised_attention", INT8.precision, _prequantised, _PREQUANTISED, prepare=_rounded),
+    _tactic("triton_int8_attention", INT8.precision, _our_int8, prepare=_rounded),
     _tactic(HOSTS[SPARSE], SPARSE, _hosts_sparse, "sol_attn"),
     _tactic("triton_sol_attn", SPARSE, _our_sparse),
 )

@@ -38,11 +38,11 @@ def fuse_attention_inputs(module: fx.GraphModule) -> None:
             q, k, v, *rest = attention.args[2]
             size = math.prod(_as_attended(q).shape[2:]) // attention.meta["heads"]
             if size in HEAD_SIZES and any(fused := [_operand(q, size), _operand(k, size)]):
-                attention.update_arg(2, [fused[0] or q, fused[1] or k, _uncopied(v), *rest])
+                attention.update_arg(2, [fused[0] or q, fused[1] or k, _uncopied(v, size), *rest])
     for mark in calls_of(module, ops.rotary):
         replace(mark, mark.args[0])
     module.graph.eliminate_dead_code()
-    for operand in calls_of(module, ops.operand):
+    for operand in (each for each in calls_of(module, ops.operand) if len(each.args) > 1):
         operand.args = *operand.args, _is_the_last_reader(operand)
 
 
@@ -99,9 +99,13 @@ def _operand(given: fx.Node, size: int) -> fx.Node | None:
     return node
 
 
-def _uncopied(v: fx.Node) -> fx.Node:
-    given = _as_attended(v)
-    return _permuted(_View(_shaped(_source(given), given.shape), given.order))
+def _uncopied(v: fx.Node, size: int) -> fx.Node:
+    batch, tokens, *rest = (given := _as_attended(v)).shape
+    node = v.graph.call_function(
+        ops.operand, (_shaped(_source(given), [batch, tokens, math.prod(rest) // size, size]),)
+    )
+    node.meta = dict(v.meta)
+    return node
 
 
 def _as_attended(given: fx.Node) -> _View:

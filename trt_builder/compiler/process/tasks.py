@@ -120,7 +120,7 @@ def compile_attention(request: Request, steps: list[tuple[Step, Symbols]], tacti
             attention.tensors()
         else:
             for sparsity in USUAL_SPARSITIES if own.method == SPARSE else [None]:
-                own.approximate(attention.given, sparsity)
+                own.attend_to(attention.given, sparsity)
 
 
 def _block(request: Request, path: str) -> nn.Module:

@@ -64,9 +64,9 @@ class PartTester:
 
     def runner(self, tactic: Tactic, record: PlanRecord | None) -> Runner:
         part, inputs = self._part, self._inputs
-        if self._operands and (approximate := tactic.approximate):
+        if self._operands and tactic.approximate:
             given, sparsity = self._operands, USUAL_SPARSITIES[0] if tactic.method == SPARSE else None
-            return lambda block: [approximate(given, sparsity).flatten(2)]
+            return lambda block: [tactic.attend_to(given, sparsity).flatten(2)]
         if part is None:
             return lambda block: [self._attend(tactic.attend, *(self._finished() if self._operands else inputs))]
         if record:

@@ -5,21 +5,19 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import launch
-from .operands import Operands
-from .rounding import rounded
-from .softmax import LOG2_E, QUERIES, arguments_for, empty_state, load_queries, new_result, step
+from .rounding import Rounded
+from .softmax import LOG2_E, QUERIES, arguments_for, empty_state, load_queries, step
 
 _HIDDEN = -30000.0
 
 
-def attend(given: Operands) -> Tensor:
+def attend(own: Rounded) -> Tensor:
     """Return (batch, tokens, heads, size)."""
-    own, bias = rounded(given), given.mask
     (batch, heads, tokens, size), (_, key_heads, length, _) = own.q.shape, own.k.shape
-    if bias is not None:
+    if (bias := own.mask) is not None:
         bias = bias.float() if bias.is_floating_point() else bias.float().log()
         bias = (bias * LOG2_E).clamp(min=_HIDDEN).expand(batch, length).contiguous()
-    (keys, options), out = arguments_for(own), new_result(own, given.v.dtype)
+    (keys, options), out = arguments_for(own), own.q.new_empty(batch, tokens, heads, size, dtype=own.dtype)
     arguments = own.q, own.q_scales, *keys, own.v_scales, bias, LOG2_E * size**-0.5, tokens, length, heads // key_heads
     launch(_attend_int8, (triton.cdiv(tokens, QUERIES), heads, batch), out, *arguments, **options)
     return out

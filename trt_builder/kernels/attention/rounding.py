@@ -36,6 +36,9 @@ class Rounded(NamedTuple):
     v_sums: Tensor
     """(batch, heads, tiles, size): 128 times the sum of each tile of `v`."""
     tile: int
+    dtype: torch.dtype
+    mask: Tensor | None
+    """These two are as in the `Operands`."""
     q_means: Tensor | None
     k_means: Tensor | None
     """For sparse attention: (batch, heads, blocks, size), before the rotation."""
@@ -52,7 +55,7 @@ def rounded(given: Operands, with_means: bool = False) -> Rounded:
     v_sums = k.new_empty(batch, heads, tiles, size, dtype=torch.int32)
     arguments = v, v_sums, values, values.stride()[:3], v_scales, keys, heads
     launch(_round_values, (tiles * heads, batch), *arguments, size=size, tile=tile, num_warps=tile // 16)
-    return Rounded(q, q_scales, k, k_scales, v, v_scales, v_sums, tile, q_means, k_means)
+    return Rounded(q, q_scales, k, k_scales, v, v_scales, v_sums, tile, values.dtype, given.mask, q_means, k_means)
 
 
 @functools.cache

@@ -6,7 +6,6 @@ they go in less 128, and the sum starts from 128 times that of the values. With 
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -43,11 +42,6 @@ def arguments_for(given: Rounded) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (keys, tiles(given.k.view(-1, size), given.tile, size), tiles(given.v, size, given.tile)), options | {
         "maxnreg": 168
     }
-
-
-def new_result(like: Rounded, dtype: torch.dtype) -> Tensor:
-    batch, heads, tokens, size = like.q.shape
-    return like.q.new_empty(batch, tokens, heads, size, dtype=dtype)
 
 
 @triton.jit

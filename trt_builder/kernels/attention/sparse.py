@@ -11,15 +11,16 @@ from .rounding import rounded
 from .routing import route
 from .softmax import LEVELS, LOG2_E, arguments_for, empty_state, load_queries, step
 
-_MAX_PAIRS = 1 << 25
-"""Of blocks, in the heads that are routed at once. Each takes 17 bytes meanwhile."""
+_MAX_PAIRS, _MAX_VALUES = 1 << 25, 1 << 27
+"""In the heads that are taken at once. Meanwhile a pair of blocks takes 17 bytes, and a value 3."""
 
 
 def attend(given: Operands, sparsity: Sparsity) -> Tensor:
     """Return (batch, tokens, heads, size). Queries, keys and values must be of one shape."""
     (batch, tokens, heads, size), out = given.v.shape, torch.empty_like(given.v, memory_format=torch.contiguous_format)
     count = triton.cdiv(tokens, BLOCK)
-    at_once = triton.cdiv(heads, triton.cdiv(batch * heads * count * count, _MAX_PAIRS))
+    turns = max(triton.cdiv(batch * heads * count * count, _MAX_PAIRS), triton.cdiv(out.numel(), _MAX_VALUES))
+    at_once = triton.cdiv(heads, turns)
     for first in range(0, heads, at_once):
         some, result = given.of_heads(first, at_once), out[:, :, first : first + at_once]
         own, v = rounded(some, with_means=True), in_rows(some.v)

@@ -26,12 +26,12 @@ Verdicts = MutableMapping[Hashable, Any]
 class Attention:
     def __init__(self, out: CallOut, tensors: list[Any]) -> None:
         """`tensors` are those of its `CallOut`. An `operand` among them is taken out of its list."""
-        self._out, self._is_split, self._rest = out, tensors[2].ndim == 4, tensors[3:]
-        q, k = (each.pop() if isinstance(each, list) else each for each in tensors[:2])
+        self._out, self._is_split, self._rest = out, out.takes_split_heads, tensors[3:]
+        q, k, v = (each.pop() if isinstance(each, list) else each for each in tensors[:3])
         size = (q.x.shape[2] * q.x.shape[3] if isinstance(q, Operand) else self._width(q)) // out.heads
-        q, k = (each if isinstance(each, Operand) else Operand(self._by_token(each, size)) for each in (q, k))
+        q, k, v = (each if isinstance(each, Operand) else Operand(self._by_token(each, size)) for each in (q, k, v))
         mask = tensors[3].reshape(-1, tensors[3].shape[-1]) if out.masked else None
-        self.given = Operands(q, k, self._by_token(tensors[2], size), mask)
+        self.given = Operands(q, k, in_rows(v.x), mask)
 
     @functools.cached_property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -86,9 +86,12 @@ class Attention:
         hosts: Any = TACTICS[HOSTS[tactic.method]]
         key = tactic.name, choice.kind, choice.high, sparsity and (sparsity.tau, sparsity.token_aug)
         if tactic is hosts or (key in verdicts and verdicts[key].passed):
-            return tactic.approximate(self.given, sparsity)
+            prepared = tactic.prepare(self.given)
+            if prepared is not self.given:  # Such a tactic takes any call, so no other will need these.
+                del self.given
+            return tactic.approximate(prepared, sparsity)
         if key not in verdicts and not dispatch.is_graphed:
-            result, theirs = tactic.approximate(self.given, sparsity), lambda some: hosts.approximate(some, sparsity)
+            result, theirs = tactic.attend_to(self.given, sparsity), lambda some: hosts.attend_to(some, sparsity)
             verdict = compare(result, self.given, theirs if hosts.name in choice.timings else None)
             if math.isfinite(verdict.limit):  # Else the inputs are not.
                 verdicts[key] = verdict

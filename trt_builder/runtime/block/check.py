@@ -27,8 +27,6 @@ class BlockCheck:
         self, binding: TracedBinding, call: TracedCall, graph: BlockGraph, foreign: Sequence[str], using: EngineInUse
     ) -> None:
         self._binding, self._call, self._graph, self._using = binding, call, graph, using
-        self.rounds_attention = False
-        """Whether our run has attended by a lossy method, as the host's has."""
         called_as, own = using.network.host.called_as, (x for x in graph.targets if x not in foreign)
         self._attentions = {f"{FUNCTION} {called_as.get(name, name)}" for name in (x.partition(" ")[2] for x in own)}
         self.inputs = [tensor.clone() for tensor in call.leaves.tensors]
@@ -45,7 +43,7 @@ class BlockCheck:
             raise NotCovered(Code.OTHER_RESULT())
         return leaves.tensors
 
-    def require(self, outputs: Sequence[Tensor], results: list[Tensor]) -> Aliases:
+    def require(self, outputs: Sequence[Tensor], results: list[Tensor], lossy_attention: bool) -> Aliases:
         """Raise unless `outputs` are near the host's `results`. Returns the aliases that the trace does not have."""
         graph, given, places = self._graph, self._call.leaves.tensors, self._places()
         written = {at: outputs[number] for at, number in graph.written}
@@ -55,7 +53,9 @@ class BlockCheck:
             raise NotCovered(Code.OTHER_RESULT())
         # Without those writes, the float32 result would pass the host's for imprecise, and so allow any error.
         truth = (lambda: theirs) if self._call.call_outs_write else lambda: self._truth(places)
-        accuracy.require_of_each(ours, theirs, truth, self._limits(theirs, len(results) + len(written)))
+        accuracy.require_of_each(
+            ours, theirs, truth, self._limits(theirs, len(results) + len(written), lossy_attention)
+        )
         aliases = {at: which for at, each in enumerate(results) for which, own in enumerate(given) if each is own}
         return {at: which for at, which in aliases.items() if which not in written}
 
@@ -69,10 +69,10 @@ class BlockCheck:
         written = [inputs[at] for at, _ in self._graph.written]
         return [*results, *written, *(each for place in places for each in samples.get(place, ()))]
 
-    def _limits(self, theirs: list[Tensor], results: int) -> list[float]:
+    def _limits(self, theirs: list[Tensor], results: int, lossy_attention: bool) -> list[float]:
         """Return each value's limit. Where the host multiplies or attends in 8 bits, that precision's limit applies."""
         whole = self._using.precision.block_limit
-        lossy = self._binding.precisions | ({"int8"} if self.rounds_attention else set())
+        lossy = self._binding.precisions | ({"int8"} if lossy_attention else set())
         added = max([whole, *(PRECISIONS[name].block_limit for name in lossy & PRECISIONS.keys())])
         limits = [min(whole, accuracy.limit_for_added(each, self.inputs, added)) for each in theirs[:results]]
         return limits + [added] * (len(theirs) - results)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...backends.tactic import EXACT
 from ...core.errors import NotCovered
 from ...core.open_sizes import evaluate, holds
 from ...core.reasons import Code, Reason
@@ -19,13 +18,13 @@ from ...cuda.torch_api import in_callers_mode
 from ...graph.block import BlockGraph, OtherResult
 from ...graph.call_outs import FUNCTION, OBJECT, CallOut
 from ...graph.part import TracedPart
-from ...weights.formats import INT8
 from ...weights.lease import Lease, Weights
 from ..dispatch import Dispatch
 from ..executor import Function, Outputs, Segment
 from ..guards.code import ATTENTION
 from ..guards.patches import foreign_origin
 from ..network import EngineInUse
+from .asked import AskedAttention
 from .attention import Attention
 from .binding import TracedBinding
 from .call import TracedCall, note_attention, samples_of
@@ -46,11 +45,11 @@ class TracedBlock(Segment):
     ) -> None:
         self._call, self._kind, self._graph, self._using = call, kind, graph, using
         self._host, self.binding = using.network.host, binding
-        self._preferred = self._preferences()
+        self._asked = AskedAttention(binding, call, graph, using)
         self._foreign = self._patches()
         """Each target that is not known to be pure, with the reason."""
         self._symbols = symbols = graph.solve(call.sizes)
-        variant = using.id, graph.id, *self._foreign, *self._preferred.items()
+        variant = using.id, graph.id, *self._foreign, *self._asked.preferred.items()
         inputs = [call.leaves.tensors[at] for at in graph.inputs]
         # The host brings weights of its own to the card in a call-out, so none of ours are held across one.
         lease = _ByPart() if self._foreign else binding.lease()
@@ -90,7 +89,7 @@ class TracedBlock(Segment):
             if samples is not None and not patch:
                 note_attention(samples, samples_of((attention.finish(dispatch, False) if attention else tensors)[:3]))
             is_hosts = not patch and self._host.is_attention(function)
-            if attention and is_hosts and (result := self._attend(dispatch, out, attention)) is not None:
+            if attention and is_hosts and (result := self._asked.attend(dispatch, out, attention)) is not None:
                 return call.split(result)
             tensors = attention.finish(dispatch) if attention else tensors
             args, kwargs = call.join(out.arguments, tensors, numbers)
@@ -133,7 +132,7 @@ class TracedBlock(Segment):
         if self._is_replayed:  # A graph shows nothing of what its attentions are given.
             with torch.inference_mode(), self.lease.held():
                 self.function(self.inputs, graphed=False)(*self.inputs)
-        return self._check.require(outputs, reference)
+        return self._check.require(outputs, reference, self._asked.was_lossy)
 
     def result(self, outputs: Outputs, checked: Aliases) -> Any:
         """Return the result, and write into the inputs as the host's block does: step caches can see that."""
@@ -161,14 +160,9 @@ class TracedBlock(Segment):
     def _is_short(self) -> bool:
         """Tell whether a block takes the card less time than its Python. Only then does a graph pay."""
         using = self._using
-        if not (
-            using.allows_graphs and using.can_be_captured and all(map(using.can_capture, self._preferred.values()))
-        ):
+        if not (using.allows_graphs and using.engine.can_be_captured):
             return False
-        asked: list[Any] = [each for each in (using.attention, *self._preferred.values()) if each]
-        # A sparse attention changes with the step. A lossy kernel's first call is compared, which needs its values.
-        rounds = using.precision.name == INT8.precision or any(each.is_int8 for each in asked)
-        if any(each.is_sparse for each in asked) or (self._check and rounds):
+        if not self._asked.allows_a_graph(is_first_call=self._check is not None):
             return False
         if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
@@ -180,17 +174,11 @@ class TracedBlock(Segment):
         timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._graph.timed)
         return timed * self._graph.growth(self._call.sizes)
 
-    def _preferences(self) -> dict[str, Any]:
-        """Return the attentions that the model's file has chosen and that no node overrides, by their layers' paths."""
-        prefers, options = self._host.preferred_attention, self._call.options or {}
-        found = ((path, prefers(layer, options)) for path, layer in self.binding.preferring(self._graph))
-        return {path: chosen for path, chosen in found if chosen}
-
     def _patches(self) -> dict[str, Reason]:
         using, found = self._using, dict[str, Reason]()
         chosen = self._host.attention(self._call.options or {})
         replaced = using.network.executor.code.current.replaced.get(type(self.binding.root), {}).get(ATTENTION)
-        named = (each for each in (chosen, replaced, *self._preferred.values()) if isinstance(each, Reason))
+        named = (each for each in (chosen, replaced, *self._asked.preferred.values()) if isinstance(each, Reason))
         other = next(named, None if chosen == using.attention else Code.ATTENTION_CHANGED())
         for out in {out.target: out for out in self._graph.calls}.values():
             kind, function = out.target.partition(" ")[0], self._call.function_of(out.target)
@@ -203,20 +191,6 @@ class TracedBlock(Segment):
                 reason = out.reason or self.binding.reasons[out.target]
             found |= {out.target: reason} if reason else {}
         return found
-
-    def _attend(self, dispatch: Dispatch, out: CallOut, attention: Attention) -> Tensor | None:
-        """Attend by a tactic. If none computes what is asked for, the host's function gets the block's arguments."""
-        using, block = self._using, self.binding.replica
-        asked: Any = self._preferred.get(out.preferred) or using.attention
-        method = asked.method(self._call.options, attention.given) if asked else EXACT
-        if method == EXACT and using.precision.name == INT8.precision and not out.precise:
-            lossy = attention.by_method(dispatch, block, INT8.precision, using.network.lasting_checks)
-            return attention.exactly(dispatch, block) if lossy is None else lossy
-        if method is None or (out.precise and method == INT8.precision):
-            return None
-        if self._check and method != EXACT:
-            self._check.rounds_attention = True
-        return attention.by_method(dispatch, block, method, using.network.lasting_checks)
 
     def _numbers(self) -> list[int]:
         return [evaluate(each, self._symbols) for each in self._graph.numbers]

@@ -13,7 +13,7 @@ from ....core.reasons import Code, Reason
 from ....graph.options import ATTENTION_OPTION
 from ....kernels.attention.operands import Operands, Sparsity
 from ....runtime.guards.patches import foreign_origin
-from .sparse_attention import captured_by, sparsity_under
+from .sparse_attention import captured_by, is_due, sparsity_under
 
 ATTENTION_NAMES = ("optimized_attention",)
 # Nobody asks for xformers: ComfyUI takes it if it is there. Both compute what the tuner's kernels do.
@@ -38,6 +38,10 @@ class HostAttention:
     @property
     def is_int8(self) -> bool:
         return self.function.__name__ == _INT8
+
+    def is_exact(self, options: dict[str, Any], tokens: int) -> bool:
+        """Tell whether this call's attentions over so many tokens are the plain one."""
+        return self.function.__name__ in _PLAIN and not (self.under_the_sparse_node and is_due(options, tokens))
 
     def method(self, options: dict[str, Any], given: Operands) -> Method | None:
         if self.under_the_sparse_node and (sparsity := sparsity_under(options, given)):

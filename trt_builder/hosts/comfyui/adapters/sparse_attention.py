@@ -1,5 +1,6 @@
 """ComfyUI's sparse attention node: what it asks of each attention, so that a tactic can compute that."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,22 @@ def captured_by(function: Any, name: str) -> dict[str, Any]:
     """Return the variables of a closure of the node's that has this name. For any other function there are none."""
     if (code := getattr(function, "__code__", None)) is None or code.co_name != name or "patch" not in code.co_freevars:
         return {}
-    root = Path(next(iter(sys.modules["comfy"].__path__))).parent
     found = dict(zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__), strict=True))
-    is_known = Path(code.co_filename) == root.joinpath(*_FILE) and vars(found["patch"]).keys() <= _ATTRIBUTES
+    is_known = _is_the_nodes(code.co_filename) and vars(found["patch"]).keys() <= _ATTRIBUTES
     return found if is_known and not missing(SPARSE_ATTENTION) else {}
+
+
+@functools.cache
+def _is_the_nodes(file: str) -> bool:
+    return Path(file).resolve() == Path(next(iter(sys.modules["comfy"].__path__))).resolve().parent.joinpath(*_FILE)
+
+
+def is_due(options: Options, tokens: int) -> bool:
+    """Tell whether the node's settings make this step, this block and so many tokens sparse."""
+    if (sigmas := options.get("sigmas")) is not None:
+        options = options | {"sigmas": _IN_RAM.get(sigmas) or _IN_RAM.setdefault(sigmas, sigmas.tolist())}
+    patch = captured_by(options[ATTENTION_OPTION], "override")["patch"]
+    return patch.dense_reason(options, tokens, options.get("block_index")) is None
 
 
 def sparsity_under(options: Options, given: Operands) -> Sparsity | None:
@@ -35,9 +48,7 @@ def sparsity_under(options: Options, given: Operands) -> Sparsity | None:
     patch = captured_by(override, "override")["patch"]
     if given.mask is not None or patch.vsa or override.__globals__["_ineligible"](given.q.x, given.k.x, given.v, size):
         return None
-    if (sigmas := options.get("sigmas")) is not None:
-        options = options | {"sigmas": _IN_RAM.get(sigmas) or _IN_RAM.setdefault(sigmas, sigmas.tolist())}
-    if patch.dense_reason(options, tokens, options.get("block_index")) is not None:
+    if not is_due(options, tokens):
         return None
     keys, queries = map(tuple, patch.sinks(options, tokens))
     return Sparsity(patch.tau, keys, queries, patch.extra_tokens, patch.topk_ratio)
