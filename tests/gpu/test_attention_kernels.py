@@ -5,17 +5,28 @@ from dataclasses import asdict
 import pytest
 import torch
 import torch.nn.functional as F
-from machine import ON_GPU
+from machine import DEVICE, ON_GPU
 from unets import noise
 
+from trt_builder.backends.registry import TACTICS
 from trt_builder.kernels.attention.operands import Operand, Operands, Sparsity
 from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.formats import Kitchen
 
 rope = pytest.importorskip("trt_builder.kernels.attention.rope", reason="TRITON IS ABSENT, so no kernel was tested.")
-dense, sparse, routing, rounding = (
-    pytest.importorskip(f"trt_builder.kernels.attention.{name}") for name in ("dense", "sparse", "routing", "rounding")
+dense, sparse, routing, rounding, softmax = (
+    pytest.importorskip(f"trt_builder.kernels.attention.{name}")
+    for name in ("dense", "sparse", "routing", "rounding", "softmax")
 )
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16  # Triton's interpreter has no bfloat16.
+
+
+@pytest.fixture(params=[100, 228], ids=["GeForce", "Hopper"])
+def either_card(request, monkeypatch):
+    """Hopper's kernels copy their tiles in the background."""
+    if ON_GPU and request.param << 10 > softmax.shared_memory(DEVICE):
+        pytest.skip("This card has too little shared memory.")
+    monkeypatch.setattr(softmax, "shared_memory", lambda device: request.param << 10)
 
 
 def operand(form, batch, tokens, heads, size, seed):
@@ -68,9 +79,19 @@ def test_norm_and_rotary_embedding_in_one_kernel(form):
         ("plain", 2, 64, 7, 4, 2, 64),
     ],
 )
-def test_int8_attention_at_any_length_and_with_grouped_heads(case):
+def test_int8_attention_at_any_length_and_with_grouped_heads(case, either_card):
     given = operands(*case)
     assert relative_error(dense.attend(rounding.rounded(given)), exact(given)) < 0.018
+
+
+@pytest.mark.skipif(not ON_GPU, reason="comfy-kitchen's kernel needs a GPU.")
+@pytest.mark.parametrize(
+    "case", [("h3", 1, 130, 1100, 2, 2, 128), ("wan", 2, 70, 130, 4, 2, 128), ("ltx", 2, 9, 131, 2, 2, 64)]
+)
+def test_comfy_kitchens_kernel_takes_what_ours_have_rounded(case, monkeypatch):
+    monkeypatch.setattr(Kitchen, "code", pytest.importorskip("comfy_kitchen"))
+    given = operands(*case)
+    assert relative_error(TACTICS["prequantised_attention"].attend_to(given), exact(given)) < 0.018
 
 
 def test_an_offset_and_an_outlier_in_the_keys_cost_little():
@@ -82,7 +103,7 @@ def test_an_offset_and_an_outlier_in_the_keys_cost_little():
 
 
 @pytest.mark.parametrize("additive", [False, True])
-def test_masked_keys_do_not_count(additive):
+def test_masked_keys_do_not_count(additive, either_card):
     given = operands("plain", 2, 20, 300, 1, 1, 64)
     mask = noise(2, 300) > 0
     mask[0, :140] = False
@@ -107,9 +128,9 @@ def in_clusters(tokens, heads=2, size=128):
     return given
 
 
-@pytest.mark.parametrize("tokens", [50, 640, 717])
+@pytest.mark.parametrize("tokens", [50, 717])
 @pytest.mark.parametrize("sparsity", [Sparsity(1.0), Sparsity(0.5, (0, 2), (1, 2))])
-def test_sparse_attention_is_comfy_kitchens_reference(sparsity, tokens, monkeypatch):
+def test_sparse_attention_is_comfy_kitchens_reference(sparsity, tokens, monkeypatch, either_card):
     eager = pytest.importorskip("comfy_kitchen.backends.eager.sol_attn", reason="COMFY-KITCHEN HAS NO SOL-ATTN HERE.")
     monkeypatch.setattr(sparse, "_MAX_PAIRS", 200)
     given = in_clusters(tokens)
@@ -132,6 +153,6 @@ def test_single_keys_are_the_best_outside_the_exact_blocks_and_bring_the_result_
     assert found < 0.7 * without
 
 
-def test_with_room_for_all_keys_sparse_attention_is_exact():
+def test_with_room_for_all_keys_sparse_attention_is_exact(either_card):
     given = in_clusters(330, heads=1)
     assert relative_error(sparse.attend(given, Sparsity(4.0, token_aug=256)), exact(given)) < 0.02

@@ -9,6 +9,7 @@ from blocks import WIDTH, Block, noise, replica, traced
 from torch import nn
 from torch.testing import assert_close
 
+from trt_builder.core.open_sizes import shape_under
 from trt_builder.graph.part import with_weights
 from trt_builder.runtime.block import chunks
 
@@ -48,10 +49,10 @@ def test_a_token_wise_part_gives_the_same_in_chunks(middle):
         return part.function(copy, x, gate)
 
     with with_weights(copy, part.weights(block)):
-        actual = chunks.in_chunks(run, inputs, *chunks.chunking(part, [x.shape for x in inputs]))
+        actual = chunks.chunks_for(part, [x.shape for x in inputs]).run(run, inputs)
     assert lengths == [256] * 3
     assert_close(sorted(actual, key=torch.numel), sorted(block(*inputs), key=torch.numel))
-    assert chunks.chunking(part, [(2, 200, WIDTH), (2, 1, WIDTH)]) is None
+    assert chunks.chunks_for(part, [(2, 200, WIDTH), (2, 1, WIDTH)]) is None
 
 
 @pytest.mark.parametrize(
@@ -67,13 +68,33 @@ def test_a_token_wise_part_gives_the_same_in_chunks(middle):
         lambda h: h.transpose(1, 2).reshape(h.shape),
         lambda h: torch.cat([h[:, 3:], h[:, :3]], 1),
         lambda h: h * h.abs().amax(),
+        lambda h: torch.cat([h, -h], 1)[:, 1::2],
+        lambda h: h.repeat(1, 2, 1).unflatten(1, (-1, 2))[:, :, 0],
     ],
 )
 def test_a_part_in_which_tokens_meet_or_know_their_place_runs_whole(middle):
     _, part, _ = part_of(middle)
-    assert (
-        chunks.chunking(
-            part, [(2, TOKENS, WIDTH) if len(shape) == 3 and shape[1] != 1 else (2, 1, WIDTH) for shape in part.shapes]
-        )
-        is None
+    shapes = [(1, TOKENS if shape[1] != 1 else 1, WIDTH) for shape in part.shapes]
+    assert chunks.chunks_for(part, shapes) is None
+
+
+@pytest.mark.parametrize("frames_first", [True, False])
+def test_a_part_that_is_modulated_frame_by_frame_runs_in_chunks_of_whole_frames(frames_first):
+    def by_frame(block, x, gates, patches):
+        spread = gates[:, :, None].expand(-1, -1, patches, -1)
+        return x + (spread if frames_first else spread.transpose(1, 2)).flatten(1, 2) * block.down(block.up(x).relu())
+
+    block = Block(by_frame, up=nn.Linear(WIDTH, 64), down=nn.Linear(64, WIDTH))
+    graph, given = (
+        traced(block, noise(1, 15, WIDTH), noise(1, 3, WIDTH), 5),
+        (noise(1, 1001, WIDTH), noise(1, 7, WIDTH)),
     )
+    (step,), copy = graph.steps, replica(block)
+    sizes = 1, 1001, WIDTH, 1, 7, WIDTH, 143
+    shapes = [shape_under(shape, graph.solve(sizes)) for shape in step.shapes]
+    inputs = [next((x for x in given if x.shape == shape), torch.empty(shape, dtype=torch.int32)) for shape in shapes]
+    found = chunks.chunks_for(step.what, shapes)
+    assert (found.count, found.length) == ((7, 4) if frames_first else (143, 72))
+    with with_weights(copy, step.what.weights(block)):
+        assert_close(found.run(functools.partial(step.what.function, copy), inputs), [block(*given, 143)])
+    assert not frames_first or chunks.shorter_sizes(graph, sizes, [143]) == (1, 286, WIDTH, 1, 2, WIDTH, 143)

@@ -16,12 +16,14 @@ from zoo import ZOO
 from trt_builder.backends import registry
 from trt_builder.backends.attention import lossy
 from trt_builder.backends.attention.lossy import HOSTS, TACTICS
+from trt_builder.bench.fixtures import comfyui_sampling
 from trt_builder.compiler.context import BuildContext
 from trt_builder.compiler.plans import Plans
 from trt_builder.compiler.process.workers import Workers
 from trt_builder.compiler.tune import tuner
 from trt_builder.core.reasons import Code
 from trt_builder.hosts.comfyui.adapters.model import with_engines
+from trt_builder.hosts.comfyui.panel.benchmark import streams_of
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.block import chunks
 from trt_builder.runtime.block.asked import AskedAttention
@@ -250,3 +252,20 @@ def test_a_long_video_runs_in_chunks_and_the_host_is_asked_for_a_short_one_only(
     actual, said = on_the_engine(model)
     assert said.plan_runs > before.plan_runs and relative_error(actual, whole) < LATENT_TOLERANCE
     assert 0 < max(checked) < SIZE["width"] * SIZE["height"] // 1024 and JOBS.all() == builds
+
+
+@pytest.mark.thorough
+def test_ltx_2_from_an_image_runs_in_chunks_of_frames(own_store, monkeypatch):
+    def sample(model):
+        latent = comfyui_sampling.empty_latent(shapes := [(1, 128, 9, 4, 4), ltx.audio])
+        prompt, mask = [[noise(1, 12, ltx.prompt_width), {}]], comfyui_sampling.mask_of_later_frames(shapes)
+        return streams_of(comfyui_sampling.sample(model, prompt, prompt, latent, 2, 1.0, None, mask))
+
+    ltx, taken, run = ZOO["LTX-2"], [], chunks.Chunks.run
+    sample(fast := with_engines(model := ltx.load(), Preferences()))
+    finish_builds()
+    monkeypatch.setattr(chunks, "MAX_BYTES", 30_000)
+    monkeypatch.setattr(chunks.Chunks, "run", lambda own, *given: taken.append(own.count) or run(own, *given))
+    assert relative_error(sample(fast), sample(model)) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+    assert 9 in taken and not report(fast).left_out

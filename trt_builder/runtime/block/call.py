@@ -14,7 +14,7 @@ from ...core.host import Host
 from ...core.overrides import with_entries
 from ...graph.call_outs import FUNCTION, OBJECT, OPERATOR, Hook, function_of, hooked
 from ...graph.options import ATTENTION_OPTION, Options, entries_read, every_option, options_in
-from ...graph.signature import Leaves, Signature, join, member_of
+from ...graph.signature import Leaves, Signature, filled, join, member_of
 from ...models.settings import Settings
 from ...models.traced import TracedFamily
 from ...store.manifest import Example, Returned
@@ -101,11 +101,11 @@ class TracedCall:
         widened = self.hook(samples, lambda x: x.float().clone() if x.is_floating_point() else x.clone())
         return self._forward(replica, (), widened, self._sampling(attentions, samples), tensors, options)
 
-    def shortened(self, length: int, to: int) -> tuple[Any, Any]:
-        """Return copies of the arguments and keywords in which each axis and number of some length is shorter."""
-        tensors = [x[tuple(slice(to if size == length else None) for size in x.shape)] for x in self.leaves.tensors]
-        numbers, options = [to if each == length else each for each in self.leaves.numbers], self.options or {}
-        return join(self.signature, [x.clone() for x in tensors], numbers, self._object, lambda copy, read: options)
+    def shortened(self, sizes: Sequence[int]) -> tuple[Any, Any]:
+        """Return copies of the arguments and keywords, cut down to other `Leaves.sizes`."""
+        whole, options = iter(self.leaves.tensors), self.options or {}
+        cut = filled(self.signature, sizes, lambda shape, dtype: next(whole)[tuple(map(slice, shape))].clone())
+        return join(self.signature, *cut, self._object, lambda copy, read: options)
 
     def hook(self, samples: Samples | None = None, copy: Callable[[Tensor], Tensor] = lambda x: x) -> Hook:
         """Return a hook for one pass through the block. `samples` gets some values of what each call-out is given."""

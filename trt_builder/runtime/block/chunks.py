@@ -1,7 +1,9 @@
 """Running a part on some tokens at a time, so that a long video's feed-forward layer is never in memory whole."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,62 +21,67 @@ _WIDEST = 16
 """No product is so many times as large as its part's largest input."""
 
 
-def chunking(part: TracedPart, shapes: Sequence[Sequence[int]]) -> tuple[TokenAxes, int, int] | None:
-    """Return the axes of the tokens, their number, and how many to take at a time. None is all at once."""
+class Chunks(NamedTuple):
+    axes: TokenAxes
+    count: int  # type: ignore[assignment]
+    """Of the tokens, or of the frames that they are in."""
+    length: int
+    """So many of those are taken at a time."""
+
+    def of(self, tensors: Sequence[Tensor], axes: Sequence[int | None], start: int) -> list[Tensor]:
+        def narrowed(x: Tensor, axis: int) -> Tensor:
+            return x.narrow(axis, start * (each := x.shape[axis] // self.count), self.length * each)
+
+        return [x if axis is None else narrowed(x, axis) for x, axis in zip(tensors, axes, strict=True)]
+
+    def run(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+        results, axes = list[Tensor](), self.axes
+        for start in range(0, self.count, self.length):
+            start = min(start, self.count - self.length)  # The last chunk overlaps, so that all have one shape.
+            some = function(*self.of(inputs, axes.inputs, start))
+            results = results or list(map(self._whole, some, axes.outputs))
+            for at, target in enumerate(self.of(results, axes.outputs, start)):
+                target.copy_(some[at])
+            del some
+        return results
+
+    def _whole(self, chunk: Tensor, axis: int | None) -> Tensor:
+        sizes = enumerate(chunk.shape)
+        return chunk.new_empty([size // self.length * self.count if at == axis else size for at, size in sizes])
+
+
+def chunks_for(part: TracedPart, shapes: Sequence[Sequence[int]]) -> Chunks | None:
+    """Return the chunks in which to run a part, or None to run it whole."""
     symbols = bind([size for shape in part.shapes for size in shape], [size for shape in shapes for size in shape])
-    name = max(symbols, key=symbols.__getitem__, default="")
-    if not name or (axes := part.token_axes(name)) is None or (spared := axes.bytes_spared(symbols)) <= MAX_BYTES:
-        return None
-    count = -(-spared // MAX_BYTES)
-    length = -(-symbols[name] // (count * _ROWS)) * _ROWS
-    return (axes, symbols[name], length) if length < symbols[name] else None
-
-
-def shortening(graph: BlockGraph, sizes: tuple[int, ...], numbers: Sequence[int]) -> tuple[int, int] | None:
-    """For a call that runs in chunks, return its tokens, and fewer with which the graph holds and runs whole."""
-    symbols, tokens = graph.solve(sizes), max(sizes)
-    if any(not call.heads for call in graph.calls):
-        return None
-    parts = ((step.what, [shape_under(x, symbols) for x in step.shapes]) for step in graph.steps)
-    found = (chunking(part, shapes) for part, shapes in parts if isinstance(part, TracedPart))
-    if not (lengths := [length for _, count, length in filter(None, found) if count == tokens]):
-        return None
-    fewer = max([min(lengths) // 2, *(each + _ROWS for each in numbers if each < tokens)])
-    holds = fewer < tokens and graph.sizes.solve(tuple(fewer if each == tokens else each for each in sizes)) is not None
-    return (tokens, fewer) if holds and fewer <= min(lengths) else None
+    for name, count in sorted(symbols.items(), key=lambda item: -item[1]):
+        if (axes := part.token_axes(name)) and (spared := axes.bytes_spared(symbols)) > MAX_BYTES:
+            step = _ROWS if count > 4 * _ROWS else 1
+            if (length := math.ceil(count / math.ceil(spared / MAX_BYTES) / step) * step) < count:
+                return Chunks(axes, count, length)
+    return None
 
 
 def by_chunk(dispatch: Dispatch, part: TracedPart, block: nn.Module, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """Run a part, in chunks if it is large and its plan takes those."""
     run = functools.partial(dispatch.part, part, block)
-    if (
-        inputs
-        and max(each.nbytes for each in inputs) > MAX_BYTES // _WIDEST
-        and (found := chunking(part, shapes_of(inputs)))
-    ):
-        axes, _, length = found
-        if dispatch.engine.choice(dispatch.kinds[block], part.name, shapes_of(_chunk(inputs, axes, 0, length))):
-            return in_chunks(run, inputs, *found)
+    if max(each.nbytes for each in inputs) > MAX_BYTES // _WIDEST and (chunks := chunks_for(part, shapes_of(inputs))):
+        shapes = shapes_of(chunks.of(inputs, chunks.axes.inputs, 0))
+        if dispatch.engine.choice(dispatch.kinds[block], part.name, shapes):
+            return chunks.run(run, inputs)
     return run(*inputs)
 
 
-def in_chunks(
-    run: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], axes: TokenAxes, tokens: int, length: int
-) -> list[Tensor]:
-    results: list[Tensor] = []
-    for start in range(0, tokens, length):
-        start = min(start, tokens - length)  # The last chunk overlaps, so that all have one shape.
-        some = run(*_chunk(inputs, axes, start, length))
-        pairs = list(zip(some, axes.outputs, strict=True))
-        results = results or [
-            x if axis is None else x.new_empty(*x.shape[:axis], tokens, *x.shape[axis + 1 :]) for x, axis in pairs
-        ]
-        for result, (x, axis) in zip(results, pairs, strict=True):
-            if axis is not None:
-                result.narrow(axis, start, length).copy_(x)
-        del some, pairs, x
-    return results
-
-
-def _chunk(inputs: Sequence[Tensor], axes: TokenAxes, start: int, length: int) -> list[Tensor]:
-    return [x if axis is None else x.narrow(axis, start, length) for x, axis in zip(inputs, axes.inputs, strict=True)]
+def shorter_sizes(graph: BlockGraph, sizes: tuple[int, ...], numbers: Sequence[int]) -> tuple[int, ...] | None:
+    """For a call that runs in chunks, return the sizes of a shorter one for which its graph holds too."""
+    if any(not call.heads for call in graph.calls):
+        return None
+    symbols = graph.solve(sizes)
+    parts = ((step.what, [shape_under(x, symbols) for x in step.shapes]) for step in graph.steps)
+    for chunks in filter(None, (chunks_for(part, shapes) for part, shapes in parts if isinstance(part, TracedPart))):
+        # A number that counts tokens may be where the last segment starts.
+        starts = (each + _ROWS for each in numbers if each + _ROWS < chunks.count)
+        fewer = max(2, chunks.length // 2, *starts)
+        for name in (name for name, value in symbols.items() if value == chunks.count > fewer):
+            if graph.sizes.solve(shorter := shape_under(graph.sizes.sizes[: len(sizes)], symbols | {name: fewer})):
+                return shorter
+    return None

@@ -22,7 +22,7 @@ from ..network import BoundNetwork, EngineInUse
 from ..selection import EngineSelector, Order
 from .binding import TracedBinding
 from .call import TracedCall
-from .chunks import shortening
+from .chunks import shorter_sizes
 from .segment import TracedBlock
 
 STARTED = time.time()
@@ -148,8 +148,8 @@ class TracedRun:
         """Return a smaller call, if the host's own block would take much memory for this one."""
         if cropped := self._family.crop(args):
             return cropped, {}
-        shorter = None if call.has_patches else shortening(block_graph(trace.graph), call.sizes, call.leaves.numbers)
-        return call.shortened(*shorter) if shorter else None
+        shorter = None if call.has_patches else shorter_sizes(block_graph(trace.graph), call.sizes, call.leaves.numbers)
+        return call.shortened(shorter) if shorter else None
 
     def _learn(self, binding: TracedBinding, call: TracedCall) -> Any:
         settings, result = binding.settings_now(), call.run_host(binding.reasons)
