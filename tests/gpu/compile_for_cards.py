@@ -11,7 +11,7 @@ from torch import nn
 from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from trt_builder.kernels import int8, int8_products, launch, toolkit
+from trt_builder.kernels import int8, int8_products, launch, lora, toolkit
 from trt_builder.kernels.attention import dense, few_keys, rope, rounding, sparse
 from trt_builder.kernels.attention.operands import Operand, Operands, Sparsity
 
@@ -74,5 +74,7 @@ with torch.device("meta"), torch.no_grad():
         unet_kernels(toolkit.Fp8Toolkit({}, lambda key, compute: compute()))
     if CARD >= 80:
         int8_kernels()
+        for dtype in lora.DTYPES:
+            lora.compile_for(dtype, torch.bfloat16)
         attention_kernels()
 print(json.dumps(found))

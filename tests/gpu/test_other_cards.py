@@ -13,7 +13,17 @@ import trt_builder
 
 pytest.importorskip("triton", reason="TRITON IS ABSENT, so our kernels were not compiled.")
 INT8, FP8, WITH_COPIES = (
-    {"_quantize", "_product", "_resident_product", "_finish", "_center", "_round", "_round_values", "_attend_int8"}
+    {
+        "_merge",
+        "_quantize",
+        "_product",
+        "_resident_product",
+        "_finish",
+        "_center",
+        "_round",
+        "_round_values",
+        "_attend_int8",
+    }
     | {"_attend_sparse", "_attend_to_the_rest", "_list_attended", "_search_attended"},
     {"_convert"},
     {"_three", "_gated", "_resident_product"},

@@ -33,6 +33,14 @@ class StreamedWeights(ResidentWeights):
     def patched(self, layer: nn.Module) -> dict[str, Tensor]:
         """Return the weights of a layer that the host patches at each use, as it would compute with them."""
 
+    def merges(self, layer: nn.Module) -> bool:
+        """Tell whether such a layer can travel as it is stored, and get its patches from `merged`."""
+        return False
+
+    def merged(self, layer: nn.Module, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return a layer's weights with its LoRAs, in the same formats. `own` is on the card, and stays as it is."""
+        return own
+
     def end_call(self, graphs_remain: bool) -> None:
         self.latest = None
         self.prefetcher.finish(keep_slots=graphs_remain)
@@ -44,8 +52,10 @@ class StreamedWeights(ResidentWeights):
 class StreamedLease(Lease):
     def __init__(self, lender: StreamedWeights, layers: Sequence[nn.Module]) -> None:
         self._lender, self.plain_settings = lender, lender.plain_settings
-        self._patched = [layer for layer in layers if lender.host.patches_at_use(layer)]
-        self._plain = [layer for layer in layers if not lender.host.patches_at_use(layer)]
+        at_use = [layer for layer in layers if lender.host.patches_at_use(layer)]
+        self._merged = [layer for layer in at_use if lender.merges(layer)]
+        self._patched = [layer for layer in at_use if layer not in self._merged]
+        self._plain = [layer for layer in layers if layer not in self._patched]
         if not all(is_plain(w.dtype) for layer in self._patched for w in stored(layer).values()):
             raise NotCovered(Code.PATCHED_AT_USE())
         self._following: StreamedLease | None = None
@@ -64,11 +74,12 @@ class StreamedLease(Lease):
         if self._following:
             prefetcher.announce([weight for layer in self._following._plain for weight in stored(layer).values()])
         laid_out = list(map(bindable, arrived))
-        capturable = not self._patched and all(map(operator.is_, laid_out, arrived))
+        capturable = not (self._patched or self._merged) and all(map(operator.is_, laid_out, arrived))
         self.addresses = tuple(map(Tensor.data_ptr, arrived)) if capturable else None
         self.streamed, each = not all(map(operator.is_, given, arrived)), iter(laid_out)
         self._weights = {layer: {name: next(each) for name in own} for layer, own in weights.items()}
         try:
+            self._weights |= {layer: lender.merged(layer, self._weights[layer]) for layer in self._merged}
             yield
         finally:
             self._weights = {}

@@ -123,6 +123,16 @@ def compile_attention(request: Request, steps: list[tuple[Step, Symbols]], tacti
                 own.attend_to(attention.given, sparsity)
 
 
+def compile_merging(request: Request) -> None:
+    """Fill Triton's cache with the kernels that merge LoRAs into this model's weights."""
+    from ...kernels import lora
+
+    architecture = request.spec.architecture
+    stored = {dtype for each in architecture.config.get("storage", ()) for dtype in each["dtypes"].values()}
+    for dtype in {getattr(torch, name) for name in stored} & set(lora.DTYPES):
+        lora.compile_for(dtype, getattr(torch, architecture.dtype))
+
+
 def _block(request: Request, path: str) -> nn.Module:
     architecture = request.spec.architecture
     if architecture.id not in _networks:

@@ -95,11 +95,22 @@ DYNAMIC_VRAM = Feature(
         "comfy_aimdo.model_vbar": "vbar_fault vbar_unpin vbar_signature_compare ModelVBAR.get_residency",
     },
     {
-        "comfy.ops": "_v _v_signature _v_weight _v_bias _prefetch _lowvram_function",
+        "comfy.ops": "_v _v_signature _v_weight _v_bias _prefetch _lowvram_function needs_cast",
         "comfy.model_patcher": "_comfy_model_dtype _pin_state comfy_patched_weights dynamic_patchers",
         "comfy.model_prefetch": "_v_block _v_block_faulted prefetch_dynamic_vbars",
         "comfy.pinned_memory": "_pins",
     },
+)
+MERGING = Feature(
+    "ComfyUI merges all LoRAs itself",
+    {
+        "comfy.model_patcher": "LowVramPatch",
+        "comfy.weight_adapter": "LoRAAdapter.calculate_weight",
+        "comfy.lora": "calculate_weight(patches,weight,key)",
+        "comfy.float": "stochastic_rounding",
+        "comfy.utils": "string_to_seed",
+    },
+    {"comfy.model_patcher": "prepared_patches", "comfy.ops": "requantize_from_float cast_geometry"},
 )
 CUDA_GRAPHS = Feature(
     "plans run without CUDA graphs",

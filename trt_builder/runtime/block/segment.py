@@ -4,13 +4,13 @@ import functools
 import inspect
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core.errors import NotCovered
+from ...core.errors import NotCovered, is_interrupt
 from ...core.open_sizes import evaluate, holds
 from ...core.reasons import Code, Reason
 from ...cuda.timeline import CALL_OUTS
@@ -67,6 +67,7 @@ class TracedBlock(Segment):
     def run_host_if_unchecked(self) -> None:
         """Run the host's block for the check. This comes before the executor."""
         if self.is_unchecked:
+            self._fetch_weights()
             self._check = BlockCheck(self.binding, self._call, self._graph, [*self._foreign], self._using)
             self.inputs = [self._check.inputs[at] for at in self._graph.inputs]
 
@@ -152,6 +153,17 @@ class TracedBlock(Segment):
 
     def in_pytorch(self) -> Any:
         return self._check.result if self._check else self._call.run_host(self.binding.reasons)
+
+    def _fetch_weights(self) -> None:
+        """Have the LoRAs merged as for every other block, before the host's run would do that its own way."""
+        engine, lease = self._using.engine, self.binding.lease()
+        try:
+            with torch.inference_mode(), ExitStack() as stack:
+                engine.with_own_caches(self.binding.kind, lambda: stack.enter_context(lease.held()))
+        except Exception as error:  # The run meets it again, and falls back.
+            if is_interrupt(error):
+                raise
+            self._host.after_error(error)
 
     def _dispatch(self, graphed: bool) -> Dispatch:
         dtype = getattr(torch, self._using.network.dtype)

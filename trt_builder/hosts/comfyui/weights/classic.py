@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ....core.host import Host
+from ....weights.formats import format_of, is_plain, unpacked
+from ....weights.lease import stored
 from ....weights.streaming import StreamedWeights
+from .loras import Merger, are_loras, made_of
 
 PATCH_LISTS = frozenset(("weight_function", "bias_function"))
 PLAIN_SETTINGS = {"comfy_cast_weights": False, **dict.fromkeys(PATCH_LISTS, ())}
@@ -12,6 +17,25 @@ PLAIN_SETTINGS = {"comfy_cast_weights": False, **dict.fromkeys(PATCH_LISTS, ())}
 
 class ClassicWeights(StreamedWeights):
     patch_lists, plain_settings = PATCH_LISTS, PLAIN_SETTINGS
+
+    def __init__(self, host: Host, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(host, device)
+        self._merger = Merger(device, dtype)
+
+    def merges(self, layer: Any) -> bool:
+        if not are_loras([*layer.weight_function, *layer.bias_function]):
+            return False
+        if is_plain(dtype := stored(layer)["weight"].dtype):
+            return not layer.bias_function and self._merger.takes(layer.weight, layer.weight_function)
+        return format_of(dtype).exports and bool(rounds_inputs(layer))
+
+    def merged(self, layer: Any, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        weight = {name: own[name].clone() for name in unpacked("weight", layer.weight) if layer.weight_function}
+        if weight:
+            self._merger.merge(made_of(layer.weight, weight), layer.weight_function)
+        for function in layer.bias_function:
+            own = own | {"bias": function(own["bias"].clone())}
+        return own | weight
 
     def patched(self, layer: Any) -> dict[str, Tensor]:
         from comfy.ops import cast_bias_weight

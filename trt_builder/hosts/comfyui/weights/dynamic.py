@@ -4,12 +4,13 @@ Each larger layer has one address for good, in a range whose pages are mapped by
 A fault pins them, and its signature changes whenever they have been mapped anew. All of this is private to the host.
 """
 
+import functools
 import math
 import operator
 import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from ....core.errors import NotCovered, NotCoveredNow
 from ....core.host import Host
+from ....core.overrides import replaced, with_entries
 from ....core.reasons import Code
 from ....cuda.torch_api import copy_each
 from ....weights.formats import is_packed, is_plain, unpacked
@@ -25,6 +27,7 @@ from ....weights.layout import bindable, is_bindable
 from ....weights.lease import Lease, Lender, Weights, stored, tables_of
 from ..private_api import DYNAMIC_VRAM, missing, require
 from .classic import PATCH_LISTS, PLAIN_SETTINGS
+from .loras import Merger
 
 # The host gives layers up to this size no address, and puts them on the card anew for each image.
 _UNPAGED_BYTES = 16 << 10
@@ -41,7 +44,9 @@ def after_error(error: BaseException) -> None:
     from comfy import model_management
 
     inside = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    if inside.isdisjoint(("cast_modules_with_vbar", "resolve_cast_module_with_vbar")) or missing(DYNAMIC_VRAM):
+    if inside.isdisjoint(
+        ("cast_modules_with_vbar", "resolve_cast_module_with_vbar", _with_our_merge.__name__)
+    ) or missing(DYNAMIC_VRAM):
         return
     model_management.synchronize()
     for patcher in (each for each in model_management.loaded_models() if each.is_dynamic()):
@@ -68,6 +73,7 @@ class DynamicWeights(Lender):
         self.room = math.inf
         """The bytes that may be pinned at once, without starving the rest of the image."""
         self.turned: set[Any] = set()
+        self.merger = Merger(device, dtype)
 
     def lease(self, layers: Sequence[nn.Module]) -> Lease:
         require(DYNAMIC_VRAM)
@@ -235,8 +241,7 @@ class DynamicLease(Lease):
         """Bring layers into the host's buffer together, while the card computes the segment before."""
         lender = self._lender
         for layer in layers:
-            with_lora = any(getattr(layer, f"{name}_lowvram_function", None) for name in _PAIR)
-            if with_lora and _is_quantised(lender, layer) and not lender.host.rounds_inputs(layer):
+            if _has_loras(layer) and _is_quantised(lender, layer) and not lender.host.rounds_inputs(layer):
                 raise NotCoveredNow(Code.PATCHED_AT_USE())
         resolve = stack.enter_context(_cast(lender, layers))
         for layer in layers:
@@ -251,8 +256,12 @@ def _cast(lender: DynamicWeights, layers: list[Any]) -> Iterator[Callable[[Any],
     def resolve(layer: Any) -> Any:
         pair = [(name, getattr(layer, name)) for name in _PAIR]
         dtype, bias_dtype = (None if own is None else lender.dtype_of(layer, name, own) for name, own in pair)
+        hosts = functools.partial(
+            ops.resolve_cast_module_with_vbar, layer, dtype, device, bias_dtype, lender.dtype, True
+        )
         try:
-            return ops.resolve_cast_module_with_vbar(layer, dtype, device, bias_dtype, lender.dtype, True)
+            with nullcontext() if layer in ours else _merged_once(layer):
+                return _with_our_merge(lender, layer, dtype, hosts) or hosts()
         except BaseException:
             layer._v_signature = None  # The host takes it for filled before it has merged the LoRAs.
             raise
@@ -267,6 +276,40 @@ def _cast(lender: DynamicWeights, layers: list[Any]) -> Iterator[Callable[[Any],
         model_prefetch.cleanup_prefetched_modules(None, ours)
         if stream is not None:
             stream.wait_stream(model_management.current_stream(device))
+
+
+def _with_our_merge(lender: DynamicWeights, layer: Any, dtype: Any, resolve: Callable[[], Any]) -> Any:
+    """Return the weight and bias of a layer that has just arrived with plain LoRAs, and else None."""
+    arrival, functions = layer._prefetch, [getattr(layer, "weight_lowvram_function", None)]
+    if arrival["resident"] or not functions[0] or lender.host.patches_at_use(layer):
+        return None
+    as_it_lies = arrival["cast_geometry"][0].dtype == dtype and not getattr(layer, "comfy_gemv_optimized", False)
+    if not (as_it_lies and lender.merger.takes(layer.weight, functions)):
+        return None
+    with replaced(layer, weight_lowvram_function=None):
+        weight, bias = resolve()
+    lender.merger.merge(weight, functions)
+    return weight, bias
+
+
+@contextmanager
+def _merged_once(layer: Any) -> Iterator[None]:
+    """Have a layer that the host has fetched into its buffer count as paged, for as long as it lies there.
+
+    Else each use would merge its LoRAs into that buffer again, and a check or a fallback is a second use.
+    """
+    arrival = layer._prefetch
+    in_the_buffer = arrival["signature"] is None and not arrival["resident"] and not arrival["needs_cast"]
+    if not (in_the_buffer and _has_loras(layer)):
+        yield
+        return
+    with with_entries(arrival, {"signature": object()}):
+        yield
+    layer._v_signature = None
+
+
+def _has_loras(layer: Any) -> bool:
+    return any(getattr(layer, f"{name}_lowvram_function", None) for name in _PAIR)
 
 
 def _spans_of(layers: list[Any]) -> list[_Span]:

@@ -35,7 +35,7 @@ _held: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
 
 
 def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Lender:
-    return DynamicWeights(host, device, getattr(torch, dtype)) if patcher.is_dynamic() else ClassicWeights(host, device)
+    return (DynamicWeights if patcher.is_dynamic() else ClassicWeights)(host, device, getattr(torch, dtype))
 
 
 def bound_network(patcher: Any, module: nn.Module, selector: EngineSelector) -> BoundNetwork:
