@@ -20,6 +20,7 @@ _ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
     ("POST", "report"): actions.report,
     ("POST", "engines/{id}/delete"): actions.delete,
     ("POST", "engines/{id}/rebuild"): lambda engine: actions.job_row(actions.rebuild(engine)),
+    ("POST", "engines/{id}/tune"): lambda engine: actions.job_row(actions.tune(engine)),
 }
 
 

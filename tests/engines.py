@@ -21,6 +21,15 @@ PROBE = Architecture("probe", "probe", "probe", dtype_name(DTYPE), {})
 HOST = Host("torch")
 
 
+class AloneOnTheCard:
+    """In place of the build process's line to a host, which is never busy."""
+
+    def in_a_turn(self, work, tidy):
+        return work()
+
+    progress = require_the_turn = end_turns = lambda *_: None
+
+
 def add_engine(store, side, *contents, automatic=False, label="SD 1"):
     profile, shapes = Profile.of(side, side), ((2, 8, 8, 320),)
     architecture = Architecture("comfyui", "ldm-unet", label, "float16", {"model_channels": 320})
@@ -58,6 +67,7 @@ def run_probe(store, side=32, when_no_engine_fits="use PyTorch", prepare=lambda 
         seeded_tensor((2, 8, side, side), DTYPE, DEVICE, 1),
     )
     prepare(accelerator)
+    accelerator.next_image()
     expected = network(x)
     call = UNetCall.of(lambda given: network(given["latent"]), {"latent": x}, shape=CallShape(2, side, side, 77))
     assert relative_error(accelerator.run(call), expected) < CALL_TOLERANCE

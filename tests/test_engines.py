@@ -1,6 +1,7 @@
 """Which engine is chosen, and what a loaded one keeps."""
 
 import weakref
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from trt_builder import Profile
 from trt_builder.backends.registry import TACTICS
 from trt_builder.backends.tactic import Tactic
 from trt_builder.core.reasons import Code
+from trt_builder.cuda.timeline import ENGINE, Timeline
 from trt_builder.runtime.engine import KERNELS_PER_CHOICE, Engine, load_plan
 from trt_builder.store.manifest import Choice, PlanRecord, StoredFile
 
@@ -24,6 +26,22 @@ def test_a_static_engine_that_is_slower_than_pytorch_hides_no_other(own_store):
     assert list(report.engines) == [ranged.name]
     rewrite(own_store, ranged, speedup=0.9)
     assert Code.ENGINE_SLOWER in run_probe(own_store).codes
+
+
+@pytest.mark.parametrize("truth", [1.3, 0.7])
+def test_real_steps_decide_on_an_engine_that_the_tuner_found_slower(own_store, monkeypatch, truth):
+    def seconds(timeline):
+        return [Counter({side: 1 / truth if side == ENGINE else 1.0 for side in call}) for call in real(timeline)]
+
+    real = Timeline.seconds
+    monkeypatch.setattr(Timeline, "seconds", seconds)
+    rewrite(own_store, engine := probe(own_store).build(Profile.of(32, 32)).wait(), speedup=0.96)
+    reports = [run_probe(own_store) for _ in range(17)]
+    wins = truth > 1
+    assert [bool(each.engines) for each in reports] == [False, True, *[wins] * 13, not wins, wins]
+    assert_ran_on_plans(reports[1])
+    assert reports[-1].speedups == ({engine.name: pytest.approx(truth)} if wins else {})
+    assert (Code.ON_TRIAL in reports[15].codes) == wins and (Code.ENGINE_SLOWER in reports[-1].codes) != wins
 
 
 def test_only_the_kernels_of_the_latest_shapes_are_kept():

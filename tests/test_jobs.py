@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 
 import onnx
@@ -14,6 +15,8 @@ from unets import RANGED, accelerated, unet
 from trt_builder import Profile, backends
 from trt_builder.compiler.process.request import Request
 from trt_builder.core.errors import BuildFailed
+from trt_builder.core.policy import BUILD
+from trt_builder.core.profiles import CallShape
 from trt_builder.hosts.diffusers.adapter import HOST
 from trt_builder.hosts.diffusers.describe import describe
 from trt_builder.service.jobs import JOBS
@@ -125,10 +128,37 @@ def test_asking_for_an_engine_again_resumes_its_tuning(own_store, monkeypatch):
 
     from trt_builder.service import jobs
 
-    target = replace(probe(own_store), host=replace(HOST, busy=lambda: True))
+    target = probe(own_store)
+    monkeypatch.setattr(JOBS, "tuning_is_held", True)
     monkeypatch.setattr(jobs, "is_tunable", lambda spec: True)
     target.build(Profile.of(32, 32)).wait()
     JOBS.cancel_all(own_store)
     assert [job.state for job in JOBS.shown(own_store)] == ["cancelled", "done"]
     assert target.build(Profile.of(32, 32)).state == "done"
     assert [(job.task, job.state) for job in JOBS.shown(own_store)] == [("tune", "queued"), ("build", "done")]
+
+
+def test_builds_go_by_the_time_that_they_can_save(own_store, monkeypatch):
+    from engines import probe, run_probe
+
+    from trt_builder.service import demand, jobs
+
+    def run_child(job, request):
+        started.append(request.spec.call.width)
+        may_end.wait()
+        raise BuildFailed("Only the order counts.")
+
+    started, may_end, target = [], threading.Event(), probe(own_store)
+    monkeypatch.setattr(demand, "_seconds", {})
+    monkeypatch.setattr(jobs, "_run_child", run_child)
+    run_probe(own_store, 32, BUILD)
+    wait_until(lambda: started)
+    for side in (40, 48, 56):
+        run_probe(own_store, side, BUILD)
+    assert all(demand.seconds_for(job.request.spec) > 0 for job in JOBS.of(own_store))
+    for side, seconds in ((48, 100), (56, 200)):
+        target.note_time(CallShape(2, side, side, 77), seconds)
+    target.build(Profile.of(64, 64))
+    may_end.set()
+    wait_until(lambda: not JOBS.pending(own_store))
+    assert list(dict.fromkeys(started)) == [32, 64, 56, 48, 40]

@@ -34,6 +34,7 @@ function jobCard({ id }) {
 function engineCard({ id }) {
   const [what, facts, note, fit, jobs] = [element("p"), element("p"), element("p"), element("p"), list(jobCard)];
   const rebuild = button("Rebuild", () => ask("POST", "engines", id, "rebuild"));
+  const tune = button("Tune now", () => ask("POST", "engines", id, "tune"));
   const remove = button("Delete", async () => {
     const question = { title: "Delete this engine?", message: id, type: "delete" };
     if (await app.extensionManager.dialog.confirm(question)) await ask("POST", "engines", id, "delete");
@@ -49,9 +50,10 @@ function engineCard({ id }) {
     fit.className = engine.problem ? "trt-problem" : "trt-fine";
     jobs.show(engine.jobs.map((job) => ({ ...job, title: job.task === "tune" ? "Tuning" : "Rebuilding" })));
     rebuild.hidden = !engine.can_rebuild || engine.jobs.some((job) => job.task === "build");
+    tune.hidden = rebuild.hidden || !engine.can_tune || Boolean(engine.problem);
   }
   const card = element("li", { className: "trt-engine" }, element("h4", {}, id), what, facts, note, fit, jobs.items);
-  card.append(rebuild, remove);
+  card.append(tune, rebuild, remove);
   return { update, card };
 }
 

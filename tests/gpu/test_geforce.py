@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx
 import pytest
 import torch
-from engines import probe, run_probe
+from engines import AloneOnTheCard, probe, run_probe
 from machine import ON_GPU, rewrite
 from test_doctor import CARD, pretend
 
@@ -24,7 +24,6 @@ from trt_builder.service import doctor
 from trt_builder.service.jobs import JOBS
 
 SMALL = Profile.of(32, 32)
-LINK = types.SimpleNamespace(progress=lambda *_: None, wait_for_idle=lambda: None, undisturbed=lambda work: work())
 on_the_cpu = pytest.mark.skipif(ON_GPU, reason="It needs a TensorRT that fails, or builds in this process.")
 
 
@@ -37,7 +36,7 @@ def graph(operator, dtype, shape):
 def in_this_process(task, request, store, monkeypatch):
     monkeypatch.setenv("TRT_BUILDER_WORKERS", "1")
     with store.staging() as staging:
-        child._work(task, request, staging, LINK)
+        child._work(task, request, staging, AloneOnTheCard())
     return store.open(request.spec.name)
 
 
@@ -92,9 +91,9 @@ def test_a_failed_tensorrt_build_falls_back_to_torch_under_auto(own_store, monke
 
 @on_the_cpu
 def test_the_tuner_times_with_the_hosts_settings_and_again_when_those_change(own_store, monkeypatch):
-    matmul, seen, time = torch.backends.cuda.matmul, set(), PartTester.time
+    matmul, seen, time = torch.backends.cuda.matmul, set(), PartTester.timer
     monkeypatch.setitem(TACTICS, "inductor", replace(TACTICS["inductor"], suits=lambda *_: False))
-    monkeypatch.setattr(PartTester, "time", lambda *given: seen.add(matmul.allow_fp16_accumulation) or time(*given))
+    monkeypatch.setattr(PartTester, "timer", lambda *given: seen.add(matmul.allow_fp16_accumulation) or time(*given))
     plain = probe(own_store).request(SMALL, "torch")
     with conditions.imposed(["allow_fp16_accumulation"]):
         fast = probe(own_store).request(SMALL, "torch")

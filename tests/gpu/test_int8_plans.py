@@ -91,7 +91,7 @@ def test_layers_that_read_one_tensor_share_its_rounding_and_run_with_the_fastest
     tiles, (first, scales) = products._tiles_for(DEVICE, True), layer(32, width, group)
     operands = [noise(1, 33, width).half(), first, layer(32, width, group, 2)[0], scales, noise(32).half()]
     monkeypatch.setattr("trt_builder.cuda.inductor_tiles._LONGEST_IN_REGISTERS", 4096)
-    monkeypatch.setattr(int8, "best_ms", lambda turns, device: float(turns[0].args[-1] != tiles[-2]))
+    monkeypatch.setattr(int8, "Timer", lambda turns, device: lambda: float(turns[0].args[-1] != tiles[-2]))
     plan = compiled(part, operands)
     cache = int8.fastest_tiles(lambda: int8.TiledPlan(plan, None, DEVICE).kernel(())(operands), DEVICE)
     launches.clear()
@@ -107,7 +107,9 @@ def test_a_prompt_and_an_image_each_get_their_own_tile(launches, monkeypatch):
             products.product(x, rows, weight, scales, None, torch.float16)
 
     tiles, (weight, scales) = products._tiles_for(DEVICE, True), layer(32, 32, 1)
-    monkeypatch.setattr(int8, "best_ms", lambda turns, _: turns[0].args[-1] != tiles[1 + (len(turns[0].args[1]) > 99)])
+    monkeypatch.setattr(
+        int8, "Timer", lambda turns, _: lambda: turns[0].args[-1] != tiles[1 + (len(turns[0].args[1]) > 99)]
+    )
     monkeypatch.setattr(inductor.LoadedPlan, "__init__", lambda *_: None)
     for timed, expected in (((90, 1100), tiles[1:3]), ((1100,), [tiles[2]] * 2)):
         plan = int8.TiledPlan(b"", int8.fastest_tiles(functools.partial(run, *timed), DEVICE), DEVICE)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cuda.timing import best_ms
+from ..cuda.timing import Timer, race
 from ..graph.part import Part
 from ..kernels.int8_operators import triton_multiplies_int8
 from ..store.manifest import Choice, Shapes, Spec
@@ -54,7 +54,8 @@ def fastest_tiles(run: Callable[[], Any], device: torch.device) -> bytes:
 
     def pick(shape: str, tiles: list[Any], product: Callable[[Any], Any]) -> Any:
         if shape not in found:
-            found[shape] = min(tiles, key=lambda tile: best_ms([functools.partial(product, tile)], device))
+            times, _ = race([Timer([functools.partial(product, tile)], device) for tile in tiles])
+            found[shape] = tiles[times.index(min(times))]
         return found[shape]
 
     found: dict[str, Any] = {}

@@ -18,6 +18,9 @@ OURS, OURS_WHOLE, OURS_TORCH, OURS_FP8 = "ours", "ours_whole_blocks", "ours_torc
 OURS_INT8 = "ours_int8"
 STOCK_FP8 = "stock_fp8"
 FIRST_START = "first_start"
+EMPTY_STORE, FULL_STORE, HALF_ON_THE_CARD, RESIDENT = "empty store", "full store", "half on the card", "resident"
+DAYS = tuple(f"{store}, {card}" for store in (EMPTY_STORE, FULL_STORE) for card in (HALF_ON_THE_CARD, RESIDENT))
+"""The phases of `--day`, in their order. The second fills the store."""
 ALWAYS = (STOCK, EAGER_GRAPH, OURS)
 OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH, OURS_FP8, OURS_INT8)
 
@@ -47,6 +50,7 @@ class Options:
     lora: int = 0
     tokens: int | None = None
     start_image: bool = False
+    day: int = 0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,6 +90,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-triton", dest="triton", action="store_false", help="as if it were not installed")
     parser.add_argument("--workflows", action="store_true", help="also time LoRAs, a ControlNet, nodes and the VAE")
+    parser.add_argument(
+        "--day",
+        type=int,
+        nargs="?",
+        const=30,
+        metavar="N",
+        help="replay a day's use instead, of N images (default: 30)",
+    )
     parser.add_argument("--pixels", action="store_true", help="also time decoding, and the sampler's start to pixels")
 
 
@@ -106,6 +118,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError(
             "--lora and --tokens are for transformers in ComfyUI. For a UNet's LoRAs, add --workflows."
         )
+    if given.day is not None and not (given.day > 0 and given.lora):
+        raise TRTBuilderError("A day has images, and changes its LoRAs. Give --day of 1 or more, and --lora.")
     if given.lora < 0 or (given.tokens is not None and given.tokens < 1):
         raise TRTBuilderError("Give --lora and --tokens of 1 or more.")
     if given.start_image and given.arch not in (videos := [name for name, each in REQUESTS.items() if each.start]):
@@ -139,4 +153,5 @@ def from_arguments(given: argparse.Namespace) -> Options:
         lora=given.lora,
         tokens=given.tokens,
         start_image=given.start_image,
+        day=given.day or 0,
     )

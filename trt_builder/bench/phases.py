@@ -14,6 +14,7 @@ from ..hosts.comfyui.adapters.building import described
 from ..hosts.comfyui.private_api import release
 from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
+from . import day
 from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
 from .faults import require_every_tactic
@@ -22,7 +23,7 @@ from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_
 from .options import FIRST_START, Options
 from .pixels import Decoders
 from .workflows import add_card_times, workflows
-from .workload import Result, Workload, hold_the_tuner
+from .workload import Result, Workload
 
 _BUILD_INPUTS: dict[str, dict[str, Any]] = {
     names.OURS: {},
@@ -34,9 +35,11 @@ _BUILD_INPUTS: dict[str, dict[str, Any]] = {
 
 
 def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any]) -> Result:
-    hold_the_tuner()
+    JOBS.tuning_is_held = True
     work = Workload(options, folder, nodes)
     with torch.inference_mode():
+        if phase in names.DAYS:
+            return day.run(work, phase)
         if phase == FIRST_START:
             return _first_start(work)
         return _stock(work) if phase == names.STOCK else _restart(work, phase)

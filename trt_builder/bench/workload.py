@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..compiler.process.request import TUNE, WAITING_FOR_IDLE
+from ..compiler.process.request import TUNE, WAITING_FOR_A_TURN
 from ..core.errors import EngineError
 from ..core.profiles import PIXELS_PER_LATENT
 from ..core.reasons import Code
@@ -34,19 +34,12 @@ from .transformers import KEPT, REQUESTS, conditioning_for
 Result = dict[str, Any]
 T = TypeVar("T")
 
-_HOLD = object()
-
-
-def hold_the_tuner() -> None:
-    """Have the host count as busy, so that no tuner starts until it is asked for."""
-    running.sampling.add(_HOLD)
-
 
 def _let_tuner_run(job: Job, until: Callable[[], bool]) -> None:
-    running.sampling.discard(_HOLD)
+    JOBS.tuning_is_held = False
     while job.is_pending and not until():
         time.sleep(0.05)
-    hold_the_tuner()
+    JOBS.tuning_is_held = True
 
 
 class Workload:
@@ -129,7 +122,7 @@ class Workload:
 
     def _learn(self, model: Any, **inputs: Any) -> None:
         """Sample a transformer's first image in PyTorch, which shows the build how its blocks are called."""
-        self._sample(self._nodes["TensorRTUNetLoader"]().load(model, **inputs)[0])
+        self.sample_anyhow(self.through_the_loader(model, **inputs))
         self.first_image_ended = self.now()
         for job in JOBS.pending(running.store()):
             job.wait()
@@ -148,7 +141,7 @@ class Workload:
             return
         _let_tuner_run(job, until=lambda: job.state != QUEUED)
         if wait:
-            while job.is_pending and job.stage != WAITING_FOR_IDLE:
+            while job.is_pending and job.stage != WAITING_FOR_A_TURN:
                 time.sleep(0.05)
             with measuring("the tactics"):
                 _let_tuner_run(job, until=lambda: False)
@@ -157,9 +150,12 @@ class Workload:
             # The store goes with the run, so this is all that is left to explain a slow engine.
             say(f"tuned. {as_text(found, with_choices=True)}")
 
+    def through_the_loader(self, model: Any, **inputs: Any) -> Any:
+        return self._nodes["TensorRTUNetLoader"]().load(model, **inputs)[0]
+
     def accelerate(self, model: Any, engine: str) -> Any:
         precision = running.store().open(engine).spec.precision
-        fast = self._nodes["TensorRTUNetLoader"]().load(model, engine, node_id="bench", precision=precision)[0]
+        fast = self.through_the_loader(model, engine=engine, node_id="bench", precision=precision)
         if fast is model:
             raise EngineError(text_of("bench"))
         return fast
@@ -168,10 +164,10 @@ class Workload:
         return self._nodes["TensorRTVAELoader"]().load(vae, wait=True)[0]
 
     def sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Tensor:
-        return streams_of(self._checked(model, self._sample(model, steps, on_step)))
+        return streams_of(self._checked(model, self.sample_anyhow(model, steps, on_step)))
 
     def video_or_image(self, model: Any, steps: int | None = None) -> Tensor:
-        latent = self._checked(model, self._sample(model, steps))
+        latent = self._checked(model, self.sample_anyhow(model, steps))
         return latent.unbind()[0] if latent.is_nested else latent
 
     def _checked(self, model: Any, latent: Any) -> Any:
@@ -183,7 +179,8 @@ class Workload:
                 raise EngineError(f"The engine did not run every step. {report}")
         return latent
 
-    def _sample(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
+    def sample_anyhow(self, model: Any, steps: int | None = None, on_step: Callable[[int], None] | None = None) -> Any:
+        """Sample, also if no engine runs."""
         (positive, negative), empty = self.prompts, comfyui_sampling.empty_latent(self.latent_shapes)
         callback = on_step and (lambda step, *rest: on_step(step))
         mask = comfyui_sampling.mask_of_later_frames(self.latent_shapes) if self._start == KEPT else None

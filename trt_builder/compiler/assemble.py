@@ -6,11 +6,14 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from .. import backends
 from ..backends.registry import TACTICS
 from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, NotOnThisCard, UnsupportedModel, is_out_of_memory, summary
 from ..core.reasons import Reason
+from ..cuda.timing import race
 from ..models.unet.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..runtime.engine import is_stale
@@ -25,6 +28,7 @@ from .tune.part_tester import PartTester
 
 # A plan gains by fusing layers, so these wait for the tuner, and the first image does not wait for them.
 _SINGLE_LAYERS = (FIRST_LAYER.name, DOWNSAMPLE.name, TO_IMAGE.name)
+_CUDNN, _LONG_ATTENTION = "cudnn", 2048
 
 
 def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest | None = None) -> Manifest:
@@ -41,7 +45,8 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
         sorted(tactics.items(), key=lambda item: -len(context.analysis.part_named(choices[item[0]].part).layers))
     )
     wanted = [(choices[index], TACTICS[tactic]) for index, tactic in tactics.items()]
-    wanted += [(choice, TACTICS[PYTORCH]) for choice in choices if choice.heads]  # For the kernels of their inputs.
+    others = (choice for index, choice in enumerate(choices) if choice.heads and index not in tactics)
+    wanted += [(choice, TACTICS[PYTORCH]) for choice in others]  # For the kernels of their inputs.
     results = plans.make(wanted, lambda done: link.progress("building plans", 0.1 + 0.7 * done))
     for (index, tactic), result in zip(tactics.items(), results, strict=False):
         with _or_left_out(context, choices, index, tactic):
@@ -71,8 +76,18 @@ def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
     spec, suited = context.spec, {tactic.name: tactic for tactic in context.tactics_for(choice)}
     lossy = next((name for name, tactic in suited.items() if tactic.keeps_copies), None)
     if starts_on_inductor(spec):
-        return next((name for name in (backends.TRITON, backends.INDUCTOR) if name in suited), None)
+        usual = (*_usual_winners(context.device, choice), backends.TRITON, backends.INDUCTOR)
+        return next((name for name in usual if name in suited), None)
     return lossy or (spec.environment.backend if _gets_a_plan(spec, choice) else None)
+
+
+def _usual_winners(device: torch.device, choice: Choice) -> tuple[str, ...]:
+    """Return the tactics that are known to beat Inductor's and PyTorch's own kernels on this kind of card."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != backends.HOPPER:
+        return ()
+    if choice.part != ATTENTION:
+        return (backends.INDUCTOR_INT8,)
+    return (_CUDNN,) * (min(shape[1] for shape in choice.usual) >= _LONG_ATTENTION)
 
 
 @contextmanager
@@ -85,7 +100,7 @@ def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tacti
         fatal = (
             not context.spec.traced or isinstance(error, OSError | ImportError | MemoryError) or is_out_of_memory(error)
         )
-        optional = tactic in (backends.INDUCTOR, backends.TRITON)
+        optional = tactic in (backends.INDUCTOR, backends.INDUCTOR_INT8, backends.TRITON, _CUDNN)
         if fatal and not optional and not isinstance(error, NotOnThisCard):
             raise
         loser = tactic if optional else context.spec.environment.backend
@@ -141,4 +156,5 @@ def _checked(context: BuildContext, choice: Choice) -> Choice:
             remedy = "" if choice.tactic == backends.INDUCTOR else " Try the 'torch' backend."
             raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
         choice = replace(choice, error=verdict.error)
-    return replace(choice, timings={choice.tactic: tester.time(runner)}) if timed else choice
+        tester.meet_other_lengths(tactic)
+    return replace(choice, timings={choice.tactic: race([tester.timer(runner)])[0][0]}) if timed else choice

@@ -45,7 +45,7 @@ class Host:
     package: str | tuple[str, ...]
     """The package of the host's own layers, or several. Code from anywhere else is a patch."""
     busy: Callable[[], bool] = lambda: False
-    """Whether the host has work queued. The tuner times nothing while it does."""
+    """Whether the host has work queued. The tuner then gets only short pauses before its images."""
     settings: dict[str, str] = field(default_factory=dict)
     """What the build process needs to set the host up in the same way."""
     builder: str = "Build TRT Engine"
@@ -94,7 +94,7 @@ class Host:
     capturing: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Meanwhile, the host's code neither waits for the card nor asks it anything, which would ruin a capture."""
     raise_if_cancelled: Callable[[], None] = lambda: None
-    """Called while an image waits for a build."""
+    """Called while an image waits for a build or for the tuner."""
     after_error: Callable[[BaseException], None] = lambda error: None
     """Drops whatever the error may have left half done in the host."""
 

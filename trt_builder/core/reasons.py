@@ -15,6 +15,7 @@ class Code(Enum):
     NEAREST_ENGINE = "the nearest, {}, covers {}"
     ENGINE_UNUSABLE = "{} cannot be used. {}"
     ENGINE_SLOWER = "engine {} ran at {}x of PyTorch's speed on this card"
+    ON_TRIAL = "this image is timed without engine {}, to compare the two"
     ENGINE_OUTDATED = "the engine needs a rebuild, since ComfyUI, PyTorch or TRT Builder was updated"
     STORE_UNREADABLE = "the store could not be read. {}"
     BEING_BUILT = "{} is being built in the background"

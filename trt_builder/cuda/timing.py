@@ -1,6 +1,7 @@
 """How long some work takes on the device, as it would inside a call of the network."""
 
 import math
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +14,8 @@ from .graphs import capture
 
 RUNS_PER_SAMPLE = 8
 SAMPLE_MS = 5
-SAMPLES = 7
-ENOUGH_MS = 30
+CALM_ROUNDS, MAX_ROUNDS = 3, 10
+_CALM = 1.2
 # More than any card's L2 cache. In the network, each block meets its weights cold.
 COLD_BYTES = 128 << 20
 
@@ -24,23 +25,43 @@ def copies_for(weight_bytes: int) -> int:
     return min(RUNS_PER_SAMPLE, COLD_BYTES // max(weight_bytes, 1) + 1)
 
 
+class Timer:
+    """Takes samples of the time of one of `turns`, which all do the same work."""
+
+    def __init__(self, turns: Sequence[Callable[[], Any]], device: torch.device, in_a_graph: bool = True) -> None:
+        def work() -> None:
+            for index in range(runs):
+                turns[index % len(turns)]()
+
+        for turn in turns:
+            turn()
+        runs = 1
+        if device.type == "cuda":
+            runs = min(RUNS_PER_SAMPLE, max(len(turns), math.ceil(SAMPLE_MS / elapsed_ms(turns[0], device))))
+        self._work, self._runs, self._device = work, runs, device  # A graph does not keep its tensors alive.
+        self._replay = capture(work, device) if in_a_graph else work
+
+    def __call__(self) -> float:
+        return elapsed_ms(self._replay, self._device) / self._runs
+
+
+def race(timers: Sequence[Callable[[], float]]) -> tuple[list[float], bool]:
+    """Return each timer's ms, and whether they were steady. They take turns, so that all meet the same conditions.
+
+    Other programs can only add time. So a round counts if all of its samples are near their timer's least.
+    """
+    rounds: list[list[float]] = []
+    while len(rounds) < MAX_ROUNDS:
+        rounds.append([timer() for timer in timers])
+        least = [min(samples) for samples in zip(*rounds, strict=True)]
+        calm = [each for each in rounds if all(x <= _CALM * best for x, best in zip(each, least, strict=True))]
+        if len(calm) >= CALM_ROUNDS:
+            return [statistics.median(samples) for samples in zip(*calm, strict=True)], True
+    return least, False
+
+
 def best_ms(turns: Sequence[Callable[[], Any]], device: torch.device, in_a_graph: bool = True) -> float:
-    """Return the time of one of `turns`, which all do the same work. Other programs on the card can only add to it."""
-
-    def work() -> None:
-        for index in range(runs):
-            turns[index % len(turns)]()
-
-    for turn in turns:
-        turn()
-    runs = 1
-    if device.type == "cuda":
-        runs = min(RUNS_PER_SAMPLE, max(len(turns), math.ceil(SAMPLE_MS / elapsed_ms(turns[0], device))))
-    replay = capture(work, device) if in_a_graph else work
-    samples = [elapsed_ms(replay, device)]
-    while len(samples) < SAMPLES and (len(samples) < 3 or sum(samples) < ENOUGH_MS):
-        samples.append(elapsed_ms(replay, device))
-    return min(samples) / runs
+    return race([Timer(turns, device, in_a_graph)])[0][0]
 
 
 def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:

@@ -102,7 +102,7 @@ class Accelerator:
             return work()
 
     def run(self, call: Call) -> Any:
-        with LOCK, self.network.executor.timeline.on(PYTORCH):
+        with LOCK, self.network.executor.timeline.on(PYTORCH), self.selector.timing(call.shape):
             keep_in_order(call.device)
             return self._run(call)
 

@@ -3,7 +3,8 @@
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from ..core.reasons import Code, Reason
 from ..models import FAMILIES
 from ..store import Manifest, Spec, Store, Summary, automatic, traces
 from ..store.manifest import Example, Trace
+from .trials import Trial, trial_of
 
 IMAGES_BEFORE_STATIC = 3
 _SECONDS_BETWEEN_NOTES = 60
@@ -76,6 +78,12 @@ class BuildTarget(Protocol):
     def tune_if_needed(self, engine: Manifest) -> object:
         """Have an engine tuned in the background."""
 
+    def before_image(self) -> None:
+        """Give a tuner its turn on the card, if that is due."""
+
+    def note_time(self, call: CallShape, seconds: float) -> None:
+        """Note the time that a call has taken, by which builds are ordered."""
+
 
 class EngineSelector:
     """Looks at the store once for each image, so that engines never change within one."""
@@ -92,6 +100,8 @@ class EngineSelector:
         """The engines that the user has ordered for the calls of this image, by name."""
         self._unserved: CallShape | None = None
         self._placed: set[Example] = set()
+        self._trials: dict[CallShape, Trial] = {}
+        self._in_this_call: ExitStack | None = None
         self._said: Reason | None = None
         self._last, self._noted = "", dict[str, float]()
 
@@ -116,6 +126,21 @@ class EngineSelector:
     def next_image(self) -> None:
         self._look_again()
         self._placed.clear()
+        self._trials.clear()
+        self.target.before_image()
+
+    @contextmanager
+    def timing(self, call: CallShape) -> Iterator[None]:
+        """Time one call of the network, within which its engine may be chosen."""
+        started, outer = time.perf_counter(), self._in_this_call
+        try:
+            with ExitStack() as self._in_this_call:
+                if call in self._trials:
+                    self._in_this_call.enter_context(self._trials[call].timing())
+                yield
+        finally:
+            self._in_this_call = outer
+        self.target.note_time(call, time.perf_counter() - started)
 
     def note_use(self, engine: Manifest, trace: Trace) -> None:
         if (now := time.monotonic()) >= self._noted.get(trace.id, now):
@@ -206,12 +231,25 @@ class EngineSelector:
                 return engine
             slower.append(engine)
         if slower:
-            return Code.ENGINE_SLOWER(slower[0].name, f"{slower[0].speedup:.2f}")
+            return self._on_trial(slower[0], call)
         problems = problems or self._unreadable(call)
         if allowed and not problems:
             nearest = min(allowed, key=lambda e: abs(e.spec.call.width * e.spec.call.height - call.width * call.height))
             problems.append(Code.NEAREST_ENGINE(nearest.name, nearest.spec.profile))
         return self._without_engine(call, Code.NO_ENGINE_FITS(call).then(next(iter(problems), None)))
+
+    def _on_trial(self, engine: Manifest, call: CallShape) -> Manifest | Reason:
+        """Return an engine that the tuner has found slower than PyTorch, if real steps say otherwise or are to tell."""
+        trial = trial_of(engine, call, self.target.device)
+        if self._in_this_call and self.preferences.when_no_engine_fits != STOP and call not in self._trials:
+            if trial not in self._trials.values():
+                trial.next_image()
+            self._trials[call] = trial
+            self._in_this_call.enter_context(trial.timing())
+        speedup = trial.speedup or engine.speedup or 0
+        if trial.is_on_the_engine:
+            return replace(engine, speedup=speedup)
+        return Code.ENGINE_SLOWER(engine.name, f"{speedup:.2f}") if speedup < 1 else Code.ON_TRIAL(engine.name)
 
     def _rank(self, engine: Summary, call: CallShape) -> tuple[int | str, ...]:
         spec = engine.spec

@@ -27,7 +27,8 @@ from ..core.profiles import Profile
 from ..models.unet.probe import PROBE
 from ..store import Manifest, Store
 from .orders import Target
-from .process import Idleness, run_child
+from .process import run_child
+from .turns import Turns
 
 LEAST_FREE_BYTES = 1 << 30
 _ONE_AT_A_TIME = threading.Lock()
@@ -164,5 +165,5 @@ def _in_the_build_process(task: str, device: torch.device, backend: str) -> list
     ):
         target = Target(architecture, Host("torch"), device, Store(Path(folder)))
         request = target.request(Profile.of(32, 32), backend)
-        run_child(task, request, lambda stage, done: None, threading.Event(), Idleness(lambda: False))
+        run_child(task, request, lambda stage, done: None, threading.Event(), Turns())
         return target.store.engines()

@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import queue
 import threading
 import time
 import uuid
@@ -15,8 +14,10 @@ from ..compiler.process.request import BUILD, TUNE, Request, is_tunable
 from ..core.errors import BuildFailed, StoreUnwritable, UnsupportedModel, summary
 from ..core.host import Host
 from ..store import Manifest, Store
-from ..store.manifest import Example, vram_cost
-from .process import POLL_SECONDS, Cancelled, Idleness, run_child
+from ..store.manifest import UNSTEADY, Example, vram_cost
+from . import demand
+from .process import POLL_SECONDS, Cancelled, run_child
+from .turns import Turns
 
 QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
 
@@ -25,6 +26,8 @@ MAX_PENDING = 32
 MAX_ENDED = 100
 MAX_EXAMPLES = 1024
 """In one build."""
+SECONDS_BETWEEN_TUNINGS = 1800
+"""Of an engine whose timings were not steady."""
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,9 @@ class Job:
         self.ended = threading.Event()
         self.cancelled, self.starting = threading.Event(), threading.Lock()
         self.is_awaited = self.is_cleared = False
+        self.is_urgent = False
+        """The user would rather have the next image wait for this tuning."""
+        self.turns = Turns()
         self._ended_at = math.inf
 
     @property
@@ -117,7 +123,10 @@ class Jobs:
         self._lock = threading.RLock()
         self._jobs: dict[tuple[str, str, str], Job] = {}
         self._unsupported: dict[Hashable, str] = {}
-        self._queues: dict[str, queue.SimpleQueue[Job]] = {}
+        self._queues: dict[str, list[Job]] = {}
+        self._ordered = threading.Condition(self._lock)
+        self.tuning_is_held = False
+        """Meanwhile, no tuning starts, and none times anything."""
 
     def build(self, request: Request, host: Host) -> Job:
         """Return the job that builds this engine. It has ended already if the store has the engine."""
@@ -166,8 +175,29 @@ class Jobs:
     def tune_if_needed(self, engine: Manifest, request: Request, host: Host) -> Job | None:
         from ..runtime.engine import needs_tuning
 
-        needed = is_tunable(engine.spec) and needs_tuning(engine, request.conditions)
-        return self.tune(replace(request, again=False), host) if needed else None
+        if not (is_tunable(engine.spec) and needs_tuning(engine, request.conditions)):
+            return None
+        with self._lock:
+            last = self._jobs.get(key := _key(TUNE, request))
+            was_unsteady = last is not None and last.state == DONE and engine.tuner == UNSTEADY
+            if last and was_unsteady and not last.was_pending_at(time.time() - SECONDS_BETWEEN_TUNINGS):
+                del self._jobs[key]
+            return self.tune(replace(request, again=False), host)
+
+    def tune_now(self, request: Request, host: Host) -> Job:
+        """Order an engine's tuning, whatever came of the last, and put it before the host's next image."""
+        with self._lock:
+            if (last := self._jobs.get(_key(TUNE, request))) and not last.is_pending:
+                del self._jobs[_key(TUNE, request)]
+            job = self.tune(replace(request, tune_again=True), host)
+            job.is_urgent = True
+            return job
+
+    def pause_for_tuning(self, settle: Callable[[], object], poll: Callable[[], None]) -> None:
+        """Let a tuner that waits for the card have it, before an image. See `Turns.pause`."""
+        tunings = [job for job in self.all() if job.task == TUNE and job.is_pending]
+        for job in tunings:  # An urgent one may be queued behind the one that runs.
+            job.turns.pause(settle, poll, until_done=any(each.is_urgent for each in tunings))
 
     def all(self) -> list[Job]:
         with self._lock:
@@ -234,13 +264,26 @@ class Jobs:
 
     def _enqueue(self, job: Job) -> None:
         if job.task not in self._queues:
-            jobs = self._queues[job.task] = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=(jobs,), name=f"trt-builder-{job.task}", daemon=True).start()
-        self._queues[job.task].put(job)
+            self._queues[job.task] = []
+            threading.Thread(target=self._serve, args=(job.task,), name=f"trt-builder-{job.task}", daemon=True).start()
+        self._queues[job.task].append(job)
+        self._ordered.notify_all()
 
-    def _serve(self, jobs: "queue.SimpleQueue[Job]") -> None:
+    def _tuning_must_wait(self) -> bool:
+        return self.tuning_is_held or any(job.task == BUILD and job.is_pending for job in self.all())
+
+    def _next(self, task: str) -> Job:
+        """Take the job that someone waits for, or else the one that can save the most time."""
+        with self._ordered:
+            waiting = self._queues[task]
+            while not waiting or (task == TUNE and self._tuning_must_wait() and all(x.is_pending for x in waiting)):
+                self._ordered.wait(POLL_SECONDS if waiting else None)
+            waiting.remove(job := max(waiting, key=_priority))
+            return job
+
+    def _serve(self, task: str) -> None:
         while True:
-            job = jobs.get()
+            job = self._next(task)
             try:
                 self._run(job)
                 state = DONE
@@ -260,13 +303,7 @@ class Jobs:
                     log.exception("TRT Builder could not tell of a job's end")
 
     def _run(self, job: Job) -> None:
-        def busy() -> bool:
-            return job.host.busy() or any(other.task == BUILD and other.is_pending for other in self.all())
-
-        idleness = Idleness(busy)
-        # The process holds VRAM, so it does not even start while it could only wait.
-        while job.task == TUNE and not idleness.poll() and not job.cancelled.is_set():
-            time.sleep(POLL_SECONDS)
+        job.turns = Turns(job.host.busy, self._tuning_must_wait)
         with job.starting:
             if job.cancelled.is_set():
                 raise Cancelled
@@ -274,11 +311,11 @@ class Jobs:
         while job.takes_examples:
             request = job.request
             try:
-                _run_child(job, request, idleness)
+                _run_child(job, request)
             except (BuildFailed, UnsupportedModel) as error:
                 if job.task != BUILD or not request.may_fall_back or isinstance(error, StoreUnwritable):
                     raise
-                _run_child(job, replace(request, fell_back=str(error)), idleness)
+                _run_child(job, replace(request, fell_back=str(error)))
             with self._lock:
                 job.takes_examples = job.request != request
         store = Store(Path(job.request.home))
@@ -291,9 +328,15 @@ class Jobs:
             self.tune(replace(job.request, again=False, examples=()), job.host)
 
 
-def _run_child(job: Job, request: Request, idleness: Idleness) -> None:
+def _run_child(job: Job, request: Request) -> None:
     progress = functools.partial(job.update, RUNNING)
-    run_child(job.task, request, progress, job.cancelled, idleness, functools.partial(setattr, job, "output"))
+    run_child(job.task, request, progress, job.cancelled, job.turns, functools.partial(setattr, job, "output"))
+
+
+def _priority(job: Job) -> tuple[bool, bool, bool, float]:
+    """A cancelled job comes first, since it ends at once."""
+    is_wanted = job.is_awaited or job.is_urgent
+    return not job.is_pending, is_wanted, job.task == BUILD and job.asked_for, demand.seconds_for(job.request.spec)
 
 
 def _with_examples(request: Request, more: Sequence[Example]) -> Request:

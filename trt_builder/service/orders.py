@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .. import backends
 from ..backends.triton_library import check_precision_for
-from ..compiler.process.request import Request
+from ..compiler.process.request import Request, is_tunable
 from ..core import triton_setup
 from ..core.errors import BackendUnavailable, BadProfile, NoEngineFits, TRTBuilderError
 from ..core.host import Architecture, Host
@@ -16,6 +16,7 @@ from ..core.profiles import MIN_SIDE, USUAL_TOKENS, CallShape, Profile
 from ..core.reasons import Code, Reason
 from ..store import Manifest, Spec, Store
 from ..store.manifest import Example
+from . import demand
 from .jobs import JOBS, Job
 
 if TYPE_CHECKING:
@@ -138,6 +139,14 @@ class Target:
     def tune_if_needed(self, engine: Manifest) -> Job | None:
         return JOBS.tune_if_needed(engine, Request.of(engine.spec, self.store, self.host, self.device), self.host)
 
+    def before_image(self) -> None:
+        from ..cuda.timing import now
+
+        JOBS.pause_for_tuning(lambda: now(self.device), self.host.raise_if_cancelled)
+
+    def note_time(self, call: CallShape, seconds: float) -> None:
+        demand.note(self.architecture, call, seconds)
+
 
 def _to_name(call: CallShape) -> Profile:
     """Return the profile that names an engine which takes any size, also one that no profile can have."""
@@ -153,6 +162,20 @@ def spec_to_rebuild(store: Store, name: str) -> Spec:
     if name in store.names():
         raise NoEngineFits(f"Nothing tells what {name!r} was built for. Delete it, and build a new engine.")
     raise NoEngineFits(f"There is no engine named {name!r} in {store.home}. Pick one from the list.")
+
+
+def why_not_tunable(spec: Spec, host_name: str, device: "torch.device") -> str | None:
+    if spec.architecture.host != host_name:
+        return f"It is for {spec.architecture.host}. Tune it there."
+    return backends.mismatch(spec, device) if is_tunable(spec) else "It has one plan for each part, and no choice."
+
+
+def tune_now(store: Store, name: str, host_name: str, host: Host, device: "torch.device") -> Job:
+    spec = spec_to_rebuild(store, name)
+    problem = None if store.find_intact(name) else "It is damaged. Rebuild it."
+    if problem := problem or why_not_tunable(spec, host_name, device):
+        raise NoEngineFits(f"{name} cannot be tuned. {problem}")
+    return JOBS.tune_now(Request.of(spec, store, host, device), host)
 
 
 def rebuild(store: Store, name: str, host_name: str, host: Host, device: "torch.device") -> Job:

@@ -7,7 +7,6 @@ import queue
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,15 +15,16 @@ from typing import IO, Any
 import psutil
 
 from ..backends.tensorrt_library import crash_remedy
+from ..compiler.process.link import CHECK, WANT
 from ..compiler.process.request import Request
 from ..compiler.process.watchdog import patience
 from ..core.errors import BuildFailed, StoreUnwritable, TRTBuilderError, UnsupportedModel
 from ..core.records import to_json
 from ..store import Store
+from .turns import Turns
 
 LAUNCH = Path(__file__).parents[1] / "compiler" / "process" / "launch.py"
 POLL_SECONDS = 0.05
-QUIET_SECONDS = 1.0
 MAX_OUTPUT = 20_000
 
 log = logging.getLogger(__name__)
@@ -34,25 +34,12 @@ class Cancelled(Exception):
     pass
 
 
-class Idleness:
-    """Tells whether the host is idle, and whether it was all along between two moments."""
-
-    def __init__(self, busy: Callable[[], bool]) -> None:
-        self._busy = busy
-        self.last_busy = time.monotonic()
-
-    def poll(self) -> bool:
-        if self._busy():
-            self.last_busy = time.monotonic()
-        return time.monotonic() - self.last_busy >= QUIET_SECONDS
-
-
 def run_child(
     task: str,
     request: Request,
     progress: Callable[[str, float], None],
     cancelled: threading.Event,
-    idleness: Idleness,
+    turns: Turns,
     show_output: Callable[[str], None] = lambda text: None,
 ) -> None:
     store, limit = Store(Path(request.home)), patience()
@@ -71,8 +58,9 @@ def run_child(
             with output.open("wb") as errors:
                 child = _start(order, errors)
             try:
-                last_word = _converse(child, relay, cancelled, idleness, limit)
+                last_word = _converse(child, relay, cancelled, turns, limit)
             finally:
+                turns.end()
                 _end(child)
                 show_output(written())
             if "done" not in last_word:
@@ -106,21 +94,19 @@ def _start(order: Path, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
 
 
 def _converse(
-    child: Any, progress: Callable[[str, float], None], cancelled: threading.Event, idleness: Idleness, limit: int
+    child: Any, progress: Callable[[str, float], None], cancelled: threading.Event, turns: Turns, limit: int
 ) -> dict[str, Any]:
     messages: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     threading.Thread(target=_read, args=(child.stdout, messages), daemon=True).start()
-    wants_idle, stage, silence = False, "starting", 0.0
+    waits, stage, silence = False, "starting", 0.0
     while not cancelled.is_set():
-        if idleness.poll() and wants_idle:
-            wants_idle = False
-            with suppress(OSError):
-                child.stdin.write(f"{idleness.last_busy}\n".encode())
-                child.stdin.flush()
+        if turns.grant():
+            waits = False
+            _reply(child, True)
         try:
             message = messages.get(timeout=POLL_SECONDS)
         except queue.Empty:
-            silence += 0 if wants_idle else POLL_SECONDS  # Not by the clock, which may run on while a laptop sleeps.
+            silence += 0 if waits else POLL_SECONDS  # Not by the clock, which may run on while a laptop sleeps.
             if silence > limit:
                 raise BuildFailed(
                     f"The build process hung for {limit} s while {stage}, and was ended. "
@@ -131,14 +117,25 @@ def _converse(
         if "stage" in message:
             stage = message["stage"]
             progress(stage, message["progress"])
-        elif "wants_idle" in message:
-            wants_idle = True
+        elif message.get("turn") == WANT:
+            waits = True
+            turns.want()
+        elif message.get("turn") == CHECK:
+            _reply(child, turns.is_undisturbed())
+        elif "turn" in message:
+            turns.end()
         else:
             if not message:
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(5)
             return message
     raise Cancelled
+
+
+def _reply(child: Any, answer: bool) -> None:
+    with suppress(OSError):
+        child.stdin.write(f"{json.dumps(answer)}\n".encode())
+        child.stdin.flush()
 
 
 def _read(lines: IO[bytes], messages: "queue.SimpleQueue[dict[str, Any]]") -> None:

@@ -22,8 +22,10 @@ PYTORCH = "pytorch"
 IN_PARTS = "in parts"
 ATTENTION = "attention"
 
-TUNER = 1
+TUNER = 2
 """Raise this when the tuner has new tactics to try. Engines that an earlier one tuned are tuned again."""
+UNSTEADY = 0
+"""In place of `TUNER`, after a tuning during which other programs came and went on the card."""
 
 NEEDS_REBUILD = "It needs a rebuild, which starts by itself when a loader next wants it."
 _CONSTANT = re.compile(r'\["(bool|int|float|str|size)"[^]]*]')

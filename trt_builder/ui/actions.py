@@ -13,7 +13,7 @@ from ..core.profiles import Profile
 from ..core.sizes import parse_span
 from ..service.jobs import FAILED, JOBS, RUNNING, Job
 from ..service.listing import problem_of
-from ..service.orders import Target, rebuild
+from ..service.orders import Target, rebuild, tune_now
 from ..store import Store, Summary
 
 DECLINED = "/"
@@ -89,6 +89,13 @@ class Actions:
         if not engine:
             raise NoEngineFits("Choose the engine to rebuild.")
         rebuild(self.store, engine, self.host_name, self.host(), self.device)
+        return ""
+
+    @_reported
+    def tune(self, engine: str | None) -> str:
+        if not engine:
+            raise NoEngineFits("Choose the engine to tune.")
+        tune_now(self.store, engine, self.host_name, self.host(), self.device)
         return ""
 
     def check(self) -> str:

@@ -55,6 +55,7 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
         with gradio.Row():
             chosen = gradio.Dropdown([], label="Engine", elem_id="trt_engine", allow_custom_value=True, scale=3)
             chosen.do_not_save_to_config = True
+            tune = gradio.Button("Tune now", elem_id="trt_tune")
             rebuild = gradio.Button("Rebuild", elem_id="trt_rebuild")
             delete = gradio.Button("Delete", variant="stop", elem_id="trt_delete")
             check = gradio.Button("Check the set-up", elem_id="trt_check")
@@ -71,6 +72,7 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
         build.click(actions.build, inputs, message, **_QUIET, **_EACH_CLICK)  # In a queue, Cancel could overtake it.
         clear.click(actions.clear, None, message, **_QUIET)
         cancel.click(actions.cancel, None, message, **_QUIET)
+        tune.click(actions.tune, chosen, message, **_QUIET)
         rebuild.click(actions.rebuild, chosen, message, **_QUIET)
         delete.click(actions.delete, chosen, message, **_QUIET, **{_JS: _ASK_FIRST})
         check.click(actions.check, None, findings)

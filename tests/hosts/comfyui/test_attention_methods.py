@@ -2,11 +2,11 @@
 
 import gc
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from engines import AloneOnTheCard
 from machine import LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, facts_of, finish_builds, rewrite
 from small_models import noise
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -124,7 +124,7 @@ def test_the_tuner_times_the_lossy_tactics_and_chooses_an_exact_one(model, own_s
         (choice,) = (x for x in context.analysis.choices(request.spec) if x.heads and x.usual[0][1] > 100)
         tactics = context.tactics_for(choice)
         assert Plans(context, here, here).make([(choice, x) for x in tactics], id) == [None] * len(tactics)
-        tuning = tuner._Tuner(context, SimpleNamespace(undisturbed=lambda work: work()))
+        tuning = tuner._Tuner(context, AloneOnTheCard())
         tuning.settle(tuner._Candidates(choice, dict.fromkeys(x.name for x in tactics)))
     (tuned,) = tuning.choices
     assert ours - tuned.timings.keys() == set(), tuned.rejected

@@ -19,6 +19,7 @@ from trt_builder.service.jobs import JOBS
 from trt_builder.weights.formats import is_packed
 
 FLUX, WAN = LOADABLE_FLUX, LOADABLE_WAN
+ON_HOPPER = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
 
 
 def mixed(path, weight):
@@ -99,7 +100,7 @@ def test_products_stay_in_int8_from_the_first_build(classic_vram, files, own_sto
     model.force_cast_weights = False
     name, fast = WAN.build(model, backend="torch"), loader(model)
     engine = own_store.open(name)
-    assert {choice.tactic for choice in engine.choices if choice.plan} == {"inductor"}
+    assert {choice.tactic for choice in engine.choices if choice.plan} == {"inductor_int8" if ON_HOPPER else "inductor"}
     assert not any(choice.rejected for choice in engine.choices)
     assert starts_on_inductor(replace(engine.spec, environment=replace(engine.spec.environment, backend="tensorrt")))
     assert_as_near_as_the_host(WAN.sample, fast, model)

@@ -129,7 +129,9 @@ def test_the_loader_is_found_by_what_it_does(page):
     page.keyboard.press("Escape")
 
 
-@pytest.mark.parametrize("path", ["engines/..%2F..%2Fcheckpoints/delete", "engines/none/rebuild", "jobs/1/cancel"])
+@pytest.mark.parametrize(
+    "path", ["engines/..%2F..%2Fcheckpoints/delete", "engines/none/rebuild", "engines/none/tune", "jobs/1/cancel"]
+)
 def test_routes_take_ids_and_nothing_else(server, path):
     with pytest.raises(AssertionError, match="There is no"):
         server.ask(f"/trt_builder/{path}", {})

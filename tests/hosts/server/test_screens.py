@@ -119,6 +119,8 @@ def test_a_deleted_engine_is_missed_and_built_again(server, page):
     set_widget(page, BUILD, "backend", "torch")  # It exports nothing, and so is quick.
     assert run(page, server) == "success"
     assert "Suits this machine" in (card := engine_card(page).inner_text()) and "error" not in card
+    engine_card(page).get_by_role("button", name="Tune now").click()
+    engine_card(page).get_by_text("Tuning").first.wait_for()
     set_widget(page, LOADER, "engine", name := engine_card(page).locator("h4").first.inner_text())
     assert run(page, server) == "success"
     delete(page, engine_card(page))

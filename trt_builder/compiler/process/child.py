@@ -86,7 +86,10 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
         from ..plans import Plans
         from ..traces import BlockTraces
         from ..tune.tuner import tune
+        from .tasks import compile_merging
 
+        if task == BUILD and request.device != "cpu" and starts_on_inductor(spec):
+            compilers.submit(compile_merging)  # While the blocks are traced. If it fails, so will a plan.
         link.progress("analysing the model", 0.05)
         context = BuildContext(request, store, staging)
         if isinstance(context.analysis, BlockTraces):
@@ -94,7 +97,7 @@ def _work(task: str, request: Request, staging: StagingDir, link: Link) -> None:
             context.analysis.trace(request, store, stored, lambda: link.progress("tracing the blocks", 0.07))
         plans = Plans(context, exporters, compilers, reuse=not request.again)
         if engine and task != BUILD:
-            result = tune(context, plans, engine, link, request.conditions)
+            result = tune(context, plans, engine, link, request)
         elif engine and engine.traces == context.traces:
             return
         else:

@@ -10,6 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+WANT, CHECK, END = "want", "check", "end"
+
+
+class Disturbed(BaseException):
+    """The host has taken the card back. It is no Exception, so that no tactic is blamed for it."""
 
 
 class Link:
@@ -30,19 +35,28 @@ class Link:
     def progress(self, stage: str, done: float) -> None:
         self.say(stage=stage, progress=done)
 
-    def wait_for_idle(self) -> bytes:
-        """Wait until the host is idle. Returns a mark, which stays the same for as long as it stays so."""
-        self.say(wants_idle=True)
-        return self._replies.get()
-
-    def undisturbed(self, measure: Callable[[], T]) -> T:
-        """Repeat `measure` until the host was idle from its start to its end."""
-        before = self.wait_for_idle()
+    def in_a_turn(self, work: Callable[[], T], tidy: Callable[[], None]) -> T:
+        """Run work once the host leaves the card to us, and again if it is `Disturbed`. `tidy` ends each attempt."""
         while True:
-            result, after = measure(), self.wait_for_idle()
-            if after == before:
-                return result
-            before = after
+            self._ask(WANT)
+            try:
+                return work()
+            except Disturbed:
+                pass
+            finally:
+                tidy()
+
+    def require_the_turn(self) -> None:
+        """Raise if the host has used the card since the turn began. What was timed since the last call is void."""
+        if not self._ask(CHECK):
+            raise Disturbed
+
+    def end_turns(self) -> None:
+        self.say(turn=END)
+
+    def _ask(self, question: str) -> bool:
+        self.say(turn=question)
+        return json.loads(self._replies.get())
 
     def _listen(self, staging: Path) -> None:
         for line in self._in:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 BUILD, TUNE, TRY_TRITON = "build", "tune", "try Triton"
-WAITING_FOR_IDLE = "waiting until the host is idle"
+WAITING_FOR_A_TURN = "waiting for a gap between images"
 """The tuner's stage between compiling and timing."""
 
 
@@ -25,6 +25,8 @@ class Request:
     host_settings: dict[str, str]
     again: bool = False
     """Build it though the store has it, and reuse none of the store's plans or graphs."""
+    tune_again: bool = False
+    """Tune it though it is tuned."""
     former: str = ""
     """The engine whose traces a rebuild makes again. On another machine, it has another name."""
     automatic: bool = False

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from ...backends.attention.lossy import USUAL_SPARSITIES
 from ...backends.tactic import SPARSE, Tactic, heads_of, shapes_of
 from ...core.open_sizes import Symbols
 from ...core.precisions import PRECISIONS
-from ...cuda.timing import best_ms, copies_for
+from ...cuda.timing import Timer, copies_for
 from ...graph.block import Step
 from ...graph.call_outs import CallOut
 from ...kernels.attention.operands import Operand, Operands
@@ -59,6 +60,12 @@ class PartTester:
             return accuracy.in_float32(function, *rest)
         return accuracy.in_float32_by_image(lambda *some: function(*some, *rest), *inputs)
 
+    @functools.cached_property
+    def _blocks(self) -> list[nn.Module]:
+        weights = self._part.weights(self._block).values() if self._part else ()
+        count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
+        return [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
+
     def in_pytorch(self, block: nn.Module) -> Sequence[Tensor]:
         return self._function(block, *self._inputs)
 
@@ -91,21 +98,20 @@ class PartTester:
         limit = _ANY_FINITE if tactic.method == SPARSE else PRECISIONS[tactic.precision].block_limit
         return accuracy.judge(runner(self._block), lambda: self.in_pytorch(self._block), self._truth, limit)
 
-    def time(self, runner: Runner) -> float:
+    def timer(self, runner: Runner) -> Timer:
         self._context.free_memory()
-        weights = self._part.weights(self._block).values() if self._part else ()
-        count = copies_for(sum(weight.nbytes for weight in self._block.parameters())) if weights else 1
-        blocks = [self._block, *(copy.deepcopy(self._block) for _ in range(count - 1))]
-        return best_ms([functools.partial(runner, block) for block in blocks], self._context.device)
+        return Timer([functools.partial(runner, block) for block in self._blocks], self._context.device)
 
     def meet_other_lengths(self, tactic: Tactic) -> None:
         """Have cuDNN compile its kernels for lengths that fill its tiles and for those that do not. CUDA keeps them."""
-        assert tactic.attend is not None
+        if not (tactic.attend and tactic.prepares_each_shape and self._context.spec.traced):
+            return
         q, k, v, *mask = self._inputs
         whole = (-(-each.shape[1] // _TILE) * _TILE for each in (q, k))
         for queries, keys in itertools.product(*((length, length - 1) for length in whole)):
             q, k, v = (x.new_zeros(len(x), n, x.shape[2]) for x, n in ((q, queries), (k, keys), (v, keys)))
-            tactic.attend(q, k, v, self._heads, *(x.new_ones(len(x), keys) for x in mask))
+            with suppress(RuntimeError):  # It only spares the host a wait.
+                tactic.attend(q, k, v, self._heads, *(x.new_ones(len(x), keys) for x in mask))
 
     def _function(self, block: Any, *inputs: Tensor) -> Sequence[Tensor]:
         if self._part:

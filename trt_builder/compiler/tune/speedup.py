@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.open_sizes import shape_under
-from ...cuda.timing import best_ms
+from ...cuda.timing import Timer, race
 from ...graph.block import BlockGraph
 from ...graph.call_outs import OBJECT, CallOut, hooked
 from ...graph.signature import filled, from_json, join
@@ -28,7 +28,6 @@ from ..process.link import Link
 from ..traces import BlockTraces
 
 _WORTH_A_PLAN = 0.98
-_TURNS = 3
 
 
 def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
@@ -46,16 +45,17 @@ def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
 
 def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:
     """Return the speed-up over the host's blocks, by the first trace of each kind, with the Python of both."""
-    engine, theirs, ours = Engine(choices, context.plan), 0.0, 0.0
-    for trace, graph in {trace.kind: (trace, each) for trace, each in reversed(list(analysis.graphs()))}.values():
-        turns = _turns(context, analysis.family, engine, trace, graph)
-        # By turns, since a ratio under 1 sets the engine aside, and other programs come and go on the card.
-        times = [link.undisturbed(functools.partial(best_ms, [each], context.device, False)) for each in turns * _TURNS]
-        host, own = min(times[0::2]), min(times[1::2])
-        theirs, ours = theirs + analysis.counts[trace.kind] * host, ours + analysis.counts[trace.kind] * own
-        del turns
-        context.free_memory()
-    return theirs / ours
+
+    def timed(trace: Trace, graph: BlockGraph) -> list[float]:
+        both = _turns(context, analysis.family, engine, trace, graph)
+        times, _ = race([Timer([each], context.device, in_a_graph=False) for each in both])
+        link.require_the_turn()
+        return [analysis.counts[trace.kind] * ms for ms in times]
+
+    engine = Engine(choices, context.plan)
+    firsts = {trace.kind: (trace, each) for trace, each in reversed(list(analysis.graphs()))}.values()
+    times = [link.in_a_turn(functools.partial(timed, *each), context.free_memory) for each in firsts]
+    return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
 
 
 def _ms(choice: Choice) -> float:

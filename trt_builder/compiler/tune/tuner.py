@@ -1,27 +1,28 @@
 """The tuner: time every tactic for each part on this card, and keep the fastest that is accurate."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ...backends import conditions
 from ...backends.registry import TACTICS
-from ...core.errors import summary
+from ...backends.tactic import Tactic
+from ...core.errors import BuildFailed, summary
 from ...core.sources import is_current
+from ...cuda.timing import race
 from ...runtime.engine import Engine, needs_tuning
 from ...store import Manifest
-from ...store.manifest import IN_PARTS, TUNER, Choice, PlanRecord
+from ...store.manifest import IN_PARTS, TUNER, UNSTEADY, Choice, PlanRecord
 from ..block_checks import check_blocks, host_ms
 from ..context import BuildContext
 from ..plans import Plans, is_a_fault
 from ..process.link import Link
-from ..process.request import WAITING_FOR_IDLE
-from ..shape_analysis import ShapeAnalysis, Use
-from .part_tester import PartTester
+from ..process.request import WAITING_FOR_A_TURN, Request
+from ..shape_analysis import BlockCall, ShapeAnalysis, Use
+from .part_tester import PartTester, Runner
 from .speedup import speedup_of, without_idle_plans
 
 _WORTH_PREPARING_MS = 0.03
+_TOO_SHORT_TO_TELL_MS = 0.1
 
 
 @dataclass
@@ -33,34 +34,33 @@ class _Candidates:
     """By tactic. PyTorch's kernels and our own have no record."""
     rejected: dict[str, str] = field(default_factory=dict)
     uncompiled: tuple[str, ...] = ()
+    errors: dict[str, float] = field(default_factory=dict)
+    """Of those that have passed their check."""
 
 
-def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, in_host: Sequence[str] = ()) -> Manifest:
-    holding = conditions.that_hold(in_host, context.device)
-    if not needs_tuning(engine, holding):
+def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, request: Request) -> Manifest:
+    holding = conditions.that_hold(request.conditions, context.device)
+    if not (request.tune_again or needs_tuning(engine, holding)):
         return engine
     pending, tuner = _prepare(context, plans, link), _Tuner(context, link)
-    link.progress(WAITING_FOR_IDLE, 0.7)
-    link.wait_for_idle()
+    link.progress(WAITING_FOR_A_TURN, 0.7)
     with context.on_device(), conditions.imposed(holding):
         # A whole block competes with the sum of its parts, so those are settled first.
         for index, candidates in enumerate(sorted(pending, key=lambda each: each.choice.tactic == IN_PARTS)):
-            link.progress("timing each tactic", 0.7 + 0.2 * index / len(pending))
-            tuner.settle(candidates)
-            context.free_memory()
+            link.in_a_turn(functools.partial(tuner.settle, candidates), context.free_memory)
+            link.progress("timing each tactic, between images", 0.7 + 0.2 * (index + 1) / len(pending))
         if isinstance(analysis := context.analysis, ShapeAnalysis):
-            choices, timed = tuner.choices, {choice.kind for choice in tuner.choices if choice.timings}
-            calls = [call for call in analysis.block_calls(context.spec.call) if call.kind in timed]
-            theirs = sum(call.count * link.undisturbed(functools.partial(host_ms, context, call)) for call in calls)
-            speedup = theirs / tuner.network_ms()
+            choices, speedup = tuner.choices, tuner.host_ms(analysis) / tuner.network_ms()
         else:
             choices = without_idle_plans(tuner.choices)
             speedup = speedup_of(context, analysis, choices, link)
+        link.end_turns()
         link.progress("comparing with the host's blocks", 0.95)
         error = check_blocks(context, choices)
     tuned = context.manifest(choices, [*engine.graphs, *plans.graphs], error)
     traces = tuple(replace(x, tuned_with=holding) if is_current(x.source) else x for x in tuned.traces)
-    return replace(tuned, speedup=speedup, tuner=TUNER, tuned_with=holding, traces=traces)
+    version = TUNER if tuner.was_steady else UNSTEADY
+    return replace(tuned, speedup=speedup, tuner=version, tuned_with=holding, traces=traces)
 
 
 def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidates]:
@@ -88,41 +88,65 @@ class _Tuner:
         self._context, self._link = context, link
         self._uses = context.analysis.uses(context.spec.call) if isinstance(context.analysis, ShapeAnalysis) else []
         self.choices: list[Choice] = []
+        self.was_steady = True
 
     def settle(self, candidates: _Candidates) -> None:
-        choice, rejected = candidates.choice, candidates.rejected
+        """Choose among the candidates, in one turn. If that is cut short, their checks hold for the next."""
+        choice, timers = candidates.choice, {}
         tester = PartTester(self._context, choice)
-        timings = {IN_PARTS: self._parts_ms(choice)} if choice.tactic == IN_PARTS else {}
-        errors = {}
-        for name, record in candidates.plans.items():
+        for name in [name for name in candidates.plans if name not in candidates.rejected]:
             try:
-                if record and TACTICS[name].tune:
-                    record = self._link.undisturbed(functools.partial(tester.tuned, TACTICS[name], record))
-                    candidates.plans[name] = record
-                runner = tester.runner(TACTICS[name], record)
-                verdict = tester.check(runner, TACTICS[name])
-                if verdict.passed:
-                    errors[name] = verdict.error
-                    timings[name] = self._link.undisturbed(functools.partial(tester.time, runner))
-                else:
-                    rejected[name] = f"It gave {verdict}."
+                timers[name] = tester.timer(self._checked(tester, candidates, TACTICS[name]))
             except Exception as error:  # A tactic that fails for any reason just loses.
-                rejected[name] = summary(error)
+                self._link.require_the_turn()  # The host may have taken the memory.
+                candidates.rejected[name] = summary(error)
+            self._link.require_the_turn()
+        times, is_steady = race(list(timers.values()))
+        self._link.require_the_turn()
+        self.was_steady &= is_steady or self._context.device.type != "cuda" or max(times) < _TOO_SHORT_TO_TELL_MS
+        timings = {IN_PARTS: self._parts_ms(choice)} if choice.tactic == IN_PARTS else {}
+        timings |= dict(zip(timers, times, strict=True))
         # A traced block's lossy attentions are chosen at each call, by these timings and by what is asked for then.
         usual = (name for name in timings if not (choice.heads and TACTICS[name].approximate))
         handicapped = {name: timings[name] + _WORTH_PREPARING_MS * self._starts_slowly(name) for name in usual}
         best = min(handicapped, key=handicapped.__getitem__, default=choice.tactic)
-        if self._starts_slowly(best):
-            with suppress(RuntimeError):  # It only spares the host a wait.
-                tester.meet_other_lengths(TACTICS[best])
-        choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=errors.get(best, 0.0))
-        self.choices.append(replace(choice, timings=timings, rejected=rejected, uncompiled=candidates.uncompiled))
+        if best in TACTICS:
+            tester.meet_other_lengths(TACTICS[best])
+        choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=candidates.errors.get(best, 0.0))
+        self.choices.append(
+            replace(choice, timings=timings, rejected=candidates.rejected, uncompiled=candidates.uncompiled)
+        )
+
+    def host_ms(self, analysis: ShapeAnalysis) -> float:
+        """Return the time of the host's own blocks in one call."""
+
+        def timed(call: BlockCall) -> float:
+            ms = host_ms(self._context, call)
+            self._link.require_the_turn()
+            return call.count * ms
+
+        kinds = {choice.kind for choice in self.choices if choice.timings}
+        calls = (call for call in analysis.block_calls(self._context.spec.call) if call.kind in kinds)
+        return sum(self._link.in_a_turn(functools.partial(timed, call), self._context.free_memory) for call in calls)
 
     def network_ms(self) -> float:
         """Return the time of all blocks in one call."""
         whole = [use for use in self._uses if use.optional]
         covered = {use.block for use in whole}
         return self._ms(whole + [use for use in self._uses if use.block not in covered])
+
+    def _checked(self, tester: PartTester, candidates: _Candidates, tactic: Tactic) -> Runner:
+        """Return what runs a candidate, with its own settings tuned. Raises if it is not accurate."""
+        record = candidates.plans[tactic.name]
+        if tactic.name in candidates.errors:
+            return tester.runner(tactic, record)
+        record = tester.tuned(tactic, record) if record and tactic.tune else record
+        self._link.require_the_turn()
+        verdict = tester.check(runner := tester.runner(tactic, record), tactic)
+        if not verdict.passed:
+            raise BuildFailed(f"It gave {verdict}.")
+        candidates.plans[tactic.name], candidates.errors[tactic.name] = record, verdict.error
+        return runner
 
     def _starts_slowly(self, tactic: str) -> bool:
         """Tell whether a tactic would often pay for a new shape, as it does in traced blocks."""

@@ -88,6 +88,12 @@ def rebuild(engine_id: str) -> Job:
     )
 
 
+def tune(engine_id: str) -> Job:
+    store = running.store()
+    device = _device(orders.spec_to_rebuild(store, engine_id))
+    return orders.tune_now(store, engine_id, "comfyui", running.host(), device)
+
+
 def _last_image() -> dict[str, Any] | None:
     if (image := benchmark.last_image()) is None:
         return None
@@ -127,6 +133,7 @@ def _engine_row(store: Store, engine: Summary) -> dict[str, Any]:
         "needs_rebuild": engine.is_outdated,
         "problem": problem_of(store, engine, _device(spec)) if ours else f"It is for {spec.architecture.host}.",
         "can_rebuild": ours,
+        "can_tune": not orders.why_not_tunable(spec, "comfyui", _device(spec)),
         "in_loader": running.is_for_a_unet(engine),
     }
 
