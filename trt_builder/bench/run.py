@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,9 +11,9 @@ from typing import Any
 
 from ..core.errors import TRTBuilderError
 from ..core.records import to_json
-from ..hosts.comfyui.headless import PACK, find_comfyui, start
+from ..hosts.comfyui.headless import PACK, find_comfyui, has_gpu, start
 from .faults import require_every_tactic
-from .options import FIRST_START, OURS, OURS_INT8, OURS_TORCH, STOCK, Options
+from .options import DAYS, EMPTY_STORE, FIRST_START, HALF_ON_THE_CARD, OURS, OURS_INT8, OURS_TORCH, STOCK, Options
 
 MAX_ENGINES = 10_000
 
@@ -31,6 +32,8 @@ def run_bench(options: Options) -> dict[str, Any]:
         (folder / "options.json").write_text(to_json(options), encoding="utf-8")
         if not options.triton:  # Each process of the run reads this as it starts.
             (folder / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n", encoding="utf-8")
+        if options.day:
+            return {"options": options, "day": _days(folder, comfyui)}
         result = _phase(FIRST_START, folder, comfyui)
         for way in (way for way in restarts if way not in result["skipped"]):
             result |= _phase(way, folder, comfyui)
@@ -50,6 +53,15 @@ def run_store_bench(count: int, rounds: int) -> dict[str, Any]:
     from . import store
 
     return store.run(count, rounds)
+
+
+def _days(folder: Path, comfyui: Path) -> dict[str, Any]:
+    rows: dict[str, Any] = {}
+    for phase in (each for each in DAYS if has_gpu() or HALF_ON_THE_CARD not in each):
+        if EMPTY_STORE in phase:
+            shutil.rmtree(folder / "store", ignore_errors=True)
+        rows |= _phase(phase, folder, comfyui)
+    return rows
 
 
 def _comfyui() -> Path:

@@ -22,6 +22,8 @@ _FIGURES = {
 
 
 def as_table(result: dict[str, Any]) -> str:
+    if "day" in result:
+        return "\n".join(_day(name, row) for name, row in result["day"].items())
     options, ways = result["options"], result["ways"]
     lines = [
         f"{options.arch}, {options.batch_size} x {options.width}x{options.height}, {options.steps} steps, "
@@ -39,6 +41,12 @@ def as_table(result: dict[str, Any]) -> str:
     lines += [f"{way} was left out. {reason}" for way, reason in result.get("skipped", {}).items()]
     lines += [f"{label}: {result[key]:.3g}" for key, label in _FIGURES.items() if result.get(key) is not None]
     return "\n".join(lines)
+
+
+def _day(name: str, row: dict[str, Any]) -> str:
+    ours, times = row["ours"], f"{row['ours']['total_s']:.1f} s against stock's {row['stock']['total_s']:.1f}"
+    share = f"{ours['images_on_engines']} of {len(ours['images_ms'])} images on engines"
+    return f"{name}: {times}, {row['speedup_vs_stock']:.2f}x, {share}, error {ours['latent_error']:.4f}"
 
 
 def _rows(ways: dict[str, Any]) -> list[str]:

@@ -23,6 +23,8 @@ class Request:
     vae: str | None = "flux"
     start: str | None = None
     """How a video takes a start image."""
+    pads_prompts: bool = False
+    """So a new prompt has the same length."""
 
     def latent_shapes(self, batch: int, width: int, height: int, frames: int) -> list[tuple[int, ...]]:
         over_time = [int((frames - 1) / self.span) + 1] if self.span else []
@@ -32,12 +34,12 @@ class Request:
 
 
 REQUESTS = {
-    "flux": Request((1024, 1024, 1), (256, 4096)),
-    "sd35": Request((1024, 1024, 1), (154, 4096), cfg=4.5),
-    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4, vae="wan21"),
-    "wan14": Request((640, 640, 81), (512, 4096), span=4, vae="wan21", start=BESIDE),
+    "flux": Request((1024, 1024, 1), (256, 4096), pads_prompts=True),
+    "sd35": Request((1024, 1024, 1), (154, 4096), cfg=4.5, pads_prompts=True),
+    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4, vae="wan21", pads_prompts=True),
+    "wan14": Request((640, 640, 81), (512, 4096), span=4, vae="wan21", start=BESIDE, pads_prompts=True),
     "zimage": Request((1024, 1024, 1), (90, 2560)),
-    "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2"),
+    "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2", pads_prompts=True),
     "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21"),
     "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21"),
     "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21"),
