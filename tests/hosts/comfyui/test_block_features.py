@@ -219,6 +219,19 @@ def test_a_wrong_plan_never_reaches_the_image(flux, monkeypatch):
     assert report(fast).left_out == 2 * 3 and Code.BLOCKS_SET_ASIDE in report(fast).codes and report(fast).plan_runs
 
 
+@pytest.mark.parametrize("has_a_callback", [False, True])
+def test_a_prompt_goes_to_the_card_once_unless_other_code_runs_between_the_steps(flux, monkeypatch, has_a_callback):
+    def uploaded(prompt, device):
+        """Float64 stands for the card."""
+        from_ram.append(prompt.dtype != torch.float64)
+        return prompt.to(device, torch.float64)
+
+    from_ram, fast = [], loader(flux)
+    monkeypatch.setattr("trt_builder.hosts.comfyui.adapters.model.uploaded", uploaded)
+    assert_same(sample, fast, flux, steps=5, on_step=(lambda step: None) if has_a_callback else None)
+    assert sum(from_ram) == (5 if has_a_callback else len(["positive", "negative"]))
+
+
 @pytest.mark.parametrize(("lora", "graphs"), [(False, True), (False, False), (True, True)])
 def test_a_model_larger_than_the_card(classic_vram, flux, monkeypatch, lora, graphs):
     import comfy.model_management

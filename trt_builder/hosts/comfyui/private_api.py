@@ -30,7 +30,7 @@ LOADER = Feature(
     "the loaders pass every model through",
     {
         "comfy.patcher_extension": "WrappersMP.OUTER_SAMPLE WrappersMP.PREPARE_SAMPLING WrappersMP.APPLY_MODEL "
-        "WrappersMP.DIFFUSION_MODEL CallbacksMP.ON_DETACH WrapperExecutor.new_class_executor",
+        "WrappersMP.SAMPLER_SAMPLE WrappersMP.DIFFUSION_MODEL CallbacksMP.ON_DETACH WrapperExecutor.new_class_executor",
         "comfy.model_patcher": "ModelPatcher.add_wrapper_with_key ModelPatcher.remove_wrappers_with_key "
         "ModelPatcher.add_callback_with_key ModelPatcher.remove_callbacks_with_key ModelPatcher.set_attachments "
         "ModelPatcher.get_wrappers ModelPatcher.get_additional_models_with_key ModelPatcher.get_model_object "
@@ -39,12 +39,14 @@ LOADER = Feature(
         "get_torch_device vae_device",
         "comfy.ldm.modules.attention": "optimized_attention attention_pytorch",
         "comfy.ops": "cast_bias_weight disable_weight_init manual_cast",
+        "comfy.conds": "CONDRegular._copy_with",
         "comfy.utils": "ProgressBar",
         "comfy.cli_args": "args.cpu args.use_pytorch_cross_attention",
     },
     {
         "comfy.model_patcher": "patches_uuid current_hooks hook_patches forced_hooks injections object_patches",
-        "comfy.model_base": "memory_required manual_cast_dtype model_config latent_format",
+        "comfy.model_base": "memory_required manual_cast_dtype model_config latent_format c_crossattn",
+        "comfy.samplers": "model_conds",
         "comfy.ops": "weight_function bias_function comfy_cast_weights",
         "comfy.ldm.modules.attention": "optimized_attention_override",
     },

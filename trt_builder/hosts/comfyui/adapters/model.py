@@ -30,6 +30,8 @@ from .building import described, learning
 from .control import ControlNets
 from .obstacles import KEY
 
+_PROMPT = "c_crossattn"
+
 
 def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = None) -> Any:
     """Return a clone of a MODEL that runs on engines, or the model itself if they can do nothing for it."""
@@ -48,6 +50,7 @@ def with_engines(patcher: Any, preferences: Preferences, node_id: str | None = N
         wrappers: dict[str, Any] = {WrappersMP.OUTER_SAMPLE: ours.sample}
         wrappers[WrappersMP.PREPARE_SAMPLING] = ours.load
         if ours.by_block:
+            wrappers[WrappersMP.SAMPLER_SAMPLE] = ours.denoise
             wrappers[WrappersMP.APPLY_MODEL] = ours.apply
         else:
             wrappers[WrappersMP.DIFFUSION_MODEL] = innermost(ours.call)
@@ -82,7 +85,7 @@ class ForwardInterceptor:
         obstacle = obstacles.in_patcher(patcher, accelerator.network.module)
         foreign = obstacles.has_foreign_wrappers(patcher, options)
         if obstacle:
-            for kind in ("diffusion_model", "apply_model", "prepare_sampling"):
+            for kind in ("diffusion_model", "apply_model", "sampler_sample", "prepare_sampling"):
                 options["transformer_options"]["wrappers"].get(kind, {}).pop(KEY, None)
         elif not accelerator.in_image:  # For hooks, ComfyUI samples with another copy of a model under dynamic VRAM.
             accelerator.network = bound_network(patcher, patcher.model.diffusion_model, accelerator.selector)
@@ -122,11 +125,18 @@ class ForwardInterceptor:
         """Wrap the loading of an image's models."""
         return load_with_room(self.accelerator, self._frozen, lambda: executor(patcher, *args, **kwargs), patcher)
 
+    def denoise(self, executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wrap an image's steps. Its prompts go to the card now, unless other code might expect them in RAM."""
+        for conds in (each["model_conds"] for side in guider.conds.values() for each in side) if self._frozen else ():
+            if isinstance(prompt := getattr(conds.get(_PROMPT), "cond", None), Tensor):
+                conds[_PROMPT] = conds[_PROMPT]._copy_with(uploaded(prompt, self.accelerator.network.device))
+        return executor(guider, *args, **kwargs)
+
     def apply(self, executor: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Wrap one use of a model that runs block by block. Not all of those have a wrapper for the network alone."""
         if self._patcher is None or executor.class_obj.diffusion_model is not self.accelerator.network.module:
             return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), Code.NO_SAMPLER())
-        if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, which ComfyUI uploads at every step.
+        if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, if it is still in RAM.
             args = *args[:3], uploaded(args[3], args[0].device), *args[4:]
         with caught(self.accelerator, self._weights()):
             return executor(*args, **kwargs)
