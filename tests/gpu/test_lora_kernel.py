@@ -68,7 +68,7 @@ def test_a_lora_far_smaller_than_a_step_is_not_lost(dtype, scales):
     before, change = widened(own), weak.factor * weak.up.float() @ weak.down.float()
     merging.merge(own, [weak], 1, torch.float16, 7)
     trust = change / steps_at(before, own).clamp_min(0.02)
-    assert ((widened(own) - before) * trust).sum() / (change * trust).sum() == pytest.approx(1, abs=0.1)
+    assert float(((widened(own) - before) * trust).sum() / (change * trust).sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_the_same_seed_gives_the_same_weight_and_a_row_of_zeros_stays():

@@ -40,10 +40,7 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
         whole = {choice.kind for choice in choices if choice.tactic == IN_PARTS}
         choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
     tactics = {index: tactic for index, choice in enumerate(choices) if (tactic := _first_tactic(context, choice))}
-    # Parts with more layers take longer. Started first, they leave no worker busy alone at the end.
-    tactics = dict(
-        sorted(tactics.items(), key=lambda item: -len(context.analysis.part_named(choices[item[0]].part).layers))
-    )
+    tactics = dict(sorted(tactics.items(), key=lambda item: -_layers_in(context, choices[item[0]])))
     wanted = [(choices[index], TACTICS[tactic]) for index, tactic in tactics.items()]
     others = (choice for index, choice in enumerate(choices) if choice.heads and index not in tactics)
     wanted += [(choice, TACTICS[PYTORCH]) for choice in others]  # For the kernels of their inputs.
@@ -66,6 +63,11 @@ def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest |
     return context.manifest(choices, [*(before.graphs if before and kept else ()), *plans.graphs], error)
 
 
+def _layers_in(context: BuildContext, choice: Choice) -> int:
+    """Parts with more layers take longer. Started first, they leave no worker busy alone at the end."""
+    return len(part.layers) if (part := context.part(choice)) else 0
+
+
 def _kept(context: BuildContext, before: Manifest | None) -> list[Choice]:
     parts = {(choice.kind, choice.part) for choice in context.analysis.choices(context.spec)} if before else ()
     wanted = (c for c in (before.choices if before else ()) if (c.kind, c.part) in parts and not is_stale(c))
@@ -83,11 +85,15 @@ def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
 
 def _usual_winners(device: torch.device, choice: Choice) -> tuple[str, ...]:
     """Return the tactics that are known to beat Inductor's and PyTorch's own kernels on this kind of card."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != backends.HOPPER:
+    if not _is_hopper(device):
         return ()
     if choice.part != ATTENTION:
         return (backends.INDUCTOR_INT8,)
     return (_CUDNN,) * (min(shape[1] for shape in choice.usual) >= _LONG_ATTENTION)
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == backends.HOPPER
 
 
 @contextmanager

@@ -109,10 +109,11 @@ def sparse_node(monkeypatch):
     return add
 
 
+@pytest.mark.skipif(ON_GPU, reason="It traces in this process, where the host is then set up for the card.")
 def test_the_tuner_times_the_lossy_tactics_and_chooses_an_exact_one(model, own_store, monkeypatch):
     ours = {"triton_int8_attention", "triton_sol_attn"}
     monkeypatch.setattr(lossy, "_LEAST_TOKENS", dict.fromkeys(HOSTS, 100))
-    for name in () if ON_GPU else ours:
+    for name in ours:
         long = lambda spec, part, choice, device: part is None and choice.usual[0][1] > 100  # noqa: E731
         monkeypatch.setitem(registry.TACTICS, name, replace(registry.TACTICS[name], suits=long))
     H3.sample(with_engines(model, Preferences()), **SIZE)

@@ -4,15 +4,19 @@ import os
 from dataclasses import replace
 
 import pytest
+from engines import AloneOnTheCard
 from machine import LATENT_TOLERANCE, ON_GPU, rewrite
 from small_models import AURAFLOW, FLUX, QWEN, SD3, SVD, WAN, assert_same
 from workflow import loader, report
 
 from trt_builder.bench.faults import require_every_tactic
+from trt_builder.compiler import assemble
+from trt_builder.compiler.process import child
 from trt_builder.compiler.tune.speedup import without_idle_plans
 from trt_builder.core.errors import EngineError
 from trt_builder.core.reasons import Code
 from trt_builder.models.accuracy import relative_error
+from trt_builder.service import jobs
 from trt_builder.service.jobs import JOBS
 from trt_builder.store import compile_caches
 from trt_builder.store.manifest import Choice
@@ -49,6 +53,23 @@ def test_blocks_run_on_inductor_before_tuning_and_after(small, own_store):
     assert tuned.size > tuned.cache_bytes >= ON_GPU
     own_store.remove(tuned.name)
     assert not cache.exists()
+
+
+@pytest.mark.skipif(ON_GPU, reason="It builds in this process, where the host is then set up for the card.")
+def test_on_hopper_a_long_attention_starts_on_cudnn(own_store, monkeypatch):
+    def in_this_process(job, request):
+        with own_store.staging() as staging:
+            child._work(job.task, request, staging, AloneOnTheCard())
+
+    monkeypatch.setenv("TRT_BUILDER_WORKERS", "1")
+    monkeypatch.setattr(jobs, "_run_child", in_this_process)
+    monkeypatch.setattr(assemble, "_is_hopper", lambda device: True)
+    monkeypatch.setattr(assemble, "_LONG_ATTENTION", 20)
+    engine = own_store.open(WAN.build(model := WAN.load(), backend="torch"))
+    assert {choice.tactic for choice in engine.choices} == {"inductor", "cudnn"}
+    assert all(choice.timings and not choice.rejected for choice in engine.choices)
+    assert_same(WAN.sample, fast := loader(model), model)
+    assert "cudnn" in report(fast).ms
 
 
 def test_without_a_compiler_blocks_run_in_pytorch_and_the_loader_says_why(own_store, tmp_path, monkeypatch):
