@@ -17,6 +17,7 @@ from trt_builder.backends.registry import TACTICS
 from trt_builder.backends.tactic import InputRanges
 from trt_builder.compiler.process import child
 from trt_builder.compiler.process.request import BUILD, TUNE
+from trt_builder.compiler.tune import tuner
 from trt_builder.compiler.tune.part_tester import PartTester
 from trt_builder.core.errors import BackendUnavailable, BuildFailed, NotOnThisCard
 from trt_builder.runtime.engine import needs_tuning
@@ -87,6 +88,23 @@ def test_a_failed_tensorrt_build_falls_back_to_torch_under_auto(own_store, monke
     monkeypatch.setitem(TACTICS, "inductor", replace(TACTICS["inductor"], suits=lambda *_: False))
     tuned = in_this_process(TUNE, request, own_store, monkeypatch)
     assert tuned.speedup and tuned.fell_back and not any("tensorrt" in each.rejected for each in tuned.choices)
+
+
+@on_the_cpu
+def test_a_tactic_stays_if_the_host_leaves_no_memory_to_time_it(own_store, monkeypatch):
+    def no_room(tester, runner):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    request = probe(own_store).request(SMALL, "torch")
+    in_this_process(BUILD, request, own_store, monkeypatch)
+    monkeypatch.setattr(tuner, "race", lambda timers: ([1.0 + at for at in range(len(timers))], True))
+    before = in_this_process(TUNE, request, own_store, monkeypatch)
+    monkeypatch.setattr(PartTester, "timer", no_room)
+    after = in_this_process(TUNE, replace(request, tune_again=True), own_store, monkeypatch)
+    assert after.written > before.written and before.plans
+    assert [(x.tactic, x.plan, x.timings) for x in after.choices] == [
+        (x.tactic, x.plan, x.timings) for x in before.choices
+    ]
 
 
 @on_the_cpu

@@ -96,5 +96,9 @@ class BuildContext:
     def free_memory(self) -> None:
         """Give cached memory back, which is slow, once the card has filled by some amount."""
         if self.device.type == "cuda" and torch.cuda.mem_get_info(self.device)[0] < self._free_bytes - _SLACK_BYTES:
+            self.leave_the_card()
+
+    def leave_the_card(self) -> None:
+        if self.device.type == "cuda":
             give_back_memory(self.device)
             self._free_bytes = torch.cuda.mem_get_info(self.device)[0]

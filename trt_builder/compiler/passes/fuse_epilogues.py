@@ -36,16 +36,15 @@ def _swiglu_after(product: Any) -> Any:
     if split is None or split.target is not aten.split.Tensor or split.args[1:] != (width // 2, -1) or width % 32:
         return None
     halves = {each.args[1]: each for each in split.users}
-    if len(split.users) != 2 or not is_call(result := only_reader(halves[1]), aten.mul.Tensor):
+    result: Any = only_reader(halves[1]) if len(split.users) == 2 else None
+    if not is_call(result, aten.mul.Tensor):
         return None
-    silu = next(each for each in result.args if each is not halves[1] or result.args[0] is result.args[1])  # type: ignore[union-attr]
-    if not is_call(inner := uncast(silu), aten.mul.Tensor) or not is_call(
-        sigmoid := inner.args[1], aten.sigmoid.default
-    ):
+    silu = uncast(result.args[result.args[0] is halves[1]])
+    if not (is_call(silu, aten.mul.Tensor) and is_call(silu.args[1], aten.sigmoid.default)):
         return None
-    if {uncast(inner.args[0]), uncast(sigmoid.args[0])} != {halves[0]} or not _ends_in(halves[0], result):
+    if {uncast(silu.args[0]), uncast(silu.args[1].args[0])} != {halves[0]} or not _ends_in(halves[0], result):
         return None
-    return result if result.meta["val"].dtype == product.meta["val"].dtype else None  # type: ignore[union-attr]
+    return result if result.meta["val"].dtype == product.meta["val"].dtype else None
 
 
 def _ends_in(node: fx.Node, last: Any, steps: int = 6) -> bool:
@@ -57,9 +56,10 @@ def _rounding_after(activation: Any) -> tuple[fx.Node, Any]:
     """Return the FP8 form of an activation and its scale, if that is all that reads it. Else the activation."""
     node, scale = activation, None
     for target in FP8_ROUNDING:
-        if not is_call(reader := only_reader(node), target) or reader.args[0] is not node:  # type: ignore[union-attr]
+        reader: Any = only_reader(node)
+        if not is_call(reader, target) or reader.args[0] is not node:
             return activation, None
-        node, scale = reader, reader.args[1] if target is aten.div.Tensor else scale  # type: ignore[union-attr]
+        node, scale = reader, reader.args[1] if target is aten.div.Tensor else scale
     width, result = activation.meta["val"].shape[-1], node.meta["val"]
     suits = result.dtype == torch.float8_e4m3fn and result.ndim == 2 and result.shape[1] == width
     return (node, scale) if suits and isinstance(scale, fx.Node) and not scale.meta["val"].ndim else (activation, None)

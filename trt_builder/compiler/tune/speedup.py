@@ -54,7 +54,7 @@ def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[C
 
     engine = Engine(choices, context.plan)
     firsts = {trace.kind: (trace, each) for trace, each in reversed(list(analysis.graphs()))}.values()
-    times = [link.in_a_turn(functools.partial(timed, *each), context.free_memory) for each in firsts]
+    times = [link.in_a_turn(functools.partial(timed, *each), context.leave_the_card) for each in firsts]
     return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
 
 

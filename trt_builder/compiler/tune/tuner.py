@@ -1,12 +1,13 @@
 """The tuner: time every tactic for each part on this card, and keep the fastest that is accurate."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...backends import conditions
 from ...backends.registry import TACTICS
 from ...backends.tactic import Tactic
-from ...core.errors import BuildFailed, summary
+from ...core.errors import BuildFailed, is_out_of_memory, summary
 from ...core.sources import is_current
 from ...cuda.timing import race
 from ...runtime.engine import Engine, needs_tuning
@@ -34,6 +35,8 @@ class _Candidates:
     """By tactic. PyTorch's kernels and our own have no record."""
     rejected: dict[str, str] = field(default_factory=dict)
     uncompiled: tuple[str, ...] = ()
+    too_large: tuple[str, ...] = ()
+    """For the memory that the host has left."""
     errors: dict[str, float] = field(default_factory=dict)
     """Of those that have passed their check."""
 
@@ -42,12 +45,12 @@ def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, requ
     holding = conditions.that_hold(request.conditions, context.device)
     if not (request.tune_again or needs_tuning(engine, holding)):
         return engine
-    pending, tuner = _prepare(context, plans, link), _Tuner(context, link)
+    pending, tuner = _prepare(context, plans, link), _Tuner(context, link, engine.choices)
     link.progress(WAITING_FOR_A_TURN, 0.7)
     with context.on_device(), conditions.imposed(holding):
         # A whole block competes with the sum of its parts, so those are settled first.
         for index, candidates in enumerate(sorted(pending, key=lambda each: each.choice.tactic == IN_PARTS)):
-            link.in_a_turn(functools.partial(tuner.settle, candidates), context.free_memory)
+            link.in_a_turn(functools.partial(tuner.settle, candidates), context.leave_the_card)
             link.progress("timing each tactic, between images", 0.7 + 0.2 * (index + 1) / len(pending))
         if isinstance(analysis := context.analysis, ShapeAnalysis):
             choices, speedup = tuner.choices, tuner.host_ms(analysis) / tuner.network_ms()
@@ -84,8 +87,9 @@ def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidate
 
 
 class _Tuner:
-    def __init__(self, context: BuildContext, link: Link) -> None:
+    def __init__(self, context: BuildContext, link: Link, before: Sequence[Choice] = ()) -> None:
         self._context, self._link = context, link
+        self._before = {(x.kind, x.part, x.low, x.high): x for x in before}
         self._uses = context.analysis.uses(context.spec.call) if isinstance(context.analysis, ShapeAnalysis) else []
         self.choices: list[Choice] = []
         self.was_steady = True
@@ -100,6 +104,7 @@ class _Tuner:
             except Exception as error:  # A tactic that fails for any reason just loses.
                 self._link.require_the_turn()  # The host may have taken the memory.
                 candidates.rejected[name] = summary(error)
+                candidates.too_large += (name,) * is_out_of_memory(error)
             self._link.require_the_turn()
         times, is_steady = race(list(timers.values()))
         self._link.require_the_turn()
@@ -110,7 +115,11 @@ class _Tuner:
         usual = (name for name in timings if not (choice.heads and TACTICS[name].approximate))
         handicapped = {name: timings[name] + _WORTH_PREPARING_MS * self._starts_slowly(name) for name in usual}
         best = min(handicapped, key=handicapped.__getitem__, default=choice.tactic)
-        if best in TACTICS:
+        before = self._before.get((choice.kind, choice.part, choice.low, choice.high))
+        if before and before.tactic in candidates.too_large:  # Nothing has beaten it.
+            best, timings, candidates.errors[before.tactic] = before.tactic, before.timings, before.error
+            del candidates.rejected[best]
+        elif best in TACTICS:
             tester.meet_other_lengths(TACTICS[best])
         choice = replace(choice, tactic=best, plan=candidates.plans.get(best), error=candidates.errors.get(best, 0.0))
         self.choices.append(
@@ -127,7 +136,7 @@ class _Tuner:
 
         kinds = {choice.kind for choice in self.choices if choice.timings}
         calls = (call for call in analysis.block_calls(self._context.spec.call) if call.kind in kinds)
-        return sum(self._link.in_a_turn(functools.partial(timed, call), self._context.free_memory) for call in calls)
+        return sum(self._link.in_a_turn(functools.partial(timed, call), self._context.leave_the_card) for call in calls)
 
     def network_ms(self) -> float:
         """Return the time of all blocks in one call."""
