@@ -75,14 +75,14 @@ def test_a_fault_is_caught_in_every_kind_of_block(deep_in_a_model, fault, monkey
     (small, model), errors = deep_in_a_model, []
     require = traced_check.BlockCheck.require
 
-    def noting(check, outputs, results):
+    def noting(check, outputs, results, *rest):
         errors.append(relative_error(outputs[0], results[0]))
-        return require(check, outputs, results)
+        return require(check, outputs, results, *rest)
 
     monkeypatch.setattr(traced_check.BlockCheck, "require", noting)
     FAULTS[fault](monkeypatch)
     fast = loader(model, "use PyTorch")
     assert relative_error(small.sample(fast), small.sample(model)) < LATENT_TOLERANCE
-    assert not report(fast).engines and Code.BLOCKS_SET_ASIDE in report(fast).codes
+    assert errors and not report(fast).engines and {Code.BLOCKS_SET_ASIDE, Code.INACCURATE} <= report(fast).codes
     if fault == "no rotary embedding":
         assert 0 < max(errors) < LIMIT  # Against the whole stream, it would have passed.
