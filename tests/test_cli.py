@@ -32,6 +32,15 @@ def test_bench(comfyui_root):
     assert result["engine_ready_s"] > 0 and result["first_step_s"] > 0 and result["further_size_s"] > 0
 
 
+@pytest.mark.thorough
+def test_bench_of_a_day(comfyui_root):
+    small = "--arch=zimage", "--blocks=2", "--width=64", "--height=64", "--steps=2", "--tokens=8"
+    days = json.loads(trt_builder("bench", *small, "--lora=4", "--day=6", "--json").stdout)["day"]
+    empty, full = (days[f"{store} store, resident"]["ours"] for store in ("empty", "full"))
+    assert empty["images_on_engines"] < full["images_on_engines"] == len(full["images_ms"]) == 6
+    assert full["latent_error"] < 0.03
+
+
 def test_bench_of_the_store(comfyui_root):
     done = trt_builder("bench", "--engines=3", "--rounds=1", "--json")
     assert done.returncode == 0, done.stderr
@@ -40,7 +49,11 @@ def test_bench_of_the_store(comfyui_root):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(("remove", "../.."), "no engine named '../..'"), (("bench", "--arch=sd15", "--width=500"), "Use 496 or 504")],
+    [
+        (("remove", "../.."), "no engine named '../..'"),
+        (("bench", "--arch=sd15", "--width=500"), "Use 496 or 504"),
+        (("bench", "--arch=zimage", "--day"), "and --lora"),
+    ],
 )
 def test_a_failure_is_one_line(own_store, arguments, message):
     done = trt_builder(*arguments)
