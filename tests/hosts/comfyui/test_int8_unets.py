@@ -1,16 +1,19 @@
 """UNets in INT8. The truth is ComfyUI alone, with the file that `quantize` writes."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
-from machine import ON_GPU, assert_ran_on_plans
+from machine import DEVICE, ON_GPU, assert_ran_on_plans
 from safetensors.torch import load_file, save_file
 from test_passing_through import assert_passes_through
 from workflow import build, load_checkpoint, loader, prompt, report, sample, with_lora
 
+from trt_builder.backends.attention import lossy
 from trt_builder.bench.fixtures import comfyui_unets, comfyui_workflows
 from trt_builder.core.reasons import Code
+from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.weights.quantizing import in_int8, quantize_file
 from trt_builder.models.accuracy import relative_error
 
@@ -25,8 +28,12 @@ def narrow_file(checkpoint_file):
     return target
 
 
+def build_rounded(model):
+    return build(model, precision="int8", backend="torch" if ON_GPU else "auto")
+
+
 def rounded(model):
-    build(model, precision="int8", backend="torch" if ON_GPU else "auto")
+    build_rounded(model)
     return loader(model, precision="int8")
 
 
@@ -47,6 +54,15 @@ def test_the_copy_runs_as_one_graph_and_the_original_leaves_the_card(dynamic_vra
     for change in (with_lora, comfyui_workflows.with_cross_attention_patch):
         actual = assert_as_from_the_file(change(fast), change(narrow))
         assert relative_error(actual, plain) > 2 * relative_error(actual, sample(change(narrow)))
+
+
+def test_only_the_tuner_at_this_precision_tries_the_hosts_attention(classic_vram, checkpoint_file):
+    engine = running.store().open(build_rounded(load_checkpoint(checkpoint_file)))
+    choice = next(each for each in engine.choices if each.part == "attention")
+    assert choice.tactic not in [each.name for each in lossy.TACTICS]
+    for precision, expected in (("int8", ["int8_attention"]), ("default", [])):
+        spec = replace(engine.spec, precision=precision)
+        assert [each.name for each in lossy.TACTICS if each.suits(spec, None, choice, DEVICE)] == expected
 
 
 @pytest.mark.thorough

@@ -75,9 +75,7 @@ def unload():
 
 @pytest.mark.each_comfyui
 @pytest.mark.parametrize("change", [with_block_lora, two_loras])
-def test_each_format_gets_its_loras_from_us_whether_it_fits_or_not(
-    dynamic_vram, load, exactly, merges, monkeypatch, change
-):
+def test_each_format_gets_its_loras_from_us_and_the_same_after_a_reload(dynamic_vram, load, exactly, merges, change):
     model, truth = load(FLUX), exactly(FLUX, change)
     hosts, fast = FLUX.sample(change(model)), loader(change(model))
     actual = FLUX.sample(fast)
