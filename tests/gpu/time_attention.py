@@ -16,7 +16,7 @@ from trt_builder.backends.attention import lossy, sdpa
 from trt_builder.backends.attention.inputs import finished
 from trt_builder.backends.tactic import SPARSE
 from trt_builder.bench.meters import measuring
-from trt_builder.cuda.timing import best_ms
+from trt_builder.cuda.timing import Timer, race
 from trt_builder.kernels.attention import softmax
 from trt_builder.kernels.attention.operands import Operand, Operands
 from trt_builder.weights.formats import Kitchen
@@ -46,5 +46,6 @@ for tactic in tactics:
     attend(tactic, sizes[0])
 with measuring("the attentions"):
     for tactic in tactics:
-        times = (best_ms([lambda x=tactic, given=given: attend(x, given)], CARD, in_a_graph=False) for given in sizes)
+        turns = (lambda x=tactic, given=given: attend(x, given) for given in sizes)
+        times = (race([Timer([turn], CARD, in_a_graph=False)])[0][0] for turn in turns)
         print(tactic.name, *(f"{ms:.1f}" for ms in times))

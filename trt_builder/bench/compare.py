@@ -11,7 +11,7 @@ from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.adapters.obstacles import KEY
 from . import options as names
-from .meters import GIB, Stopwatch, card_time, matmul_tflops, peak_of, say, take_turns, vram_in_use
+from .meters import GIB, Stopwatch, card_time, matmul_tflops, off_card_gib, peak_of, say, take_turns, vram_in_use
 from .workload import Result, Workload
 
 
@@ -112,7 +112,7 @@ def _what_ran(model: Any) -> Result:
         "graph_replays": report.replays,
         "block_replays": report.block_replays,
         "streamed_blocks": report.streamed,
-        "off_card_gib": round(max(0, model.model_size() - model.loaded_size()) / GIB, 2),
+        "off_card_gib": off_card_gib(model),
         "fp8_gib": round(copy_bytes / GIB, 3),
         "notes": report.notes,
         "patched_weights": len(model.patches),

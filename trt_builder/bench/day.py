@@ -1,10 +1,13 @@
 """A day's use: new prompts, three sizes and changing LoRAs, in a queue that is never idle."""
 
 import functools
+import statistics
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from ..cuda.timing import elapsed_ms
 from ..hosts.comfyui import headless, running
@@ -14,50 +17,60 @@ from ..models.accuracy import relative_error
 from ..service.jobs import JOBS
 from .faults import require_every_tactic
 from .fixtures import comfyui_workflows
-from .meters import GIB, measuring, say
+from .meters import card_time, measuring, off_card_gib, say
 from .options import EMPTY_STORE, HALF_ON_THE_CARD, OURS, STOCK
 from .transformers import REQUESTS
 from .workload import Result, Workload
 
 IMAGES_PER_LORA = 5
 _SHAPES = (1, 1), (13 / 16, 19 / 16), (3 / 4, 3 / 4)
-_SIDE = 32
+_SIDE, _LENGTHS, _NEW_PROMPTS = 32, 101, 3
+_LONGER = 33
+"""Z-Image pads its prompts to multiples of 32 tokens."""
 _BUS_BYTES = 256 << 20
 
 
 def run(work: Workload, phase: str) -> Result:
-    """Replay the day in stock ComfyUI and then with the loader. An empty store is left built and tuned."""
+    """Replay the day with the loader. With an empty store, stock ComfyUI goes first, and the store is then filled."""
     if not work.checkpoint.exists():
         say("writing a checkpoint with seeded weights")
         work.write()
-    model, images = work.with_options(replace(work.options, lora=0)).load(), _images(work)
+    model, images = work.with_options(replace(work.options, lora=0)).load(), _images(work, range(work.options.day))
     strengths = (1 - at / len(images) / 2 for at in range(0, len(images), IMAGES_PER_LORA))
     loras = [comfyui_workflows.with_lora(model, work.options.lora, each) for each in strengths]
+    is_half, row = HALF_ON_THE_CARD in phase, Result()
+    stocks = work.checkpoint.with_name(f"{STOCK}, {phase.partition(', ')[2]}.safetensors")
     with measuring(f"a day, {phase}"):
-        if HALF_ON_THE_CARD in phase:
+        if is_half:
             headless.hold_to(model.model_size() // 2 + _working_bytes(work, model))
         work.sample(model, 2)  # Neither way pays for the first use of the file and of the libraries.
-        (stock, expected), (ours, actual) = (_replay(images, loras, way) for way in (STOCK, OURS))
-    ours["latent_error"] = max(map(relative_error, actual, expected))
-    if EMPTY_STORE in phase and HALF_ON_THE_CARD not in phase:
+        if EMPTY_STORE in phase:
+            row[STOCK], latents, _ = _replay(images, loras, STOCK)
+            save_file({str(at): each for at, each in enumerate(latents)}, stocks)
+        row[OURS], latents, fast = _replay(images, loras, OURS)
+        row[OURS] |= {} if EMPTY_STORE in phase else _again(work, fast)
+        row |= {"bus_gb_s": _bus_gb_s(work.device)} if is_half else {}
+    expected = load_file(stocks)
+    row[OURS]["latent_error"] = max(relative_error(each, expected[str(at)]) for at, each in enumerate(latents))
+    if EMPTY_STORE in phase and not is_half:
         _fill_the_store(work)
     JOBS.cancel_all(running.store())
-    row = {STOCK: stock, OURS: ours, "speedup_vs_stock": round(stock["total_s"] / ours["total_s"], 3)}
-    return {phase: row | ({"bus_gb_s": _bus_gb_s(work.device)} if HALF_ON_THE_CARD in phase else {})}
+    return {phase: row}
 
 
-def _images(work: Workload) -> list[Workload]:
+def _images(work: Workload, numbers: Iterable[int], more_tokens: int = 0) -> list[Workload]:
     options, images = work.options, []
-    for at in range(options.day):
+    for at in numbers:
         sides = zip((options.width, options.height), _SHAPES[at % len(_SHAPES)], strict=True)
         width, height = (max(1, round(side * share / _SIDE)) * _SIDE for side, share in sides)
         sized = work.with_options(replace(options, width=width, height=height))
-        more_tokens = 0 if REQUESTS[options.arch].pads_prompts else 1 + 37 * at % 101
-        images.append(sized.with_prompts(sized.seeded_prompts(more_tokens)))
+        more = 0 if REQUESTS[options.arch].pads_prompts else more_tokens + 1 + 37 * at % _LENGTHS
+        images.append(sized.with_prompts(sized.seeded_prompts(more)))
     return images
 
 
-def _replay(images: list[Workload], loras: list[Any], way: str) -> tuple[Result, list[torch.Tensor]]:
+def _replay(images: list[Workload], loras: list[Any], way: str) -> tuple[Result, list[torch.Tensor], Any]:
+    """Return a row, the latents, and the last model."""
     model: Any = None
 
     def image(at: int) -> Any:
@@ -73,15 +86,25 @@ def _replay(images: list[Workload], loras: list[Any], way: str) -> tuple[Result,
     for at, work in enumerate(images):
         ms, latent = work.timed(functools.partial(image, at))
         times.append(round(ms, 1))
-        latents.append(streams_of(latent).cpu())
+        latents.append(streams_of(latent).cpu().contiguous())
         report = getattr(model.get_attachment(KEY), "report", None)
         on_engines += bool(report and report.engines and not (report.pytorch or report.left_out))
     running.sampling.discard(queued)
     JOBS.tuning_is_held = True
-    row = {"total_s": round(sum(times) / 1000, 2), "images_ms": times}
-    row |= {"off_card_gib": round(max(0, model.model_size() - model.loaded_size()) / GIB, 2)}
+    row = {"total_s": round(sum(times) / 1000, 2), "images_ms": times, "off_card_gib": off_card_gib(model)}
+    if changes := times[IMAGES_PER_LORA::IMAGES_PER_LORA]:
+        row["after_a_change_ms"] = statistics.median(changes)
     say(f"{way}: {row}")
-    return row | ({"images_on_engines": on_engines} if way == OURS else {}), latents
+    return row | ({"images_on_engines": on_engines} if way == OURS else {}), latents, model
+
+
+def _again(work: Workload, model: Any) -> Result:
+    """Time prompts of lengths that the day has not had, at its first size, and each of them once more."""
+    images = [_images(work, [0], _LENGTHS + _LONGER * (at + 1))[0] for at in range(_NEW_PROMPTS)]
+    pairs = [[each.timed(functools.partial(each.sample, model))[0] for _ in range(2)] for each in images]
+    new, again = (round(statistics.median(times), 1) for times in zip(*pairs, strict=True))
+    row = {"new_prompt_ms": new, "image_ms": again}
+    return row | (card_time(lambda: images[0].sample(model)) if work.device.type == "cuda" else {})
 
 
 def _fill_the_store(work: Workload) -> None:

@@ -154,6 +154,10 @@ def allocated_gib(work: Callable[[], Any], device: torch.device) -> float | None
     return round((torch.cuda.max_memory_allocated(device) - before) / GIB, 3)
 
 
+def off_card_gib(model: Any) -> float:
+    return round(max(0, model.model_size() - model.loaded_size()) / GIB, 2)
+
+
 def children_ram(largest: bool) -> int:
     """Return the RAM of the largest child process, or of all. What they share counts once, where that is known."""
     sizes = [0]

@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file", type=canonical, choices=FILES, help="a transformer's format (default: bfloat16)")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="give a transformer's blocks a LoRA")
     parser.add_argument("--tokens", type=int, metavar="N", help="of a transformer's prompt (default: the model's own)")
-    parser.add_argument("--start-image", action="store_true", help="make the video from an image")
+    parser.add_argument("--start-image", action="store_true", help="make the video from an image, or edit one")
     parser.add_argument("--vram", type=float, default=0.0, metavar="GIB", help="also time a smaller card")
     parser.add_argument("--batch-size", type=int, default=1, help="images at once (default: 1)")
     parser.add_argument("--steps", type=int, default=20, help="of each image (default: 20)")

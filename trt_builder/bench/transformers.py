@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 BESIDE, KEPT, KEYFRAME = "beside the latent", "as a frame that is kept", "as a keyframe"
+REFERENCE = "as a reference to edit"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Request:
     """A second latent, after the batch. Its open axis is given as minus its length for 24 frames."""
     vae: str | None = "flux"
     start: str | None = None
-    """How a video takes a start image."""
+    """How it takes a start image."""
     pads_prompts: bool = False
     """So a new prompt has the same length."""
 
@@ -40,7 +41,7 @@ REQUESTS = {
     "wan14": Request((640, 640, 81), (512, 4096), span=4, vae="wan21", start=BESIDE, pads_prompts=True),
     "zimage": Request((1024, 1024, 1), (90, 2560)),
     "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2", pads_prompts=True),
-    "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21"),
+    "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21", start=REFERENCE),
     "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21"),
     "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21"),
     "h3": Request(
@@ -59,9 +60,11 @@ def conditioning_for(start: str | None, shape: tuple[int, ...]) -> dict[str, Any
     from ..weights.seeded import seeded_tensor
     from .fixtures.comfyui_sampling import mask_of_later_frames
 
-    if start not in (BESIDE, KEYFRAME):
+    if start not in (BESIDE, KEYFRAME, REFERENCE):
         return {}
     frames = seeded_tensor(shape, torch.float32, torch.device("cpu"))
+    if start == REFERENCE:
+        return {"reference_latents": [frames]}
     if start == KEYFRAME:
         return {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": frames[:1, :, :1]}]}
     return {"concat_latent_image": frames, "concat_mask": mask_of_later_frames([(1, 1, *shape[2:])])}

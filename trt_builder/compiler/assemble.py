@@ -34,8 +34,8 @@ _CUDNN, _LONG_ATTENTION = "cudnn", 2048
 def assemble(context: BuildContext, plans: Plans, link: Link, before: Manifest | None = None) -> Manifest:
     """Build and check a plan for each part. An engine that gains traces keeps the choices that it had `before`."""
     spec, kept = context.spec, _kept(context, before)
-    known = {(choice.kind, choice.part, choice.low, choice.high) for choice in kept}
-    choices = [c for c in context.analysis.choices(spec) if (c.kind, c.part, c.low, c.high) not in known]
+    known = {choice.key for choice in kept}
+    choices = [c for c in context.analysis.choices(spec) if c.key not in known]
     if spec.whole_blocks:
         whole = {choice.kind for choice in choices if choice.tactic == IN_PARTS}
         choices = [c for c in choices if c.tactic == IN_PARTS or not c.exact or c.kind not in whole]
@@ -159,7 +159,7 @@ def _checked(context: BuildContext, choice: Choice) -> Choice:
     if compiled:
         verdict = tester.check(runner, tactic)
         if not verdict.passed:
-            remedy = "" if choice.tactic == backends.INDUCTOR else " Try the 'torch' backend."
+            remedy = " Try the 'torch' backend." * (tactic.build is not None)
             raise BuildFailed(f"The plan for {choice} gave {verdict}.{remedy}")
         choice = replace(choice, error=verdict.error)
         tester.meet_other_lengths(tactic)

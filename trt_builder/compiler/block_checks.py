@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.errors import BuildFailed
 from ..core.precisions import PRECISIONS
 from ..core.tree_spec import tensors_in
-from ..cuda.timing import best_ms, copies_for
+from ..cuda.timing import Timer, copies_for
 from ..cuda.torch_api import tree_map, tree_map_only
 from ..models import accuracy
 from ..runtime.engine import Engine
@@ -35,12 +35,12 @@ def check_blocks(context: BuildContext, choices: Sequence[Choice]) -> float:
     return max([_check(context, engine, call) for call in calls] or [choice.error for choice in choices])
 
 
-def host_ms(context: BuildContext, call: BlockCall) -> float:
-    """Return the time of the host's own block, with its weights laid out as the host has them."""
+def host_timer(context: BuildContext, call: BlockCall) -> Timer:
+    """Return a timer of the host's own block, with its weights laid out as the host has them."""
     block, arguments = context.seeded_block(call.block, torch.contiguous_format), _arguments(context, call)
     count = copies_for(sum(weight.nbytes for weight in block.parameters()))
     blocks = [block, *(copy.deepcopy(block) for _ in range(count - 1))]
-    return best_ms([functools.partial(_call, block, arguments) for block in blocks], context.device)
+    return Timer([functools.partial(_call, block, arguments) for block in blocks], context.device)
 
 
 def _check(context: BuildContext, engine: Engine, call: BlockCall) -> float:

@@ -95,20 +95,19 @@ class BlockTraces:
                 exact = replace(choice, low=choice.usual, high=choice.usual)
                 is_short = max(graph.sizes.example.values(), default=0) <= _MOST_FOR_EXACT_PLANS
                 for each in [choice, exact] if exact_too and is_short and choice.part != ATTENTION else [choice]:
-                    found.setdefault((each.kind, each.part, each.low, each.high), each)
+                    found.setdefault(each.key, each)
         return list(found.values())
 
     def attentions(self, choice: Choice) -> list[tuple[Step, Symbols]]:
         """Return the steps that an attention's choice serves, each with its example's sizes. The first is its usual."""
         found = ((*each, graph) for trace, graph in self.graphs() for each in self._choices_of(trace, graph))
-        key = choice.kind, choice.part, choice.low, choice.high
-        return [(step, graph.sizes.example) for x, step, graph in found if (x.kind, x.part, x.low, x.high) == key]
+        return [(step, graph.sizes.example) for x, step, graph in found if x.key == choice.key]
 
     def choices_of_other_hosts(self, stored: Sequence[Choice], own: Sequence[Choice]) -> list[Choice]:
         others = (trace for trace in self.traces if trace.graph and not is_current(trace.source))
         needed = {(trace.kind, name) for trace in others for name in (*block_graph(trace.graph).subgraphs, ATTENTION)}
-        taken = {(each.kind, each.part, each.low, each.high) for each in own}
-        return [x for x in stored if (x.kind, x.part) in needed and (x.kind, x.part, x.low, x.high) not in taken]
+        taken = {each.key for each in own}
+        return [x for x in stored if (x.kind, x.part) in needed and x.key not in taken]
 
     def to_export(self, choice: Choice) -> tuple[Shapes, list[list[int]] | None]:
         """Return the shapes to export a part at, and the axes to leave open."""

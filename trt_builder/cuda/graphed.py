@@ -1,12 +1,15 @@
 """A function of tensors as a CUDA graph. It knows nothing of networks."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from .graphs import Siblings, capture, fill
+
+_SIZE_BITS, _LEAST_STEP = 4, 512
 
 
 class BufferPool:
@@ -18,12 +21,16 @@ class BufferPool:
         self._shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
 
     def like(self, tensors: Sequence[Tensor], role: str, device: torch.device) -> tuple[Tensor, ...]:
-        buffers = []
-        for slot, tensor in enumerate(tensors):
-            key = role, slot, tensor.shape, tensor.stride(), tensor.dtype
-            if (buffer := self._shared.get(key)) is None:
-                buffer = self._shared[key] = torch.empty_like(tensor, device=device)
-            buffers.append(buffer)
+        """Return buffers like some tensors. Those of nearly one size share their memory, so a new prompt takes none."""
+        buffers, counts = [], Counter[int]()
+        for tensor in tensors:
+            step = max(_LEAST_STEP, 1 << max(0, tensor.nbytes.bit_length() - _SIZE_BITS))
+            counts[size := -(-tensor.nbytes // step) * step] += 1
+            if (memory := self._shared.get(key := (role, size, counts[size]))) is None:
+                memory = self._shared[key] = torch.empty(size, dtype=torch.uint8, device=device)
+            strides = torch.empty_like(tensor, device=device).stride()
+            buffers.append(memory.view(tensor.dtype).as_strided(tensor.shape, strides))
+            vars(buffers[-1])["memory"] = memory  # In inference mode, a view does not keep its base.
         return tuple(buffers)
 
 

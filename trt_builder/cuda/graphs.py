@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from .cuda_driver import trim_graph_memory
-from .torch_api import inductor_kernel_class
+from .torch_api import copy_each, inductor_kernel_class
 
 LOCK = threading.RLock()
 """Held for each network call: all networks share the graphs' memory and the loaded plans."""
 
 Siblings = weakref.WeakSet[torch.cuda.CUDAGraph]
 """Graphs that share their memory."""
+_FEW, _SMALL_BYTES = 8, 1 << 18
 
 
 class _Lane:
@@ -61,9 +62,11 @@ def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to the card on a stream of its own, so that Python does not wait for what is queued."""
     if device.type != "cuda" or tensor.device.type != "cpu":
         return tensor
-    with torch.cuda.stream(_lane(device).uploads):
-        copy = tensor.to(device)
-    copy.record_stream(torch.cuda.current_stream(device))
+    stream, caller = _lane(device).uploads, torch.cuda.current_stream(device)
+    with torch.cuda.stream(stream):
+        copy = tensor.to(device, non_blocking=not tensor.is_pinned())  # Either way, it has been read on return.
+    caller.wait_stream(stream)
+    copy.record_stream(caller)
     return copy
 
 
@@ -101,8 +104,15 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """Copy each tensor into its buffer. Of many, the small ones share a kernel."""
+    small: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for buffer, tensor in zip(buffers, tensors, strict=True):
-        buffer.copy_(tensor)
+        if len(buffers) > _FEW and buffer.nbytes <= _SMALL_BYTES:
+            small.setdefault(buffer.dtype, []).append((buffer, tensor))
+        else:
+            buffer.copy_(tensor)
+    for pairs in small.values():
+        copy_each(*zip(*pairs, strict=True))
 
 
 def give_back_memory(device: torch.device) -> None:

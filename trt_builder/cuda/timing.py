@@ -1,5 +1,6 @@
 """How long some work takes on the device, as it would inside a call of the network."""
 
+import functools
 import math
 import statistics
 import time
@@ -60,10 +61,6 @@ def race(timers: Sequence[Callable[[], float]]) -> tuple[list[float], bool]:
     return least, False
 
 
-def best_ms(turns: Sequence[Callable[[], Any]], device: torch.device, in_a_graph: bool = True) -> float:
-    return race([Timer(turns, device, in_a_graph)])[0][0]
-
-
 def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:
     if device.type != "cuda":
         started = time.perf_counter()
@@ -101,3 +98,14 @@ class Stages:
 
     def watch(self, owner: Any, method: str, name: str) -> None:
         setattr(owner, method, self.stage(name)(getattr(owner, method)))
+
+
+def copy_ms(size: int, device: torch.device) -> float:
+    """Return how long the card takes to copy so many bytes within its own memory."""
+    return size * _copy_ms_per_byte(device) if device.type == "cuda" else 0.0
+
+
+@functools.cache
+def _copy_ms_per_byte(device: torch.device) -> float:
+    source, target = torch.empty(2, COLD_BYTES // 2, dtype=torch.uint8, device=device)
+    return min(elapsed_ms(lambda: target.copy_(source), device) for _ in range(CALM_ROUNDS)) / len(source)

@@ -21,7 +21,7 @@ class _Address(int):
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """Launch as `kernel[grid](...)` does, but with addresses: see `cuda.graphs` for why a capture needs that.
+    """Launch as `kernel[grid](...)` does. A capture gets addresses in place of tensors: see `cuda.graphs` for why.
 
     With meta tensors it only compiles, into Triton's cache on disk.
     """
@@ -34,11 +34,12 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-    if not isinstance(kernel, triton.JITFunction):  # Triton's interpreter.
+    first, is_interpreted = getattr(arguments[0], "base", arguments[0]), not isinstance(kernel, triton.JITFunction)
+    if is_interpreted or not (first.is_meta or torch.cuda.is_current_stream_capturing()):
         kernel[grid](*arguments, **constants)
         return
     start = kernel.run(*arguments, grid=grid, warmup=True, **constants)[(*grid, 1, 1)[:3]]
-    if not getattr(arguments[0], "base", arguments[0]).is_meta:
+    if not first.is_meta:
         start(*map(_by_address, arguments), *(constants[name] for name in kernel.arg_names[len(arguments) :]))
 
 

@@ -18,6 +18,7 @@ from ..cuda.timeline import PYTORCH
 from ..cuda.torch_api import autocast_dtype
 from ..models.traced import TracedFamily
 from .binding import Binding
+from .block.prompt_work import InputsChanged
 from .block.run import TracedRun
 from .block.whole_call import WholeTracedCall, pure_blocks
 from .call import Call
@@ -70,6 +71,7 @@ class Accelerator:
         network.open_images += 1
         try:
             yield
+            network.prompt_work.verify(to_the_end=True)
             self._finite.read(self.report)
         except BaseException as error:
             network.host.after_error(error)
@@ -78,6 +80,7 @@ class Accelerator:
             self.in_image, self._finite = False, FiniteCheck()
             network.open_images -= 1
             if not network.open_images:
+                network.prompt_work.end_image()
                 network.lender.end_image(network.module)
 
     def render(self, work: Callable[[], Any], before_retry: Callable[[], None] = lambda: None) -> Any:
@@ -87,6 +90,9 @@ class Accelerator:
         try:
             with self.image():
                 return work()
+        except InputsChanged:
+            before_retry()
+            return self.render(work, before_retry)
         except NotFinite as error:
             reason = error.reason
             if self.selector.preferences.when_no_engine_fits == STOP:
@@ -121,6 +127,7 @@ class Accelerator:
         with self.network.executor.timeline.on(PYTORCH), self.network.intercepted(None):
             output = work()
         self.report.fallbacks[reason] += 1
+        self.network.ran_on_plans = False
         return self._expect_finite(output, None)
 
     def allow(self, reason: Reason) -> None:
@@ -163,6 +170,7 @@ class Accelerator:
                 output = work()
         finally:
             self.network.lender.end_call(self.holds_memory)
+        self.network.prompt_work.verify()
         run.finish()
         if run.using is None and (because == Code.CALLED_BY_A_NODE() or not replaced):  # A step cache may skip all.
             return output
@@ -178,6 +186,7 @@ class Accelerator:
                 log.info("TRT Builder: TensorRT compiled the kernels of %s again. They are kept.", using.manifest.name)
                 self.selector.target.store.replace_caches(using.manifest.name, caches)
             self.report.add(using.manifest, outcome, whole)
+            self.network.ran_on_plans = not outcome.left_out
             if self.network.executor.out_of_memory:
                 self.report.remark(Code.OUT_OF_MEMORY())
             elif using.engine.can_be_captured and not using.can_be_captured:

@@ -29,6 +29,8 @@ class Call:
     dtype: torch.dtype
     weights: Hashable = None
     """Differs whenever the host knows that the weights do."""
+    prompt: Hashable = None
+    """The same for calls that probably share their prompt. None if weights may be rewritten between calls."""
     attention: Callable[..., Tensor] | None = None
     """The host's own function that the user has chosen: see `Host.attention`."""
     allows_graphs: bool = True

@@ -19,14 +19,15 @@ from ..cuda.graphed import BufferPool, GraphedCallable
 from ..cuda.graphs import fill, give_back_memory, no_collection, own_stream
 from ..cuda.timeline import ENGINE, Untimed
 from ..weights.lease import Lease
-from .binding import Binding
+from .binding import Binding, GraphCache
 from .dispatch import Dispatch, Tally
 from .guards.code import CodeGuards
 
-MAX_VERDICTS = 256
+MAX_VERDICTS, MAX_SHARED_GRAPHS = 256, 32
 log = logging.getLogger(__name__)
 Outputs = Sequence[Tensor]
 Function = Callable[..., Outputs]
+GraphPlace = tuple[GraphCache, Hashable]
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Outcome:
     tally: Tally = field(default_factory=Tally)
     replays: int = 0
     streamed: int = 0
+    reused: int = 0
     left_out: Counter[Reason] = field(default_factory=Counter)
     """How many ran in PyTorch, by reason."""
     remarks: set[Reason] = field(default_factory=set)
@@ -55,6 +57,8 @@ class Segment(ABC):
     """It calls whatever another pack has put in place of the host's functions."""
     dispatch: Dispatch | None = None
     """Of the latest `function`."""
+    place: GraphPlace | None = None
+    """Of the graph that it runs as."""
 
     def __init__(
         self, binding: Binding, lease: Lease, inputs: Sequence[Tensor], form: Hashable, weights: Hashable
@@ -64,10 +68,6 @@ class Segment(ABC):
         self.checks, self.refusals = binding.checks, binding.refusals
         self.check_key: Hashable = form, weights
         self.refusal_key: Hashable = self.check_key
-
-    @property
-    def graph_key(self) -> Hashable:
-        return self.form, self.lease.addresses
 
     @abstractmethod
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
@@ -95,15 +95,24 @@ class Segment(ABC):
     def wants_a_graph(self) -> bool:
         return True
 
+    def graph_place(self) -> GraphPlace | None:
+        """Return where its graph is kept, or None to run without one. The lease is held."""
+        wanted = self.lease.addresses is not None and self.wants_a_graph()
+        return (self.binding.graphs, (self.form, self.lease.addresses)) if wanted else None
+
+    def graph_inputs(self) -> Sequence[Tensor]:
+        """Return what is copied into its graph's buffers."""
+        return self.inputs
+
     def input_buffers(self, pool: BufferPool) -> Sequence[Tensor]:
-        return pool.like(self.inputs, "input", self.inputs[0].device)
+        return pool.like(self.graph_inputs(), "input", self.inputs[0].device)
 
     def capture(self, function: Function, inputs: Sequence[Tensor], outputs: Outputs, pool: BufferPool) -> Any:
         return GraphedCallable(function, inputs, outputs, pool)
 
     def replay(self, graph: Any) -> Outputs | None:
         """Replay a graph. Returns None if it has turned out not to suit such segments."""
-        return graph(self.inputs)
+        return graph(self.graph_inputs())
 
 
 class Executor:
@@ -114,12 +123,14 @@ class Executor:
         self.bindings: dict[Hashable, Binding] = {}
         self.copies: dict[Any, Tensor] = {}
         """See `Dispatch`."""
+        self.shared_graphs = GraphCache(MAX_SHARED_GRAPHS)
+        """Those that belong to no binding, since they take their weights as inputs."""
         self.timeline, self.code = Untimed(), CodeGuards(host)
         self.next_image()
 
     @property
     def holds_memory(self) -> bool:
-        return bool(self.copies) or any(binding.graphs for binding in self.bindings.values())
+        return bool(self.copies or self.shared_graphs) or any(binding.graphs for binding in self.bindings.values())
 
     def next_image(self) -> None:
         self._image, self.out_of_memory = object(), False
@@ -150,7 +161,8 @@ class Executor:
             except Exception as error:  # The host's own code runs inside, and may raise anything.
                 reason = self._recover(error, segment.set_aside)
                 lasting = not self.out_of_memory and not isinstance(error, NotCoveredNow)
-            segment.binding.graphs.drop(segment.graph_key)
+            if segment.place:
+                segment.place[0].drop(segment.place[1])
         result = segment.in_pytorch()  # If this raises too, the fault lies in the call, and nothing is set aside.
         if lasting:
             keep_recent(segment.refusals, segment.refusal_key, reason, MAX_VERDICTS)
@@ -163,6 +175,7 @@ class Executor:
         self.out_of_memory = True
         for binding in self.bindings.values():
             binding.graphs.clear()
+        self.shared_graphs.clear()
         self.copies.clear()
         give_back_memory(self._device)
 
@@ -188,8 +201,8 @@ class Executor:
         return reference
 
     def _compute(self, segment: Segment, outcome: Outcome) -> tuple[Outputs, Tally, bool]:
-        graphs, key = segment.binding.graphs, segment.graph_key
-        while segment.lease.addresses is not None and segment.wants_a_graph():
+        while place := segment.graph_place():
+            graphs, key = segment.place = place
             if (entry := graphs.get(key, self._image, lambda: self._capture(segment, outcome))) is None:
                 break
             if (outputs := segment.replay(entry[0])) is not None:
@@ -201,7 +214,7 @@ class Executor:
     def _capture(self, segment: Segment, outcome: Outcome) -> tuple[Any, Tally, Dispatch | None] | None:
         """Return the graph, what it runs, and the owner of its kernels."""
         inputs = segment.input_buffers(self._pool)
-        fill(inputs, segment.inputs)
+        fill(inputs, segment.graph_inputs())
         function, dispatch = segment.function(inputs, graphed=True), segment.dispatch
         if dispatch:
             dispatch.warmed_up = outcome.warmed_up

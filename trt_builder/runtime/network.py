@@ -12,7 +12,6 @@ from torch import nn
 from ..core.host import Architecture, Host
 from ..core.precisions import PRECISIONS
 from ..core.reasons import Reason
-from ..cuda.backlog import Backlog
 from ..cuda.graphs import LOCK, give_back_memory
 from ..models import FAMILIES
 from ..models.layers import own_forward
@@ -20,6 +19,8 @@ from ..store import Manifest, Store
 from ..weights.lease import Lender
 from .binding import Binding
 from .block.binding import TracedBinding
+from .block.prompt_work import PromptWork
+from .block.replays import Replays
 from .call import Call
 from .executor import Executor
 from .guards.patches import find_patch, patch_of_class
@@ -40,14 +41,16 @@ class BoundNetwork:
     ) -> None:
         self.module, self.host, self.device, self.lender = module, host, device, lender
         self.family, self.dtype = FAMILIES[architecture.family], architecture.dtype
-        self.executor, self.engines, self.backlog = Executor(host, device), LoadedEngines(device), Backlog(device)
+        self.executor, self.engines, self.replays = Executor(host, device), LoadedEngines(device), Replays(device)
         self.refusals: dict[Hashable, Reason] = {}
         """Why an engine is not to be used with some weights and functions, by `EngineInUse.refusal_key`."""
         self.lasting_checks: dict[Hashable, Any] = {}
         """Those that outlive a reload: of each kind of block, and of weights that are known by their values."""
         self.unsuited: dict[Hashable, None] = {}
         """Traces that expect other results of a block's patches than those gave last, each with the call's sizes."""
-        self.images, self.open_images = 0, 0
+        self.images, self.open_images, self.prompt_work = 0, 0, PromptWork()
+        self.ran_on_plans = False
+        """Whether every block of its last call did."""
         # A step cache may swap the list that holds these, and still call them.
         self.first_blocks = list(self.family.find_blocks(module).values()) if self.family.traced else []
         self._forwards: dict[nn.Module, OurForward] = {}
@@ -120,7 +123,7 @@ class BoundNetwork:
         """Free the CUDA graphs, and leave the network as it was found. The next call sets all up again."""
         with LOCK:
             in_use = bool(self.executor.bindings)
-            for table in (self.executor.bindings, self.executor.copies, self.refusals):
+            for table in (self.executor.bindings, self.executor.shared_graphs, self.executor.copies, self.refusals):
                 table.clear()
             self.lender.end_call(graphs_remain=False)
             self.lender.restore()
@@ -151,7 +154,7 @@ class EngineInUse:
     def __init__(self, network: BoundNetwork, manifest: Manifest, store: Store, call: Call) -> None:
         self.network, self.manifest, self.engine = network, manifest, network.engines.get(manifest, store)
         self.precision, self.weights, self.attention = PRECISIONS[manifest.spec.precision], call.weights, call.attention
-        self.allows_graphs = call.allows_graphs
+        self.allows_graphs, self.prompt = call.allows_graphs, call.prompt
 
     @property
     def id(self) -> Hashable:

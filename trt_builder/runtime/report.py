@@ -32,6 +32,8 @@ class Report:
     """Runs of blocks whose weights were first brought to the card."""
     block_replays: int = 0
     """Runs of blocks, or of pieces of a UNet's, that were each one CUDA graph."""
+    reused: int = 0
+    """Calls of blocks that depend on the prompt alone, and so took their result from an earlier step."""
     text_encoder_replays: int = 0
     """In diffusers, runs of the text encoders' layers as CUDA graphs."""
     left_out: int = 0
@@ -77,6 +79,7 @@ class Report:
         self.engines[engine.name] += 1
         self.plan_runs += tally.plan_runs
         self.streamed += outcome.streamed
+        self.reused += outcome.reused
         self.left_out += outcome.left_out.total()
         self.replays += outcome.replays * whole
         self.block_replays += outcome.replays * (not whole)

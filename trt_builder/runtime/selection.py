@@ -100,6 +100,9 @@ class EngineSelector:
         """The engines that the user has ordered for the calls of this image, by name."""
         self._unserved: CallShape | None = None
         self._placed: set[Example] = set()
+        self._shown: set[CallShape] = set()
+        """The sizes whose calls a build under way has been shown. Watching them again would only slow PyTorch."""
+        self._joins_a_build = False
         self._trials: dict[CallShape, Trial] = {}
         self._in_this_call: ExitStack | None = None
         self._said: Reason | None = None
@@ -124,6 +127,7 @@ class EngineSelector:
         return next((spec.name for spec in self.target.being_built() if self._serves(spec, call)), None)
 
     def next_image(self) -> None:
+        self._note_shown()
         self._look_again()
         self._placed.clear()
         self._trials.clear()
@@ -160,7 +164,8 @@ class EngineSelector:
         if call is None or policy != BUILD:
             return None
         if coming := next((spec for spec in self.target.being_built() if self._serves(spec, call)), None):
-            return Order(functools.partial(self.target.extend, coming, wait=waits), waits)
+            is_new = waits or replace(call, tokens=0) not in self._shown
+            return Order(functools.partial(self.target.extend, coming, wait=waits), waits) if is_new else None
         wanted = call, self.preferences.backend, self.preferences.precision
         return Order(functools.partial(self.target.order, *wanted, wait=waits), waits)
 
@@ -171,6 +176,9 @@ class EngineSelector:
             self._said = order.place(new)
             if order.waits:
                 self._look_again()
+            elif self._unserved and self._joins_a_build:  # The image that has ordered it shows all of its steps.
+                self._note_shown()
+                self._chosen.pop(self._unserved, None)
         return self._said, bool(new) and order.waits
 
     def choose(self, call: CallShape) -> Manifest | Reason:
@@ -199,6 +207,10 @@ class EngineSelector:
         if problem:
             raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} Set engine to 'auto', or pick another.")
         self._store.keep(name)
+
+    def _note_shown(self) -> None:
+        if self._unserved and self._placed:
+            self._shown.add(replace(self._unserved, tokens=0))
 
     def _look_again(self) -> None:
         self._engines = self._unserved = None
@@ -288,7 +300,8 @@ class EngineSelector:
     def _without_engine(self, call: CallShape, reason: Reason) -> Reason:
         preferences, coming = self.preferences, self.being_built(call)
         if FAMILIES[self._architecture.family].traced and not self._architecture.is_image_vae:
-            self._unserved = call
+            self._unserved, self._joins_a_build = call, bool(coming) and (self._joins_a_build or not self._placed)
+            self._shown &= self._shown if coming else set()
             if self.order_for(None):
                 return reason
         if coming:

@@ -161,6 +161,11 @@ class Choice:
     """Of a traced attention. Other families tell them."""
 
     @property
+    def key(self) -> tuple[str, str, Shapes, Shapes]:
+        """What it is a choice for."""
+        return self.kind, self.part, self.low, self.high
+
+    @property
     def exact(self) -> bool:
         return self.low == self.high
 

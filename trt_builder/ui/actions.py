@@ -86,16 +86,16 @@ class Actions:
 
     @_reported
     def rebuild(self, engine: str | None) -> str:
-        if not engine:
-            raise NoEngineFits("Choose the engine to rebuild.")
-        rebuild(self.store, engine, self.host_name, self.host(), self.device)
-        return ""
+        return self._order(rebuild, engine, "rebuild")
 
     @_reported
     def tune(self, engine: str | None) -> str:
+        return self._order(tune_now, engine, "tune")
+
+    def _order(self, job: Callable[..., object], engine: str | None, verb: str) -> str:
         if not engine:
-            raise NoEngineFits("Choose the engine to tune.")
-        tune_now(self.store, engine, self.host_name, self.host(), self.device)
+            raise NoEngineFits(f"Choose the engine to {verb}.")
+        job(self.store, engine, self.host_name, self.host(), self.device)
         return ""
 
     def check(self) -> str:

@@ -1,7 +1,8 @@
 """Laying the host's weights out as plans read them, and putting them back. Their values never change."""
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,20 @@ class Layout:
             if all(weight.is_contiguous() for _, weight in _weights([layer])):
                 layer._state_dict_hooks.pop(_HOOK, None)  # type: ignore[call-overload]
         self._turned.clear()
+
+
+def packed_size(weights: Sequence[Tensor]) -> int:
+    return sum(map(_aligned_size, weights))
+
+
+def packed_like(weights: Sequence[Tensor], memory: Tensor) -> list[Tensor]:
+    """Return tensors like the weights, side by side in some bytes."""
+    starts = itertools.accumulate(map(_aligned_size, weights), initial=0)
+    return [memory[at : at + w.nbytes].view(w.dtype).view(w.shape) for at, w in zip(starts, weights, strict=False)]
+
+
+def _aligned_size(weight: Tensor) -> int:
+    return weight.nbytes + -weight.nbytes % ALIGNMENT
 
 
 def wanted_layout(weight: Tensor) -> torch.memory_format:

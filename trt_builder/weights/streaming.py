@@ -27,7 +27,6 @@ class StreamedWeights(ResidentWeights):
     def __init__(self, host: Host, device: torch.device) -> None:
         super().__init__(host, device)
         self.prefetcher = WeightPrefetcher(device)
-        self.latest: StreamedLease | None = None
 
     @abstractmethod
     def patched(self, layer: nn.Module) -> dict[str, Tensor]:
@@ -41,8 +40,11 @@ class StreamedWeights(ResidentWeights):
         """Return a layer's weights with its LoRAs, in the same formats. `own` is on the card, and stays as it is."""
         return own
 
+    def kept(self, layer: nn.Module) -> dict[str, Tensor]:
+        """Return what `merged` gave for a layer, if that has been kept in RAM and still holds."""
+        return {}
+
     def end_call(self, graphs_remain: bool) -> None:
-        self.latest = None
         self.prefetcher.finish(keep_slots=graphs_remain)
 
     def _of_absent(self, layers: Sequence[nn.Module]) -> Lease:
@@ -58,28 +60,25 @@ class StreamedLease(Lease):
         self._plain = [layer for layer in layers if layer not in self._patched]
         if not all(is_plain(w.dtype) for layer in self._patched for w in stored(layer).values()):
             raise NotCovered(Code.PATCHED_AT_USE())
-        self._following: StreamedLease | None = None
-        """The one that was held next, the last time."""
         self._weights: Weights = {}
 
     @contextmanager
     def held(self, unchanged: Hashable = None) -> Iterator[None]:
-        lender, prefetcher = self._lender, self._lender.prefetcher
-        if lender.latest not in (None, self):
-            lender.latest._following = self  # type: ignore[union-attr]
-        lender.latest, weights = self, {layer: stored(layer) for layer in self._plain}
+        lender = self._lender
+        kept = {layer: lender.kept(layer) for layer in self._merged}
+        to_merge = [layer for layer in self._merged if not kept[layer]]
+        weights = {layer: kept.get(layer) or stored(layer) for layer in self._plain}
         weights |= {layer: stored(layer) | lender.patched(layer) for layer in self._patched}
         given = [weight for own in weights.values() for weight in own.values()]
-        arrived = prefetcher.take(given)
-        if self._following:
-            prefetcher.announce([weight for layer in self._following._plain for weight in stored(layer).values()])
+        brought = iter(lender.prefetcher.bring([weight for weight in given if weight.device != lender.device]))
+        arrived = [weight if weight.device == lender.device else next(brought) for weight in given]
         laid_out = list(map(bindable, arrived))
-        capturable = not (self._patched or self._merged) and all(map(operator.is_, laid_out, arrived))
+        capturable = not (self._patched or to_merge) and all(map(operator.is_, laid_out, arrived))
         self.addresses = tuple(map(Tensor.data_ptr, arrived)) if capturable else None
         self.streamed, each = not all(map(operator.is_, given, arrived)), iter(laid_out)
         self._weights = {layer: {name: next(each) for name in own} for layer, own in weights.items()}
         try:
-            self._weights |= {layer: lender.merged(layer, self._weights[layer]) for layer in self._merged}
+            self._weights |= {layer: lender.merged(layer, self._weights[layer]) for layer in to_merge}
             yield
         finally:
             self._weights = {}

@@ -1,11 +1,8 @@
 """LoRAs, ControlNets, patches, FP8 and small cards, for the models that run block by block."""
 
-import itertools
-from types import SimpleNamespace
-
 import pytest
 import torch
-from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, copy_store, facts_of
+from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, facts_of, finish_builds
 from safetensors.torch import save_file
 from small_models import (
     DTYPE,
@@ -23,14 +20,14 @@ from trt_builder.bench.fixtures.quantised_files import in_scaled_fp8
 from trt_builder.core.open_sizes import evaluate
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.core.reasons import Code
-from trt_builder.cuda.backlog import LONG_MS, Backlog
-from trt_builder.cuda.torch_api import stall
+from trt_builder.cuda.card_times import CardTimes
 from trt_builder.graph.block import block_graph
 from trt_builder.models.accuracy import relative_error
 from trt_builder.models.replica import StoredLinear
 from trt_builder.runtime import dispatch
-from trt_builder.runtime.block import segment
-from trt_builder.runtime.engine import LAUNCHES_TIMED, Engine
+from trt_builder.runtime.block import replays, segment
+from trt_builder.runtime.block.run import TracedRun
+from trt_builder.runtime.engine import Engine
 from trt_builder.weights.formats import format_of
 from trt_builder.weights.seeded import seed_weights
 
@@ -44,6 +41,14 @@ def flux():
     return model
 
 
+def timed_at(monkeypatch, part_ms, launch_ms=None):
+    monkeypatch.setattr(Engine, "typical_ms", lambda *_: part_ms)
+    monkeypatch.setattr(CardTimes, "ms", lambda *_: None)
+    monkeypatch.setattr(replays, "copy_ms", lambda size, device: 0)
+    if launch_ms is not None:
+        monkeypatch.setattr(Engine, "launch_ms", lambda *_: launch_ms)
+
+
 def assert_honours(change, model, **request):
     fast = change(loader(model))
     assert_honoured(fast, sample(fast, **request), sample(change(model), **request), sample(model))
@@ -55,89 +60,6 @@ def test_a_lora_before_or_after_the_loader_and_gone_again(flux):
     before = loader(with_block_lora(flux, 0.5))
     assert_honoured(before, sample(before), sample(with_block_lora(flux, 0.5)), sample(flux))
     assert relative_error(sample(loader(flux)), sample(flux)) < LATENT_TOLERANCE
-
-
-def test_short_blocks_are_replayed_and_the_first_image_repeats(flux, monkeypatch):
-    timed_at(monkeypatch, 0)
-    expected, fast = sample(flux), loader(flux)
-    first = sample(fast)
-    assert report(fast).block_replays == 3 * 4 and relative_error(first, expected) < LATENT_TOLERANCE
-    sample(fast, width=88)
-    assert torch.equal(sample(fast), first)
-    accelerator = fast.get_attachment("trt_builder")
-    assert accelerator.holds_memory
-    fast.detach()
-    assert not accelerator.holds_memory
-
-
-def timed_at(monkeypatch, part_ms, launch_ms=None):
-    monkeypatch.setattr(Engine, "typical_ms", lambda *_: part_ms)
-    if launch_ms is not None:
-        monkeypatch.setattr(Engine, "launch_ms", lambda *_: launch_ms)
-
-
-@pytest.mark.parametrize(("part_ms", "max_bytes"), [(1e6, 1 << 30), (0, 0)])
-def test_long_blocks_run_on_plans_without_graphs(flux, monkeypatch, part_ms, max_bytes):
-    timed_at(monkeypatch, part_ms)
-    monkeypatch.setattr(segment, "MAX_GRAPH_BYTES", max_bytes)
-    fast = loader(flux)
-    assert_same(sample, fast, flux)
-    assert not report(fast).block_replays and not fast.get_attachment("trt_builder").holds_memory
-
-
-def test_a_block_gets_a_graph_once_its_python_is_known_to_outlast_it(flux, shared_store, own_store, monkeypatch):
-    copy_store(shared_store, own_store)  # Its engine has then not run before.
-    timed_at(monkeypatch, 1e-6)
-    fast = loader(flux)
-    sample(fast, steps=LAUNCHES_TIMED)
-    assert 0 < report(fast).block_replays < 4 * LAUNCHES_TIMED
-    assert_same(sample, fast, flux)
-    assert report(fast).block_replays == 3 * 4
-
-
-def test_whether_a_block_gets_a_graph_follows_its_size(flux, monkeypatch):
-    timed_at(monkeypatch, 1, launch_ms=30)
-    fast = loader(flux)
-    sample(fast)
-    assert report(fast).block_replays
-    assert_same(sample, fast, flux, width=64 * 40, steps=1)
-    assert not report(fast).block_replays
-
-
-def test_no_graph_is_replayed_while_the_card_is_far_behind(flux, monkeypatch):
-    timed_at(monkeypatch, 0)
-    fast, behind = loader(flux), itertools.cycle([True, False, False])
-    expected, runs = sample(fast), report(fast).plan_runs
-    monkeypatch.setattr(Backlog, "is_long", lambda _: next(behind))
-    assert torch.equal(sample(fast), expected)
-    assert (report(fast).block_replays, report(fast).plan_runs) == (8, runs)
-
-
-@pytest.mark.parametrize(("card_ms", "needed"), [(1.5, 15), (5, 5), (100, 2)])
-def test_a_backlog_is_long_by_the_time_of_its_blocks(card_ms, needed, monkeypatch):
-    def record_event():
-        number = next(launched)
-        return SimpleNamespace(query=lambda: number <= finished)
-
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=record_event))
-    backlog, launched, finished = Backlog(torch.device("cuda")), itertools.count(1), 0
-    for _ in range(needed):
-        assert not backlog.is_long()
-        backlog.add_block(card_ms)
-    assert backlog.is_long()
-    finished = 1
-    assert not backlog.is_long()
-
-
-@pytest.mark.skipif(not ON_GPU, reason="Only a card lags behind Python.")
-def test_the_backlog_is_long_until_the_card_has_caught_up():
-    backlog = Backlog(DEVICE)
-    stall(1 << 30)
-    for _ in range(2):
-        backlog.add_block(LONG_MS)
-    assert backlog.is_long()
-    torch.cuda.synchronize()
-    assert not backlog.is_long()
 
 
 def test_attention_to_a_short_prompt_counts_for_little_of_a_blocks_time(shared_store):
@@ -247,7 +169,7 @@ def test_a_model_larger_than_the_card(classic_vram, flux, monkeypatch, lora, gra
     assert relative_error(sample(fast), expected) < LATENT_TOLERANCE and flux.model.model_lowvram
     assert_ran_on_plans(report(fast))
     assert not report(fast).notes and bool(report(fast).streamed) == ON_GPU
-    assert lora or report(fast).block_replays == 3 * 4 * graphs
+    assert report(fast).block_replays == 3 * 4 * graphs
 
 
 @pytest.fixture(scope="module")
@@ -280,6 +202,7 @@ def test_fp8_weights_are_bound_as_they_are_stored(classic_vram, fp8_files, monke
     assert_honoured(fast, sample(with_block_lora(fast)), sample(with_block_lora(model)), without)
     assert not report(fast).notes
     bound.clear()
+    timed_at(monkeypatch, 1, launch_ms=0)  # A shared graph reads copies.
     comfy.model_management.unload_all_models()
     sample(loader(model))
     stored = {getattr(weight, "_qdata", weight).data_ptr() for weight in model.model.parameters()}
@@ -335,3 +258,16 @@ def test_a_call_in_which_no_plan_ran_is_not_the_engines(flux, monkeypatch):
     fast = loader(flux, "use PyTorch")
     assert relative_error(sample(fast), sample(flux)) < LATENT_TOLERANCE
     assert not report(fast).engines and report(fast).pytorch.total() == 3
+
+
+def test_while_its_engine_is_being_built_a_loader_watches_one_call_of_each_size(own_store, monkeypatch):
+    learn, watched, model = TracedRun._learn, [], FLUX.load()
+    monkeypatch.setattr(TracedRun, "_learn", lambda *given: watched.append(None) or learn(*given))
+    first, second = (loader(model, "build in background") for _ in range(2))
+    for fast, width, calls in ((first, 64, 3), (first, 64, 0), (second, 64, 1), (second, 64, 0), (second, 80, 1)):
+        watched.clear()
+        assert torch.equal(sample(fast, width=width), sample(model, width=width))
+        assert len(watched) == 4 * calls and list(report(fast).fallbacks.values()) == [3]
+        assert Code.BEING_BUILT in report(fast).codes
+    finish_builds()
+    assert_same(sample, second, model, width=80)

@@ -1,6 +1,7 @@
 """Weights that are borrowed from ComfyUI's pages: on the real allocator with a GPU, and else on `paging`."""
 
 import gc
+import math
 import weakref
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from machine import DTYPE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans
 from paging import is_pinned, pages_of
 from safetensors.torch import load_file, save_file
 from small_models import LOADABLE_FLUX, LOADABLE_WAN, assert_same, with_block_lora
+from test_block_features import timed_at
 from workflow import (
     CPU,
     assert_honoured,
@@ -31,6 +33,7 @@ from trt_builder.core.precisions import PRECISIONS
 from trt_builder.graph.options import options_in
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.models.accuracy import relative_error
+from trt_builder.runtime.block import replays
 from trt_builder.runtime.dispatch import Dispatch
 from trt_builder.runtime.executor import Executor
 from trt_builder.weights.seeded import seeded_tensor
@@ -59,7 +62,7 @@ def unet(dynamic_vram, checkpoint_file):
 @pytest.fixture(params=["unet", FLUX.name, WAN.name])
 def case(request, dynamic_vram, files, monkeypatch):
     """A model, how it is sampled, and how it gets a LoRA."""
-    monkeypatch.setattr("trt_builder.runtime.engine.Engine.typical_ms", lambda *_: 0)  # Blocks get graphs at once.
+    timed_at(monkeypatch, 0)  # Blocks get graphs at once.
     if request.param == "unet":
         return request.getfixturevalue("unet"), sample, with_lora
     small = FLUX if request.param == FLUX.name else WAN
@@ -88,8 +91,10 @@ def test_the_hosts_own_weights_are_read_where_they_lie(case, monkeypatch):
 
     monkeypatch.setattr(Dispatch, "_compute", noting)
     monkeypatch.setattr(type(model), "get_non_dynamic_delegate", lambda *_: pytest.fail("A copy was made."))
+    monkeypatch.setattr(replays, "copy_ms", lambda size, device: math.inf)  # A shared graph reads copies.
     fast = loader(model)
     assert fast.model is model.model and fast.is_dynamic()
+    render(fast)
     assert_same(render, fast, model)
     assert read and read <= {layer._v_weight.data_ptr() for layer in model.model.modules() if hasattr(layer, "_v")}
     assert report(fast).replays + report(fast).block_replays >= 3 and not is_pinned(model)
@@ -134,20 +139,20 @@ def test_a_model_larger_than_the_card(case, monkeypatch, share):
         assert report(fast).streamed and not report(fast).notes and not is_pinned(model)
 
 
-@pytest.mark.parametrize(("share", "expected"), [(None, [True, False, False]), (0.6, [True] * 3)])
-def test_the_host_prefetches_only_while_weights_may_have_to_travel(dynamic_vram, files, monkeypatch, share, expected):
+@pytest.mark.parametrize("share", [None, 0.6])
+def test_the_host_prefetches_only_until_a_call_has_run_on_plans(dynamic_vram, files, monkeypatch, share):
     def noting(executor, *args, **kwargs):
         asked.append(options_in(args, kwargs)["prefetch_dynamic_vbars"])
         return executor(*args, **kwargs)
 
     FLUX.build(model := files(FLUX.name))
     fast, asked = loader(model), []
-    FLUX.sample(fast)
     fast.add_wrapper_with_key("diffusion_model", "noting", noting)
+    FLUX.sample(fast)
     if share:
         hold_to(model, share, monkeypatch)
     assert_same(FLUX.sample, fast, model)
-    assert asked == expected
+    assert asked == [True] + [False] * 5
 
 
 @pytest.mark.parametrize("share", [1, 0.5, 0])

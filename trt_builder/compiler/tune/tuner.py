@@ -9,11 +9,11 @@ from ...backends.registry import TACTICS
 from ...backends.tactic import Tactic
 from ...core.errors import BuildFailed, is_out_of_memory, summary
 from ...core.sources import is_current
-from ...cuda.timing import race
+from ...cuda.timing import Timer, race
 from ...runtime.engine import Engine, needs_tuning
 from ...store import Manifest
 from ...store.manifest import IN_PARTS, TUNER, UNSTEADY, Choice, PlanRecord
-from ..block_checks import check_blocks, host_ms
+from ..block_checks import check_blocks, host_timer
 from ..context import BuildContext
 from ..plans import Plans, is_a_fault
 from ..process.link import Link
@@ -53,7 +53,7 @@ def tune(context: BuildContext, plans: Plans, engine: Manifest, link: Link, requ
             link.in_a_turn(functools.partial(tuner.settle, candidates), context.leave_the_card)
             link.progress("timing each tactic, between images", 0.7 + 0.2 * (index + 1) / len(pending))
         if isinstance(analysis := context.analysis, ShapeAnalysis):
-            choices, speedup = tuner.choices, tuner.host_ms(analysis) / tuner.network_ms()
+            choices, speedup = tuner.choices, tuner.speedup(analysis)
         else:
             choices = without_idle_plans(tuner.choices)
             speedup = speedup_of(context, analysis, choices, link)
@@ -89,7 +89,7 @@ def _prepare(context: BuildContext, plans: Plans, link: Link) -> list[_Candidate
 class _Tuner:
     def __init__(self, context: BuildContext, link: Link, before: Sequence[Choice] = ()) -> None:
         self._context, self._link = context, link
-        self._before = {(x.kind, x.part, x.low, x.high): x for x in before}
+        self._before = {x.key: x for x in before}
         self._uses = context.analysis.uses(context.spec.call) if isinstance(context.analysis, ShapeAnalysis) else []
         self.choices: list[Choice] = []
         self.was_steady = True
@@ -115,7 +115,7 @@ class _Tuner:
         usual = (name for name in timings if not (choice.heads and TACTICS[name].approximate))
         handicapped = {name: timings[name] + _WORTH_PREPARING_MS * self._starts_slowly(name) for name in usual}
         best = min(handicapped, key=handicapped.__getitem__, default=choice.tactic)
-        before = self._before.get((choice.kind, choice.part, choice.low, choice.high))
+        before = self._before.get(choice.key)
         if before and before.tactic in candidates.too_large:  # Nothing has beaten it.
             best, timings, candidates.errors[before.tactic] = before.tactic, before.timings, before.error
             del candidates.rejected[best]
@@ -126,23 +126,25 @@ class _Tuner:
             replace(choice, timings=timings, rejected=candidates.rejected, uncompiled=candidates.uncompiled)
         )
 
-    def host_ms(self, analysis: ShapeAnalysis) -> float:
-        """Return the time of the host's own blocks in one call."""
+    def speedup(self, analysis: ShapeAnalysis) -> float:
+        """Return the speed-up over the host's blocks in one call. Each takes turns with the parts that replace it."""
 
-        def timed(call: BlockCall) -> float:
-            ms = host_ms(self._context, call)
+        def timer(choice: Choice) -> Timer:
+            tester = PartTester(self._context, choice)
+            return tester.timer(tester.runner(TACTICS[choice.tactic], choice.plan))
+
+        def timed(call: BlockCall) -> tuple[float, float]:
+            own = [use for use in self._uses if use.block == call.block]
+            whole = [x for x in self._chosen([use for use in own if use.optional]) if x.tactic != IN_PARTS]
+            parts = whole or self._chosen([use for use in own if not use.optional])
+            (theirs, *ours), _ = race([host_timer(self._context, call), *map(timer, parts)])
             self._link.require_the_turn()
-            return call.count * ms
+            return call.count * theirs, call.count * sum(ours)
 
         kinds = {choice.kind for choice in self.choices if choice.timings}
         calls = (call for call in analysis.block_calls(self._context.spec.call) if call.kind in kinds)
-        return sum(self._link.in_a_turn(functools.partial(timed, call), self._context.leave_the_card) for call in calls)
-
-    def network_ms(self) -> float:
-        """Return the time of all blocks in one call."""
-        whole = [use for use in self._uses if use.optional]
-        covered = {use.block for use in whole}
-        return self._ms(whole + [use for use in self._uses if use.block not in covered])
+        times = [self._link.in_a_turn(functools.partial(timed, call), self._context.leave_the_card) for call in calls]
+        return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
 
     def _checked(self, tester: PartTester, candidates: _Candidates, tactic: Tactic) -> Runner:
         """Return what runs a candidate, with its own settings tuned. Raises if it is not accurate."""
@@ -162,9 +164,11 @@ class _Tuner:
         return tactic in TACTICS and TACTICS[tactic].prepares_each_shape and self._context.spec.traced
 
     def _parts_ms(self, whole: Choice) -> float:
-        return self._ms([use for use in self._uses if use.block == whole.block and not use.optional])
+        parts = self._chosen([use for use in self._uses if use.block == whole.block and not use.optional])
+        return sum(choice.timings[choice.tactic] for choice in parts)
 
-    def _ms(self, uses: list[Use]) -> float:
+    def _chosen(self, uses: list[Use]) -> list[Choice]:
+        """Return the choice for each use, where one has been timed."""
         engine = Engine(self.choices, self._context.plan)
-        choices = [engine.choice(use.kind, use.part, use.shapes) for use in uses]
-        return sum(choice.timings.get(choice.tactic, 0.0) for choice in choices if choice)
+        choices = (engine.choice(use.kind, use.part, use.shapes) for use in uses)
+        return [choice for choice in choices if choice and choice.tactic in choice.timings]

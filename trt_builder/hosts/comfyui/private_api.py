@@ -114,6 +114,18 @@ MERGING = Feature(
     },
     {"comfy.model_patcher": "prepared_patches", "comfy.ops": "requantize_from_float cast_geometry"},
 )
+PINNED_RAM = Feature(
+    "on a small card, LoRAs are merged at each step",
+    {
+        "comfy.pinned_memory": "pin_memory(module)",
+        "comfy.model_management": "pin_memory(tensor) unpin_memory STREAMS TOTAL_PINNED_MEMORY MAX_PINNED_MEMORY",
+        "comfy.memory_management": "interpret_gathered_like(tensors,gathered) RAM_CACHE_HEADROOM",
+    },
+    {
+        "comfy.pinned_memory": "balancer_priority balancer_entry registered",
+        "comfy.model_patcher": "weights-loaded current_weight_patches_uuid",
+    },
+)
 CUDA_GRAPHS = Feature(
     "plans run without CUDA graphs",
     {

@@ -53,8 +53,8 @@ def host() -> Host:
     from .adapters.sparse_attention import without_producers
     from .weights import format_code
     from .weights.allocation_graph import paused
+    from .weights.casts import after_error
     from .weights.classic import patches_at_use, rounds_inputs
-    from .weights.dynamic import after_error
     from .weights.memory import capturing
     from .wrappers import wrapped_forward
 

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -74,6 +74,9 @@ class TracedBinding(Binding):
             path: (layers[path], table, {name: weight for name, weight in table.items() if weight is not None})
             for path, table in tables.items()
         }
+        self._filled = [self._slots[path] for path in sorted(self._slots) if self._slots[path][2]]
+        self._places = [(layer, name) for layer, _, empties in self._filled for name in sorted(empties)]
+        self.weight_bytes = sum(each.nbytes for _, _, empties in self._filled for each in empties.values())
         self._for_parts: dict[tuple[str, ...], tuple[Lease, Slots]] = {}
 
     def is_stale(self, thorough: bool) -> bool:
@@ -99,8 +102,18 @@ class TracedBinding(Binding):
 
     def installer(self, weights: Weights | None = None) -> Callable[[], AbstractContextManager[None]]:
         """Do as `Lease.installer` does, for the replica. By default the weights are those of its own lease."""
-        slots = [slot for slot in self._slots.values() if slot[2]]
-        return functools.partial(_loaded, slots, weights or self.lease().weights())
+        return functools.partial(_loaded, self._filled, weights or self.lease().weights())
+
+    def listed(self, weights: Weights) -> list[Tensor]:
+        """Return the replica's weights in an order that is the same for all blocks of its kind."""
+        return [weights[layer][name] for layer, name in self._places]
+
+    def by_layer(self, listed: Sequence[Tensor]) -> Weights:
+        """Undo `listed`."""
+        weights: Weights = {}
+        for (layer, name), weight in zip(self._places, listed, strict=True):
+            weights.setdefault(layer, {})[name] = weight
+        return weights
 
     @contextmanager
     def holding(self, weights: tuple[str, ...]) -> Iterator[bool]:

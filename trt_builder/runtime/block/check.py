@@ -1,5 +1,6 @@
 """Comparing a traced block's run with that of the host's own code, on the same real arguments."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,15 @@ class BlockCheck:
     """The check of one call. Making it runs the host's block, which is the result if the check fails."""
 
     def __init__(
-        self, binding: TracedBinding, call: TracedCall, graph: BlockGraph, foreign: Sequence[str], using: EngineInUse
+        self,
+        binding: TracedBinding,
+        call: TracedCall,
+        graph: BlockGraph,
+        foreign: Sequence[str],
+        using: EngineInUse,
+        records: bool,
     ) -> None:
+        """With `records`, the guards learn which functions the host's block calls."""
         self._binding, self._call, self._graph, self._using = binding, call, graph, using
         called_as, own = using.network.host.called_as, (x for x in graph.targets if x not in foreign)
         self._attentions = {f"{FUNCTION} {called_as.get(name, name)}" for name in (x.partition(" ")[2] for x in own)}
@@ -34,8 +42,8 @@ class BlockCheck:
         self.samples: Samples = {}
         """Of what our run hands to its call-outs."""
         self._theirs: Samples = {}
-        guard = using.network.executor.code.current
-        self.result = guard.record(lambda: call.run_host(foreign, self._theirs, self._attentions), binding.root)
+        run = functools.partial(call.run_host, foreign, self._theirs, self._attentions)
+        self.result = using.network.executor.code.current.record(run, binding.root) if records else run()
 
     def reference(self, numbers: list[int]) -> list[Tensor]:
         signature, leaves = self._call.split(self.result)

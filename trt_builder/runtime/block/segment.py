@@ -3,7 +3,7 @@
 import functools
 import inspect
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...graph.call_outs import FUNCTION, OBJECT, CallOut
 from ...graph.part import TracedPart
 from ...weights.lease import Lease, Weights
 from ..dispatch import Dispatch
-from ..executor import Function, Outputs, Segment
+from ..executor import Function, GraphPlace, Outputs, Segment
 from ..guards.code import ATTENTION
 from ..guards.patches import foreign_origin
 from ..network import EngineInUse
@@ -30,9 +30,8 @@ from .binding import TracedBinding
 from .call import TracedCall, note_attention, samples_of
 from .check import Aliases, BlockCheck
 from .chunks import by_chunk
+from .replays import SHARED, BlockCost
 
-# All of a block's Python, with its guards and its lease, over that which launches its kernels.
-_PYTHON_OVER_LAUNCH = 1.6
 MAX_GRAPH_BYTES = 256 << 20
 
 
@@ -58,24 +57,44 @@ class TracedBlock(Segment):
             ones = *(size == 1 for size in call.sizes), *(holds(each, symbols) for each in graph.sizes.assumptions)
             self.checks, self.check_key = using.network.lasting_checks, (binding.kind, variant, ones, using.weights)
         self._check: BlockCheck | None = None
-        self._is_replayed, self.has_other_results = False, False
+        self._is_replayed, self._is_recheck, self.has_other_results = False, False, False
+        may_repeat = using.prompt and not self._foreign and using.network.prompt_work.may_repeat(binding.kind)
+        self._repeats = (using.prompt, self.form, using.weights) if may_repeat else None
+        """Equal for its calls that may have the same result."""
+        self._copied: list[Tensor] = []
+        """Its weights, if it runs as its kind's shared graph."""
 
     @property
     def is_unchecked(self) -> bool:
         return self.check_key not in self.checks and self.refusal_key not in self.refusals
 
+    def from_an_earlier_step(self) -> tuple[Any] | None:
+        """Return the result, if the block has run on the same prompt and depends on nothing else."""
+        network, binding = self._using.network, self.binding
+        with torch.inference_mode():
+            found = self._repeats and network.prompt_work.find(binding.root, binding.kind, self._repeats, self.inputs)
+        if not found:
+            return None
+        outputs, (self._symbols, aliases) = found
+        return (self._handed_over(outputs, aliases, Tensor.clone),)
+
     def run_host_if_unchecked(self) -> None:
         """Run the host's block for the check. This comes before the executor."""
         if self.is_unchecked:
             self._fetch_weights()
-            self._check = BlockCheck(self.binding, self._call, self._graph, [*self._foreign], self._using)
+            # With only other weights, the host calls the same functions, and the graphs are those that were checked.
+            self._is_recheck = any(key[:-1] == self.check_key[:-1] for key in self.checks)  # type: ignore[index]
+            facts = self.binding, self._call, self._graph, [*self._foreign], self._using
+            self._check = BlockCheck(*facts, records=not self._is_recheck)
             self.inputs = [self._check.inputs[at] for at in self._graph.inputs]
 
     def function(self, inputs: Sequence[Tensor], graphed: bool) -> Function:
         samples = self._check.samples if self._check and not graphed else None
         call, binding, hook = self._call, self.binding, self._call.hook(samples)
         self.dispatch = dispatch = self._dispatch(graphed)
-        install = nullcontext if self._foreign else binding.installer()
+        count, is_timed = len(self.inputs), not (graphed or self._foreign or self._check)
+        copies = binding.by_layer(inputs[count:]) if inputs[count:] else None
+        install = nullcontext if self._foreign else binding.installer(copies)
 
         def part(part: TracedPart, given: list[Tensor]) -> Outputs:
             with binding.holding(part.layers if self._foreign else ()) as streamed:
@@ -102,23 +121,33 @@ class TracedBlock(Segment):
         def run(*given: Tensor) -> Outputs:
             started = time.perf_counter()
             try:
-                with install():
-                    outputs, self._symbols = self._graph.run(given, call.sizes, part, call_out)
+                with install(), self._using.network.replays.times.timing(self.form) if is_timed else nullcontext():
+                    outputs, self._symbols = self._graph.run(given[:count], call.sizes, part, call_out)
             except OtherResult:
                 self.has_other_results = True
                 raise
             if not dispatch.tally.plan_runs:  # The host's own block is then the faster.
                 raise NotCovered(self._using.engine.why_no_plan(self._kind))
-            if not (graphed or self._foreign or self._check):
+            if is_timed:
                 self._using.engine.note_launch(self._graph.id, 1000 * (time.perf_counter() - started))
             return outputs
 
         return run
 
-    def wants_a_graph(self) -> bool:
-        """Tell whether to replay. That copies inputs and results, so it is left out while Python can afford to."""
-        can_afford = self.graph_key in self.binding.graphs and self._using.network.backlog.is_long()
-        return not can_afford and self._is_short()
+    def graph_place(self) -> GraphPlace | None:
+        network, binding, self._copied = self._using.network, self.binding, []
+        if not self._is_short:
+            return None
+        own = self.form, self.lease.addresses
+        has_own = None if own[1] is None else own in binding.graphs
+        chosen = network.replays.choose(self.form, network.images, self._cost, has_own, binding.weight_bytes)
+        if chosen != SHARED:
+            return (binding.graphs, own) if chosen else None
+        self._copied = binding.listed(self.lease.weights())
+        return network.executor.shared_graphs, (binding.kind, self.form, *((x.dtype, x.shape) for x in self._copied))
+
+    def graph_inputs(self) -> Sequence[Tensor]:
+        return [*self.inputs, *self._copied]
 
     def replay(self, graph: Any) -> Outputs | None:
         self._is_replayed = True
@@ -136,10 +165,21 @@ class TracedBlock(Segment):
         return self._check.require(outputs, reference, self._asked.was_lossy)
 
     def result(self, outputs: Outputs, checked: Aliases) -> Any:
+        network, binding = self._using.network, self.binding
+        if self._repeats and not self._asked.was_lossy and network.prompt_work.may_repeat(binding.kind):
+            network.prompt_work.keep(binding.root, self._repeats, self.inputs, outputs, (self._symbols, checked))
+        result = self._handed_over(outputs, checked, Tensor.clone if self._is_replayed else in_callers_mode)
+        if network.executor.shared_graphs or binding.graphs:
+            network.replays.backlog.add_block(min(self._cost.card_ms, self._estimated_ms))
+        return result
+
+    def in_pytorch(self) -> Any:
+        return self._check.result if self._check else self._call.run_host(self.binding.reasons)
+
+    def _handed_over(self, outputs: Outputs, checked: Aliases, handed_over: Callable[[Tensor], Tensor]) -> Any:
         """Return the result, and write into the inputs as the host's block does: step caches can see that."""
         graph, inputs = self._graph, self._call.leaves.tensors
         returned = {pair[0]: pair[1] for pair in graph.returned} | checked
-        handed_over = Tensor.clone if self._is_replayed else in_callers_mode
         results = [
             inputs[returned[at]] if at in returned else handed_over(outputs[number])
             for at, number in enumerate(graph.results)
@@ -147,12 +187,7 @@ class TracedBlock(Segment):
         written = [*graph.written, *((which, graph.results[at]) for at, which in checked.items())]
         for at, number in written:  # Last, so that a failure leaves the inputs for the host's block.
             inputs[at].copy_(outputs[number])
-        if self.binding.graphs:
-            self._using.network.backlog.add_block(self._card_ms)
         return self._call.join(graph.signature, results, self._numbers())
-
-    def in_pytorch(self) -> Any:
-        return self._check.result if self._check else self._call.run_host(self.binding.reasons)
 
     def _fetch_weights(self) -> None:
         """Have the LoRAs merged as for every other block, before the host's run would do that its own way."""
@@ -169,20 +204,24 @@ class TracedBlock(Segment):
         dtype = getattr(torch, self._using.network.dtype)
         return Dispatch(self._using.engine, {self.binding.replica: self._kind}, dtype, is_graphed=graphed)
 
+    @functools.cached_property
     def _is_short(self) -> bool:
-        """Tell whether a block takes the card less time than its Python. Only then does a graph pay."""
+        """Whether a block takes the card less time than its Python, and can be captured. Only then does a graph pay."""
         using = self._using
-        if not (using.allows_graphs and using.engine.can_be_captured):
+        if self._foreign or self._is_recheck or not (using.allows_graphs and using.engine.can_be_captured):
             return False
-        if not self._asked.allows_a_graph(is_first_call=self._check is not None):
+        if self._cost.spare_ms < 0 or sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
-        if sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
-            return False
-        return self._card_ms <= _PYTHON_OVER_LAUNCH * using.engine.launch_ms(self._graph.id)
+        return self._asked.allows_a_graph(is_first_call=self._check is not None)
 
     @functools.cached_property
-    def _card_ms(self) -> float:
-        """An estimate, from the engine's timings."""
+    def _cost(self) -> BlockCost:
+        """By real runs of such blocks, and until one has ended, by the engine's timings."""
+        measured = self._using.network.replays.times.ms(self.form)
+        return BlockCost(self._using.engine.launch_ms(self._graph.id), measured or self._estimated_ms)
+
+    @functools.cached_property
+    def _estimated_ms(self) -> float:
         timed = sum(share * self._using.engine.typical_ms(self._kind, name) for name, share in self._graph.timed)
         return timed * self._graph.growth(self._call.sizes)
 

@@ -24,8 +24,6 @@ class UNetCall(Call):
     Without it, the call runs block by block."""
     inputs: dict[str, Any]
     """Tensors, or lists and dicts of them, with a "latent" and a "prompt"."""
-    prompt: Hashable = None
-    """The same for calls that probably share their prompt. None if weights may be rewritten between calls."""
     guided: bool = False
     """Probably a CFG batch, in which nothing but the latent and the timestep acts before the first cross-attention."""
     patch: Reason | None = None

@@ -46,8 +46,7 @@ class Int8(Format):
     def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
         if (stated := getattr(weight := layer.weight, "params", None)) is None:
             raise NotCovered(Code.UNKNOWN_FORMAT("a weight", "int8 without a scale"))
-        group = stated.convrot_groupsize if getattr(stated, "convrot", False) else 1
-        if group not in (1, *GROUPS) or weight.shape[-1] % group:
+        if (group := group_of(weight)) not in (1, *GROUPS) or weight.shape[-1] % group:
             raise NotCovered(
                 Code.DAMAGED_WEIGHT(f"a layer of width {weight.shape[-1]} is rotated in groups of {group}")
             )
@@ -78,6 +77,12 @@ class Int8(Format):
     def decode(self, operand: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
         byte = operand.float()
         return byte - 256 * torch.floor(byte / 128)
+
+
+def group_of(weight: Any) -> int:
+    """Return how many channels are rotated together in one of the host's weights, which is 1 without a rotation."""
+    stated: Any = getattr(weight, "params", None)
+    return stated.convrot_groupsize if getattr(stated, "convrot", False) else 1
 
 
 def suits(layer: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ....core.overrides import replaced
@@ -12,7 +13,6 @@ from ....cuda.torch_api import CALL_OVERRIDE
 from ....graph.options import OPTIONS
 from ....runtime.accelerator import Accelerator
 from ....runtime.call import Call
-from ....runtime.report import Report
 from .attention import own_attention
 from .block_calls import shape_of
 
@@ -21,17 +21,20 @@ _PREFETCH = "prefetch_dynamic_vbars"
 
 
 @contextmanager
-def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
+def caught(accelerator: Accelerator, weights: Hashable, frozen: Hashable) -> Iterator[None]:
+    """Meanwhile, the accelerator takes the network's calls. `frozen` is as in `UNetCall`."""
     network = accelerator.network.module
 
     def call(*args: Any, **kwargs: Any) -> Any:
         original = functools.partial(network._call_impl, *args, **kwargs)
         if len(args) != 2:
             return accelerator.in_pytorch(original, Code.UNUSUAL_CALL())
-        if _all_lies_on_the_card(accelerator.report) and _PREFETCH in (options := kwargs.get(OPTIONS, {})):
+        if accelerator.network.ran_on_plans and _PREFETCH in (options := kwargs.get(OPTIONS, {})):
             options[_PREFETCH] = False  # The table is this call's own.
         found = block_call(accelerator, {"latent": args[0], "timestep": args[1], **kwargs}, original, weights)
-        return accelerator.in_pytorch(original, found) if isinstance(found, Reason) else accelerator.run(found)
+        if isinstance(found, Reason):
+            return accelerator.in_pytorch(original, found)
+        return accelerator.run(replace(found, prompt=prompt_of(kwargs.get(OPTIONS, {}), frozen)))
 
     if compiled := vars(network).get(CALL_OVERRIDE) is not None:
         accelerator.report.remark(Code.COMPILED())
@@ -39,9 +42,9 @@ def caught(accelerator: Accelerator, weights: Hashable) -> Iterator[None]:
         yield
 
 
-def _all_lies_on_the_card(report: Report) -> bool:
-    """Tell whether the image's earlier calls have run every block on plans, and streamed none."""
-    return bool(report.engines) and not (report.fallbacks or report.left_out or report.streamed)
+def prompt_of(options: dict[str, Any], frozen: Hashable) -> Hashable:
+    """See `Call.prompt`."""
+    return frozen and (frozen, tuple(options.get("uuids", ())))
 
 
 def block_call(

@@ -25,7 +25,7 @@ from ..weights.memory import bound_network, load_with_room, releasing_clone
 from ..wrappers import innermost
 from . import obstacles
 from .attention import attention_under, own_attention
-from .block_interceptor import block_call, caught
+from .block_interceptor import block_call, caught, prompt_of
 from .building import described, learning
 from .control import ControlNets
 from .obstacles import KEY
@@ -138,7 +138,7 @@ class ForwardInterceptor:
             return self.accelerator.in_pytorch(functools.partial(executor, *args, **kwargs), Code.NO_SAMPLER())
         if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, if it is still in RAM.
             args = *args[:3], uploaded(args[3], args[0].device), *args[4:]
-        with caught(self.accelerator, self._weights()):
+        with caught(self.accelerator, self._weights(), self._frozen):
             return executor(*args, **kwargs)
 
     def call(self, executor: Any, *args: Any, **conds: Any) -> Tensor:
@@ -161,7 +161,7 @@ class ForwardInterceptor:
                 functools.partial(forward, {key: options[key] for key in options.keys() & {ATTENTION_OPTION}}),
                 {"latent": latent, "timestep": timestep, "prompt": prompt, "label": label, "control": control},
                 weights=self._weights(),
-                prompt=self._frozen and (self._frozen, tuple(options.get("uuids", ()))),
+                prompt=prompt_of(options, self._frozen),
                 guided=len(options.get("cond_or_uncond", ())) == 2 and not (control or {}).get("input"),
                 original=lambda: original(*args[:4], control if patch else fresh(control), options, **conds),
                 patch=patch,

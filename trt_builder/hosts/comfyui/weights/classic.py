@@ -1,5 +1,8 @@
 """Weights under ComfyUI's classic memory management: on the card or, under partial loading, in RAM."""
 
+import time
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -7,9 +10,11 @@ from torch import Tensor
 
 from ....core.host import Host
 from ....weights.formats import format_of, is_plain, unpacked
+from ....weights.kept import Keeper
 from ....weights.lease import stored
 from ....weights.streaming import StreamedWeights
 from .loras import Merger, are_loras, made_of
+from .pinned import ClassicCopy
 
 PATCH_LISTS = frozenset(("weight_function", "bias_function"))
 PLAIN_SETTINGS = {"comfy_cast_weights": False, **dict.fromkeys(PATCH_LISTS, ())}
@@ -20,7 +25,10 @@ class ClassicWeights(StreamedWeights):
 
     def __init__(self, host: Host, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(host, device)
-        self._merger = Merger(device, dtype)
+        self._merger, self._keeper = Merger(device, dtype), Keeper(self.prefetcher)
+        self._copies: defaultdict[Any, ClassicCopy] = defaultdict(ClassicCopy)
+        self.frozen: Hashable = None
+        """Stands for the present image, if nothing can rewrite its weights. Only then are merged ones kept."""
 
     def merges(self, layer: Any) -> bool:
         if not are_loras([*layer.weight_function, *layer.bias_function]):
@@ -30,12 +38,25 @@ class ClassicWeights(StreamedWeights):
         return format_of(dtype).exports and bool(rounds_inputs(layer))
 
     def merged(self, layer: Any, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        started = time.perf_counter()
         weight = {name: own[name].clone() for name in unpacked("weight", layer.weight) if layer.weight_function}
         if weight:
             self._merger.merge(made_of(layer.weight, weight), layer.weight_function)
         for function in layer.bias_function:
             own = own | {"bias": function(own["bias"].clone())}
+        if self.frozen and layer.weight.is_cpu:
+            self._keeper.offer(self._copies[layer], self.frozen, own | weight, time.perf_counter() - started)
         return own | weight
+
+    def kept(self, layer: Any) -> dict[str, Tensor]:
+        return self._copies[layer].weights(self.frozen) if layer in self._copies else {}
+
+    def end_image(self, network: Any) -> None:
+        self.frozen = None
+
+    def restore(self) -> None:
+        super().restore()
+        self._copies.clear()
 
     def patched(self, layer: Any) -> dict[str, Tensor]:
         from comfy.ops import cast_bias_weight

@@ -7,10 +7,9 @@ A fault pins them, and its signature changes whenever they have been mapped anew
 import functools
 import math
 import operator
-import sys
-import traceback
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,61 +18,47 @@ from torch import Tensor, nn
 
 from ....core.errors import NotCovered, NotCoveredNow
 from ....core.host import Host
-from ....core.overrides import replaced, with_entries
 from ....core.reasons import Code
 from ....cuda.torch_api import copy_each
 from ....weights.formats import is_packed, is_plain, unpacked
 from ....weights.layout import bindable, is_bindable
 from ....weights.lease import Lease, Lender, Weights, stored, tables_of
 from ..private_api import DYNAMIC_VRAM, missing, require
+from .casts import PAIR, Casts, forget, has_loras, named
 from .classic import PATCH_LISTS, PLAIN_SETTINGS
 from .loras import Merger
+from .pinned import KEPT
+from .travelling import TravellingLayers
 
 # The host gives layers up to this size no address, and puts them on the card anew for each image.
 _UNPAGED_BYTES = 16 << 10
 _MAX_COPIED_BYTES = 1 << 20
 _MAX_GAP = 1024
-_PAIR = ("weight", "bias")
-
-
-def after_error(error: BaseException) -> None:
-    """Drop what a cast of the host's has left half done, which it would take for whole from then on.
-
-    A layer keeps pointing into a buffer that the next one reuses, and a transfer also fills a copy in pinned RAM.
-    """
-    from comfy import model_management
-
-    inside = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-    if inside.isdisjoint(
-        ("cast_modules_with_vbar", "resolve_cast_module_with_vbar", _with_our_merge.__name__)
-    ) or missing(DYNAMIC_VRAM):
-        return
-    model_management.synchronize()
-    for patcher in (each for each in model_management.loaded_models() if each.is_dynamic()):
-        _forget([layer for layer in patcher.model.modules() if getattr(layer, "_prefetch", None)])
-        if "cast_modules_with_vbar" in inside:
-            patcher.unpin_all_weights()
-
-
-def _forget(layers: list[Any]) -> None:
-    """Mark some layers as stale, so that the host fills them anew."""
-    for layer in layers:
-        layer._v_signature = None
-        sys.modules["comfy.model_prefetch"].cleanup_prefetched_modules(None, [layer])
 
 
 class DynamicWeights(Lender):
     patch_lists = PATCH_LISTS
     bookkeeping = frozenset(("_v", "_v_signature", "_v_weight", "_v_bias", "_v_block", "_v_block_faulted", "_prefetch"))
-    bookkeeping |= {"_pins", "_pin_state", "weight_lowvram_function", "bias_lowvram_function", "comfy_patched_weights"}
+    bookkeeping |= {
+        "_pins",
+        "_pin_state",
+        "weight_lowvram_function",
+        "bias_lowvram_function",
+        "comfy_patched_weights",
+        KEPT,
+    }
 
-    def __init__(self, host: Host, device: torch.device, dtype: torch.dtype) -> None:
-        """`dtype` is what the model computes in."""
+    def __init__(self, host: Host, device: torch.device, dtype: torch.dtype, model: nn.Module) -> None:
+        """`dtype` is what the host's `model` computes in."""
         self.host, self.device, self.dtype = host, device, dtype
         self.room = math.inf
         """The bytes that may be pinned at once, without starving the rest of the image."""
         self.turned: set[Any] = set()
-        self.merger = Merger(device, dtype)
+        self.merger, alive = Merger(device, dtype), weakref.ref(model)
+        self.casts = Casts(functools.partial(_dtype_of, dtype), self.merger)
+        self.travelling = TravellingLayers(
+            self.casts, device, lambda: getattr(alive(), "current_weight_patches_uuid", None)
+        )
 
     def lease(self, layers: Sequence[nn.Module]) -> Lease:
         require(DYNAMIC_VRAM)
@@ -90,13 +75,10 @@ class DynamicWeights(Lender):
         return look
 
     def dtype_of(self, layer: nn.Module, name: str, weight: Tensor) -> torch.dtype:
-        """Return the model's dtype, which the host notes beside a weight that has the file's."""
-        own = getattr(layer, name, None)
-        noted = None if own is None or is_packed(own) else getattr(layer, f"{name}_comfy_model_dtype", None)
-        if noted in (None, weight.dtype):
-            return weight.dtype
-        unpaged = name in _PAIR and sum(each.nbytes for each in stored(layer).values()) <= _UNPAGED_BYTES
-        return self.dtype if unpaged and hasattr(layer, "comfy_cast_weights") and noted.itemsize == 1 else noted
+        return _dtype_of(self.dtype, layer, name, weight)
+
+    def end_call(self, graphs_remain: bool) -> None:
+        self.travelling.prefetcher.finish(keep_slots=graphs_remain)
 
     def end_image(self, network: nn.Module) -> None:
         """Unpin all layers if an error inside one has left that pinned, and perhaps half filled."""
@@ -104,7 +86,7 @@ class DynamicWeights(Lender):
         first = next(paged, None)
         if first is None or missing(DYNAMIC_VRAM) or not _is_pinned(first._v[0]):
             return
-        _forget(layers := [first, *paged])
+        forget(layers := [first, *paged])
         for layer in layers:
             layer._v[0].unpin(*layer._v[1:])
 
@@ -154,7 +136,7 @@ class DynamicLease(Lease):
         self._copies: list[Tensor] = []
         for layer in layers:
             for name, weight in (*layer._parameters.items(), *layer._buffers.items()):
-                if weight is not None and not (layer in paged and name in _PAIR):
+                if weight is not None and not (layer in paged and name in PAIR):
                     self._add_loose(layer, name, weight)
 
     def fits(self) -> bool:
@@ -173,15 +155,14 @@ class DynamicLease(Lease):
         same = unchanged is not None and unchanged == self._unchanged
         with ExitStack() as stack:
             stack.callback(self._borrowed.clear)
-            absent = [*self._patched, *(layer for span in self._spans for layer in self._pin(span, stack, same))]
-            if absent:
-                self._stream(absent, stack)
+            absent = [*self._patched, *self._pin(stack, same)]
+            brought = self._borrow_absent(absent, stack) if absent else ()
             if not same:
                 copy_each(self._copies, [each for place in self._copied for each in _tensors_at(*place).values()])
             self._unchanged, self.streamed, large = unchanged, bool(absent), self._borrow_large()
             if self._paged_at is None:
                 self._paged_at = hash(tuple(w.data_ptr() for own in self._weights.values() for w in own.values()))
-            self.addresses = None if absent or large is None else (self._paged_at, large)
+            self.addresses = None if brought is None or large is None else (self._paged_at, large, brought)
             yield
 
     def weights(self) -> Weights:
@@ -206,110 +187,72 @@ class DynamicLease(Lease):
                 addresses.append(ours.data_ptr())
         return tuple(addresses) if capturable else None
 
-    def _pin(self, span: _Span, stack: ExitStack, unchanged: bool) -> list[Any]:
+    def _pin(self, stack: ExitStack, unchanged: bool) -> list[Any]:
         """Have the host fill what is stale. Gives the layers for which the card has no room."""
         from comfy_aimdo.model_vbar import vbar_fault, vbar_unpin
 
-        if (signature := vbar_fault(span.pages)) is None:
-            return span.layers
-        stack.callback(vbar_unpin, span.pages)
-        if span.is_as_filled(signature, unchanged):
-            return []
-        span.signature = self._paged_at = None
-        absent = [layer for layer in span.layers if not self._fill(layer)]
-        if not absent:
-            span.signature, span.fills = signature, [layer._v_signature for layer in span.layers]
-        return absent
+        absent, stale = list[Any](), list[tuple[_Span, Any]]()
+        for span in self._spans:
+            if (signature := vbar_fault(span.pages)) is None:
+                absent += span.layers
+                continue
+            stack.callback(vbar_unpin, span.pages)
+            if not span.is_as_filled(signature, unchanged):
+                span.signature = self._paged_at = None
+                stale.append((span, signature))
+        unfilled = self._fill([layer for span, _ in stale for layer in span.layers]) if stale else []
+        for span, signature in stale:
+            if not any(layer in unfilled for layer in span.layers):
+                span.signature, span.fills = signature, [layer._v_signature for layer in span.layers]
+        return absent + unfilled
 
-    def _fill(self, layer: Any) -> bool:
-        """Have the host fill one layer. One at a time keeps its buffer for LoRAs and casts small."""
-        with _cast(self._lender, [layer]) as resolve:
-            if layer._prefetch["signature"] is None:
-                return False
-            given = _named(*resolve(layer))
-        paged = _named(layer._v_weight, layer._v_bias)
+    def _fill(self, layers: list[Any]) -> list[Any]:
+        """Have the host fill layers, and return the others. Those that need its buffer go singly, to keep it small."""
+        casts, unfilled = self._lender.casts, []
+        ours = set(filter(casts.is_ours_to_merge, layers))
+        together = [x for x in layers if casts.arrives_as_stored(x) and (x in ours or not has_loras(x))]
+        for some in filter(None, [together, *([layer] for layer in layers if layer not in together)]):
+            with casts.of(some, ours, once=ours) as resolve:
+                unfilled += [x for x in some if x._prefetch["signature"] is None or not self._take(x, resolve(x))]
+        return unfilled
+
+    def _take(self, layer: Any, resolved: Any) -> bool:
+        """Note where a layer lies that has just been filled. Returns False if plans cannot read it there."""
+        paged, given = named(layer._v_weight, layer._v_bias), named(*resolved)
         if any(paged[name].dtype != given.get(name, paged[name]).dtype for name in paged):
             return False  # A weight that was replaced since the load is paged as it is, and cast at each use.
         if layer._v_weight.ndim == 4 and not is_bindable(weight := layer._v_weight):
             turned = weight.clone(memory_format=torch.channels_last)
-            layer._v_weight = weight.as_strided(turned.shape, turned.stride()).copy_(turned)
+            paged["weight"] = layer._v_weight = weight.as_strided(turned.shape, turned.stride()).copy_(turned)
             self._lender.turned.add(layer)
-        self._weights[layer] |= _named(layer._v_weight, layer._v_bias)
+        self._weights[layer] |= paged
         return True
 
-    def _stream(self, layers: list[Any], stack: ExitStack) -> None:
-        """Bring layers into the host's buffer together, while the card computes the segment before."""
+    def _borrow_absent(self, layers: list[Any], stack: ExitStack) -> Hashable:
+        """Bring layers to the card for this use. Returns their addresses, if those will serve again."""
         lender = self._lender
         for layer in layers:
-            if _has_loras(layer) and _is_quantised(lender, layer) and not lender.host.rounds_inputs(layer):
+            if has_loras(layer) and not lender.host.rounds_inputs(layer) and _is_quantised(lender, layer):
                 raise NotCoveredNow(Code.PATCHED_AT_USE())
-        resolve = stack.enter_context(_cast(lender, layers))
-        for layer in layers:
-            self._borrowed[layer] = {name: bindable(each) for name, each in _named(*resolve(layer)).items()}
-
-
-@contextmanager
-def _cast(lender: DynamicWeights, layers: list[Any]) -> Iterator[Callable[[Any], Any]]:
-    """Start the host's own transfer. Gives a function that merges a layer's LoRAs into its weight and bias."""
-    from comfy import model_management, model_prefetch, ops
-
-    def resolve(layer: Any) -> Any:
-        pair = [(name, getattr(layer, name)) for name in _PAIR]
-        dtype, bias_dtype = (None if own is None else lender.dtype_of(layer, name, own) for name, own in pair)
-        hosts = functools.partial(
-            ops.resolve_cast_module_with_vbar, layer, dtype, device, bias_dtype, lender.dtype, True
+        weights, capturable = lender.travelling.bring(layers, stack)
+        for layer, own in weights.items():
+            self._borrowed[layer] = {name: bindable(each) for name, each in own.items()}
+            capturable = capturable and all(map(operator.is_, self._borrowed[layer].values(), own.values()))
+        return (
+            tuple((id(x), each.data_ptr()) for x, own in weights.items() for each in own.values())
+            if capturable
+            else None
         )
-        try:
-            with nullcontext() if layer in ours else _merged_once(layer):
-                return _with_our_merge(lender, layer, dtype, hosts) or hosts()
-        except BaseException:
-            layer._v_signature = None  # The host takes it for filled before it has merged the LoRAs.
-            raise
-
-    # Some models start the transfers for a block by themselves, and end them too.
-    ours, device, stream = [layer for layer in layers if not getattr(layer, "_prefetch", None)], lender.device, None
-    try:
-        stream = ops.cast_modules_with_vbar(ours, lender.dtype, device, lender.dtype, device.type == "cuda")
-        model_management.sync_stream(device, stream)
-        yield resolve
-    finally:
-        model_prefetch.cleanup_prefetched_modules(None, ours)
-        if stream is not None:
-            stream.wait_stream(model_management.current_stream(device))
 
 
-def _with_our_merge(lender: DynamicWeights, layer: Any, dtype: Any, resolve: Callable[[], Any]) -> Any:
-    """Return the weight and bias of a layer that has just arrived with plain LoRAs, and else None."""
-    arrival, functions = layer._prefetch, [getattr(layer, "weight_lowvram_function", None)]
-    if arrival["resident"] or not functions[0] or lender.host.patches_at_use(layer):
-        return None
-    as_it_lies = arrival["cast_geometry"][0].dtype == dtype and not getattr(layer, "comfy_gemv_optimized", False)
-    if not (as_it_lies and lender.merger.takes(layer.weight, functions)):
-        return None
-    with replaced(layer, weight_lowvram_function=None):
-        weight, bias = resolve()
-    lender.merger.merge(weight, functions)
-    return weight, bias
-
-
-@contextmanager
-def _merged_once(layer: Any) -> Iterator[None]:
-    """Have a layer that the host has fetched into its buffer count as paged, for as long as it lies there.
-
-    Else each use would merge its LoRAs into that buffer again, and a check or a fallback is a second use.
-    """
-    arrival = layer._prefetch
-    in_the_buffer = arrival["signature"] is None and not arrival["resident"] and not arrival["needs_cast"]
-    if not (in_the_buffer and _has_loras(layer)):
-        yield
-        return
-    with with_entries(arrival, {"signature": object()}):
-        yield
-    layer._v_signature = None
-
-
-def _has_loras(layer: Any) -> bool:
-    return any(getattr(layer, f"{name}_lowvram_function", None) for name in _PAIR)
+def _dtype_of(computes_in: torch.dtype, layer: nn.Module, name: str, weight: Tensor) -> torch.dtype:
+    """Return the model's dtype, which the host notes beside a weight that has the file's."""
+    own = getattr(layer, name, None)
+    noted = None if own is None or is_packed(own) else getattr(layer, f"{name}_comfy_model_dtype", None)
+    if noted in (None, weight.dtype):
+        return weight.dtype
+    unpaged = name in PAIR and sum(each.nbytes for each in stored(layer).values()) <= _UNPAGED_BYTES
+    return computes_in if unpaged and hasattr(layer, "comfy_cast_weights") and noted.itemsize == 1 else noted
 
 
 def _spans_of(layers: list[Any]) -> list[_Span]:
@@ -330,11 +273,6 @@ def _is_pinned(vbar: Any) -> bool:
 
 def _tensors_at(layer: Any, name: str) -> dict[str, Tensor]:
     return unpacked(name, layer._parameters[name] if name in layer._parameters else layer._buffers[name])
-
-
-def _named(*pair: Any) -> dict[str, Tensor]:
-    given = ((name, weight) for name, weight in zip(_PAIR, pair, strict=True) if weight is not None)
-    return {key: each for name, weight in given for key, each in unpacked(name, weight).items()}
 
 
 def _is_quantised(lender: DynamicWeights, layer: Any) -> bool:

@@ -13,6 +13,7 @@ from ....cuda.graphs import uploaded
 from ....runtime.guards.patches import foreign_origin
 from ....weights import merging
 from ....weights.formats import is_packed, is_plain, unpacked
+from ....weights.formats.int8 import group_of
 from ....weights.merging import Lora
 from ..private_api import MERGING, missing
 
@@ -29,7 +30,7 @@ def plain_loras(functions: Sequence[Any], shape: Sequence[int]) -> list[Lora] | 
 
     (function,), adapter = functions, weight_adapter.LoRAAdapter
     code = lora.calculate_weight, adapter.calculate_weight, model_patcher.LowVramPatch.__call__
-    if any(foreign_origin(each, "comfy") for each in code):
+    if not _is_the_hosts(*code):
         return None
     found = []
     for strength, patch, kept, offset, change in function.prepared_patches or function.patches[function.key]:
@@ -47,7 +48,7 @@ class Merger:
     """Serves one network. Each form of merge is compared with the host's own, the first time."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+        self.device, self.dtype = device, dtype
         self._verdicts: dict[Hashable, bool] = {}
 
     def takes(self, weight: Any, functions: Sequence[Any]) -> bool:
@@ -56,11 +57,10 @@ class Merger:
 
     def merge(self, weight: Any, functions: Sequence[Any]) -> None:
         """Do in place what the functions do, to a weight on the card. It keeps its format, as on a larger card."""
-        own, params, device = unpacked("weight", weight), getattr(weight, "params", None), self._device
+        own, group, device = unpacked("weight", weight), group_of(weight), self.device
         if loras := self._loras(own, functions):
-            group = params.convrot_groupsize if params and getattr(params, "convrot", False) else 1
             loras = [each._replace(up=uploaded(each.up, device), down=uploaded(each.down, device)) for each in loras]
-            arguments = loras, group, self._dtype, zlib.crc32(functions[0].key.encode())
+            arguments = loras, group, self.dtype, zlib.crc32(functions[0].key.encode())
             form = own["weight"].dtype, group, len(loras) > 1, *(each.numel() > 1 for each in own.values())
             if form not in self._verdicts:
                 merging.merge(ours := {name: each.clone() for name, each in own.items()}, *arguments)
@@ -70,7 +70,7 @@ class Merger:
         weight.copy_(_rounded_like(weight, self._merged_wide(weight, functions), functions[0].key))
 
     def _loras(self, own: dict[str, Tensor], functions: Sequence[Any]) -> list[Lora] | None:
-        return plain_loras(functions, own["weight"].shape) if merging.can_merge(own, self._device) else None
+        return plain_loras(functions, own["weight"].shape) if merging.can_merge(own, self.device) else None
 
     def _is_as_accurate(self, ours: Any, before: Any, functions: Sequence[Any]) -> bool:
         def some(wide: Tensor) -> Tensor:
@@ -87,13 +87,18 @@ class Merger:
     def _widened(self, weight: Any) -> Tensor:
         """Return a copy that may be written into."""
         if is_packed(weight):
-            return weight.to(self._dtype).dequantize()
-        return weight.to(weight.dtype if is_plain(weight.dtype) else self._dtype, copy=True)
+            return weight.to(self.dtype).dequantize()
+        return weight.to(weight.dtype if is_plain(weight.dtype) else self.dtype, copy=True)
 
 
 def are_loras(functions: Sequence[Any]) -> bool:
     """Tell whether some weight functions are the host's own for LoRAs, of whatever kind."""
     return not missing(MERGING) and all(type(x) is sys.modules["comfy.model_patcher"].LowVramPatch for x in functions)
+
+
+@functools.lru_cache(1)
+def _is_the_hosts(*functions: Any) -> bool:
+    return not any(foreign_origin(each, "comfy") for each in functions)
 
 
 def _rounded_like(weight: Any, wide: Tensor, key: str) -> Any:

@@ -35,7 +35,8 @@ _held: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
 
 
 def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Lender:
-    return (DynamicWeights if patcher.is_dynamic() else ClassicWeights)(host, device, getattr(torch, dtype))
+    facts = host, device, getattr(torch, dtype)
+    return DynamicWeights(*facts, patcher.model) if patcher.is_dynamic() else ClassicWeights(*facts)
 
 
 def bound_network(patcher: Any, module: nn.Module, selector: EngineSelector) -> BoundNetwork:
@@ -95,8 +96,10 @@ def load_with_room(accelerator: Accelerator, frozen: Hashable, load: Callable[[]
 
     network, engines, model = accelerator.network, accelerator.selector.engines(), patcher.model
     ours, asked = ENGINE_BYTES + max((engine.copy_bytes for engine in engines), default=0), [0.0]
-    if not accelerator.holds_memory and not patcher.is_dynamic():  # Two blocks may be on their way to the card at once.
-        ours += 2 * max(map(_size, network.first_blocks), default=0)
+    if (
+        not accelerator.holds_memory and not patcher.is_dynamic()
+    ):  # Two blocks may travel, and a shared graph holds one.
+        ours += 3 * max(map(_size, network.first_blocks), default=0)
     extra, theirs = ours * bool(engines and not accelerator.holds_memory), model.memory_required
 
     def memory_required(*args: Any, **kwargs: Any) -> float:
@@ -110,6 +113,8 @@ def load_with_room(accelerator: Accelerator, frozen: Hashable, load: Callable[[]
         spare = patcher.get_free_memory(patcher.load_device) - model_management.extra_reserved_memory()
         network.lender.room = spare - max(0, working - held) - sum(other.model_size() for other in loaded[2])
         _held[model] = max(held, working)
+    elif isinstance(network.lender, ClassicWeights):
+        network.lender.frozen = frozen
     return loaded
 
 
