@@ -47,3 +47,17 @@ def test_each_kernel_and_tile_fits_in_the_shared_memory(card, kilobytes, for_one
     source = "".join(file.read_text() for file in Path(trt_builder.__file__).with_name("kernels").rglob("*.py"))
     assert found.keys() == set(re.findall(r"@triton\.jit.*\ndef (\w+)\([^)]*\) -> None", source)) - unused
     assert max(found.values()) <= for_one_program << 10, found
+
+
+def test_a_kernels_key_in_the_cache_does_not_depend_on_which_ran_before_it():
+    """Else the host would compile anew what the tuner has compiled, in the middle of an image."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = (
+        "from trt_builder.kernels.launch import hash_callees_first as key;"
+        "from trt_builder.kernels.attention import dense, routing;"
+        "print(sorted(map(key, [dense._attend_int8, routing._attend_to_the_rest][::{}])))"
+    )
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script.format(x)], env=environment) for x in (1, -1)
+    )
+    assert first == second

@@ -43,7 +43,7 @@ def transformer_figures(work: Workload, models: dict[str, Any]) -> Result:
     ours, stock = _new_prompt_ms(work, models[names.OURS], 51), _new_prompt_ms(work, models[names.STOCK], 83)
     work.sample(models[names.OURS], 1)
     return {
-        "sampler_step_ms": round(_sampler_step_ms(work, models[names.OURS]), 3),
+        "sampler_step_ms": round(work.step_ms(models[names.OURS]), 3),
         "new_prompt_ms": ours,
         "new_prompt_overhead": round(ours[0] / ours[1] - 1, 3),
         "stock_new_prompt_ms": stock,
@@ -84,7 +84,7 @@ def on_a_smaller_card(work: Workload, engines: dict[str, str]) -> dict[str, Resu
 
 
 def step_figures(work: Workload, model: Any) -> Result:
-    step_ms, (call_ms, tflop) = _sampler_step_ms(work, model), _network_call(work, model)
+    step_ms, (call_ms, tflop) = work.step_ms(model), _network_call(work, model)
     rate = matmul_tflops(work.device)
     return {
         "network_call_ms": round(call_ms, 3),
@@ -117,16 +117,6 @@ def _what_ran(model: Any) -> Result:
         "notes": report.notes,
         "patched_weights": len(model.patches),
     }
-
-
-def _sampler_step_ms(work: Workload, model: Any) -> float:
-    """Return the mean time of a step, from the end of an image's first to the end of its last."""
-    times = []
-    for _ in range(work.options.rounds):
-        watch = Stopwatch(work.device)
-        work.sample(model, on_step=watch.lap)
-        times.append(watch.mean_ms())
-    return statistics.median(times)
 
 
 def _network_call(work: Workload, model: Any) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +43,10 @@ def run(work: Workload, phase: str) -> Result:
     with measuring(f"a day, {phase}"):
         if is_half:
             headless.hold_to(model.model_size() // 2 + _working_bytes(work, model))
-        work.sample(model, 2)  # Neither way pays for the first use of the file and of the libraries.
+        # A day's totals leave out the first use of the file and of the libraries.
+        row["start_s"] = {STOCK: _seconds(work, lambda: work.sample(model, 2))}
+        if EMPTY_STORE not in phase:
+            row["start_s"]["ours_more"] = _seconds(work, lambda: work.sample(work.through_the_loader(model), 2))
         if EMPTY_STORE in phase:
             row[STOCK], latents, _ = _replay(images, loras, STOCK)
             save_file({str(at): each for at, each in enumerate(latents)}, stocks)
@@ -56,6 +59,10 @@ def run(work: Workload, phase: str) -> Result:
         _fill_the_store(work)
     JOBS.cancel_all(running.store())
     return {phase: row}
+
+
+def _seconds(work: Workload, sample: Callable[[], Any]) -> float:
+    return round(work.timed(sample)[0] / 1000, 2)
 
 
 def _images(work: Workload, numbers: Iterable[int], more_tokens: int = 0) -> list[Workload]:
@@ -103,7 +110,7 @@ def _again(work: Workload, model: Any) -> Result:
     images = [_images(work, [0], _LENGTHS + _LONGER * (at + 1))[0] for at in range(_NEW_PROMPTS)]
     pairs = [[each.timed(functools.partial(each.sample, model))[0] for _ in range(2)] for each in images]
     new, again = (round(statistics.median(times), 1) for times in zip(*pairs, strict=True))
-    row = {"new_prompt_ms": new, "image_ms": again}
+    row = {"new_prompt_ms": new, "image_ms": again, "step_ms": round(images[0].step_ms(model), 1)}
     return row | (card_time(lambda: images[0].sample(model)) if work.device.type == "cuda" else {})
 
 

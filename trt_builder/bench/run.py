@@ -45,7 +45,7 @@ def run_bench(options: Options) -> dict[str, Any]:
         if not options.triton:  # Each process of the run reads this as it starts.
             (folder / "sitecustomize.py").write_text("import sys\nsys.modules['triton'] = None\n", encoding="utf-8")
         if options.day:
-            return {"options": options, "day": _days(folder, comfyui, options.steps)}
+            return {"options": options, "day": _days(folder, comfyui)}
         result = _phase(FIRST_START, folder, comfyui)
         for way in (way for way in restarts if way not in result["skipped"]):
             result |= _phase(way, folder, comfyui)
@@ -67,7 +67,7 @@ def run_store_bench(count: int, rounds: int) -> dict[str, Any]:
     return store.run(count, rounds)
 
 
-def _days(folder: Path, comfyui: Path, steps: int) -> dict[str, Any]:
+def _days(folder: Path, comfyui: Path) -> dict[str, Any]:
     rows: dict[str, Any] = {}
     for phase in (each for each in DAYS if has_gpu() or HALF_ON_THE_CARD not in each):
         if EMPTY_STORE in phase:
@@ -77,9 +77,9 @@ def _days(folder: Path, comfyui: Path, steps: int) -> dict[str, Any]:
         row[STOCK] = rows[phase.replace(FULL_STORE, EMPTY_STORE)][STOCK]
         row["speedup_vs_stock"] = round(row[STOCK]["total_s"] / row[OURS]["total_s"], 3)
     if half := rows.get(f"{FULL_STORE}, {HALF_ON_THE_CARD}"):
-        bus_ms = steps * half[OURS]["off_card_gib"] * 2**30 / 1e6 / half["bus_gb_s"]
-        least = max(bus_ms, rows[f"{FULL_STORE}, {RESIDENT}"][OURS]["image_ms"])
-        half["over_resident_or_bus"] = round(half[OURS]["image_ms"] / least, 3)
+        bus_ms = half[OURS]["off_card_gib"] * 2**30 / 1e6 / half["bus_gb_s"]
+        least = max(bus_ms, rows[f"{FULL_STORE}, {RESIDENT}"][OURS]["step_ms"])
+        half["step_over_resident_or_bus"] = round(half[OURS]["step_ms"] / least, 3)
     return rows
 
 

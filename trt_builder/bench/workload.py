@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ from ..service.jobs import JOBS, QUEUED, Job
 from ..service.listing import as_text, listing
 from .fixtures import comfyui_sampling, comfyui_unets, comfyui_workflows, quantised_files
 from .fixtures.comfyui_transformers import MODELS, cut_to, seeded_model
-from .meters import measuring, peak_of, say, timed, vram_in_use
+from .meters import Stopwatch, measuring, peak_of, say, timed, vram_in_use
 from .options import FP8_FILE, GGUF_FILE, INT8_FILE, Options
 from .transformers import KEPT, REQUESTS, conditioning_for
 
@@ -187,6 +188,15 @@ class Workload:
         return comfyui_sampling.sample(
             model, positive, negative, empty, steps or self.options.steps, self.cfg, callback, mask
         )
+
+    def step_ms(self, model: Any) -> float:
+        """Return the mean time of a step, from the end of an image's first to the end of its last."""
+        times = []
+        for _ in range(self.options.rounds):
+            watch = Stopwatch(self.device)
+            self.sample(model, on_step=watch.lap)
+            times.append(watch.mean_ms())
+        return statistics.median(times)
 
     def first_image(self, model: Any, before: int) -> Result:
         """Time a first image. `before` is the VRAM in use before the model was loaded."""

@@ -17,7 +17,7 @@ from ..core.reasons import Code
 from ..core.records import digest, from_plain
 from ..store.manifest import ATTENTION
 from .call_outs import CallOut
-from .operators import operand
+from .operators import operand, symbol
 from .part import TracedPart
 from .serialization import Nodes, load
 from .signature import Leaves, Signature, as_tuples
@@ -138,6 +138,11 @@ class BlockGraph:
         pairs = ((shape_under(q, self.sizes.example), shape_under(k, self.sizes.example)) for q, k, *_ in attentions)
         work = [math.prod(q) * k[-2] for q, k in pairs]
         return [(name, 1.0) for name in self.parts] + [(ATTENTION, x / max(work)) for x in work]
+
+    @functools.cached_property
+    def symbols_read(self) -> list[str]:
+        """The open sizes that its work depends on, beside its inputs' shapes. A block's index is seldom one."""
+        return [args[1] for target, args, _, _ in self.nodes if target == symbol.__name__]
 
     def growth(self, sizes: tuple[int, ...]) -> float:
         """Return how many times as large as in the example the largest input of the first step is."""

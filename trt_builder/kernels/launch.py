@@ -35,12 +35,22 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
     first, is_interpreted = getattr(arguments[0], "base", arguments[0]), not isinstance(kernel, triton.JITFunction)
+    if not is_interpreted and kernel.hash is None:
+        hash_callees_first(kernel)
     if is_interpreted or not (first.is_meta or torch.cuda.is_current_stream_capturing()):
         kernel[grid](*arguments, **constants)
         return
     start = kernel.run(*arguments, grid=grid, warmup=True, **constants)[(*grid, 1, 1)[:3]]
     if not first.is_meta:
         start(*map(_by_address, arguments), *(constants[name] for name in kernel.arg_names[len(arguments) :]))
+
+
+def hash_callees_first(kernel: Any) -> str:
+    """Return a kernel's key in Triton's cache. Left to itself, that depends on which others the process has used."""
+    for callee in map(kernel.fn.__globals__.get, kernel.fn.__code__.co_names):
+        if isinstance(callee, triton.JITFunction) and callee is not kernel:
+            hash_callees_first(callee)
+    return kernel.cache_key
 
 
 @functools.cache

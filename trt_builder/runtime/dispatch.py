@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import triton
+from ..backends.attention.sdpa import for_changing_lengths
 from ..backends.registry import TACTICS, tactic_named
 from ..backends.tactic import Kernel, shapes_of
 from ..core.reasons import Code, Reason
@@ -69,9 +70,9 @@ class Dispatch:
         if self.hosts_attention:
             attend = functools.partial(self.hosts_attention, block, heads, q, k, v, **hints)
         else:
-            attend = functools.partial(
-                TACTICS[choice.tactic if choice else PYTORCH].attend, q, k, v, heads, *inputs[3:]
-            )  # type: ignore[arg-type]
+            is_untuned = self.engine.traces and (choice is None or choice.tactic == PYTORCH)
+            function: Any = for_changing_lengths if is_untuned else TACTICS[choice.tactic if choice else PYTORCH].attend
+            attend = functools.partial(function, q, k, v, heads, *inputs[3:])
         return self._once(block, ATTENTION, inputs, lambda: (attend(),))[0]
 
     def _once(

@@ -1,5 +1,6 @@
 """Loading the engine that a network will probably use, while the host does other work before its first call."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from ..backends.registry import TACTICS
 from ..cuda.graphs import LOCK
 from ..graph.block import block_graph
 from ..graph.part import Part
+from ..kernels.int8_operators import triton_multiplies_int8
 from ..models.replica import Storage, replica_of
 from ..models.unet.family import UNetFamily
 from ..store import Manifest, Store
 from ..store.manifest import ATTENTION, Choice
+from ..weights import merging
 from .engine import Engine
 from .network import BoundNetwork
 
@@ -47,6 +50,8 @@ def _load(network: BoundNetwork, store: Store, manifest: Manifest) -> None:
     with LOCK:
         engine, images = network.engines.get(manifest, store), network.images
         is_new, engine.is_loaded_ahead = not engine.is_loaded_ahead, True
+        if is_new and triton_multiplies_int8(network.device):
+            engine.with_own_caches(merging, functools.partial(merging.compile_for, manifest.spec.architecture))
     for trace, _ in engine.traces if is_new else ():
         if trace.graph:
             block_graph(trace.graph).compile()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.host import Architecture
 from ..kernels.int8_operators import triton_multiplies_int8
 from .formats import is_plain
 from .formats.int8 import rotated
@@ -48,6 +49,15 @@ def merge(own: Mapping[str, Tensor], loras: Sequence[Lora], group: int, dtype: t
     if group > 1:  # The rotation is linear, so only the narrow factor needs it.
         down = (down.reshape(-1, group) @ _rotation(group, dtype, down.device)).view(down.shape)
     lora.merge(weight, own.get("weight_scale"), up.contiguous(), down.contiguous(), factor, seed)
+
+
+def compile_for(architecture: Architecture) -> None:
+    """Compile the kernels that merge LoRAs into a model's weights, or load them from Triton's cache."""
+    from ..kernels import lora
+
+    stored = {dtype for each in architecture.config.get("storage", ()) for dtype in each["dtypes"].values()}
+    for dtype in {getattr(torch, name) for name in stored} & set(lora.DTYPES):
+        lora.compile_for(dtype, getattr(torch, architecture.dtype))
 
 
 def _as_one(loras: Sequence[Lora], weight: Tensor, dtype: torch.dtype) -> Lora:

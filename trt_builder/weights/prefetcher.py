@@ -20,8 +20,8 @@ class WeightPrefetcher:
         self._slots: dict[int, tuple[Tensor, dict[Hashable, list[Tensor]]]] = {}
         """Each with its views, by their dtypes and shapes."""
         self._free_slot = 0
-        self._vacated: Any = None
-        """After this event, the card reads the free slot no more."""
+        self._vacated: list[Any] = []
+        """The events after which the card no longer reads the free slot, and perhaps the other."""
 
     def bring(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Return copies on the card, for the work that is queued before the next such call."""
@@ -31,8 +31,10 @@ class WeightPrefetcher:
         if self._device.type != "cuda":
             return list(map(Tensor.copy_, copies, weights))
         stream, caller = transfer_stream(self._device), torch.cuda.current_stream(self._device)
-        vacated, self._vacated = self._vacated, caller.record_event()
-        stream.wait_event(vacated or self._vacated)
+        now = caller.record_event()
+        vacated, other, *_ = *self._vacated, now, now
+        stream.wait_event(vacated)
+        self._vacated = [other]
         try:
             with torch.cuda.stream(stream):
                 return [copy.copy_(weight, non_blocking=True) for copy, weight in zip(copies, weights, strict=True)]
@@ -41,13 +43,17 @@ class WeightPrefetcher:
 
     def fall_in_line(self) -> None:
         """Have the next transfer wait for all that is queued, which may write what it reads."""
-        self._vacated = None
+        self._vacated = []
 
     def finish(self, keep_slots: bool = False) -> None:
         """End a call of the network. The next one finds each block's weights at the same addresses."""
-        self._free_slot, self._vacated = 0, None
         if not keep_slots:
             self._slots.clear()
+        is_in_use = self._slots and self._device.type == "cuda"
+        self._free_slot, self._vacated = (
+            0,
+            [torch.cuda.current_stream(self._device).record_event()] * 2 if is_in_use else [],
+        )
 
     def _room(self, weights: Sequence[Tensor]) -> list[Tensor]:
         layout, at = tuple((weight.dtype, weight.shape) for weight in weights), self._free_slot

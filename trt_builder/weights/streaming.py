@@ -47,6 +47,9 @@ class StreamedWeights(ResidentWeights):
     def end_call(self, graphs_remain: bool) -> None:
         self.prefetcher.finish(keep_slots=graphs_remain)
 
+    def end_image(self, network: nn.Module) -> None:
+        self.prefetcher.fall_in_line()
+
     def _of_absent(self, layers: Sequence[nn.Module]) -> Lease:
         return StreamedLease(self, layers)
 

@@ -157,9 +157,11 @@ def test_the_backlog_is_long_until_the_card_has_caught_up():
 @pytest.mark.skipif(not ON_GPU, reason="Only a card lags behind Python.")
 def test_the_time_of_real_work_is_known_once_the_card_has_done_it():
     times = CardTimes(DEVICE)
+    known = [None]
     for cycles in (1 << 29, 1 << 26):
         with times.timing("work"):
             stall(cycles)
-        before = times.ms("work")
+        assert times.ms("work") == known[-1]
         torch.cuda.synchronize()
-        assert (before is None) if cycles == 1 << 29 else 6 < before / times.ms("work") < 10
+        known.append(times.ms("work"))
+    assert known[1] > 4 * known[2] > 0

@@ -19,6 +19,8 @@ def _attend(kernels: list[str], q: Tensor, k: Tensor, v: Tensor, heads: int, mas
 
 
 first_that_accepts = functools.partial(_attend, [*_KERNELS, "math"])
+for_changing_lengths = functools.partial(_attend, ["flash", "cudnn", "efficient", "math"])
+"""cuDNN would make a plan for each."""
 TACTICS = tuple(
     Tactic(
         name,

@@ -25,6 +25,7 @@ from ...runtime.block.attention import Attention
 from ...store.files import write_atomically
 from ...store.manifest import Choice, PlanRecord, Shapes
 from ...store.staging import StagingDir
+from ...weights import merging
 from ...weights.seeded import on_meta
 from ..factory import factory_for
 from .request import Request, starts_on_inductor
@@ -125,12 +126,7 @@ def compile_attention(request: Request, steps: list[tuple[Step, Symbols]], tacti
 
 def compile_merging(request: Request) -> None:
     """Fill Triton's cache with the kernels that merge LoRAs into this model's weights."""
-    from ...kernels import lora
-
-    architecture = request.spec.architecture
-    stored = {dtype for each in architecture.config.get("storage", ()) for dtype in each["dtypes"].values()}
-    for dtype in {getattr(torch, name) for name in stored} & set(lora.DTYPES):
-        lora.compile_for(dtype, getattr(torch, architecture.dtype))
+    merging.compile_for(request.spec.architecture)
 
 
 def _block(request: Request, path: str) -> nn.Module:

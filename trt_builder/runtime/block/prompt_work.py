@@ -39,6 +39,9 @@ class PromptWork:
     def may_repeat(self, kind: str) -> bool:
         return kind not in self._varying_kinds
 
+    def is_steady(self, block: nn.Module) -> bool:
+        return id(block) in self._steady_blocks
+
     def keep(
         self, block: nn.Module, key: Hashable, inputs: Sequence[Tensor], outputs: Sequence[Tensor], facts: Any
     ) -> None:
@@ -55,7 +58,7 @@ class PromptWork:
         if (run := self._runs.get((id(block), key))) is None:
             return None
         differs = torch.stack([(now != then).any() for now, then in zip(inputs, run.inputs, strict=True)]).any()
-        if id(block) in self._steady_blocks:
+        if self.is_steady(block):
             self._unread.append((kind, Later(differs)))
         elif differs.item():
             self._varying_kinds.add(kind)

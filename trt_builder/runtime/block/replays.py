@@ -18,6 +18,8 @@ OWN, SHARED = "own", "shared"
 # All of a block's Python, with its guards and its lease, over that which launches its kernels.
 _PYTHON_OVER_LAUNCH = 1.6
 _MAX_FORMS = 256
+_REPLAYS_TO_A_CAPTURE = 32
+"""Where Python never has time to spare, so many shared replays earn one block its own graph, which takes less of it."""
 
 
 class BlockCost(NamedTuple):
@@ -35,6 +37,7 @@ class Replays:
 
     def __init__(self, device: torch.device) -> None:
         self.backlog, self.times, self._device = Backlog(device), CardTimes(device), device
+        self._shared_replays = 0
         self._first_images: dict[Hashable, int] = {}
 
     def choose(
@@ -47,4 +50,7 @@ class Replays:
             return to_capture
         if has_own:
             return OWN
-        return SHARED if copy_ms(weight_bytes, self._device) <= cost.spare_ms else to_capture
+        if copy_ms(weight_bytes, self._device) > cost.spare_ms:
+            return to_capture
+        self._shared_replays += bool(to_capture)
+        return OWN if to_capture and not self._shared_replays % _REPLAYS_TO_A_CAPTURE else SHARED

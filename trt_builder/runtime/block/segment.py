@@ -53,6 +53,8 @@ class TracedBlock(Segment):
         # The host brings weights of its own to the card in a call-out, so none of ours are held across one.
         lease = _ByPart() if self._foreign else binding.lease()
         super().__init__(binding, lease, inputs, (variant, call.sizes), using.weights)
+        self._work = variant, *(each.shape for each in inputs), *map(symbols.get, graph.symbols_read)
+        """Equal for blocks that launch the same kernels."""
         if not binding.refusals:  # One block then stands for its kind, at every size that broadcasts alike.
             ones = *(size == 1 for size in call.sizes), *(holds(each, symbols) for each in graph.sizes.assumptions)
             self.checks, self.check_key = using.network.lasting_checks, (binding.kind, variant, ones, using.weights)
@@ -71,9 +73,9 @@ class TracedBlock(Segment):
     def from_an_earlier_step(self) -> tuple[Any] | None:
         """Return the result, if the block has run on the same prompt and depends on nothing else."""
         network, binding = self._using.network, self.binding
-        with torch.inference_mode():
-            found = self._repeats and network.prompt_work.find(binding.root, binding.kind, self._repeats, self.inputs)
-        if not found:
+        if not (
+            found := self._repeats and network.prompt_work.find(binding.root, binding.kind, self._repeats, self.inputs)
+        ):
             return None
         outputs, (self._symbols, aliases) = found
         return (self._handed_over(outputs, aliases, Tensor.clone),)
@@ -121,7 +123,7 @@ class TracedBlock(Segment):
         def run(*given: Tensor) -> Outputs:
             started = time.perf_counter()
             try:
-                with install(), self._using.network.replays.times.timing(self.form) if is_timed else nullcontext():
+                with install(), self._using.network.replays.times.timing(self._work) if is_timed else nullcontext():
                     outputs, self._symbols = self._graph.run(given[:count], call.sizes, part, call_out)
             except OtherResult:
                 self.has_other_results = True
@@ -140,11 +142,11 @@ class TracedBlock(Segment):
             return None
         own = self.form, self.lease.addresses
         has_own = None if own[1] is None else own in binding.graphs
-        chosen = network.replays.choose(self.form, network.images, self._cost, has_own, binding.weight_bytes)
+        chosen = network.replays.choose(self._work, network.images, self._cost, has_own, binding.weight_bytes)
         if chosen != SHARED:
             return (binding.graphs, own) if chosen else None
         self._copied = binding.listed(self.lease.weights())
-        return network.executor.shared_graphs, (binding.kind, self.form, *((x.dtype, x.shape) for x in self._copied))
+        return network.executor.shared_graphs, (binding.kind, self._work, *((x.dtype, x.shape) for x in self._copied))
 
     def graph_inputs(self) -> Sequence[Tensor]:
         return [*self.inputs, *self._copied]
@@ -210,6 +212,8 @@ class TracedBlock(Segment):
         using = self._using
         if self._foreign or self._is_recheck or not (using.allows_graphs and using.engine.can_be_captured):
             return False
+        if self._repeats and using.network.prompt_work.is_steady(self.binding.root):  # It runs once for an image.
+            return False
         if self._cost.spare_ms < 0 or sum(each.nbytes for each in self.inputs) >= MAX_GRAPH_BYTES:
             return False
         return self._asked.allows_a_graph(is_first_call=self._check is not None)
@@ -217,7 +221,7 @@ class TracedBlock(Segment):
     @functools.cached_property
     def _cost(self) -> BlockCost:
         """By real runs of such blocks, and until one has ended, by the engine's timings."""
-        measured = self._using.network.replays.times.ms(self.form)
+        measured = self._using.network.replays.times.ms(self._work)
         return BlockCost(self._using.engine.launch_ms(self._graph.id), measured or self._estimated_ms)
 
     @functools.cached_property

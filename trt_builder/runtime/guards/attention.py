@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...backends.attention.inputs import by_head
 from ...core.precisions import PRECISIONS
-from ...kernels.attention.operands import Operands
+from ...kernels.attention.operands import Operand, Operands
 from ...models.accuracy import Verdict, relative_error
 
 TIMES_THE_HOST = 1.25
@@ -21,7 +21,8 @@ def compare(result: Tensor, given: Operands, hosts: Callable[[Operands], Tensor]
     (_, tokens, heads, _), key_heads = result.shape, given.v.shape[2]
     rows, group, samples = slice(None, None, tokens // _QUERIES | 1), heads // key_heads, list[list[Tensor]]()
     for head in range(0, key_heads, math.ceil(key_heads / _HEADS)):
-        q, k, v, mask = by_head(some := given.of_heads(head, 1))
+        some = given.of_heads(head, 1)  # In PyTorch, since our kernels would be compiled anew for one head.
+        q, k, v, mask = by_head(some := some._replace(q=Operand(some.q.in_pytorch()), k=Operand(some.k.in_pytorch())))
         k, v = (x.float().expand(-1, group, -1, -1) for x in (k, v))
         mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         exact = F.scaled_dot_product_attention(q[:, :, rows].float(), k, v, mask).transpose(1, 2)

@@ -52,6 +52,7 @@ class ClassicWeights(StreamedWeights):
         return self._copies[layer].weights(self.frozen) if layer in self._copies else {}
 
     def end_image(self, network: Any) -> None:
+        super().end_image(network)
         self.frozen = None
 
     def restore(self) -> None:
