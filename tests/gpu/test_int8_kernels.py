@@ -84,3 +84,10 @@ def test_the_epilogue_has_a_swiglu(tile):
     with products.picking(lambda shape, tiles, run: tile):
         actual = products.product(x, rows, weight, columns, bias, torch.float16, activation="swiglu")
     assert relative_error(actual, torch.nn.functional.silu(gate) * values) < 1e-3
+
+
+@pytest.mark.parametrize(("kilobytes", "sums", "expected"), [(228, False, 0), (228, True, 1), (100, False, None)])
+def test_an_untuned_product_takes_the_tile_that_usually_wins(monkeypatch, kilobytes, sums, expected):
+    monkeypatch.setattr(products, "shared_memory", lambda device: kilobytes << 10)
+    first, *_ = products._tiles_for.__wrapped__(torch.device("cpu"), True, sums)
+    assert first == (products.USUAL[0] if expected is None else products.TWO_RESIDENT[expected])

@@ -33,9 +33,9 @@ class Tile(NamedTuple):
 
 
 FEW_ROWS = Tile(16, 64, 256, 4, 3)
-# For processors with 100 kB of shared memory, and for those with more. The first serves until the tuner has chosen.
+# For processors with 100 kB of shared memory, and for those with more.
 USUAL = Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 3), Tile(256, 128, 64, 8, 3), Tile(64, 128, 128, 4, 3)
-LARGE = Tile(128, 256, 128, 8, 3), Tile(128, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)
+LARGE = Tile(128, 128, 128, 4, 3), Tile(128, 256, 128, 8, 3), Tile(64, 128, 128, 4, 3)
 USUAL_RESIDENT = (Tile(128, 128, 64, 4, 4, 1),)
 TWO_RESIDENT = Tile(128, 128, 128, 4, 3, 2), Tile(128, 128, 128, 4, 3, 2, 4)
 LARGE_RESIDENT = Tile(128, 256, 128, 8, 3, 1), Tile(256, 128, 128, 8, 3, 1), *TWO_RESIDENT
@@ -80,7 +80,7 @@ def product(
     if height <= 2 * FEW_ROWS.rows:
         run(FEW_ROWS)
     else:
-        sums, tiles = residual is not None, _tiles_for(x.device, not (width % 16 or inner % 16))
+        tiles = _tiles_for(x.device, not (width % 16 or inner % 16), sums := residual is not None)
         apart = [tile._replace(sums_apart=True) for tile in tiles if sums]
         shape = f"{width}x{inner}{'+' * sums}{activation} {'short' if height < _LONG else 'long'}"
         run(_pick.get()(shape, tiles + apart, run))
@@ -88,9 +88,11 @@ def product(
 
 
 @functools.cache
-def _tiles_for(device: torch.device, aligned: bool) -> list[Tile]:
+def _tiles_for(device: torch.device, aligned: bool, sums: bool = False) -> list[Tile]:
+    """Return the tiles that suit a card. The first usually wins, and serves until the tuner has chosen."""
     plain, resident = (LARGE, LARGE_RESIDENT) if shared_memory(device) >= 200 << 10 else (USUAL, USUAL_RESIDENT)
-    return [*plain, *(resident if aligned and products.suit(device) else ())]
+    tiles = [*plain, *(resident if aligned and products.suit(device) else ())]
+    return sorted(tiles, key=lambda tile: tile != TWO_RESIDENT[sums])
 
 
 def _run(operands: list[Any], out: Any, tile: Tile) -> None:

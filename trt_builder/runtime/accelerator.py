@@ -181,7 +181,7 @@ class Accelerator:
 
     def _record(self, output: Any, using: EngineInUse | Reason | None, outcome: Outcome, whole: bool) -> Any:
         """Count a call, which is the engine's if a plan or a CUDA graph of that has run."""
-        if isinstance(using, EngineInUse) and (outcome.tally.plan_runs or outcome.replays):
+        if isinstance(using, EngineInUse) and (outcome.tally.plan_runs or outcome.replays or outcome.reused):
             if using.manifest.name not in self.report.engines and (caches := using.engine.new_caches()):
                 log.info("TRT Builder: TensorRT compiled the kernels of %s again. They are kept.", using.manifest.name)
                 self.selector.target.store.replace_caches(using.manifest.name, caches)

@@ -90,7 +90,7 @@ class Report:
         self._add_within(tally.in_pytorch)
         remarks = [left_out(count, reason) for reason, count in outcome.left_out.most_common()]
         remarks += sorted(outcome.remarks | tally.remarks, key=str)
-        if not tally.plan_runs:
+        if not (tally.plan_runs or outcome.reused):
             remarks.append(Code.GRAPH_ONLY())
         if tally.runs[TENSORRT] and has_hopper_fault(engine.spec.environment):
             remarks.append(Code.HOPPER_FAULT(HOPPER_FAULT))

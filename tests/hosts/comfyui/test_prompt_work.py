@@ -1,5 +1,7 @@
 """What a model computes from its prompt alone, it computes once for an image."""
 
+import functools
+
 import pytest
 import torch
 from machine import LATENT_TOLERANCE, assert_ran_on_plans
@@ -8,6 +10,7 @@ from workflow import report
 from zoo import ZOO
 
 from trt_builder.bench.fixtures import comfyui_sampling
+from trt_builder.core.overrides import replaced
 from trt_builder.hosts.comfyui.adapters.model import with_engines
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.block.prompt_work import PromptWork
@@ -51,3 +54,17 @@ def test_a_block_that_was_wrongly_taken_for_such_work_costs_one_new_start(models
     assert torch.equal(sample(fast), expected) and network.images == images + 3
     assert_ran_on_plans(report(fast))
     assert report(fast).reused == REFINERS * (STEPS - 1) and relative_error(expected, sample(model)) < LATENT_TOLERANCE
+
+
+def test_a_call_that_comes_twice_counts_as_the_engines(models):
+    def twice(executor, *args, **kwargs):
+        executor(*args, **kwargs)
+        return executor(*args, **kwargs)
+
+    fast, model = models
+    expected, network = sample(model), fast.get_attachment("trt_builder").network
+    network.prompt_work = PromptWork()
+    with replaced(fast.model, _apply_model=functools.partial(twice, fast.model._apply_model)):
+        assert relative_error(sample(fast), expected) < LATENT_TOLERANCE
+    assert_ran_on_plans(report(fast))
+    assert not report(fast).notes

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from ...backends.tactic import shapes_of
+from ...core.lru import keep_recent
 from ...core.open_sizes import bind, shape_under
 from ...graph.block import BlockGraph
 from ...graph.part import TracedPart
@@ -16,7 +17,8 @@ from ..dispatch import Dispatch
 
 MAX_BYTES = 512 << 20
 """By which a product may be larger than its part's results. Chunks of this size still fill the largest card."""
-_ROWS = 128
+_ROWS, _MAX_SOLVED = 128, 256
+_solved: dict[Hashable, "Chunks | None"] = {}
 _WIDEST = 16
 """No product is so many times as large as its part's largest input."""
 
@@ -52,6 +54,12 @@ class Chunks(NamedTuple):
 
 def chunks_for(part: TracedPart, shapes: Sequence[Sequence[int]]) -> Chunks | None:
     """Return the chunks in which to run a part, or None to run it whole."""
+    if (key := (part.text, MAX_BYTES, *map(tuple, shapes))) not in _solved:
+        keep_recent(_solved, key, _solve(part, shapes), _MAX_SOLVED)
+    return _solved[key]
+
+
+def _solve(part: TracedPart, shapes: Sequence[Sequence[int]]) -> Chunks | None:
     symbols = bind([size for shape in part.shapes for size in shape], [size for shape in shapes for size in shape])
     for name, count in sorted(symbols.items(), key=lambda item: -item[1]):
         if (axes := part.token_axes(name)) and (spared := axes.bytes_spared(symbols)) > MAX_BYTES:
