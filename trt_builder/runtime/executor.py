@@ -92,6 +92,10 @@ class Segment(ABC):
     def set_aside(self, cause: Reason | str) -> Reason:
         return Code.BLOCKS_SET_ASIDE(cause)
 
+    def earlier_outputs(self) -> Outputs | None:
+        """Return the outputs of an earlier run on the same inputs, if those were kept."""
+        return None
+
     def wants_a_graph(self) -> bool:
         return True
 
@@ -181,6 +185,9 @@ class Executor:
 
     def _run(self, segment: Segment, outcome: Outcome) -> Any:
         unchecked = segment.check_key not in segment.checks
+        if not unchecked and (earlier := segment.earlier_outputs()) is not None:
+            outcome.reused += 1
+            return segment.result(earlier, segment.checks[segment.check_key])
         reference = self._reference(segment) if unchecked and segment.reference_first else None
         with self.timeline.on(ENGINE), torch.inference_mode(), segment.lease.held(outcome.frozen):
             outputs, tally, replayed = self._compute(segment, outcome)

@@ -4,11 +4,12 @@ Nothing says which those are. They are the ones that are given the same inputs a
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ...core.open_sizes import Symbols
 from ...cuda.graphs import Later
 
 MAX_BYTES = 128 << 20
@@ -19,10 +20,10 @@ class InputsChanged(Exception):
     """A block's result was reused for other inputs. The image has to start again, and will then not reuse it."""
 
 
-class _Run(NamedTuple):
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    facts: Any
+class KeptRun(NamedTuple):
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    symbols: Symbols
 
 
 class PromptWork:
@@ -31,7 +32,7 @@ class PromptWork:
     def __init__(self) -> None:
         self._varying_kinds: set[str] = set()
         self._steady_blocks: set[int] = set()
-        self._runs: dict[Hashable, _Run] = {}
+        self._runs: dict[Hashable, KeptRun] = {}
         self._unread: list[tuple[str, Later]] = []
         self._due: list[tuple[str, Later]] = []
         self._bytes = 0
@@ -42,19 +43,16 @@ class PromptWork:
     def is_steady(self, block: nn.Module) -> bool:
         return id(block) in self._steady_blocks
 
-    def keep(
-        self, block: nn.Module, key: Hashable, inputs: Sequence[Tensor], outputs: Sequence[Tensor], facts: Any
-    ) -> None:
-        """Keep a run, while there is room. `key` is equal for calls of one form with one prompt."""
-        size = sum(each.nbytes for each in (*inputs, *outputs))
+    def keep(self, block: nn.Module, key: Hashable, run: KeptRun) -> None:
+        """Keep a copy of a run, while there is room. `key` is equal for calls of one form with one prompt."""
+        size = sum(each.nbytes for each in (*run.inputs, *run.outputs))
         if self._bytes + size <= MAX_BYTES and (id(block), key) not in self._runs:
             self._bytes += size
-            self._runs[id(block), key] = _Run([x.clone() for x in inputs], [x.clone() for x in outputs], facts)
+            inputs, outputs = ([each.clone() for each in some] for some in (run.inputs, run.outputs))
+            self._runs[id(block), key] = KeptRun(inputs, outputs, run.symbols)
 
-    def find(
-        self, block: nn.Module, kind: str, key: Hashable, inputs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], Any] | None:
-        """Return the outputs and the `facts` of an earlier run. Only a block's first comparison waits for the card."""
+    def find(self, block: nn.Module, kind: str, key: Hashable, inputs: Sequence[Tensor]) -> KeptRun | None:
+        """Return an earlier run on these inputs. Only a block's first comparison waits for the card."""
         if (run := self._runs.get((id(block), key))) is None:
             return None
         differs = torch.stack([(now != then).any() for now, then in zip(inputs, run.inputs, strict=True)]).any()
@@ -64,7 +62,7 @@ class PromptWork:
             self._varying_kinds.add(kind)
             return None
         self._steady_blocks.add(id(block))
-        return run.outputs, run.facts
+        return run
 
     def verify(self, to_the_end: bool = False) -> None:
         """Raise if inputs have differed in the call before this one, or with `to_the_end`, in any."""

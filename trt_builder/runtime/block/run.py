@@ -131,9 +131,6 @@ class TracedRun:
             segment = TracedBlock(binding, call, trace.kind, block_graph(trace.graph), self.using)
         except (LookupError, AttributeError) as error:
             raise NotCovered(Code.MISSING_NAME(summary(error))) from error
-        if earlier := segment.from_an_earlier_step():
-            self._outcome.reused += 1
-            return earlier[0]
         known = len(replaced.get(kind, ()))
         if segment.is_unchecked and not binding.reasons and (smaller := self._for_a_check(call, trace, args)):
             self._enter(binding.root, *smaller[0], **smaller[1])

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -30,6 +30,7 @@ from .binding import TracedBinding
 from .call import TracedCall, note_attention, samples_of
 from .check import Aliases, BlockCheck
 from .chunks import by_chunk
+from .prompt_work import KeptRun
 from .replays import SHARED, BlockCost
 
 MAX_GRAPH_BYTES = 256 << 20
@@ -70,15 +71,12 @@ class TracedBlock(Segment):
     def is_unchecked(self) -> bool:
         return self.check_key not in self.checks and self.refusal_key not in self.refusals
 
-    def from_an_earlier_step(self) -> tuple[Any] | None:
-        """Return the result, if the block has run on the same prompt and depends on nothing else."""
-        network, binding = self._using.network, self.binding
-        if not (
-            found := self._repeats and network.prompt_work.find(binding.root, binding.kind, self._repeats, self.inputs)
-        ):
+    def earlier_outputs(self) -> Outputs | None:
+        kept, binding = self._using.network.prompt_work, self.binding
+        if not (self._repeats and (run := kept.find(binding.root, binding.kind, self._repeats, self.inputs))):
             return None
-        outputs, (self._symbols, aliases) = found
-        return (self._handed_over(outputs, aliases, Tensor.clone),)
+        self._symbols, self._is_replayed = run.symbols, True
+        return run.outputs
 
     def run_host_if_unchecked(self) -> None:
         """Run the host's block for the check. This comes before the executor."""
@@ -167,21 +165,12 @@ class TracedBlock(Segment):
         return self._check.require(outputs, reference, self._asked.was_lossy)
 
     def result(self, outputs: Outputs, checked: Aliases) -> Any:
-        network, binding = self._using.network, self.binding
-        if self._repeats and not self._asked.was_lossy and network.prompt_work.may_repeat(binding.kind):
-            network.prompt_work.keep(binding.root, self._repeats, self.inputs, outputs, (self._symbols, checked))
-        result = self._handed_over(outputs, checked, Tensor.clone if self._is_replayed else in_callers_mode)
-        if network.executor.shared_graphs or binding.graphs:
-            network.replays.backlog.add_block(min(self._cost.card_ms, self._estimated_ms))
-        return result
-
-    def in_pytorch(self) -> Any:
-        return self._check.result if self._check else self._call.run_host(self.binding.reasons)
-
-    def _handed_over(self, outputs: Outputs, checked: Aliases, handed_over: Callable[[Tensor], Tensor]) -> Any:
         """Return the result, and write into the inputs as the host's block does: step caches can see that."""
-        graph, inputs = self._graph, self._call.leaves.tensors
+        network, binding, graph, inputs = self._using.network, self.binding, self._graph, self._call.leaves.tensors
+        if self._repeats and not self._asked.was_lossy and network.prompt_work.may_repeat(binding.kind):
+            network.prompt_work.keep(binding.root, self._repeats, KeptRun(self.inputs, outputs, self._symbols))
         returned = {pair[0]: pair[1] for pair in graph.returned} | checked
+        handed_over = Tensor.clone if self._is_replayed else in_callers_mode
         results = [
             inputs[returned[at]] if at in returned else handed_over(outputs[number])
             for at, number in enumerate(graph.results)
@@ -189,7 +178,12 @@ class TracedBlock(Segment):
         written = [*graph.written, *((which, graph.results[at]) for at, which in checked.items())]
         for at, number in written:  # Last, so that a failure leaves the inputs for the host's block.
             inputs[at].copy_(outputs[number])
+        if network.executor.shared_graphs or binding.graphs:
+            network.replays.backlog.add_block(min(self._cost.card_ms, self._estimated_ms))
         return self._call.join(graph.signature, results, self._numbers())
+
+    def in_pytorch(self) -> Any:
+        return self._check.result if self._check else self._call.run_host(self.binding.reasons)
 
     def _fetch_weights(self) -> None:
         """Have the LoRAs merged as for every other block, before the host's run would do that its own way."""
