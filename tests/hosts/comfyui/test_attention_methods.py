@@ -248,7 +248,9 @@ def test_a_long_video_runs_in_chunks_and_the_host_is_asked_for_a_short_one_only(
     whole, before = on_the_engine(model)
     checked, builds, check = [], JOBS.all(), BlockCheck.__init__
     monkeypatch.setattr(chunks, "MAX_BYTES", 1_000_000 if ON_GPU else 600_000)
-    monkeypatch.setattr(BlockCheck, "__init__", lambda *given: checked.append(max(given[2].sizes)) or check(*given))
+    monkeypatch.setattr(
+        BlockCheck, "__init__", lambda *given, **named: checked.append(max(given[2].sizes)) or check(*given, **named)
+    )
     ranked()
     actual, said = on_the_engine(model)
     assert said.plan_runs > before.plan_runs and relative_error(actual, whole) < LATENT_TOLERANCE

@@ -105,6 +105,7 @@ def test_a_change_of_loras_keeps_the_graphs(case, monkeypatch):
     expected = [render(lora(model, strength)) for strength in (1.0, -0.5)]
     fast, without = loader(model), render(model)
     assert relative_error(render(fast), without) < LATENT_TOLERANCE
+    monkeypatch.setattr(replays.Replays, "choose", lambda *_: replays.SHARED)  # No block earns its own meanwhile.
     monkeypatch.setattr(Executor, "_capture", lambda *_: pytest.fail("A graph was captured again."))
     assert_honoured(fast, render(lora(fast, 1.0)), expected[0], without)
     before = loader(lora(model, -0.5))

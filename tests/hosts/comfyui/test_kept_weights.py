@@ -10,6 +10,7 @@ from small_models import block_lora, with_block_lora
 from test_dynamic_vram import files, hold_to  # noqa: F401
 from workflow import loader, report
 
+from trt_builder.core.overrides import replaced
 from trt_builder.hosts.comfyui.weights import pinned
 from trt_builder.hosts.comfyui.weights.loras import Merger
 from trt_builder.hosts.comfyui.weights.travelling import TravellingLayers
@@ -88,17 +89,17 @@ def test_kept_weights_give_the_same_image_and_count_as_the_hosts_pinned_memory(s
 
 
 @pytest.mark.parametrize("lack", ["pinned memory", "RAM", "gain"])
-def test_where_keeping_has_no_room_or_no_gain_they_are_merged_as_they_arrive(small_card, casts, monkeypatch, lack):
+def test_where_keeping_has_no_room_or_no_gain_they_are_merged_as_they_arrive(small_card, casts, lack):
     from comfy import model_management
 
     fast = loader(model := with_block_lora(small_card()))
-    if lack == "pinned memory":
-        monkeypatch.setattr(model_management, "MAX_PINNED_MEMORY", model_management.TOTAL_PINNED_MEMORY)
-    elif lack == "RAM":
-        monkeypatch.setattr(pinned, "_LEAST_FREE", 1 << 41)
-    else:
-        monkeypatch.setattr(kept, "_PAYBACK_USES", 0)
-    as_the_host(fast, model)
+    owner, changes = {
+        "pinned memory": (model_management, {"MAX_PINNED_MEMORY": model_management.TOTAL_PINNED_MEMORY}),
+        "RAM": (pinned, {"_LEAST_FREE": 1 << 41}),
+        "gain": (kept, {"_PAYBACK_USES": 0}),
+    }[lack]
+    with replaced(owner, **changes):
+        as_the_host(fast, model)
     layers = set(merged(casts))
     with_copies = [layer for layer in layers if vars(layer)[pinned.KEPT].memory is not None]
     assert len(layers) > 2 and len(with_copies) == (lack == "gain")  # The first is what measures the price.

@@ -1,7 +1,7 @@
 """The tuner: time every tactic for each part on this card, and keep the fastest that is accurate."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...backends import conditions
@@ -9,7 +9,7 @@ from ...backends.registry import TACTICS
 from ...backends.tactic import Tactic
 from ...core.errors import BuildFailed, is_out_of_memory, summary
 from ...core.sources import is_current
-from ...cuda.timing import Timer, race
+from ...cuda.timing import race
 from ...runtime.engine import Engine, needs_tuning
 from ...store import Manifest
 from ...store.manifest import IN_PARTS, TUNER, UNSTEADY, Choice, PlanRecord
@@ -129,9 +129,14 @@ class _Tuner:
     def speedup(self, analysis: ShapeAnalysis) -> float:
         """Return the speed-up over the host's blocks in one call. Each takes turns with the parts that replace it."""
 
-        def timer(choice: Choice) -> Timer:
-            tester = PartTester(self._context, choice)
-            return tester.timer(tester.runner(TACTICS[choice.tactic], choice.plan))
+        def timer(choice: Choice) -> Callable[[], float]:
+            try:
+                tester = PartTester(self._context, choice)
+                return tester.timer(tester.runner(TACTICS[choice.tactic], choice.plan))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                return lambda: choice.timings[choice.tactic]
 
         def timed(call: BlockCall) -> tuple[float, float]:
             own = [use for use in self._uses if use.block == call.block]

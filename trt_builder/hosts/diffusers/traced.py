@@ -14,6 +14,7 @@ from ...core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
 from ...core.reasons import Code
 from ...core.tree_spec import tensors_in
 from ...runtime.call import Call
+from ...weights.moving import MovingWeights
 from . import attention
 from .denoisers import Denoiser
 from .describe import describe_denoiser
@@ -55,8 +56,9 @@ class Transformer(Denoiser):
                 self._hooked.without_layers_hooks(blocks if by_layer else ()),
             ):
                 call = Call(original=original, shape=_size_of(latent), device=latent.device, dtype=latent.dtype)
+                is_offloaded = bool(by_layer) or isinstance(network.lender, MovingWeights)  # Then VRAM is short.
                 return self.accelerator.run(
-                    replace(call, weights=self.weights(), attention=backend, allows_graphs=not by_layer)
+                    replace(call, weights=self.weights(), attention=backend, allows_graphs=not is_offloaded)
                 )
         finally:
             attention.chosen.reset(attention_set)
