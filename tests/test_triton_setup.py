@@ -1,7 +1,9 @@
+import os
 import re
 import sys
 import sysconfig
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,3 +66,14 @@ def test_inductors_static_launcher_is_off_where_it_overflows(monkeypatch, versio
             launcher = torch_api.sound_launcher()
         with launcher:
             assert config.use_static_cuda_launcher == static
+
+
+@pytest.mark.parametrize(("is_there", "chosen"), [(True, None), (True, "/mine/ptxas"), (False, None)])
+def test_triton_gets_the_assembler_that_inductor_would_give_it_later(tmp_path, monkeypatch, is_there, chosen):
+    (ptxas := tmp_path / "bin" / "ptxas").parent.mkdir()
+    if is_there:
+        ptxas.touch(0o755)
+    monkeypatch.setattr(os, "environ", {"TRITON_PTXAS_PATH": chosen} if chosen else {})
+    monkeypatch.setattr(triton_setup, "find_spec", lambda name: SimpleNamespace(origin=str(tmp_path / "__init__.py")))
+    triton_setup.use_pytorchs_assembler()
+    assert os.environ.get("TRITON_PTXAS_PATH") == (chosen or (str(ptxas) if is_there else None))

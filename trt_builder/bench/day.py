@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from ..cuda.timing import elapsed_ms
+from ..cuda.timing import upload_ms
 from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.adapters.obstacles import KEY
 from ..hosts.comfyui.panel.benchmark import streams_of
@@ -27,7 +27,6 @@ _SHAPES = (1, 1), (13 / 16, 19 / 16), (3 / 4, 3 / 4)
 _SIDE, _LENGTHS, _NEW_PROMPTS = 32, 101, 3
 _LONGER = 33
 """Z-Image pads its prompts to multiples of 32 tokens."""
-_BUS_BYTES = 256 << 20
 
 
 def run(work: Workload, phase: str) -> Result:
@@ -52,7 +51,7 @@ def run(work: Workload, phase: str) -> Result:
             save_file({str(at): each for at, each in enumerate(latents)}, stocks)
         row[OURS], latents, fast = _replay(images, loras, OURS)
         row[OURS] |= {} if EMPTY_STORE in phase else _again(work, fast)
-        row |= {"bus_gb_s": _bus_gb_s(work.device)} if is_half else {}
+        row |= {"bus_gb_s": round(1000 / upload_ms(10**9, work.device), 1)} if is_half else {}
     expected = load_file(stocks)
     row[OURS]["latent_error"] = max(relative_error(each, expected[str(at)]) for at, each in enumerate(latents))
     if EMPTY_STORE in phase and not is_half:
@@ -126,9 +125,3 @@ def _working_bytes(work: Workload, model: Any) -> int:
     """Return what ComfyUI sets aside for sampling, beside the weights."""
     batch, *others = work.latent_shapes[0]
     return int(model.model.memory_required([batch * (1 + (work.cfg != 1)), *others]))
-
-
-def _bus_gb_s(device: torch.device) -> float:
-    pinned = torch.empty(_BUS_BYTES, dtype=torch.uint8, pin_memory=True)
-    arrived = torch.empty_like(pinned, device=device)
-    return round(_BUS_BYTES / 1e6 / elapsed_ms(lambda: arrived.copy_(pinned, non_blocking=True), device), 1)

@@ -26,6 +26,16 @@ def is_installed() -> bool:
     return any(os.path.exists(os.path.join(folder, "tools", "tensor_descriptor.py")) for folder in folders)
 
 
+def use_pytorchs_assembler() -> None:
+    """Give Triton the ptxas that PyTorch brings, as Inductor does at its first compilation.
+
+    Triton's cache goes by the ptxas that a process met first. Else the host's and the tuner's may differ.
+    """
+    torch = find_spec("torch")
+    if torch and torch.origin and (ptxas := shutil.which("ptxas", path=Path(torch.origin).with_name("bin"))):
+        os.environ.setdefault("TRITON_PTXAS_PATH", ptxas)
+
+
 def package() -> str:
     return "triton-windows" if sys.platform == "win32" else "triton"
 

@@ -19,6 +19,7 @@ CALM_ROUNDS, MAX_ROUNDS = 3, 10
 _CALM = 1.2
 # More than any card's L2 cache. In the network, each block meets its weights cold.
 COLD_BYTES = 128 << 20
+_UPLOADED_BYTES = 32 << 20
 
 
 def copies_for(weight_bytes: int) -> int:
@@ -105,7 +106,22 @@ def copy_ms(size: int, device: torch.device) -> float:
     return size * _copy_ms_per_byte(device) if device.type == "cuda" else 0.0
 
 
+def upload_ms(size: int, device: torch.device) -> float:
+    """Return how long so many bytes take from pinned RAM to the card."""
+    return size * _upload_ms_per_byte(device) if size and device.type == "cuda" else 0.0
+
+
+@functools.cache
+def _upload_ms_per_byte(device: torch.device) -> float:
+    source = torch.empty(_UPLOADED_BYTES, dtype=torch.uint8, pin_memory=True)
+    return _least_ms_per_byte(source, torch.empty_like(source, device=device))
+
+
 @functools.cache
 def _copy_ms_per_byte(device: torch.device) -> float:
-    source, target = torch.empty(2, COLD_BYTES // 2, dtype=torch.uint8, device=device)
-    return min(elapsed_ms(lambda: target.copy_(source), device) for _ in range(CALM_ROUNDS)) / len(source)
+    return _least_ms_per_byte(*torch.empty(2, COLD_BYTES // 2, dtype=torch.uint8, device=device))
+
+
+def _least_ms_per_byte(source: torch.Tensor, target: torch.Tensor) -> float:
+    copy = functools.partial(target.copy_, source, non_blocking=True)
+    return min(elapsed_ms(copy, target.device) for _ in range(CALM_ROUNDS)) / len(source)

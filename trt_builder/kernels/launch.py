@@ -11,7 +11,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..core.errors import EngineError, summary
+from ..core.triton_setup import use_pytorchs_assembler
 
+use_pytorchs_assembler()
 FP8_MAX = tl.constexpr(448.0)
 
 

@@ -197,7 +197,7 @@ class Executor:
         result = segment.result(outputs, segment.checks[segment.check_key])
         outcome.tally.add(tally)
         outcome.replays += replayed
-        outcome.streamed += segment.lease.streamed
+        outcome.streamed += bool(segment.lease.streamed)
         return result
 
     def _reference(self, segment: Segment) -> Any:

@@ -22,8 +22,8 @@ class Lease(ABC):
 
     addresses: Hashable = None
     """Equal for uses in which each weight lies where it did. None if some were made for this use alone."""
-    streamed = False
-    """Whether some weights had to be brought to the card for this use."""
+    streamed = 0
+    """The bytes that had to be brought to the card for this use."""
     plain_settings: Mapping[str, Any] = {}
     """The attributes with which the host's layers compute from their own weights, as those are."""
 

@@ -78,7 +78,7 @@ class StreamedLease(Lease):
         laid_out = list(map(bindable, arrived))
         capturable = not (self._patched or to_merge) and all(map(operator.is_, laid_out, arrived))
         self.addresses = tuple(map(Tensor.data_ptr, arrived)) if capturable else None
-        self.streamed, each = not all(map(operator.is_, given, arrived)), iter(laid_out)
+        self.streamed, each = sum(weight.nbytes for weight in given if weight.device != lender.device), iter(laid_out)
         self._weights = {layer: {name: next(each) for name in own} for layer, own in weights.items()}
         try:
             self._weights |= {layer: lender.merged(layer, self._weights[layer]) for layer in to_merge}

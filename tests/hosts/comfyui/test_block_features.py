@@ -45,6 +45,7 @@ def timed_at(monkeypatch, part_ms, launch_ms=None):
     monkeypatch.setattr(Engine, "typical_ms", lambda *_: part_ms)
     monkeypatch.setattr(CardTimes, "ms", lambda *_: None)
     monkeypatch.setattr(replays, "copy_ms", lambda size, device: 0)
+    monkeypatch.setattr(segment, "upload_ms", lambda size, device: 0)
     if launch_ms is not None:
         monkeypatch.setattr(Engine, "launch_ms", lambda *_: launch_ms)
 

@@ -165,3 +165,11 @@ def test_the_time_of_real_work_is_known_once_the_card_has_done_it():
         torch.cuda.synchronize()
         known.append(times.ms("work"))
     assert known[1] > 4 * known[2] > 0
+
+
+def test_a_block_that_waits_for_the_bus_gets_no_graph(flux, monkeypatch):
+    """Its buffers would only push more weights off the card."""
+    timed_at(monkeypatch, 0, launch_ms=30)
+    monkeypatch.setattr(segment, "upload_ms", lambda size, device: 100)
+    assert_same(sample, fast := loader(flux), flux)
+    assert not report(fast).block_replays

@@ -116,10 +116,10 @@ class TracedBinding(Binding):
         return weights
 
     @contextmanager
-    def holding(self, weights: tuple[str, ...]) -> Iterator[bool]:
-        """Meanwhile, the replica has the layers of these weights. Gives whether some were streamed."""
+    def holding(self, weights: tuple[str, ...]) -> Iterator[int]:
+        """Meanwhile, the replica has the layers of these weights. Gives the bytes that were streamed."""
         if not weights:
-            yield False
+            yield 0
             return
         if weights not in self._for_parts:
             slots = [self._slots[path] for path in dict.fromkeys(name.rpartition(".")[0] for name in weights)]

@@ -14,6 +14,7 @@ from ...core.errors import NotCovered, is_interrupt
 from ...core.open_sizes import evaluate, holds
 from ...core.reasons import Code, Reason
 from ...cuda.timeline import CALL_OUTS
+from ...cuda.timing import upload_ms
 from ...cuda.torch_api import in_callers_mode
 from ...graph.block import BlockGraph, OtherResult
 from ...graph.call_outs import FUNCTION, OBJECT, CallOut
@@ -98,7 +99,7 @@ class TracedBlock(Segment):
 
         def part(part: TracedPart, given: list[Tensor]) -> Outputs:
             with binding.holding(part.layers if self._foreign else ()) as streamed:
-                self.lease.streamed |= streamed
+                self.lease.streamed += streamed
                 return by_chunk(dispatch, part, binding.replica, given)
 
         def call_out(out: CallOut, tensors: list[Tensor], numbers: list[int]) -> Any:
@@ -214,9 +215,10 @@ class TracedBlock(Segment):
 
     @functools.cached_property
     def _cost(self) -> BlockCost:
-        """By real runs of such blocks, and until one has ended, by the engine's timings."""
-        measured = self._using.network.replays.times.ms(self._work)
-        return BlockCost(self._using.engine.launch_ms(self._graph.id), measured or self._estimated_ms)
+        """By real runs, and until one has ended, by the engine's timings. A block may wait longer for its weights."""
+        network, launch_ms = self._using.network, self._using.engine.launch_ms(self._graph.id)
+        computing = network.replays.times.ms(self._work) or self._estimated_ms
+        return BlockCost(launch_ms, max(computing, upload_ms(self.lease.streamed, network.device)))
 
     @functools.cached_property
     def _estimated_ms(self) -> float:

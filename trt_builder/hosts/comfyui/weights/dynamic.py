@@ -159,7 +159,8 @@ class DynamicLease(Lease):
             brought = self._borrow_absent(absent, stack) if absent else ()
             if not same:
                 copy_each(self._copies, [each for place in self._copied for each in _tensors_at(*place).values()])
-            self._unchanged, self.streamed, large = unchanged, bool(absent), self._borrow_large()
+            self.streamed = sum(each.nbytes for layer in absent for each in self._borrowed[layer].values())
+            self._unchanged, large = unchanged, self._borrow_large()
             if self._paged_at is None:
                 self._paged_at = hash(tuple(w.data_ptr() for own in self._weights.values() for w in own.values()))
             self.addresses = None if brought is None or large is None else (self._paged_at, large, brought)
