@@ -7,7 +7,7 @@ PIP := $(QUIETLY) $(BIN)/python -m pip install --disable-pip-version-check --no-
 # Python compiles the little that is imported of several GB of packages, and must keep it: tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-thorough test-zoo test-trained test-install test-windows lint
+.PHONY: demo test test-unit test-thorough test-zoo test-trained test-templates test-install test-windows lint
 
 demo: .venv/.demo
 	@$(BIN)/trt-builder demo $(ARGS)
@@ -33,6 +33,11 @@ test-zoo: .venv/.test
 test-trained: .venv/.test
 	@$(PIP) scikit-image
 	TEST_TRAINED=1 $(BIN)/pytest tests/test_trained_weights.py $(ARGS)
+
+# The switch, on each open-weights template that ComfyUI ships.
+test-templates: .venv/.test
+	@$(PIP) comfyui-workflow-templates-json
+	TEST_TEMPLATES=1 $(MAKE) test ARGS="tests/hosts/server/test_comfyuis_templates.py $(ARGS)"
 
 # These download several hundred MB, and install the commit that is checked out.
 test-install: .venv/.test

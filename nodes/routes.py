@@ -7,6 +7,7 @@ from typing import Any
 from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, summary
 from ..trt_builder.hosts.comfyui import running
 from ..trt_builder.hosts.comfyui.panel import actions
+from ..trt_builder.hosts.comfyui.switch import handler, setting
 from ..trt_builder.service.jobs import JOBS
 
 _ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
@@ -15,6 +16,8 @@ _ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
     ("POST", "jobs/{id}/cancel"): lambda job: actions.find_job(job).cancel(),
     ("POST", "jobs/clear"): lambda: JOBS.clear(running.store()),
     ("GET", "engines"): lambda: {"engines": actions.engine_rows()},
+    ("POST", "switch/on"): lambda: setting.turn(True),
+    ("POST", "switch/off"): lambda: setting.turn(False),
     ("POST", "check"): actions.check,
     ("POST", "measure"): actions.measure,
     ("POST", "report"): actions.report,
@@ -28,6 +31,7 @@ def add_routes() -> None:
     if server := running.server():
         running.store().tidy_soon()
         JOBS.on_end.append(actions.announce)
+        handler.install(server)
         for (method, path), action in _ROUTES.items():
             server.routes.route(method, f"/trt_builder/{path}")(_handler(action))
 

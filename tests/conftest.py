@@ -28,6 +28,7 @@ if COMFYUI:
 
 SHARE_NO_ENGINES = {"test_browser", "test_screens", "test_cli", "test_export", "test_server", "test_tensorrt"}
 SHARE_NO_ENGINES |= {"test_tuner", "test_call_outs", "test_families", "test_family_plans", "test_earlier_engines"}
+SHARE_NO_ENGINES |= {"test_switch_on_a_server", "test_comfyuis_templates"}
 
 
 @pytest.hookimpl(tryfirst=True)

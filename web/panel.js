@@ -5,6 +5,7 @@ import { button, element, list, setText } from "./elements.js";
 import { fetchEngines } from "./engine_list.js";
 import { lastImageSection } from "./last_image.js";
 import { JOB_ENDED, ask, notify, refreshStatus, watchStatus } from "./server.js";
+import { switchSection } from "./switch.js";
 
 const SEVERITY = { done: "success", failed: "error", cancelled: "info" };
 const isPending = (job) => ["queued", "running"].includes(job.state);
@@ -74,18 +75,21 @@ function setUpSection() {
 }
 
 const [lastImage, coming, engines, ended] = [lastImageSection(), list(jobCard), list(engineCard), list(jobCard)];
-const noEngines = element("p", {}, "None yet. Run a workflow with a TensorRT UNet Loader in it.");
+const noEngines = element("p", {}, "None yet. Run a workflow, with the switch above on or with a TensorRT UNet Loader in it.");
 const clear = button("Clear", () => ask("POST", "jobs", "clear"));
 const history = element("section", { hidden: true }, element("h3", {}, "Finished jobs"), ended.items, clear);
 const trouble = element("p", { className: "trt-problem", hidden: true });
 const stored = element("section", {}, element("h3", {}, "Engines"), noEngines, coming.items, engines.items);
-const panel = element("div", { className: "trt-panel" }, trouble, lastImage.section, stored, setUpSection(), history);
+const theSwitch = switchSection();
+const sections = [theSwitch.section, lastImage.section, stored, setUpSection(), history];
+const panel = element("div", { className: "trt-panel" }, trouble, ...sections);
 
 async function show(status) {
   const rows = status && (await fetchEngines().catch(() => null));
   setText(trouble, rows ? "" : "ComfyUI does not answer, so this may be out of date.");
   if (!rows) return;
   const pending = status.jobs.filter(isPending);
+  theSwitch.update(status.switch);
   lastImage.update(status.last_image);
   coming.show(pending.filter((job) => !rows.some(({ id }) => id === job.engine)));
   engines.show(rows.map((row) => ({ ...row, jobs: pending.filter((job) => job.engine === row.id) })));

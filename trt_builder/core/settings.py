@@ -1,6 +1,7 @@
-"""Numbers that users set in the environment."""
+"""Numbers and flags that users set in the environment."""
 
 import os
+from configparser import ConfigParser
 
 from .errors import TRTBuilderError
 
@@ -12,3 +13,11 @@ def number(variable: str, default: int, least: int = 0) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= least):
         raise TRTBuilderError(f"{variable} is {text!r:.40}. Set it to a whole number from {least} to 999999999.")
     return int(text)
+
+
+def flag(variable: str) -> bool | None:
+    """Return None if it is not set."""
+    text = os.environ.get(variable, "").strip(" \t\r\n'\"")
+    if text and text.lower() not in ConfigParser.BOOLEAN_STATES:
+        raise TRTBuilderError(f"{variable} is {text!r:.40}. Set it to 1 or 0.")
+    return ConfigParser.BOOLEAN_STATES.get(text.lower())

@@ -11,6 +11,7 @@ from workflow import CPU, node
 from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
 from trt_builder.core.reasons import Code
 from trt_builder.graph.block import block_graph
+from trt_builder.hosts.comfyui.switch.prompts import INSERTED
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seeded_tensor
@@ -47,6 +48,15 @@ def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae, shared_store):
     assert torch.equal(vae.decode(LATENT), expected), "the VAE that went in has changed"
     assert fast.get_sd().keys() == vae.get_sd().keys()
     assert "vae" not in str(node("TensorRTUNetLoader").INPUT_TYPES()["optional"]["engine"][0])
+
+
+def test_the_switch_puts_a_vae_on_engines_and_keeps_the_users_loader(vae):
+    users = on_engines(vae, wait=True)
+    users.decode(LATENT)
+    assert node(INSERTED["VAE"]).load(users)[0] is users
+    (fast,) = node(INSERTED["VAE"]).load(vae)
+    assert relative_error(fast.decode(LATENT), vae.decode(LATENT)) < TOLERANCE
+    assert_ran_on_plans(report(fast, "decoder"))
 
 
 def test_encoding_waits_for_its_engine_on_request(vae):

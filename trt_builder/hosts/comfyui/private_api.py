@@ -185,6 +185,11 @@ QUEUE = Feature(
     "the tuner waits only for images that go through a loader",
     words={"execution": "get_tasks_remaining currently_running", "server": "prompt_queue"},
 )
+SWITCH = Feature(
+    "workflows need the loader nodes",
+    {"comfy_execution.graph": "DynamicPrompt.get_original_prompt(self)"},
+    {"server": "add_on_prompt_handler", "execution": "get_original_prompt"},
+)
 MEASURING = Feature(
     "the panel cannot measure",
     {
