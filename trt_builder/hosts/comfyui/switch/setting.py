@@ -22,7 +22,7 @@ def state() -> dict[str, Any]:
         return {"on": False, "chosen": True, "fixed": cause.sentence}
     if forced is not None:
         return {"on": forced, "chosen": True, "fixed": f"{VARIABLE} has turned it {'on' if forced else 'off'}."}
-    saved = _SAVED.get(_file().read_bytes()) if _file().is_file() else None
+    saved = _SAVED.get(_file().read_bytes().strip()) if _file().is_file() else None
     return {"on": bool(saved), "chosen": saved is not None, "fixed": ""}
 
 
