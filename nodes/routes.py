@@ -6,7 +6,7 @@ from typing import Any
 
 from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, summary
 from ..trt_builder.hosts.comfyui import running
-from ..trt_builder.hosts.comfyui.panel import actions
+from ..trt_builder.hosts.comfyui.panel import actions, runs
 from ..trt_builder.hosts.comfyui.switch import handler, setting
 from ..trt_builder.service.jobs import JOBS
 
@@ -32,6 +32,7 @@ def add_routes() -> None:
         running.store().tidy_soon()
         JOBS.on_end.append(actions.announce)
         handler.install(server)
+        runs.install()
         for (method, path), action in _ROUTES.items():
             server.routes.route(method, f"/trt_builder/{path}")(_handler(action))
 

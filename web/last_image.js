@@ -1,23 +1,9 @@
 // Where the last image's time went, and the times of its model with and without engines.
 import { button, element, setText } from "./elements.js";
 import { ask, notify } from "./server.js";
+import { timeBar } from "./time_bar.js";
 
 const KINDS = { engine: "Engine", call_outs: "Other nodes' code", pytorch: "PyTorch" };
-
-function timeBar() {
-  const rows = Object.entries(KINDS).map(([kind, label]) => {
-    return { kind, label, piece: element("div", { className: `trt-${kind}-time` }), key: element("span") };
-  });
-  function update(seconds) {
-    for (const { kind, label, piece, key } of rows) {
-      piece.style.flexGrow = seconds[kind] * 1000;
-      setText(key, seconds[kind] >= 0.005 ? `${label} ${seconds[kind].toFixed(2)} s` : "");
-      key.className = `trt-key trt-${kind}-time`;
-    }
-  }
-  const bar = element("div", { className: "trt-bar" }, ...rows.map((row) => row.piece));
-  return { update, view: element("div", {}, bar, element("p", {}, ...rows.map((row) => row.key))) };
-}
 
 function benchmarkBars() {
   const bars = ["pytorch", "engine"].map((kind) => ({ kind, bar: element("div", { className: `trt-${kind}-time` }) }));
@@ -36,7 +22,7 @@ function benchmarkBars() {
 }
 
 export function lastImageSection() {
-  const [title, details, time, benchmark] = [element("h4"), element("pre"), timeBar(), benchmarkBars()];
+  const [title, details, time, benchmark] = [element("h4"), element("pre"), timeBar(KINDS), benchmarkBars()];
   const more = element("details", {}, element("summary", {}, "Details"), details);
   const image = element("div", { className: "trt-last-image" }, title, time.view, more, benchmark.view);
   const none = element("p", {}, "None since ComfyUI started.");

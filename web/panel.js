@@ -4,6 +4,7 @@ import { app } from "../../scripts/app.js";
 import { button, element, list, setText } from "./elements.js";
 import { fetchEngines } from "./engine_list.js";
 import { lastImageSection } from "./last_image.js";
+import { lastRunSection } from "./last_run.js";
 import { JOB_ENDED, ask, notify, refreshStatus, watchStatus } from "./server.js";
 import { switchSection } from "./switch.js";
 
@@ -80,8 +81,8 @@ const clear = button("Clear", () => ask("POST", "jobs", "clear"));
 const history = element("section", { hidden: true }, element("h3", {}, "Finished jobs"), ended.items, clear);
 const trouble = element("p", { className: "trt-problem", hidden: true });
 const stored = element("section", {}, element("h3", {}, "Engines"), noEngines, coming.items, engines.items);
-const theSwitch = switchSection();
-const sections = [theSwitch.section, lastImage.section, stored, setUpSection(), history];
+const [theSwitch, lastRun] = [switchSection(), lastRunSection()];
+const sections = [theSwitch.section, lastRun.section, lastImage.section, stored, setUpSection(), history];
 const panel = element("div", { className: "trt-panel" }, trouble, ...sections);
 
 async function show(status) {
@@ -90,6 +91,7 @@ async function show(status) {
   if (!rows) return;
   const pending = status.jobs.filter(isPending);
   theSwitch.update(status.switch);
+  lastRun.update(status.last_run);
   lastImage.update(status.last_image);
   coming.show(pending.filter((job) => !rows.some(({ id }) => id === job.engine)));
   engines.show(rows.map((row) => ({ ...row, jobs: pending.filter((job) => job.engine === row.id) })));

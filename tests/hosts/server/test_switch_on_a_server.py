@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from browser import screenshot
 from comfy_server import serve, workflow
 from machine import LATENT_TOLERANCE, wait_until
 from safetensors import safe_open
@@ -77,12 +78,23 @@ def test_it_is_off_until_the_panels_offer_is_taken_and_then_stocks_latents_come_
     prompts = workflow(seed=2), with_a_custom_sampler(3)
     expected = [ran(server, prompt) for prompt in prompts]
     assert not any(map(inserted, expected)) and status(server)["last_image"] is None
+    assert status(server)["last_run"]["ran_on"] == {"sampling": ["PyTorch"]}
     page.locator(".trt-offer").get_by_role("button", name="Turn it on").click()
     page.locator(".trt-offer").wait_for(state="hidden")
     assert inserted(ran(server, workflow())) == [INSERTED["MODEL"]] and not on_the_engine(server)
     wait_until(lambda: server.ask("/trt_builder/engines")["engines"], 300)
     for prompt, stocks in zip(prompts, expected, strict=True):
         assert relative_error(latent(ran(server, prompt)), latent(stocks)) < LATENT_TOLERANCE and on_the_engine(server)
+
+
+def test_the_panel_shows_where_the_last_runs_time_went(server, page):
+    messages = dict(ran(server, with_a_custom_sampler(7))["status"]["messages"])
+    wait = (messages["execution_success"]["timestamp"] - messages["execution_start"]["timestamp"]) / 1000
+    last = status(server)["last_run"]
+    assert last["ran_on"] == {"sampling": ["engine"]} and last["seconds"]["decoding"] == 0
+    assert 0 < last["seconds"]["sampling"] < sum(last["seconds"].values()) <= wait + 0.002
+    page.locator(".trt-last-run", has_text=f"Sampling {last['seconds']['sampling']:.2f} s (engine)").wait_for()
+    screenshot(page, "last_run")
 
 
 def test_results_come_from_the_hosts_cache_also_under_other_ids(server):
@@ -116,6 +128,7 @@ def test_a_vae_gets_a_loader_and_one_that_is_missing_fails_as_in_stock(server):
     result = server.result(server.queue(prompt))
     assert sorted(inserted(result)) == sorted(INSERTED.values())
     assert dict(result["status"]["messages"])["execution_error"]["node_id"] == "decode"
+    assert status(server)["last_run"] is None
 
 
 @pytest.mark.parametrize("inside", [[], [LOADER], ["CheckpointLoaderSimple"], [LOADER, "KSampler"]], ids=str)

@@ -190,6 +190,19 @@ SWITCH = Feature(
     {"comfy_execution.graph": "DynamicPrompt.get_original_prompt(self)"},
     {"server": "add_on_prompt_handler", "execution": "get_original_prompt"},
 )
+RUNS = Feature(
+    "the panel does not show the last run",
+    {
+        "comfy_execution.progress": "ProgressRegistry.register_handler(self,handler) "
+        "ProgressHandler.start_handler(self,node_id,state,prompt_id) "
+        "ProgressHandler.finish_handler(self,node_id,state,prompt_id)"
+    },
+    {
+        "comfy_execution.progress": "self.prompt_id self.dynprompt",
+        "comfy_execution.graph": "self.original_prompt self.ephemeral_prompt",
+        "execution": "currently_running",
+    },
+)
 MEASURING = Feature(
     "the panel cannot measure",
     {

@@ -12,7 +12,7 @@ from ....store import Spec, Store, Summary
 from ....store.manifest import NEEDS_REBUILD, vram_cost
 from .. import private_api, running
 from ..switch import setting
-from . import benchmark, node_texts
+from . import benchmark, node_texts, runs
 from .between_prompts import between_prompts
 from .node_states import STATES
 
@@ -23,7 +23,8 @@ def status() -> dict[str, Any]:
     texts = node_texts.texts()
     latest = {node: texts[workflow][node] for workflow, node in list(STATES) if node in texts.get(workflow, ())}
     jobs = list(map(job_row, JOBS.shown(running.store())))
-    return {"nodes": latest, "workflows": texts, "jobs": jobs, "last_image": _last_image(), "switch": setting.state()}
+    last = {"last_image": _last_image(), "last_run": runs.last()}
+    return {"nodes": latest, "workflows": texts, "jobs": jobs, "switch": setting.state()} | last
 
 
 def job_row(job: Job) -> dict[str, Any]:

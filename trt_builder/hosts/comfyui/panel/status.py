@@ -11,7 +11,7 @@ from ....cuda.timeline import Timeline, Untimed
 from ....runtime.accelerator import Accelerator
 from .. import running
 from ..weights.allocation_graph import end_node, nested_pauses
-from . import benchmark
+from . import benchmark, runs
 from .node_states import Image, state_of
 
 log = logging.getLogger(__name__)
@@ -63,6 +63,7 @@ class Status:
         key = size, *((name, report.speedups.get(name)) for name in report.engines)
         state.image = Image(target.architecture, report, timeline, started, key)
         state.message, state.advice = "", target.advice()
+        runs.note(report)
         if size is not None:
             benchmark.remember_image(state.image)
         if str(report) != self._logged:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .prompts import Link
+from ..prompt_graph import Link
 
 _LOADERS = "TensorRTUNetLoader", "TensorRTVAELoader"
 _BYPASS, _INPUTS, _OUTPUTS = 4, "-10", "-20"

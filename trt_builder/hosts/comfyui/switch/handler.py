@@ -5,9 +5,10 @@ import logging
 from typing import Any
 
 from ..private_api import SWITCH, missing
+from ..prompt_graph import Prompt
 from . import setting
 from .bypassed import sources_of_bypassed_loaders
-from .prompts import Prompt, with_loaders, without_loaders
+from .prompts import with_loaders, without_loaders
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,59 @@
+"""Reading a prompt in ComfyUI's API format, which may hold anything until the host has validated it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+Prompt = dict[str, Any]
+Link = tuple[str, int]
+"""A node's id, and one of its outputs."""
+ANY = {"*", "COMFY_MATCHTYPE_V3"}
+
+
+class PromptGraph:
+    def __init__(self, prompt: Prompt, classes: Mapping[str, Any]) -> None:
+        self._prompt, self._classes = prompt, classes
+
+    def outputs(self, name: str) -> list[str]:
+        """Return a node's types. That of a choice among names is a list."""
+        kinds = getattr(self._classes.get(class_of(self._prompt.get(name))), "RETURN_TYPES", ())
+        return [str(kind) if isinstance(kind, str) else "COMBO" for kind in kinds]
+
+    def links_into(self, name: str) -> Iterator[tuple[str, Link, str]]:
+        """Yield each linked input with its type, which is the source's, or else the one that the input asks for."""
+        node = self._prompt[name]
+        for key, value in inputs_of(node).items() if class_of(node) in self._classes else ():
+            if is_link(value) and 0 <= value[1] < len(kinds := self.outputs(value[0])):
+                kind = kinds[value[1]]
+                yield key, (value[0], value[1]), self._declared(node, key) if kind in ANY else kind
+
+    def comes_from(self, link: Link, kind: str, sources: Collection[Link]) -> bool:
+        seen, pending = {link}, [link] if sources else []
+        for each in pending:
+            earlier = {x for _, x, own in self.links_into(each[0]) if own == kind or own in ANY} - seen
+            seen |= earlier
+            pending += earlier
+        return not seen.isdisjoint(sources)
+
+    def _declared(self, node: Any, key: str) -> str:
+        declared = self._classes[node["class_type"]].INPUT_TYPES()
+        kind, *_ = (declared.get("required", {}) | declared.get("optional", {})).get(key, "*")
+        return str(kind)
+
+
+def links_only(prompt: Mapping[str, Any]) -> Prompt:
+    return {
+        name: {"class_type": class_of(node), "inputs": {key: x for key, x in inputs_of(node).items() if is_link(x)}}
+        for name, node in prompt.items()
+    }
+
+
+def class_of(node: Any) -> str:
+    return str(node.get("class_type")) if isinstance(node, dict) else ""
+
+
+def inputs_of(node: Any) -> dict[str, Any]:
+    return inputs if isinstance(node, dict) and isinstance(inputs := node.get("inputs"), dict) else {}
+
+
+def is_link(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, int]
