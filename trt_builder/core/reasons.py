@@ -41,6 +41,7 @@ class Code(Enum):
     CONTROL_NOT_TENSORS = "the control signal is not made of tensors"
     UNION_CONTROLNET = "a Union model copies from the CPU at each step"
     OTHER_CONTROLNET = "this {} ran in PyTorch"
+    CONTROLNET_FORMAT = "it ran in PyTorch, since its weights have another format than the model's"
 
     # The host's settings.
     HOST_CHANGED = "this ComfyUI has changed {}, so {}. Update TRT Builder"

@@ -9,6 +9,7 @@ from small_models import (
     FLUX,
     LOADABLE_FLUX,
     LOADABLE_WAN,
+    QWEN,
     WAN,
     assert_same,
     noise,
@@ -82,6 +83,27 @@ def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):
     fast = loader(flux)
     assert_honoured(fast, sample(fast, control=control), sample(flux, control=control), sample(flux))
     assert_ran_on_plans(*report(fast).controlnets)
+
+
+@pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn], ids=str)
+def test_qwens_controlnet_shares_the_engine_of_a_model_that_is_stored_like_it(classic_vram, stored):
+    import comfy.controlnet
+    from comfy.ldm.qwen_image.controlnet import QwenImageControlNetModel
+
+    network = QwenImageControlNetModel(**QWEN.config, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
+    control = comfy.controlnet.ControlNet(seed_weights(network, DEVICE), load_device=DEVICE, compression_ratio=1)
+    control.set_cond_hint(noise(1, 16, 8, 8))
+    control.preprocess_image = lambda hint: hint[:, :, None]  # As its VAE would give it.
+    fast = loader(model := QWEN.load(stored=stored), "build in background")
+    QWEN.sample(fast, control=control)
+    finish_builds()
+    actual, expected = (QWEN.sample(each, control=control) for each in (fast, model))
+    assert_honoured(fast, actual, expected, QWEN.sample(model))
+    (own,) = report(fast).controlnets
+    if stored:
+        assert own.codes == {Code.CONTROLNET_FORMAT}
+    else:
+        assert_ran_on_plans(own)
 
 
 def test_a_step_cache_that_replaces_blocks(flux):

@@ -13,6 +13,7 @@ from workflow import write_small
 MODEL_FOLDERS = {"CheckpointLoaderSimple": "checkpoints", "LoraLoader": "loras", "ControlNetLoader": "controlnet"}
 MODEL_FOLDERS |= {"UNETLoader": "diffusion_models", "VAELoader": "vae", "LoraLoaderModelOnly": "loras"}
 MODEL_FOLDERS |= dict.fromkeys(["CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader"], "clip")
+USERS_LORA = "your_lora.safetensors"
 MARKUP = "<img src=x onerror=window.injected=1>"
 LOADERS_LIST = "app.graph.nodes.find(n => n.type == 'TensorRTUNetLoader').widgets[0].options.values"
 
@@ -56,6 +57,14 @@ def test_a_template_opens_and_validates(server, page, path):
     answer = server.ask("/prompt", {"prompt": prompt})
     assert not answer["node_errors"]
     server.result(answer["prompt_id"])  # It ends at the first model, whose file is empty.
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_template_has_a_download_link_for_each_of_its_files(path):
+    for node in read(path)["nodes"]:
+        files = {x for x in node.get("widgets_values", ()) if str(x).endswith(".safetensors")} - {USERS_LORA}
+        links = {each["name"]: each["url"].rpartition("/")[2] for each in node["properties"].get("models", ())}
+        assert links == {name: name for name in files}
 
 
 def test_a_workflow_saved_without_the_last_inputs_opens_with_their_defaults(page):

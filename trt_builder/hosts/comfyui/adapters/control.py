@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....core.overrides import replaced
 from ....core.reasons import Code, Reason
+from ....runtime.accelerator import Accelerator
 from ....runtime.factory import accelerator_for
 from ....runtime.guards.patches import patch_on
 from ....runtime.report import Report
@@ -19,14 +20,14 @@ from ..weights.memory import bound_network, releasing_clone
 from . import obstacles
 from .attention import attention_under
 from .block_interceptor import block_call
-from .describe_blocks import family_of
+from .describe_blocks import family_of, stored_alike
 
 _RENAMED = {"x": "latent", "timesteps": "timestep", "context": "prompt"}
 
 
 class ControlNets:
-    def __init__(self, selector: EngineSelector) -> None:
-        self._selector = selector
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._selector, self._classes = accelerator.selector, set(map(type, accelerator.network.first_blocks))
         self._latest: dict[Any, _OnEngine | Reason] = {}
         """By model, those of the last image."""
 
@@ -57,6 +58,8 @@ class ControlNets:
             return cause
         if not self._takes(control):
             return Code.OTHER_CONTROLNET(type(control).__name__)
+        if not stored_alike(control.control_model_wrapped, self._selector.target):
+            return Code.CONTROLNET_FORMAT()  # A build with its calls would fail, and leave the model without an engine.
         return _OnEngine(releasing_clone(control.control_model_wrapped), self._selector)
 
     def _takes(self, control: Any) -> bool:
@@ -65,7 +68,7 @@ class ControlNets:
 
         if family := family_of(self._selector.target.architecture):
             own = type(control).__module__ == ControlNet.__module__ and hasattr(control, "control_model_wrapped")
-            return own and bool(family.classes and family.find_blocks(control.control_model))
+            return own and not self._classes.isdisjoint(map(type, family.find_blocks(control.control_model).values()))
         return type(control) is ControlNet and type(control.control_model) is Model
 
 

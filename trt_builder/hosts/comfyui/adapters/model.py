@@ -70,7 +70,7 @@ class ForwardInterceptor:
         """`source` refers weakly to the model that came in, if the accelerator's is a rounded copy."""
         self.accelerator, self._status, self._source = accelerator, Status(node_id), source
         self.by_block = accelerator.network.family.traced
-        self._controlnets = ControlNets(accelerator.selector)
+        self._controlnets = ControlNets(accelerator)
         self._patcher: Any = None
         self._frozen: object = None
 
