@@ -46,7 +46,7 @@ def run(work: Workload, phase: str) -> Result:
         row["start_s"] = {STOCK: _seconds(work, lambda: work.sample(model, 2))}
         if EMPTY_STORE not in phase:
             row["start_s"]["ours_more"] = _seconds(work, lambda: work.sample(work.through_the_loader(model), 2))
-        if EMPTY_STORE in phase:
+        else:
             row[STOCK], latents, _ = _replay(images, loras, STOCK)
             save_file({str(at): each for at, each in enumerate(latents)}, stocks)
         row[OURS], latents, fast = _replay(images, loras, OURS)

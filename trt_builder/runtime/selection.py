@@ -301,7 +301,8 @@ class EngineSelector:
         preferences, coming = self.preferences, self.being_built(call)
         if FAMILIES[self._architecture.family].traced and not self._architecture.is_image_vae:
             self._unserved, self._joins_a_build = call, bool(coming) and (self._joins_a_build or not self._placed)
-            self._shown &= self._shown if coming else set()
+            if not coming:
+                self._shown.clear()
             if self.order_for(None):
                 return reason
         if coming:

@@ -49,11 +49,8 @@ class WeightPrefetcher:
         """End a call of the network. The next one finds each block's weights at the same addresses."""
         if not keep_slots:
             self._slots.clear()
-        is_in_use = self._slots and self._device.type == "cuda"
-        self._free_slot, self._vacated = (
-            0,
-            [torch.cuda.current_stream(self._device).record_event()] * 2 if is_in_use else [],
-        )
+        self._free_slot, is_in_use = 0, self._slots and self._device.type == "cuda"
+        self._vacated = [torch.cuda.current_stream(self._device).record_event()] * 2 if is_in_use else []
 
     def _room(self, weights: Sequence[Tensor]) -> list[Tensor]:
         layout, at = tuple((weight.dtype, weight.shape) for weight in weights), self._free_slot

@@ -73,12 +73,13 @@ class StreamedLease(Lease):
         weights = {layer: kept.get(layer) or stored(layer) for layer in self._plain}
         weights |= {layer: stored(layer) | lender.patched(layer) for layer in self._patched}
         given = [weight for own in weights.values() for weight in own.values()]
-        brought = iter(lender.prefetcher.bring([weight for weight in given if weight.device != lender.device]))
+        absent = [weight for weight in given if weight.device != lender.device]
+        brought = iter(lender.prefetcher.bring(absent))
         arrived = [weight if weight.device == lender.device else next(brought) for weight in given]
         laid_out = list(map(bindable, arrived))
         capturable = not (self._patched or to_merge) and all(map(operator.is_, laid_out, arrived))
         self.addresses = tuple(map(Tensor.data_ptr, arrived)) if capturable else None
-        self.streamed, each = sum(weight.nbytes for weight in given if weight.device != lender.device), iter(laid_out)
+        self.streamed, each = sum(weight.nbytes for weight in absent), iter(laid_out)
         self._weights = {layer: {name: next(each) for name in own} for layer, own in weights.items()}
         try:
             self._weights |= {layer: lender.merged(layer, self._weights[layer]) for layer in to_merge}

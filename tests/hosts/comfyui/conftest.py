@@ -86,3 +86,11 @@ def dynamic_vram():
     with pytest.MonkeyPatch.context() as patch:
         yield None if ON_GPU else paging.turn_on(patch)
         comfy.model_management.unload_all_models()
+
+
+@pytest.fixture
+def flux():
+    from small_models import FLUX
+
+    FLUX.build(model := FLUX.load(), max_width=96)
+    return model

@@ -35,13 +35,6 @@ from trt_builder.weights.seeded import seed_weights
 sample = FLUX.sample
 
 
-@pytest.fixture
-def flux():
-    model = FLUX.load()
-    FLUX.build(model, max_width=96)
-    return model
-
-
 def timed_at(monkeypatch, part_ms, launch_ms=None):
     monkeypatch.setattr(Engine, "typical_ms", lambda *_: part_ms)
     monkeypatch.setattr(CardTimes, "ms", lambda *_: None)

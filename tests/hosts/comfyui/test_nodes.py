@@ -23,11 +23,11 @@ def test_importing_the_pack_loads_nothing_heavy():
     script = (
         "import importlib.util as u, sys; s = u.spec_from_file_location('p', sys.argv[1]);"
         "m = sys.modules['p'] = u.module_from_spec(s); s.loader.exec_module(m);"
-        "print(sorted(m.NODE_DISPLAY_NAME_MAPPINGS),"
-        "{'torch', 'onnx', 'tensorrt_rtx', 'polygraphy'} & set(sys.modules))"
+        "print(sorted(m.NODE_CLASS_MAPPINGS), {'torch', 'onnx', 'tensorrt_rtx', 'polygraphy'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, PACK / "__init__.py"], text=True)
-    assert printed.strip() == "['BuildTRTEngine', 'TensorRTUNetLoader', 'TensorRTVAELoader'] set()"
+    switched = "'TRTBuilderSwitchedModel', 'TRTBuilderSwitchedVAE'"
+    assert printed.strip() == f"['BuildTRTEngine', {switched}, 'TensorRTUNetLoader', 'TensorRTVAELoader'] set()"
 
 
 def test_the_registry_metadata_is_valid():

@@ -23,12 +23,6 @@ KINDS, BLOCKS, STEPS = 2, 4, 3
 
 
 @pytest.fixture
-def flux():
-    FLUX.build(model := FLUX.load(), max_width=96)
-    return model
-
-
-@pytest.fixture
 def captures(monkeypatch):
     """For each capture, whether the graph takes its weights as inputs."""
     capture, found = Executor._capture, []

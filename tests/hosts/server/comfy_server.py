@@ -26,6 +26,12 @@ class Server(Client):
     def result(self, prompt_id):
         return wait_until(lambda: self.ask(f"/history/{prompt_id}"), 600)[prompt_id]
 
+    def run(self, workflow):
+        """Gives the history's entry for a prompt that must succeed."""
+        result = self.result(self.queue(workflow))
+        assert result["status"]["status_str"] == "success", result["status"]
+        return result
+
 
 def workflow(side=64, seed=1, build=None, loader=None):
     """Without `build` and `loader`, it has no node of the pack."""

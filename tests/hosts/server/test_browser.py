@@ -7,7 +7,7 @@ import pytest
 from browser import screenshot
 from comfy_server import PACK_NAME, workflow
 from machine import wait_until
-from screens import ALL_THREE_NODES, TEMPLATES, delete, front_end, read, served
+from screens import ALL_THREE_NODES, TEMPLATES, delete, read, served
 from workflow import write_small
 
 MODEL_FOLDERS = {"CheckpointLoaderSimple": "checkpoints", "LoraLoader": "loras", "ControlNetLoader": "controlnet"}
@@ -28,12 +28,6 @@ def server(comfyui_root, chromium, tmp_path_factory):
                 (place / name).touch()
     with served(comfyui_root, base, write_small(base / "small.safetensors")) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def page(server, chromium):
-    with front_end(chromium, server) as page:
-        yield page
 
 
 def as_prompt(page, graph):

@@ -5,7 +5,7 @@ import os
 from importlib.resources import files
 
 import pytest
-from screens import front_end, read, served
+from screens import read, served
 from workflow import write_small
 
 from trt_builder.hosts.comfyui.switch.prompts import INSERTED
@@ -26,12 +26,6 @@ def server(comfyui_root, chromium, tmp_path_factory):
     with served(comfyui_root, base, write_small(base / "small.safetensors")) as server:
         server.ask("/trt_builder/switch/on", {})
         yield server
-
-
-@pytest.fixture(scope="module")
-def page(server, chromium):
-    with front_end(chromium, server) as page:
-        yield page
 
 
 @pytest.mark.parametrize("name", NAMES)

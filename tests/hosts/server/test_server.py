@@ -15,9 +15,7 @@ AGAINST_PYTORCH = r"[\d.]+x faster|As fast as PyTorch|Took [\d.]+x as long"
 
 
 def latent(server, **request):
-    result = server.result(server.queue(workflow(**request)))
-    assert result["status"]["status_str"] == "success", result["status"]
-    return torch.tensor(result["outputs"]["show"]["latent"])
+    return torch.tensor(server.run(workflow(**request))["outputs"]["show"]["latent"])
 
 
 def status(server, node):

@@ -8,7 +8,7 @@ from browser import screenshot
 from comfy_server import serve, workflow
 from machine import LATENT_TOLERANCE, wait_until
 from safetensors import safe_open
-from screens import LOADER, front_end, open_workflow, run, served
+from screens import LOADER, open_workflow, run, served
 from workflow import write_small
 
 from trt_builder.hosts.comfyui.switch.prompts import INSERTED
@@ -26,18 +26,6 @@ def checkpoint(comfyui_root, tmp_path_factory):
 def server(comfyui_root, checkpoint):
     with served(comfyui_root, checkpoint.parent, checkpoint) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def page(server, chromium):
-    with front_end(chromium, server) as page:
-        yield page
-
-
-def ran(server, prompt):
-    result = server.result(server.queue(prompt))
-    assert result["status"]["status_str"] == "success", result["status"]
-    return result
 
 
 def latent(result):
@@ -76,19 +64,19 @@ def with_a_custom_sampler(seed):
 
 def test_it_is_off_until_the_panels_offer_is_taken_and_then_stocks_latents_come_from_engines(server, page):
     prompts = workflow(seed=2), with_a_custom_sampler(3)
-    expected = [ran(server, prompt) for prompt in prompts]
+    expected = [server.run(prompt) for prompt in prompts]
     assert not any(map(inserted, expected)) and status(server)["last_image"] is None
     assert status(server)["last_run"]["ran_on"] == {"sampling": ["PyTorch"]}
     page.locator(".trt-offer").get_by_role("button", name="Turn it on").click()
     page.locator(".trt-offer").wait_for(state="hidden")
-    assert inserted(ran(server, workflow())) == [INSERTED["MODEL"]] and not on_the_engine(server)
+    assert inserted(server.run(workflow())) == [INSERTED["MODEL"]] and not on_the_engine(server)
     wait_until(lambda: server.ask("/trt_builder/engines")["engines"], 300)
     for prompt, stocks in zip(prompts, expected, strict=True):
-        assert relative_error(latent(ran(server, prompt)), latent(stocks)) < LATENT_TOLERANCE and on_the_engine(server)
+        assert relative_error(latent(server.run(prompt)), latent(stocks)) < LATENT_TOLERANCE and on_the_engine(server)
 
 
 def test_the_panel_shows_where_the_last_runs_time_went(server, page):
-    messages = dict(ran(server, with_a_custom_sampler(7))["status"]["messages"])
+    messages = dict(server.run(with_a_custom_sampler(7))["status"]["messages"])
     wait = (messages["execution_success"]["timestamp"] - messages["execution_start"]["timestamp"]) / 1000
     last = status(server)["last_run"]
     assert last["ran_on"] == {"sampling": ["engine"]} and last["seconds"]["decoding"] == 0
@@ -98,23 +86,23 @@ def test_the_panel_shows_where_the_last_runs_time_went(server, page):
 
 
 def test_results_come_from_the_hosts_cache_also_under_other_ids(server):
-    ran(server, prompt := workflow(seed=4))
+    server.run(prompt := workflow(seed=4))
     renamed = json.loads(json.dumps(prompt).replace('"checkpoint"', '"7:3"'))
-    assert "sampler" in dict(ran(server, renamed)["status"]["messages"])["execution_cached"]["nodes"]
+    assert "sampler" in dict(server.run(renamed)["status"]["messages"])["execution_cached"]["nodes"]
 
 
 def test_what_is_saved_has_the_prompt_as_it_came_and_one_from_the_history_runs_again(server):
     saving = {"class_type": "SaveLatent", "inputs": {"samples": ["sampler", 0], "filename_prefix": "saved"}}
-    result = ran(server, prompt := workflow(seed=5) | {"save": saving})
+    result = server.run(prompt := workflow(seed=5) | {"save": saving})
     (path,) = server.base.glob("output/saved*.latent")
     with safe_open(path, "pt") as file:
         assert json.loads(file.metadata()["prompt"]) == prompt
-    assert inserted(ran(server, result["prompt"][2])) == inserted(result) == [INSERTED["MODEL"]]
+    assert inserted(server.run(result["prompt"][2])) == inserted(result) == [INSERTED["MODEL"]]
 
 
 def test_a_loader_that_the_user_has_placed_keeps_its_settings(server):
     before = status(server)["jobs"]
-    ran(server, workflow(side=72, loader={"when_no_engine_fits": "use PyTorch"}))
+    server.run(workflow(side=72, loader={"when_no_engine_fits": "use PyTorch"}))
     now = status(server)
     assert now["jobs"] == before and now["nodes"]["loader"].startswith("Ran in PyTorch")
 
@@ -157,6 +145,6 @@ def test_a_workflow_from_the_browser_and_the_checkbox_in_comfyuis_settings(serve
 def test_a_server_is_switched_on_by_its_environment(comfyui_root, checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("TRT_BUILDER_ALWAYS", "1")
     with serve(comfyui_root, tmp_path, checkpoint, with_pack=True) as server:
-        assert inserted(ran(server, workflow())) and status(server)["jobs"]
+        assert inserted(server.run(workflow())) and status(server)["jobs"]
         with pytest.raises(AssertionError, match="TRT_BUILDER_ALWAYS has turned it on"):
             server.ask("/trt_builder/switch/off", {})

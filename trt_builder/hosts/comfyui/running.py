@@ -26,11 +26,15 @@ def server() -> Any:
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
+def prompts() -> list[Any]:
+    """Return the queue's entries that are running."""
+    return list(server().prompt_queue.currently_running.values())
+
+
 def workflow() -> str:
     """Return the id that the browser has given the workflow that is running. A prompt from a script has none."""
     with suppress(AttributeError, LookupError, TypeError):
-        prompt = list(server().prompt_queue.currently_running.values())[0]  # noqa: RUF015
-        return str(prompt[3]["extra_pnginfo"]["workflow"]["id"])
+        return str(prompts()[0][3]["extra_pnginfo"]["workflow"]["id"])
     return ""
 
 

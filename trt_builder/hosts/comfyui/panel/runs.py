@@ -96,7 +96,7 @@ def last() -> dict[str, Any] | None:
     """Return the `seconds` of each stage of the prompt that ended last, and what its networks `ran_on`."""
     if not (runs := list(_runs)):
         return None
-    going = {item[1] for item in list(running.server().prompt_queue.currently_running.values())}
+    going = {item[1] for item in running.prompts()}
     return next((run.summary for run in reversed(runs) if run.prompt_id not in going), None)
 
 

@@ -96,10 +96,8 @@ def load_with_room(accelerator: Accelerator, frozen: Hashable, load: Callable[[]
 
     network, engines, model = accelerator.network, accelerator.selector.engines(), patcher.model
     ours, asked = ENGINE_BYTES + max((engine.copy_bytes for engine in engines), default=0), [0.0]
-    if (
-        not accelerator.holds_memory and not patcher.is_dynamic()
-    ):  # Two blocks may travel, and a shared graph holds one.
-        ours += 3 * max(map(_size, network.first_blocks), default=0)
+    if not accelerator.holds_memory and not patcher.is_dynamic():
+        ours += 3 * max(map(_size, network.first_blocks), default=0)  # Two may travel, and a shared graph holds one.
     extra, theirs = ours * bool(engines and not accelerator.holds_memory), model.memory_required
 
     def memory_required(*args: Any, **kwargs: Any) -> float:
