@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from ..core.errors import TRTBuilderError
+from ..core.file_kinds import require_weights
 from ..core.paths import existing
 from ..core.profiles import Profile
 from ..core.sizes import parse_profile
@@ -33,7 +34,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
 
     # Mistakes show before anything is loaded.
     profiles(512)
-    existing(options.checkpoint)
+    require_weights(existing(options.checkpoint))
     if options.comfyui and (options.dtype or options.config):
         raise TRTBuilderError("ComfyUI works out the dtype and the configuration itself. Leave out those options.")
     store, started = arguments.store_of(options), time.perf_counter()

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from ..core.file_kinds import require_weights
 from ..core.paths import as_typed, existing
 from ..hosts.comfyui.headless import find_comfyui
 from .arguments import output_mistakes, raise_first
@@ -28,6 +29,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str]:
         "This needs ComfyUI. Name its folder with --comfyui, and use its Python.": comfyui is None,
     }
     raise_first(mistakes)
+    require_weights(source)
     from ..hosts.targets import start_comfyui
 
     start_comfyui(comfyui)  # type: ignore[arg-type]

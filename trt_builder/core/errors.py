@@ -104,5 +104,11 @@ def summary(error: BaseException) -> str:
     """Return one line that says what went wrong, for errors of any origin."""
     if isinstance(error, TRTBuilderError):
         return str(error)
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:400]}"
+    return f"{type(error).__name__}: {first_line(str(error))}"
+
+
+def first_line(message: str) -> str:
+    """Return the start of another library's message. PyTorch's advice to load a pickle unsafely is left out."""
+    if "weights_only" in message:
+        return "a file is damaged, or holds more than weights, so that loading it could run code"
+    return message.strip().partition("\n")[0][:400]

@@ -53,6 +53,7 @@ def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISI
     """Describe a checkpoint as ComfyUI's own loader has it. That reads pickles as weights only."""
     import comfy.diffusers_load
 
+    from .checkpoint_files import raise_the_cause
     from .comfyui.adapters.building import described
 
     path = existing(path)
@@ -62,5 +63,6 @@ def for_comfyui(path: Path | str, store: Store, precision: str = DEFAULT_PRECISI
         else:
             model = headless.load_checkpoint(path)
     except Exception as error:  # Its loader raises what it likes.
+        raise_the_cause(path)
         raise BadCheckpoint(f"ComfyUI cannot load {path.name} ({summary(error)}). Name a whole checkpoint.") from error
     return replace(described(model, precision)[1], store=store)

@@ -38,9 +38,9 @@ def delete(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, name: str = "") -> Iterator[Path]:
     """Return a file to write, which takes the place of `path` in one step if nothing is raised."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    partial = path.with_name(name or f"{uuid.uuid4().hex}.partial")
     try:
         yield partial
         with_retries(lambda: os.replace(partial, path))

@@ -1,6 +1,8 @@
 """`trt-builder quantize`."""
 
 import json
+import os
+import signal
 import sys
 
 import pytest
@@ -65,9 +67,45 @@ def test_mistakes_are_named_and_nothing_is_lost(quantize, flux, tmp_path):
     assert "must end in .safetensors" in quantize(flux, "-o", tmp_path / "out.gguf")
     assert "There is no folder" in quantize(flux, "-o", tmp_path / "absent" / "out.safetensors")
     assert "is a folder" in quantize(tmp_path) and "There is nothing at" in quantize(tmp_path / "absent")
-    assert "Is the file whole?" in quantize(other)
-    save_file({"lora_up.weight": torch.ones(4, 4)}, other)
+    assert "is cut short" in quantize(other)
+    save_file({"weight": torch.ones(4, 4)}, other)
     assert "finds no diffusion model" in quantize(other)
     save_file(load_file(flux) | {"single_blocks.0.linear2.weight": torch.full((128, 640), torch.inf)}, other)
     assert "single_blocks.0.linear2 are not finite" in quantize(other)
     assert flux.read_bytes() == whole and set(tmp_path.iterdir()) == {flux, other}
+
+
+def test_a_pickle_with_tied_weights_and_entries_that_are_no_tensors(quantize, flux, tmp_path):
+    table = torch.nn.Parameter(torch.arange(12.0).view(3, 4))
+    kept = {"one.weight": table, "tied.weight": table, "turned": table.T, "count": torch.tensor(7)}
+    kept |= {"mask": torch.tensor([True, False, True]), "none": torch.empty(0, 2), "column": table[:, 1]}
+    torch.save({"state_dict": load_file(flux) | kept | {"step": 3, "notes": "x"}, "epoch": 1}, tmp_path / "a.ckpt")
+    after, expected = (load_file(quantize(source)["output"]) for source in (tmp_path / "a.ckpt", flux))
+    assert after.keys() == expected.keys() | kept.keys()
+    assert all(torch.equal(after[name], x) and after[name].dtype == x.dtype for name, x in (expected | kept).items())
+
+
+def test_the_output_has_the_usual_permissions(quantize, flux, tmp_path):
+    (tmp_path / "usual").touch()
+    assert os.stat(quantize(flux)["output"]).st_mode == (tmp_path / "usual").stat().st_mode
+
+
+@pytest.mark.skipif(os.name == "nt", reason="It is killed in a fork.")
+def test_what_a_killed_run_leaves_is_plain_to_see_and_the_next_run_takes_it_away(quantize, tmp_path, flux):
+    import resource
+
+    from trt_builder.hosts.comfyui.weights.quantizing import _write
+
+    output = tmp_path / "out.safetensors"
+    if (child := os.fork()) == 0:
+        try:
+            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+            _write(output, {"weight": torch.empty(1000)}, None)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGXFSZ
+    assert set(tmp_path.iterdir()) == {flux, tmp_path / "out.safetensors.partial"}
+    quantize(flux, "-o", output)
+    assert set(tmp_path.iterdir()) == {flux, output}

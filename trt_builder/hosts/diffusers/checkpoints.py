@@ -3,7 +3,6 @@
 import importlib
 import json
 import pickle
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,15 +14,18 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from ...core.errors import BadCheckpoint, TRTBuilderError, UnsupportedModel, summary
+from ...core.file_kinds import require_weights
 from ...core.host import Architecture
 from ...core.packages import install_command
 from ...core.paths import config_folder, existing
+from ..checkpoint_files import raise_the_cause, read_checkpoint
 from .describe import describe, describe_vae
 
 _PIPELINES = {"xl_base": "StableDiffusionXLPipeline", "xl_refiner": "StableDiffusionXLImg2ImgPipeline"}
 _PIPELINES |= {"playground-v2-5": "StableDiffusionXLPipeline", "xl_inpaint": "StableDiffusionXLInpaintPipeline"}
 _PIPELINES |= dict.fromkeys(("inpainting", "inpainting_v2"), "StableDiffusionInpaintPipeline")
 _DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
+_OF_A_BAD_VALUE = OSError, ValueError, RuntimeError, LookupError, AttributeError, TypeError
 _UNET_PREFIX = "model.diffusion_model."
 
 
@@ -33,6 +35,7 @@ class Checkpoint:
     def __init__(self, path: Path, config: Path | None = None, transformers: bool = False) -> None:
         """With `transformers`, a folder may hold one of those in place of a UNet."""
         self.path, self._config = existing(path), config and config_folder(config)
+        require_weights(self.path)
         try:
             self._diffusers: Any = importlib.import_module("diffusers")
         except ImportError as error:
@@ -94,16 +97,9 @@ class Checkpoint:
         return torch.float32
 
     def _tensors(self) -> dict[str, Any]:
-        """Return a file's tensors, mapped unless it is an old pickle. A pickle may hold no code."""
-        with self._loading():
-            if self.path.suffix.lower() in (".safetensors", ".sft"):
-                from safetensors.torch import load_file
-
-                tensors: Any = load_file(self.path)
-            else:
-                tensors = torch.load(self.path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(self.path))
-            tensors = tensors.get("state_dict", tensors)
+        tensors = read_checkpoint(self.path)
         if not any(name.startswith(f"{_UNET_PREFIX}input_blocks.") for name in tensors):
+            raise_the_cause(self.path)
             raise UnsupportedModel(f"{self.path.name} has no UNet of SD 1.x, SD 2.x or SDXL. Name a whole checkpoint.")
         return tensors
 
@@ -124,16 +120,8 @@ class Checkpoint:
     def _loading(self) -> Iterator[None]:
         try:
             yield
-        except pickle.UnpicklingError as error:
-            if "zipfile" in str(error):
-                raise BadCheckpoint(
-                    f"{self.path.name} has the format from before PyTorch 1.6, which this PyTorch cannot load safely. "
-                    "Use .safetensors."
-                ) from error
-            raise BadCheckpoint(
-                f"{self.path.name} is no pickle of weights frozen, and loading it could run code. Use .safetensors."
-            ) from error
-        except (SafetensorError, OSError, ValueError, RuntimeError, KeyError, AttributeError, TypeError) as error:
+        except (SafetensorError, pickle.UnpicklingError, EOFError, *_OF_A_BAD_VALUE) as error:
+            raise_the_cause(self.path)
             needs_hub = self.path.is_file() and not self._config and isinstance(error, OSError)
             offline = "Without the Hub, pass --config with a diffusers folder of the same architecture."
             unsuited = ", and that --config is of its architecture" * bool(self._config)

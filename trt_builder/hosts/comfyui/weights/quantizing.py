@@ -5,31 +5,37 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors import deserialize, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from ....core.errors import BadCheckpoint, TRTBuilderError, summary
+from ....core.file_kinds import SAFETENSORS
 from ....kernels.int8_operators import group_for
 from ....models.transformers import UNKNOWN
 from ....models.unet.int8_layers import rounded_layers
 from ....store.files import replacing
 from ....weights.formats import INT8, is_packed
 from ....weights.formats.int8 import quantized, suits
+from ...checkpoint_files import raise_the_cause, read_checkpoint
 
 
 def quantize_file(source: Path, target: Path) -> int:
     """Write a checkpoint with its blocks in INT8, and all else as it is. Returns the number of changed layers."""
     import comfy.model_detection
     import comfy.sd
-    import comfy.utils
 
+    tensors, metadata = read_checkpoint(source), None
+    if source.suffix.lower() in SAFETENSORS:
+        with safe_open(source, "pt") as file:
+            metadata = file.metadata()
     try:
-        tensors, metadata = comfy.utils.load_torch_file(str(source), safe_load=True, return_metadata=True)
         model = comfy.sd.load_diffusion_model_state_dict(dict(tensors), metadata=metadata)
     except Exception as error:  # Its loader raises what it likes.
-        raise BadCheckpoint(f"ComfyUI cannot load {source.name} ({summary(error)}). Is the file whole?") from error
+        raise_the_cause(source)
+        raise BadCheckpoint(f"ComfyUI cannot load {source.name} ({summary(error)}). Update ComfyUI.") from error
     if model is None:
+        raise_the_cause(source)
         raise BadCheckpoint(f"ComfyUI finds no diffusion model in {source.name}. Name a checkpoint or such a model.")
     prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
     prefix *= any(name.startswith(prefix) for name in tensors)
@@ -81,8 +87,21 @@ def format_entry(**form: Any) -> Tensor:
 
 
 def _write(target: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:
+    """Write safetensors. That library's own writer refuses tied weights, and works in a hidden file of mode 0600."""
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # Each then lies at a multiple of its size.
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name in names:
+        ((_, empty),) = deserialize(save({name: tensors[name].new_empty(0)}))
+        span = [end, end := end + tensors[name].nbytes]
+        header[name] = {"dtype": empty["dtype"], "shape": tensors[name].shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
     try:
-        with replacing(target) as partial:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata)
-    except (OSError, SafetensorError) as error:
+        # If the process is killed, this name shows what the file is, and the next run takes its place.
+        with replacing(target, f"{target.name}.partial") as partial, partial.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name in names:
+                file.write(tensors[name].detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+    except OSError as error:
         raise TRTBuilderError(f"{target} could not be written ({summary(error)}). Name another place.") from error
