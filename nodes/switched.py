@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ..trt_builder.hosts.comfyui.switch.prompts import SOURCE
-from .loader import TensorRTUNetLoader
-from .vae_loader import TensorRTVAELoader
+from ..trt_builder.hosts.comfyui.switch.prompts import INSERTED, SOURCE
+from .any_loader import TensorRTLoader
 
 
 class _Switched:
@@ -18,20 +17,10 @@ class _Switched:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {SOURCE: cls.RETURN_TYPES}}
 
-
-class SwitchedModel(_Switched):
-    RETURN_TYPES = ("MODEL",)
-
     def load(self, source: Any) -> tuple[Any]:
-        from ..trt_builder.hosts.comfyui.adapters.obstacles import KEY
+        from ..trt_builder.hosts.comfyui.adapters.any_network import has_a_loader
 
-        has_the_users_loader = KEY in getattr(source, "attachments", ())
-        return (source,) if source is None or has_the_users_loader else TensorRTUNetLoader().load(source)
+        return (source,) if source is None or has_a_loader(source) else TensorRTLoader().load(source)
 
 
-class SwitchedVAE(_Switched):
-    RETURN_TYPES = ("VAE",)
-
-    def load(self, source: Any) -> tuple[Any]:
-        has_the_users_loader = hasattr(source, "trt_builder_source")
-        return (source,) if source is None or has_the_users_loader else TensorRTVAELoader().load(source)
+SWITCHED = {name: type(name, (_Switched,), {"RETURN_TYPES": (kind,)}) for kind, name in INSERTED.items()}

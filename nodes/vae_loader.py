@@ -35,4 +35,4 @@ class TensorRTVAELoader:
         from ..trt_builder.hosts.comfyui.adapters.vae import vae_with_engines
         from ..trt_builder.runtime.selection import Preferences
 
-        return (vae_with_engines(vae, Preferences(when_no_engine_fits=when_no_engine_fits), wait, node_id),)
+        return (vae_with_engines(vae, Preferences(when_no_engine_fits=when_no_engine_fits, wait=wait), node_id),)

@@ -276,6 +276,25 @@ def test_fuse_gelu(device, form, fused):
     assert {"addmm", "gelu"} <= set(before) and ("addmm_gelu" in after, "gelu" in after) == (fused, not fused)
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8], ids=str)
+def test_split_float32_inputs_keeps_sixteen_bits_of_any_size(stored):
+    def two_layers(x, weight, scale, bias):
+        return F.linear(x, weight.float() * scale, bias), F.linear(x, weight.float())
+
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(shape, generator=generator) for shape in ((1, 4, WIDTH), (8, WIDTH)))
+    x *= torch.tensor([1e-9, 1, 1e7, 0]).view(4, 1)
+    operands = x, (20 * weight).to(stored), torch.rand(8, 1, generator=generator), torch.zeros(8)
+    module = make_fx(two_layers, tracing_mode="fake")(*operands)
+    for node in (node for node in module.graph.nodes if "val" in node.meta):
+        node.meta["val"].fake_device = torch.device("cuda")
+    before, after = around("split_float32_inputs", module)
+    assert {"mm", "addmm"} <= set(before) - set(after)
+    assert (after.count("stack"), after.count("wide_product")) == (1, 2)
+    for actual, expected in zip(module(*operands), two_layers(*operands), strict=True):
+        assert ((actual - expected).norm(dim=-1) <= 2e-5 * expected.norm(dim=-1)).all()
+
+
 def test_use_int8_kernels_rounds_a_shared_input_once():
     def two_layers(x, weight, scale):
         first, second = (int8_linear(x, weight, scale, None, WIDTH) for _ in range(2))

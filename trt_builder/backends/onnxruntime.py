@@ -18,6 +18,8 @@ from ..weights.formats import operand_of
 from .onnxruntime_providers import CPU, CUDA, TENSORRT, provider_for, require_in_use
 from .tactic import InputRanges, Kernel, Tactic, of_backend, operand_name
 
+_NOT_IN_NUMPY = {"bfloat16": 16}
+"""With ONNX's numbers for them."""
 # The cache of a plan that does not say was built with this.
 _UNLESS_STORED = {"trt_fp16_enable": True}
 
@@ -104,7 +106,7 @@ class LoadedPlan:
 
         def described(tensor: Tensor) -> tuple[Any, ...]:
             dtype = dtype_name(operand_of(tensor).dtype)
-            return *place, dtype, tuple(tensor.shape), tensor.data_ptr()
+            return *place, _NOT_IN_NUMPY.get(dtype, dtype), tuple(tensor.shape), tensor.data_ptr()
 
         for index, tensor in enumerate(operands):
             binding.bind_input(operand_name(index), *described(tensor))

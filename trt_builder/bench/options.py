@@ -11,6 +11,7 @@ from .transformers import REQUESTS
 
 HOSTS = ("comfyui", "webui", "forge", "diffusers")
 FILES = (INT8_FILE := "int8", FP8_FILE := "fp8", GGUF_FILE := "q4_k")
+STAGES = "qwen3-4b", "umt5", "clip-vision", "esrgan", "ltx-upscaler", "h3-vae", "h3-audio-vae", "ltx25-vae"
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
@@ -51,6 +52,7 @@ class Options:
     tokens: int | None = None
     start_image: bool = False
     day: int = 0
+    stage: str | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--arch", type=canonical, choices=[*SIDES, *REQUESTS], help="'small' is a cut-down SD 1.5, for the CPU"
     )
+    what.add_argument("--stage", type=str.lower, choices=STAGES, help="time a network beside the model, at three sizes")
     what.add_argument("--engines", type=int, metavar="N", help="time the pack's import, and a store of N engines")
     parser.add_argument("--host", type=canonical, choices=HOSTS, default=HOSTS[0])
     parser.add_argument("--width", type=int, help="in pixels (default: the model's own)")
@@ -102,6 +105,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def from_arguments(given: argparse.Namespace) -> Options:
+    if given.stage:
+        if given.file == GGUF_FILE or given.host != "comfyui" or given.rounds < 1:
+            raise TRTBuilderError("--stage is for ComfyUI. Give --rounds of 1 or more, and no --file but int8 or fp8.")
+        facts = given.rounds, given.backend, (), given.tune, given.dynamic_vram
+        return Options("small", 64, 64, 1, 2, *facts, file=given.file, stage=given.stage)
     usual = REQUESTS[given.arch].size if given.arch in REQUESTS else (SIDES[given.arch], SIDES[given.arch], 1)
     asked = given.width, given.height, given.frames
     width, height, frames = (own if size is None else size for size, own in zip(asked, usual, strict=True))

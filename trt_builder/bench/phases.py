@@ -22,6 +22,7 @@ from .fixtures import comfyui_sampling
 from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_use
 from .options import FIRST_START, Options
 from .pixels import Decoders
+from .stages import stage_figures
 from .workflows import add_card_times, workflows
 from .workload import Result, Workload
 
@@ -38,6 +39,8 @@ def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any])
     JOBS.tuning_is_held = True
     work = Workload(options, folder, nodes)
     with torch.inference_mode():
+        if options.stage:
+            return stage_figures(options, folder)
         if phase in names.DAYS:
             return day.run(work, phase)
         if phase == FIRST_START:

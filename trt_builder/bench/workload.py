@@ -43,6 +43,23 @@ def _let_tuner_run(job: Job, until: Callable[[], bool]) -> None:
     JOBS.tuning_is_held = True
 
 
+def tune(engine: str, wait: bool = True) -> None:
+    """Let an engine's tuner run. Without `wait`, the tuner only starts to compile."""
+    job = next((job for job in JOBS.all() if job.task == TUNE and job.name == engine), None)
+    if job is None:
+        return
+    _let_tuner_run(job, until=lambda: job.state != QUEUED)
+    if wait:
+        while job.is_pending and job.stage != WAITING_FOR_A_TURN:
+            time.sleep(0.05)
+        with measuring("the tactics"):
+            _let_tuner_run(job, until=lambda: False)
+        found, name = listing(running.store()), job.wait().name
+        found["engines"] = [row for row in found["engines"] if row["name"] == name]
+        # The store goes with the run, so this is all that is left to explain a slow engine.
+        say(f"tuned. {as_text(found, with_choices=True)}")
+
+
 class Workload:
     def __init__(self, options: Options, folder: Path, nodes: dict[str, Any]) -> None:
         self.options, self._nodes, self.is_unet = options, nodes, options.arch not in MODELS
@@ -136,20 +153,8 @@ class Workload:
         self._engines.write_text(json.dumps(self.engines() | {way: engine}), encoding="utf-8")
 
     def tune(self, engine: str, wait: bool = True) -> None:
-        """Let an engine's tuner run. Without `wait`, the tuner only starts to compile."""
-        job = next((job for job in JOBS.all() if job.task == TUNE and job.name == engine), None)
-        if job is None or not self.options.tune:
-            return
-        _let_tuner_run(job, until=lambda: job.state != QUEUED)
-        if wait:
-            while job.is_pending and job.stage != WAITING_FOR_A_TURN:
-                time.sleep(0.05)
-            with measuring("the tactics"):
-                _let_tuner_run(job, until=lambda: False)
-            found, name = listing(running.store()), job.wait().name
-            found["engines"] = [row for row in found["engines"] if row["name"] == name]
-            # The store goes with the run, so this is all that is left to explain a slow engine.
-            say(f"tuned. {as_text(found, with_choices=True)}")
+        if self.options.tune:
+            tune(engine, wait)
 
     def through_the_loader(self, model: Any, **inputs: Any) -> Any:
         return self._nodes["TensorRTUNetLoader"]().load(model, **inputs)[0]

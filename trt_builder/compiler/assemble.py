@@ -115,7 +115,8 @@ def _or_left_out(context: BuildContext, choices: list[Choice], index: int, tacti
 
 def _require_some(context: BuildContext, choices: list[Choice]) -> None:
     parts = [choice for choice in choices if choice.part != ATTENTION]
-    if all(context.spec.environment.backend in choice.rejected for choice in parts):
+    # A stage's engine is stored all the same, so that nothing builds it again.
+    if not context.spec.architecture.is_stage and all(context.spec.environment.backend in x.rejected for x in parts):
         print(
             *(cause for choice in parts for cause in choice.rejected.values()), sep="\n", file=sys.stderr
         )  # For the log.

@@ -27,7 +27,7 @@ from .shape_analysis import BlockCall, ShapeAnalysis
 def check_blocks(context: BuildContext, choices: Sequence[Choice]) -> float:
     """Compare every kind of block with the host's, on its exact plans and on its ranged ones. Returns the worst."""
     if not isinstance(context.analysis, ShapeAnalysis):  # The host compares a traced block, on its real arguments.
-        return max(choice.error for choice in choices)
+        return max((choice.error for choice in choices), default=0.0)
     engine, shapes = Engine(choices, context.plan), [context.spec.call]
     if any(choice.plan and not choice.exact for choice in choices):
         shapes.append(replace(context.spec.corners[0], tokens=context.spec.call.tokens))

@@ -71,7 +71,8 @@ class BlockTraces:
         self.traces = [trace for trace in before if trace.is_readable and not request.again]
         if stored and not self.own:
             examples += filter(None, map(self._as_called_now, by_last_use(store, stored.name, before)))
-        for example in examples if examples or self.own else self._made_up(request.spec):
+        is_known = not (examples or self.own or request.spec.architecture.is_stage)
+        for example in self._made_up(request.spec) if is_known else examples:
             if self._is_new(example, started):
                 progress()
                 trace = self._traced(example, bounded, kernels)

@@ -36,6 +36,11 @@ class Architecture:
         """Whether it is a VAE's decoder or encoder."""
         return "half" in self.config
 
+    @property
+    def is_stage(self) -> bool:
+        """Whether it is a network beside the model that no family knows by name, such as a text encoder."""
+        return "structure" in self.config
+
     def __str__(self) -> str:
         return f"{self.label} ({self.dtype}, {self.host})"
 

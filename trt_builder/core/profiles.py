@@ -32,6 +32,8 @@ class CallShape:
     """As JSON, the tree specs of further arguments that shape the blocks' inputs, such as reference images."""
 
     def __str__(self) -> str:
+        if not self.width:  # Its network takes no image, and `extras` tell its size.
+            return "this input"
         frames = f" with {self.frames} frames" * (self.frames > 1)
         return f"{self.width}x{self.height}{frames}" + f" and {self.tokens} tokens" * (self.tokens != USUAL_TOKENS)
 

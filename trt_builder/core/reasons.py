@@ -16,6 +16,7 @@ class Code(Enum):
     ENGINE_UNUSABLE = "{} cannot be used. {}"
     ENGINE_SLOWER = "engine {} ran at {}x of PyTorch's speed on this card"
     ON_TRIAL = "this image is timed without engine {}, to compare the two"
+    BEING_TIMED = "engine {} is used once its tuning has shown that it is faster"
     ENGINE_OUTDATED = "the engine needs a rebuild, since ComfyUI, PyTorch or TRT Builder was updated"
     STORE_UNREADABLE = "the store could not be read. {}"
     BEING_BUILT = "{} is being built in the background"
@@ -41,7 +42,6 @@ class Code(Enum):
     CONTROL_NOT_TENSORS = "the control signal is not made of tensors"
     UNION_CONTROLNET = "a Union model copies from the CPU at each step"
     OTHER_CONTROLNET = "this {} ran in PyTorch"
-    CONTROLNET_FORMAT = "it ran in PyTorch, since its weights have another format than the model's"
 
     # The host's settings.
     HOST_CHANGED = "this ComfyUI has changed {}, so {}. Update TRT Builder"

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core.errors import NotCovered
 from ..core.reasons import Code
 from ..core.records import dtype_name
+from ..store.vocabulary import is_function
 from . import closures
 from .complex_numbers import Pairs
 from .options import Options, Table
@@ -22,6 +23,9 @@ Signature = tuple[Any, ...]
 """A tag and its content. Positive whole numbers count as sizes, and are left out like the lengths of axes."""
 
 _CONSTANTS = {bool: "bool", int: "int", float: "float", str: "str", type(None): "none"}
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
+_ACTIVATIONS = "activations", "ACTIVATIONS"
+"""The tables in which the host's modules keep theirs."""
 _MAX_DEPTH = 8
 _SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "tuple"}
 
@@ -82,6 +86,8 @@ class Leaves:
             return "dtype", dtype_name(value)
         if id(value) in self.members:
             return "member", self.members[id(value)]
+        if kind in _FUNCTIONS and (function := _name_of(value)):
+            return "function", function
         if depth < _MAX_DEPTH:
             if kind in _SEQUENCES:
                 return _SEQUENCES[kind], *map(inner, value)
@@ -177,6 +183,8 @@ class _Joining:
                 return self.options(copy, self._entries(pairs))
             case ("dtype", name):
                 return getattr(torch, name)
+            case ("function", name):
+                return named(name)
             case ("named tuple", name, *items):
                 return tuple.__new__(_record_class(name), map(self.made, items))
             case ("object", name, pairs):
@@ -228,8 +236,23 @@ def named(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules[module]
     for each in filter(None, path.split(".")):
-        found = getattr(found, each)
+        found = found[each] if type(found) is dict else getattr(found, each)
     return found
+
+
+def _name_of(function: Any) -> str | None:
+    """Return "module:name" for one of the vocabulary's functions. A trace then calls whatever has that name."""
+    for module in ("torch.nn.functional", function.__module__):
+        names = getattr(sys.modules.get(module), "__dict__", {})
+        listed = {f"{table}.{key}": x for table in _ACTIVATIONS for key, x in _table(names.get(table)).items()}
+        for name, found in ({function.__name__: names.get(function.__name__)} | listed).items():
+            if found is function and is_function(f"{module}:{name}"):
+                return f"{module}:{name}"
+    return None
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return value if type(value) is dict else {}
 
 
 def _entries(entries: Iterable[tuple[Any, Any]], split: Callable[[Any], Signature]) -> tuple[Any, ...]:

@@ -31,6 +31,10 @@ class Family:
         """Turn the build process's network into the one whose parts are compiled."""
         raise NotImplementedError
 
+    def entries(self, block: nn.Module) -> list[str]:
+        """Return the methods other than `forward` through which the host may run a block on plans."""
+        return []
+
     def layers(self, block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         """Yield a block and the layers that count for its kind. A path has a dot before each name."""
         return ((f".{path}" * bool(path), layer) for path, layer in block.named_modules(remove_duplicate=False))

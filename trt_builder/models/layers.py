@@ -1,11 +1,15 @@
 """Calling and copying the host's layers."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..store.manifest import METHOD_KEYWORD
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
@@ -23,8 +27,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = No
 
 
 def own_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Call the host's forward, whatever is set on the instance."""
-    return type(block).forward(block, *args, **kwargs)
+    """Call the host's forward, or the one of `other_methods` that a keyword names, whatever is set on the instance."""
+    name = kwargs.pop(METHOD_KEYWORD, None)
+    return (other_methods(block)[name] if name else type(block).forward)(block, *args, **kwargs)
+
+
+def other_methods(block: nn.Module) -> dict[str, Callable[..., Any]]:
+    """Return the public methods that a block's class has beyond those of every layer."""
+    return _methods_of(cast(type, type(block)))
+
+
+@functools.cache
+def _methods_of(kind: type) -> dict[str, Callable[..., Any]]:
+    names = (name for name in dir(kind) if not (name.startswith("_") or hasattr(nn.Module, name)))
+    return {name: x for name in names if inspect.isfunction(x := inspect.getattr_static(kind, name))}
 
 
 def stand_in(block: nn.Module, **changes: Any) -> nn.Module:

@@ -82,4 +82,4 @@ def _as_text(value: Any) -> str:
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
-    return isinstance(value, int | float | str | None)
+    return isinstance(value, int | float | str | None) or (type(value) is dict and not value)

@@ -11,7 +11,7 @@ from ..core.profiles import USUAL_TOKENS
 from ..core.records import from_plain
 from ..store import Spec
 from .family import Family
-from .layers import own_forward
+from .layers import other_methods, own_forward
 from .replica import Storage, StoredLinear, replica_of
 
 _LISTS = nn.ModuleList, nn.Sequential
@@ -64,10 +64,15 @@ class TracedFamily(Family):
 
     def find_blocks(self, network: nn.Module) -> dict[str, nn.Module]:
         if self.classes:
-            return dict(_outermost(network, lambda parent, child: type(child).__name__ in self.classes))
-        listed = dict(_outermost(network, _is_listed))
+            return dict(outermost(network, lambda parent, child: type(child).__name__ in self.classes))
+        listed = dict(outermost(network, _is_listed))
         counts = Counter(map(type, listed.values()))
         return {path: block for path, block in listed.items() if counts[type(block)] > 1}
+
+    def entries(self, block: nn.Module) -> list[str]:
+        """Return the methods that use some layer of the block. Named classes of blocks are known to need none."""
+        methods = {} if self.classes else other_methods(block)
+        return [name for name, method in methods.items() if block._modules.keys() & method.__code__.co_names]
 
     def prepare(self, network: nn.Module, spec: Spec) -> nn.Module:
         """Put replicas in place of the blocks, with weights of the types that the host has."""
@@ -90,11 +95,11 @@ def _is_listed(parent: nn.Module, child: nn.Module) -> bool:
     return isinstance(parent, _LISTS) and composite
 
 
-def _outermost(
+def outermost(
     parent: nn.Module, wanted: Callable[[nn.Module, nn.Module], bool], prefix: str = ""
 ) -> Iterator[tuple[str, nn.Module]]:
     for name, child in parent.named_children():
         if wanted(parent, child):
             yield prefix + name, child
         else:
-            yield from _outermost(child, wanted, f"{prefix}{name}.")
+            yield from outermost(child, wanted, f"{prefix}{name}.")

@@ -3,23 +3,27 @@
 import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 
 from ..core.overrides import with_entries
 from ..models.traced import TracedFamily
+from ..store.manifest import METHOD_KEYWORD
+
+Method = Callable[..., Any] | None
+"""What is set on a module, or None for its class's own."""
 
 
 class OurForward(functools.partial):
     """A forward that guards do not take for a patch."""
 
     @classmethod
-    def on(cls, block: nn.Module, function: Callable[..., Any], *args: Any) -> "OurForward":
+    def on(cls, block: nn.Module, function: Callable[..., Any], *args: Any, method: str = "") -> "OurForward":
         """Return `function(*args, block, ...)`. To other packs it has the signature and names of the block's own."""
-        ours = cls(function, *args, block)
-        vars(ours)["__wrapped__"] = types.MethodType(type(block).forward, block)
+        ours = cls(function, *args, block, **{METHOD_KEYWORD: method} if method else {})
+        vars(ours)["__wrapped__"] = types.MethodType(getattr(type(block), method or "forward"), block)
         return ours
 
     def __getattr__(self, name: str) -> Any:
@@ -36,22 +40,26 @@ def unfused(family: TracedFamily, network: nn.Module) -> Iterator[None]:
         yield
 
 
+def with_forwards(forwards: Mapping[nn.Module, Method]) -> AbstractContextManager[None]:
+    return with_methods({(module, "forward"): ours for module, ours in forwards.items()})
+
+
 @contextmanager
-def with_forwards(forwards: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
-    """Set forwards for a while, None for the class's own. Other models share the modules, so no trace is left."""
-    changes = [(vars(module), vars(module).get("forward"), ours) for module, ours in forwards.items()]
+def with_methods(methods: Mapping[tuple[nn.Module, str], Method]) -> Iterator[None]:
+    """Set methods for a while. Other models share the modules, so no trace is left."""
+    changes = [(vars(module), name, vars(module).get(name), ours) for (module, name), ours in methods.items()]
     try:
-        for state, _, ours in changes:
-            _set_forward(state, ours)
+        for state, name, _, ours in changes:
+            _set(state, name, ours)
         yield
     finally:
-        for state, before, ours in changes:
-            if state.get("forward") is ours:  # Else a patch has set its own meanwhile.
-                _set_forward(state, before)
+        for state, name, before, ours in changes:
+            if state.get(name) is ours:  # Else a patch has set its own meanwhile.
+                _set(state, name, before)
 
 
-def _set_forward(state: dict[str, Any], forward: Any) -> None:
-    if forward is None:
-        state.pop("forward", None)
+def _set(state: dict[str, Any], name: str, method: Method) -> None:
+    if method is None:
+        state.pop(name, None)
     else:
-        state["forward"] = forward
+        state[name] = method

@@ -25,7 +25,7 @@ from .call import Call
 from .executor import Executor
 from .guards.patches import find_patch, patch_of_class
 from .guards.streams import keeps_to_the_stream
-from .interception import OurForward, with_forwards
+from .interception import OurForward, with_methods
 from .loaded import LoadedEngines
 
 MAX_BLOCK_GRAPHS, MAX_NETWORK_GRAPHS = 16, 6
@@ -53,7 +53,7 @@ class BoundNetwork:
         """Whether every block of its last call did."""
         # A step cache may swap the list that holds these, and still call them.
         self.first_blocks = list(self.family.find_blocks(module).values()) if self.family.traced else []
-        self._forwards: dict[nn.Module, OurForward] = {}
+        self._forwards: dict[nn.Module, dict[str, OurForward]] = {}
         self._enter: Callable[..., Any] | None = None
         self._frozen: Hashable = None
         self.next_image()
@@ -67,10 +67,10 @@ class BoundNetwork:
                 del self.executor.bindings[key]
 
     @functools.cached_property
-    def blocks(self) -> dict[nn.Module, OurForward]:
-        """The blocks, each with our forward for it, as of the image's first call."""
+    def blocks(self) -> dict[nn.Module, dict[str, OurForward]]:
+        """The blocks, each with our methods for it by name, as of the image's first call."""
         found = [*self.first_blocks, *self.family.find_blocks(self.module).values()]
-        self._forwards = {block: self._forwards.get(block) or OurForward.on(block, self._forward) for block in found}
+        self._forwards = {block: self._forwards.get(block) or self._methods_for(block) for block in found}
         for key in [key for key in self.executor.bindings if key != WHOLE and key[0] not in self._forwards]:  # type: ignore[index]
             del self.executor.bindings[key]
         return self._forwards
@@ -78,14 +78,11 @@ class BoundNetwork:
     @contextmanager
     def intercepted(self, enter: Callable[..., Any] | None) -> Iterator[int]:
         """Meanwhile, blocks call `enter(block, ...)`, or with None their own forward. Gives how many have another."""
-        free = (
-            {x: ours if enter else None for x, ours in self.blocks.items() if _is_free(x)}
-            if enter or self._enter
-            else {}
-        )
+        free = [x for x in self.blocks if _is_free(x, "forward")] if enter or self._enter else []
+        methods = {(x, name): ours for x in free for name, ours in self.blocks[x].items() if _is_free(x, name)}
         outer, self._enter = self._enter, enter
         try:
-            with with_forwards(free):
+            with with_methods(methods if enter else dict.fromkeys(methods)):
                 yield len(self._forwards) - len(free)
         finally:
             self._enter = outer
@@ -143,9 +140,20 @@ class BoundNetwork:
         """Return why this kind of network's parts cannot run these layers."""
         return None
 
+    def _methods_for(self, block: nn.Module) -> dict[str, OurForward]:
+        names = self.family.entries(block)
+        forward = self._without_entries if names else self._forward
+        return {name or "forward": OurForward.on(block, forward, method=name) for name in ("", *names)}
+
     def _forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Take a block's call. A patch may have kept this method, and may call it at any time."""
         return (self._enter or own_forward)(block, *args, **kwargs)
+
+    def _without_entries(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Take the call of a block that has several methods of ours. Within it, they call each other as ever."""
+        ours = (name for name, value in vars(block).items() if isinstance(value, OurForward))
+        with with_methods({(block, name): None for name in ours}):
+            return self._forward(block, *args, **kwargs)
 
 
 class EngineInUse:
@@ -173,7 +181,7 @@ class EngineInUse:
         return not attention or keeps_to_the_stream(attention, self.network.device, getattr(torch, self.network.dtype))
 
 
-def _is_free(block: nn.Module) -> bool:
-    """Tell whether a block has its own forward. An object patch leaves that behind on the instance."""
-    own = vars(block).get("forward")
-    return own is None or isinstance(own, OurForward) or own == types.MethodType(type(block).forward, block)
+def _is_free(block: nn.Module, name: str) -> bool:
+    """Tell whether a block has its own method. An object patch leaves that behind on the instance."""
+    own = vars(block).get(name)
+    return own is None or isinstance(own, OurForward) or own == types.MethodType(getattr(type(block), name), block)

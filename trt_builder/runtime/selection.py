@@ -76,7 +76,7 @@ class BuildTarget(Protocol):
         """Queue more traces for an engine that is stored or being built, and say what came of it."""
 
     def tune_if_needed(self, engine: Manifest) -> object:
-        """Have an engine tuned in the background."""
+        """Have an engine tuned in the background. Returns its job, if it needs one."""
 
     def before_image(self) -> None:
         """Give a tuner its turn on the card, if that is due."""
@@ -236,7 +236,8 @@ class EngineSelector:
             if isinstance(engine, str):
                 problems.append(Code.ENGINE_UNUSABLE(each.name, engine))
                 continue
-            self.target.tune_if_needed(engine)
+            if self.target.tune_if_needed(engine) and self._awaits_a_verdict(engine):
+                return Code.BEING_TIMED(engine.name)
             if not slower:
                 self._order_exact(engine, call)
             if engine.speedup is None or engine.speedup >= 1 or engine.is_outdated:
@@ -249,6 +250,12 @@ class EngineSelector:
             nearest = min(allowed, key=lambda e: abs(e.spec.call.width * e.spec.call.height - call.width * call.height))
             problems.append(Code.NEAREST_ENGINE(nearest.name, nearest.spec.profile))
         return self._without_engine(call, Code.NO_ENGINE_FITS(call).then(next(iter(problems), None)))
+
+    def _awaits_a_verdict(self, engine: Manifest) -> bool:
+        """Tell whether an engine is for a stage that may gain nothing, which only its tuning will tell."""
+        return (
+            self._architecture.is_stage and engine.speedup is None and not (engine.is_outdated or self.preferences.wait)
+        )
 
     def _on_trial(self, engine: Manifest, call: CallShape) -> Manifest | Reason:
         """Return an engine that the tuner has found slower than PyTorch, if real steps say otherwise or are to tell."""

@@ -28,6 +28,8 @@ UNSTEADY = 0
 """In place of `TUNER`, after a tuning during which other programs came and went on the card."""
 
 NEEDS_REBUILD = "It needs a rebuild, which starts by itself when a loader next wants it."
+METHOD_KEYWORD = "called by"
+"""Among a block's keywords: the method that the host has called, if that is not `forward`."""
 _CONSTANT = re.compile(r'\["(bool|int|float|str|size)"[^]]*]')
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -78,7 +80,8 @@ class Spec:
         identity = digest(self.architecture.id, self.profile, self.call, self.environment, self.whole_blocks)
         precision = f"-{self.precision}" * (self.precision != DEFAULT_PRECISION)
         size = f"{self.call.width}x{self.call.height}" + f"x{self.call.frames}" * (self.call.frames > 1)
-        return f"{label}-{size}-{self.environment.backend}{precision}-{identity[:8]}"
+        label += f"-{size}" * (not self.architecture.is_stage)
+        return f"{label}-{self.environment.backend}{precision}-{identity[:8]}"
 
     @property
     def corners(self) -> tuple[CallShape, CallShape]:
@@ -95,7 +98,7 @@ class Spec:
 
     @property
     def coverage(self) -> str:
-        if self.architecture.is_vae:
+        if self.architecture.is_vae or self.architecture.is_stage:
             return "any size"
         return "any size and prompt" if self.traced else str(self.profile)
 
@@ -209,6 +212,12 @@ class Example:
     """In a trace: the names of the options that were read. Its arguments have no others."""
     patches: tuple[str, ...] = optional(())
     """The targets of call-outs for what other code has put around its linear layers, or in place of a method."""
+
+    @property
+    def method(self) -> str:
+        """The block's method that was called."""
+        found = re.search(rf'"{METHOD_KEYWORD}", \["str", "(\w+)"', self.arguments)
+        return found[1] if found else "forward"
 
     @property
     def form(self) -> Hashable:

@@ -16,16 +16,19 @@ _NAMED: dict[str, Callable[[str], bool]] = {
     "named tuple": vocabulary.is_class,
     "object": vocabulary.is_class,
     "closure": vocabulary.is_closure,
+    "function": vocabulary.is_function,
     "member": vocabulary.is_path,
     "dtype": vocabulary.is_constant,
 }
-_CONSTANTS = "size", "again", "opaque", "bool", "int", "float", "str", "none", "member", "dtype"
+_CONSTANTS = "size", "again", "opaque", "bool", "int", "float", "str", "none", "member", "dtype", "function"
 
 
 def require_sound(manifest: "Manifest") -> None:
     """Check a manifest. Raises ValueError, or whatever error of lookup or type its data leads to."""
     require_plain(manifest.spec.architecture.config)
     require_plain(json.loads(manifest.spec.call.extras or "{}"))
+    for entry in manifest.spec.architecture.config.get("structure", ()):
+        _layer(entry["layers"])
     for trace in manifest.traces:
         _trace(trace)
 
@@ -36,6 +39,15 @@ def require_plain(config: Any) -> None:
         _require(vocabulary.is_configured_layer(config["target"]) if "target" in config else True, config.get("target"))
     for item in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
         require_plain(item)
+
+
+def _layer(tree: dict[str, Any]) -> None:
+    _require(tree["class"].startswith(":") or vocabulary.is_layer_class(tree["class"]), tree["class"])
+    for signature, _ in tree["settings"].values():
+        _signature(signature)
+    for _, inner in tree["layers"]:
+        if inner is not None:
+            _layer(inner)
 
 
 def _trace(trace: "Trace") -> None:

@@ -37,7 +37,12 @@ _TARGET = re.compile(
     rf"|function ({_ATTENTIONS}|trt_builder\.hosts\.diffusers\.attention:attention)"
 )
 _CLASS = re.compile(rf"(comfy|comfy_kitchen|einops)\b[\w.]*:{_PATH}|types:SimpleNamespace")
-_CLOSURE = re.compile(r"(comfy\.ldm|diffusers\.models)\.[\w.]+:[\w.]+\.<locals>\.[\w.<>]+")
+_LAYER_CLASS = re.compile(rf"(comfy|spandrel|torch\.nn\.modules)\.(?![\w.]*__main__)[\w.]+:{_PATH}")
+_FUNCTION = re.compile(
+    rf"{_ATTENTIONS}|torch\.nn\.functional:(elu|gelu|leaky_relu|mish|relu|sigmoid|silu|tanh)"
+    r"|comfy\.[\w.]+:(activations|ACTIVATIONS)\.\w+"
+)
+_CLOSURE = re.compile(r"(comfy\.(ldm|text_encoders|clip_model)|diffusers\.models)\b[\w.]*:[\w.]+\.<locals>\.[\w.<>]+")
 _CONSTANT = re.compile(
     r"bool|u?int\d+|b?float\d+\w*|complex\d+|strided|channels_last(_3d)?|(contiguous|preserve)_format"
 )
@@ -74,6 +79,15 @@ def is_target(target: str) -> bool:
 
 def is_class(name: str) -> bool:
     return bool(_CLASS.fullmatch(name))
+
+
+def is_layer_class(name: str) -> bool:
+    return bool(_LAYER_CLASS.fullmatch(name))
+
+
+def is_function(name: str) -> bool:
+    """Tell whether a name is that of an attention or an activation, which a model may hand to its layers."""
+    return bool(_FUNCTION.fullmatch(name))
 
 
 def is_closure(name: str) -> bool:

@@ -10,7 +10,7 @@ from trt_builder.hosts.comfyui.headless import PACK
 @pytest.fixture(scope="session", autouse=True)
 def pack(comfyui_root):
     """The pack, loaded as ComfyUI loads it, but sharing its library, and so its jobs, with the tests."""
-    for name in ("building", "model", "vae"):
+    for name in ("building", "any_network"):
         importlib.import_module(f"trt_builder.hosts.comfyui.adapters.{name}")
     sys.modules.update({f"pack.{name}": module for name, module in sys.modules.items() if "trt_builder" in name})
     spec = importlib.util.spec_from_file_location("pack", PACK / "__init__.py")

@@ -1,5 +1,7 @@
 """LoRAs, ControlNets, patches, FP8 and small cards, for the models that run block by block."""
 
+import types
+
 import pytest
 import torch
 from machine import DEVICE, LATENT_TOLERANCE, ON_GPU, assert_ran_on_plans, facts_of, finish_builds
@@ -11,11 +13,13 @@ from small_models import (
     LOADABLE_WAN,
     QWEN,
     WAN,
+    Small,
     assert_same,
     noise,
     with_block_lora,
 )
-from workflow import assert_honoured, loader, report
+from workflow import assert_honoured, loader, node, report
+from zoo import ZOO
 
 from trt_builder.bench.fixtures.quantised_files import in_scaled_fp8
 from trt_builder.core.open_sizes import evaluate
@@ -65,7 +69,7 @@ def test_attention_to_a_short_prompt_counts_for_little_of_a_blocks_time(shared_s
     assert to_prompt < own and shares == pytest.approx([1, to_prompt / own])
 
 
-def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):
+def test_a_controlnet_runs_on_an_engine(classic_vram, flux):
     import comfy.controlnet
     from comfy.ldm.flux.controlnet import ControlNetFlux
 
@@ -79,7 +83,7 @@ def test_a_controlnet_runs_on_the_same_engine(classic_vram, flux):
 
 
 @pytest.mark.parametrize("stored", [None, torch.float8_e4m3fn], ids=str)
-def test_qwens_controlnet_shares_the_engine_of_a_model_that_is_stored_like_it(classic_vram, stored):
+def test_qwens_controlnet_in_16_bits_beside_a_model_in_any_format(classic_vram, stored):
     import comfy.controlnet
     from comfy.ldm.qwen_image.controlnet import QwenImageControlNetModel
 
@@ -92,11 +96,33 @@ def test_qwens_controlnet_shares_the_engine_of_a_model_that_is_stored_like_it(cl
     finish_builds()
     actual, expected = (QWEN.sample(each, control=control) for each in (fast, model))
     assert_honoured(fast, actual, expected, QWEN.sample(model))
-    (own,) = report(fast).controlnets
-    if stored:
-        assert own.codes == {Code.CONTROLNET_FORMAT}
-    else:
-        assert_ran_on_plans(own)
+    assert_ran_on_plans(*report(fast).controlnets)
+
+
+def test_z_images_fun_controlnet(classic_vram):
+    import comfy.model_patcher
+    from comfy.ldm.lumina.controlnet import ZImage_Control
+    from comfy_extras.nodes_model_patch import ZImageFunControlnet
+
+    def controlled(model):
+        return ZImageFunControlnet().diffsynth_controlnet(model, patch, vae, noise(1, 64, 64, 3))[0]
+
+    zimage = ZOO["Z-Image"]
+    widths = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_control_layers": 30}
+    network = ZImage_Control(**widths, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
+    patch = comfy.model_patcher.ModelPatcher(seed_weights(network, DEVICE), DEVICE, DEVICE)
+    vae = types.SimpleNamespace(encode=lambda pixels: noise(1, 16, 8, 8), spacial_compression_encode=lambda: 8)
+    fast = controlled(node("TensorRTLoader").load(model := zimage.load(), wait=True)[0])
+    assert_honoured(fast, zimage.sample(fast), zimage.sample(controlled(model)), zimage.sample(model))
+    assert_ran_on_plans(*report(fast).controlnets)
+
+
+def test_blocks_that_are_called_by_other_methods_than_forward():
+    animate = Small("WAN_Animate2", WAN.config | {"model_type": "animate2", "in_dim": 36}, frames=9, cfg=1.0)
+    fast, pose = node("TensorRTLoader").load(model := animate.load(), wait=True)[0], noise(1, 16, 2, 8, 8)
+    posed = assert_same(animate.sample, fast, model, pose_video_latent=pose)
+    assert relative_error(assert_same(animate.sample, fast, model), posed) > 0.002
+    assert not any(callable(x) for block in model.model.diffusion_model.blocks for x in vars(block).values())
 
 
 def test_a_step_cache_that_replaces_blocks(flux):

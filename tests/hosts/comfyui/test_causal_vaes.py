@@ -25,7 +25,7 @@ thorough = pytest.mark.thorough
 
 
 def on_engines(vae, wait=True):
-    return vae_with_engines(vae, Preferences(backend=BACKEND), wait, "9")
+    return vae_with_engines(vae, Preferences(backend=BACKEND, wait=wait), "9")
 
 
 def latent(vae, batch, frames, height, width):
@@ -99,7 +99,7 @@ def test_a_hooked_layer_and_seamless_tiling_are_honoured():
     vae = seeded_vae("wan21", **SIZES["wan21"])
     fast, given = on_engines(vae), latent(vae, 1, 3, 4, 6)
     fast.decode(given)
-    before, fast = vae.decode(given), vae_with_engines(vae, Preferences(when_no_engine_fits="use PyTorch"), False)
+    before, fast = vae.decode(given), vae_with_engines(vae, Preferences(when_no_engine_fits="use PyTorch"))
     decoder = vae.first_stage_model.decoder
     decoder.middle[0].residual[2].register_forward_hook(lambda layer, inputs, result: -result)
     decoder.upsamples[3].resample[1].padding_mode = "circular"

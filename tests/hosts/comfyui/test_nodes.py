@@ -15,6 +15,7 @@ from trt_builder.core.errors import BadProfile, NoEngineFits
 from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.headless import PACK
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
+from trt_builder.hosts.comfyui.switch.prompts import INSERTED
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service.jobs import JOBS
 
@@ -26,8 +27,8 @@ def test_importing_the_pack_loads_nothing_heavy():
         "print(sorted(m.NODE_CLASS_MAPPINGS), {'torch', 'onnx', 'tensorrt_rtx', 'polygraphy'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, PACK / "__init__.py"], text=True)
-    switched = "'TRTBuilderSwitchedModel', 'TRTBuilderSwitchedVAE'"
-    assert printed.strip() == f"['BuildTRTEngine', {switched}, 'TensorRTUNetLoader', 'TensorRTVAELoader'] set()"
+    shown = ["BuildTRTEngine", "TensorRTLoader", "TensorRTUNetLoader", "TensorRTVAELoader"]
+    assert printed.strip() == f"{sorted([*shown, *INSERTED.values()])} set()"
 
 
 def test_the_registry_metadata_is_valid():

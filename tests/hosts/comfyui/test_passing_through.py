@@ -9,7 +9,6 @@ from machine import LATENT_TOLERANCE
 from small_models import FLUX
 from workflow import CPU, build, load_checkpoint, loader, node, report, sample
 
-from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
 from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.panel.node_states import STATES
@@ -61,12 +60,11 @@ def test_a_build_that_fails_while_the_node_waits(checkpoint_file, own_store, mon
     assert "The disk is gone" in text_of("5")
 
 
-def test_another_kind_of_vae():
-    from comfy.taesd.taesd import TAESD
+def test_a_vae_without_blocks():
+    import comfy.sd
 
-    vae = copy.copy(seeded_vae())
-    vae.first_stage_model = TAESD()
-    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and "TAESD" in text_of("9")
+    vae = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(1)})
+    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and "no repeated blocks" in text_of("9")
 
 
 @pytest.mark.parametrize("policy", LENIENT)

@@ -138,7 +138,7 @@ def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):
         monkeypatch.setattr(ldm, "fused_norm_served", lambda device, dtype: True)
         monkeypatch.setattr("trt_builder.runtime.guards.code._LIBRARIES", ("/",))
     vae, fused, forward = seeded_vae("flux2"), [], ldm.Decoder.forward_fused
-    fast, latent = vae_with_engines(vae, Preferences(), True, "9"), noise(1, 128, 3, 4)
+    fast, latent = vae_with_engines(vae, Preferences(wait=True), "9"), noise(1, 128, 3, 4)
     assert relative_error(fast.decode(latent), vae.decode(latent)) < LATENT_TOLERANCE
     decoder = fast.trt_builder_halves["decoder"].accelerator
     runs = decoder.report.plan_runs
@@ -151,7 +151,7 @@ def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):
 
 def test_qwen_image_2_1s_vae_decodes_on_plans():
     vae, latent = seeded_vae("qwen21", dim=8, dec_dim=8), noise(1, 64, 4, 6)
-    (fast := vae_with_engines(vae, Preferences(), True, "9")).decode(latent)
+    (fast := vae_with_engines(vae, Preferences(wait=True), "9")).decode(latent)
     assert relative_error(fast.decode(latent), vae.decode(latent)) < LATENT_TOLERANCE
     assert_ran_on_plans(found := fast.trt_builder_halves["decoder"].accelerator.report)
     assert not found.notes and not found.within_blocks

@@ -39,8 +39,8 @@ class AttentionCall:
         width = v.shape[-1] if self.is_split else v.shape[-1] * q.shape[-1] // k.shape[-1] // heads
         return [batch, heads, tokens, width] if self.splits_result else [batch, tokens, heads * width]
 
-    def obstacle(self, *operands: Tensor) -> Reason | None:
-        """Return why only the host's function can compute it, if that is so."""
+    def obstacle(self, *operands: Tensor, has_options: bool) -> Reason | None:
+        """Return why only the host's function can compute it, if that is so. `has_options` tells of the block."""
         others = (x for x, value in self.given.items() if x not in _KNOWN and value is not self._defaults.get(x, self))
         if unknown := next(others, None):
             return Code.ATTENTION_ARGUMENT(unknown)
@@ -51,7 +51,7 @@ class AttentionCall:
         alike = k == v and q[0] == k[0] and q[axis] == group * k[axis] and q[3:] == k[3:]
         if not alike or len({x.dtype for x in operands}) > 1 or len(set(map(id, operands))) < len(operands):
             return Code.ATTENTION_OPERANDS()
-        return Code.DIRECT_ATTENTION() if self.given.get(OPTIONS) is None else None
+        return Code.DIRECT_ATTENTION() if has_options and self.given.get(OPTIONS) is None else None
 
     def _masks_keys(self, k: Tensor) -> bool:
         """Tell whether the mask is the same for all heads and queries. Hosts differ on what fewer axes mean."""

@@ -1,5 +1,6 @@
 """Running a block's own forward on fake tensors, with call-outs in place of whatever cannot be traced."""
 
+import copy
 import functools
 import operator
 import traceback
@@ -27,7 +28,7 @@ from ...graph.part import with_weights
 from ...graph.signature import Leaves, Opaque, Signature, filled, from_json, join
 from ...models.layers import lies_under
 from ...models.replica import StoredLinear
-from ...models.settings import members_of
+from ...models.settings import is_setting, members_of
 from ...models.traced import TracedFamily
 from ...store.manifest import Example
 from .attention_calls import PREFERRED, AttentionCall
@@ -76,7 +77,7 @@ class Recorder:
         layers = (each for each in block.named_modules() if not lies_under(each[0], example.layers))
         paths = dict.fromkeys([*(path for path, layer in layers if isinstance(layer, StoredLinear)), *self._layers])
         targets = [*(f"{LAYER} {path}" for path in paths), *(x for x in example.patches if x.startswith(METHOD))]
-        states = {path: (vars(layer), dict(vars(layer))) for path, layer in block.named_modules()}
+        states = [(path, table, copy.copy(table)) for path, x in block.named_modules() for table in _state_in(x)]
         try:
             with (
                 with_weights(block, weights),
@@ -90,10 +91,10 @@ class Recorder:
             reason = error.reason if isinstance(error, NotCovered) else _unfollowable(error, self._host.packages)
             raise Untraceable(reason, self._innermost(error)) from error
         finally:
-            changed = [path for path, (now, before) in states.items() if _differ(now, before)]
-            for now, before in states.values():
+            changed = [path for path, now, before in states if _ids_in(now) != _ids_in(before)]
+            for _, now, before in states:
                 now.clear()
-                now.update(before)
+                (now.extend if isinstance(now, list) else now.update)(before)
         if changed:
             raise Untraceable(Code.KEEPS_STATE(), changed[0] or None)
         self.sizes = builder.guards(self._sizes)
@@ -161,7 +162,8 @@ class Recorder:
         signature = leaves.split(tuple(call.given[key] for key in "qkv"))
         inputs = join(signature, list(map(call.laid_out, leaves.tensors)), leaves.numbers, self._object)
         q, k, v = (getattr(each, "tensor", each) for each in inputs)
-        shape, reason, preferred = call.result_shape(q, k, v), call.obstacle(q, k, v), call.given.get(PREFERRED)
+        shape, preferred = call.result_shape(q, k, v), call.given.get(PREFERRED)
+        reason = call.obstacle(q, k, v, has_options=bool(self._tables))
         if preferred is not None and not (id(preferred) in self._members and "function" in vars(preferred)):
             reason = reason or Code.ATTENTION_ARGUMENT(PREFERRED)
         given = (*inputs, *args[3:]), {key: value for key, value in kwargs.items() if key not in ("q", "k", "v")}
@@ -263,5 +265,11 @@ def _unfollowable(error: Exception, packages: tuple[str, ...]) -> Reason:
     return Code.NEEDS_VALUES(hosts[-1] if hosts else "code")
 
 
-def _differ(now: dict[str, Any], before: dict[str, Any]) -> bool:
-    return now.keys() != before.keys() or any(now[key] is not before[key] for key in now)
+def _state_in(layer: nn.Module) -> list[Any]:
+    """Return a layer's attributes, and the lists and tables among its settings."""
+    own = (value for name, value in vars(layer).items() if is_setting(layer, name))
+    return [vars(layer), *(value for value in own if type(value) in (dict, list))]
+
+
+def _ids_in(state: Any) -> Any:
+    return {key: id(value) for key, value in state.items()} if isinstance(state, dict) else list(map(id, state))

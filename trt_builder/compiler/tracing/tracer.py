@@ -1,5 +1,6 @@
 """From one call of a block to a graph that takes as many other sizes as it can."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from torch import fx, nn
 
 from ...core.errors import NotCovered
 from ...core.host import Host
-from ...core.open_sizes import bind, renamed
+from ...core.open_sizes import bind, renamed, shape_under
 from ...core.reasons import Code, Reason
 from ...cuda.symbolic import expression_of
 from ...graph.block import BlockGraph, SizeGuards
@@ -23,6 +24,8 @@ from .reads import Reads
 from .recorder import Recorder, Untraceable
 
 _MAX_UNTRACEABLE = 8
+_MOST_IN_AN_EXAMPLE = 1 << 28
+"""Elements. Code that fixes larger sizes goes through them in slices to save memory, which a plan would undo."""
 _WIDE = 1024
 _SIZE_LISTS = "sizes", "guards", "assumptions", "limits"
 
@@ -54,7 +57,10 @@ def trace_block(
     graph = BlockGraph(nodes, subgraphs, tuple(recorded.calls), sizes, inputs, *results)
     if family.example_elements:
         shapes = [shape for step in graph.steps for shape in step.shapes]
-        return replace(graph, sizes=with_smaller_example(sizes, shapes, family.example_elements))
+        sizes = with_smaller_example(sizes, shapes, family.example_elements)
+        if any(math.prod(shape_under(shape, sizes.example)) > _MOST_IN_AN_EXAMPLE for shape in shapes):
+            raise NotCovered(Code.TOO_LARGE())
+        return replace(graph, sizes=sizes)
     return graph
 
 

@@ -44,7 +44,7 @@ def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
 
 
 def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:
-    """Return the speed-up over the host's blocks, by the first trace of each kind, with the Python of both."""
+    """Return the speed-up over the host's blocks and their Python, by the first trace of each kind and method."""
 
     def timed(trace: Trace, graph: BlockGraph) -> list[float]:
         both = _turns(context, analysis.family, engine, trace, graph)
@@ -53,9 +53,9 @@ def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[C
         return [analysis.counts[trace.kind] * ms for ms in times]
 
     engine = Engine(choices, context.plan)
-    firsts = {trace.kind: (trace, each) for trace, each in reversed(list(analysis.graphs()))}.values()
+    firsts = {(x.kind, x.example.method): (x, graph) for x, graph in [*analysis.graphs()][::-1]}.values()
     times = [link.in_a_turn(functools.partial(timed, *each), context.leave_the_card) for each in firsts]
-    return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times)
+    return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times) if times else 0.0
 
 
 def _ms(choice: Choice) -> float:

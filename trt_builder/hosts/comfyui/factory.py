@@ -11,6 +11,7 @@ from torch import nn
 from ...core.host import Architecture, Host
 from ...core.overrides import replaced
 from ...core.profiles import CallShape
+from ...models.structure import network_from
 from ...models.unet import int8_layers
 from ...models.vae.families import LDM_VAE
 from ...weights.seeded import weights_on_meta
@@ -42,7 +43,9 @@ class ModelFactory:
 
         dtype = getattr(torch, architecture.dtype)
         format_code.load(architecture, self._settings)
-        if path := architecture.config.get("network"):
+        if architecture.is_stage:
+            network = network_from(architecture.config["structure"])
+        elif path := architecture.config.get("network"):
             module, _, name = path.removeprefix("comfy.").rpartition(".")
             make = network_class(getattr(importlib.import_module(f"comfy.{module}"), name, None), path)
             with weights_on_meta():

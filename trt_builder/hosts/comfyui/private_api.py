@@ -181,6 +181,11 @@ VAES = Feature(
     },
     {"comfy.sd": "first_stage_model vae_dtype output_device output_channels memory_used_decode"},
 )
+STAGES = Feature(
+    "only models, and the VAEs of Stable Diffusion, Flux, Wan and LTX, run on engines",
+    {"comfy.model_patcher": "ModelPatcher.model_patches_models ModelPatcher.model_dtype"},
+    {"comfy.sd": "encode_token_weights cond_stage_model", "comfy.model_patcher": "current_weight_patches_uuid"},
+)
 QUEUE = Feature(
     "the tuner waits only for images that go through a loader",
     words={"execution": "get_tasks_remaining currently_running", "server": "prompt_queue"},

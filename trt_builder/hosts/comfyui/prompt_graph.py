@@ -7,6 +7,9 @@ Prompt = dict[str, Any]
 Link = tuple[str, int]
 """A node's id, and one of its outputs."""
 ANY = {"*", "COMFY_MATCHTYPE_V3"}
+STAGES = "MODEL", "VAE", "CLIP", "CLIP_VISION", "AUDIO_ENCODER", "UPSCALE_MODEL", "LATENT_UPSCALE_MODEL"
+"""The types whose networks take a loader of their own."""
+NETWORKS = *STAGES, "CONTROL_NET", "MODEL_PATCH"
 
 
 class PromptGraph:
@@ -37,7 +40,7 @@ class PromptGraph:
     def _declared(self, node: Any, key: str) -> str:
         declared = self._classes[node["class_type"]].INPUT_TYPES()
         kind, *_ = (declared.get("required", {}) | declared.get("optional", {})).get(key, "*")
-        return str(kind)
+        return "*" if "," in str(kind) else str(kind)
 
 
 def links_only(prompt: Mapping[str, Any]) -> Prompt:

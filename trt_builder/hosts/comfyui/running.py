@@ -9,7 +9,7 @@ from ...core.host import Host
 from ...store import Manifest, Store, Summary
 from .private_api import QUEUE, missing
 
-PACKAGES = ("comfy", "comfy_kitchen", "einops")
+PACKAGES = ("comfy", "comfy_kitchen", "einops", "spandrel")
 _CASTS = (
     "comfy.model_management",
     "comfy.ops.cast_bias_weight",
@@ -46,7 +46,8 @@ def store() -> Store:
 
 def is_for_a_unet(engine: Manifest | Summary) -> bool:
     """Tell whether an engine is for ComfyUI's UNet, or for a transformer in its place."""
-    return engine.spec.architecture.host == "comfyui" and not engine.spec.architecture.is_vae
+    architecture = engine.spec.architecture
+    return architecture.host == "comfyui" and not (architecture.is_vae or architecture.is_stage)
 
 
 def host() -> Host:

@@ -102,6 +102,7 @@ DIFFUSERS_VAE = _image_vae(
 WAN_VAE = Vae(name="wan-vae", classes=("ResidualBlock", "Resample", "CausalConv3d", "RMS_norm", "DupUp3D", "AvgDown3D"))
 LTX_VAE = Vae(
     name="ltx-vae",
+    network="comfy.ldm.lightricks.vae.causal_video_autoencoder.Encoder",
     classes=("ResnetBlock3D", "DepthToSpaceUpsample", "SpaceToDepthDownsample", "CausalConv3d", "PixelNorm"),
     any_chunk=True,
 )

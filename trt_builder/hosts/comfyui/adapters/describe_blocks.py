@@ -14,7 +14,6 @@ from ....models import FAMILIES
 from ....models.traced import TracedFamily
 from ....models.transformers import UNKNOWN
 from ....runtime.block.binding import storage_of
-from ....runtime.selection import BuildTarget
 from ....weights.formats import formats_in
 from ..weights.allocation_graph import require_pauses
 from ..weights.memory import lender_for
@@ -55,20 +54,6 @@ def describe(patcher: Any, host: Host) -> Architecture:
             f"This {name} model computes in float32, and engines multiply {narrow[0]} only with 16 bits."
         )
     return replace(plain, label=" ".join([plain.label, *sorted(map(str.upper, _precisions(plain)))]))
-
-
-def stored_alike(patcher: Any, target: BuildTarget) -> bool:
-    """Tell whether the blocks of another network, such as a ControlNet, are stored as some of the target's are."""
-    architecture, host = target.architecture, target.host
-    if (family := family_of(architecture)) is None:
-        return True
-    try:
-        lender = lender_for(patcher, host, patcher.load_device, architecture.dtype)
-        found = storage_of(family.find_blocks(patcher.model), architecture.dtype, host, lender)
-    except NotCovered:
-        return False
-    own = [entry | {"blocks": None} for entry in architecture.config["storage"]]
-    return any(entry | {"blocks": None} in own for entry in found)
 
 
 def require_stored_at(precision: str, architecture: Architecture) -> None:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ....core.errors import UnsupportedModel
 from ....core.host import Architecture, Host
 from ....core.records import dtype_name, to_json
 from ....models.vae.families import LDM_VAE, LTX_VAE, WAN_VAE, Vae
@@ -44,13 +43,14 @@ _CAUSAL: dict[str, tuple[str, Vae, Callable[[Any], dict[str, Any]]]] = {
 
 
 def describe_vae(vae: Any, host: Host) -> dict[str, Architecture]:
-    """Describe a VAE's "decoder" and its "encoder"."""
+    """Describe a VAE's "decoder" and its "encoder", if it is of a family of its own. Any other is a plain stage."""
     require(LOADER)
     require(VAES)
     vae.throw_exception_if_invalid()
     model, dtype = vae.first_stage_model, dtype_name(vae.vae_dtype)
     if (path := f"{type(model).__module__}.{type(model).__qualname__}") not in _CAUSAL:
-        return {half: Architecture("comfyui", LDM_VAE.name, f"VAE {half}", dtype, _ldm(model, half)) for half in HALVES}
+        halves = HALVES if _is_ldm(model) else ()
+        return {half: Architecture("comfyui", LDM_VAE.name, f"VAE {half}", dtype, _ldm(model, half)) for half in halves}
     (label, family, arguments), lender = _CAUSAL[path], lender_for(vae.patcher, host, vae.device, dtype)
 
     def describe(half: str) -> Architecture:
@@ -61,22 +61,17 @@ def describe_vae(vae: Any, host: Host) -> dict[str, Architecture]:
     return {half: describe(half) for half in HALVES}
 
 
-def _ldm(model: Any, half: str) -> dict[str, Any]:
+def _is_ldm(model: Any) -> bool:
     from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 
-    decoder: Any = getattr(model, "decoder", None)
-    encoder: Any = getattr(model, "encoder", None)
-    if type(decoder) is not Decoder or type(encoder) is not Encoder or not _is_flat(decoder.conv_in):
-        raise UnsupportedModel(
-            f"This VAE ({type(model).__name__}) is not supported. Engines are for those of Stable Diffusion, Flux, "
-            "Wan and LTX, and of the models that share them."
-        )
+    kinds = [type(getattr(model, half, None)) for half in HALVES]
+    return kinds == [Decoder, Encoder] and len(getattr(model.decoder.conv_in, "kernel_size", ())) == 2
+
+
+def _ldm(model: Any, half: str) -> dict[str, Any]:
+    decoder, encoder = model.decoder, model.encoder
     own, levels = (decoder, decoder.up) if half == "decoder" else (encoder, encoder.down)
     config = {"z_channels": decoder.conv_in.in_channels, "in_channels": encoder.in_channels}
     config |= {"out_ch": decoder.conv_out.out_channels, "resolution": 256, "attn_resolutions": [], "half": half}
     multipliers = [level.block[-1].out_channels // own.ch for level in levels]
     return config | {"ch": own.ch, "ch_mult": multipliers, "num_res_blocks": own.num_res_blocks}
-
-
-def _is_flat(convolution: Any) -> bool:
-    return len(getattr(convolution, "kernel_size", ())) == 2

@@ -100,7 +100,7 @@ class ForwardInterceptor:
                 accelerator.allow(obstacle)
             with (
                 int8_copy.widened_for(obstacles.controls_in(guider.conds)),
-                self._controlnets.image(in_use, self._frozen) as report.controlnets,
+                self._controlnets.image(patcher, in_use, self._frozen) as report.controlnets,
             ):
                 result = executor(*args, **kwargs)
             if not report.engines and not report.fallbacks:
@@ -139,7 +139,7 @@ class ForwardInterceptor:
         if len(args) > 3 and isinstance(args[3], Tensor):  # The prompt, if it is still in RAM.
             args = *args[:3], uploaded(args[3], args[0].device), *args[4:]
         with caught(self.accelerator, self._weights(), self._frozen):
-            return executor(*args, **kwargs)
+            return self._controlnets.with_patches(functools.partial(executor, *args, **kwargs), args)
 
     def call(self, executor: Any, *args: Any, **conds: Any) -> Tensor:
         """Wrap one call of a UNet."""

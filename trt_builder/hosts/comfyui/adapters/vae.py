@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ....core.errors import BuildFailed
 from ....core.overrides import replaced
 from ....core.reasons import Reason
-from ....cuda.downloads import downloaded
+from ....cuda.downloads import downloaded, filled_in_the_background
 from ....models.layers import stand_in
 from ....runtime.accelerator import Accelerator
 from ....runtime.guards.patches import patch_on
@@ -28,21 +29,25 @@ from ..weights.memory import bound_network, releasing_clone
 from ..weights.reloading import shortened_load
 from .building import wait_for
 from .describe_vae import describe_vae
+from .holders import SOURCE, holder_with_engines
 
 # For each value of the result: the decoder's own, and ComfyUI's two copies in float32.
 _FINISHING_BYTES = 10
 
 
-def vae_with_engines(vae: Any, preferences: Preferences, wait: bool, node_id: str | None = None) -> Any:
+def vae_with_engines(vae: Any, preferences: Preferences, node_id: str | None = None) -> Any:
     """Return a copy of a VAE that runs on engines, or the VAE itself if they can do nothing for it."""
     begin(node_id)
     with passing_through(node_id):
-        return _on_engines(getattr(vae, "trt_builder_source", vae), preferences, wait, Status(node_id))
+        return _on_engines(getattr(vae, SOURCE, vae), preferences, Status(node_id))
     return vae
 
 
-def _on_engines(vae: Any, preferences: Preferences, wait: bool, status: Status) -> Any:
-    architectures, ours, halves = describe_vae(vae, host := running.host()), copy.copy(vae), {}
+def _on_engines(vae: Any, preferences: Preferences, status: Status) -> Any:
+    if not (architectures := describe_vae(vae, host := running.host())):
+        return holder_with_engines(vae, preferences, status)
+    # A half waits for its builds between two calls, where a whole video's are ordered together.
+    ours, halves, wait, preferences = copy.copy(vae), {}, preferences.wait, replace(preferences, wait=False)
     patcher, changes = releasing_clone(vae.patcher), dict[str, Any]()
     for name, architecture in architectures.items():
         selector = EngineSelector(Target(architecture, host, vae.device, running.store()), preferences)
@@ -115,7 +120,7 @@ class _Half:
             return run_each_image(self.accelerator, self._name, module.forward, x)
 
     def call_in_chunks(self, model: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        method = getattr(model, self._name[:-1])
+        method = filled_in_the_background(getattr(model, self._name[:-1]))
         with torch.no_grad():
             return run_half(self.accelerator, self._name, lambda given: method(given, *args, **kwargs), x)
 

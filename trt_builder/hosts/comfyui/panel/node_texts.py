@@ -13,7 +13,7 @@ from .node_states import STATES, Image, NodeState, lacks_its_engine
 _NO_GAIN, _SLOW_START = (0.97, 1.05), 0.2
 _BUILD_IS_COMING = {Code.BEING_BUILT, Code.BUILD_QUEUED}
 _PRESSING = {Code.LEFT_OUT, Code.OUT_OF_MEMORY, Code.OVERFLOW, Code.HOPPER_FAULT}
-_PRESSING |= {Code.OTHER_CONTROLNET, Code.CONTROLNET_FORMAT}
+_PRESSING |= {Code.OTHER_CONTROLNET}
 
 
 def text_of(node_id: str) -> str:

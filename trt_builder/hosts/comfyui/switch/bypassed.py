@@ -6,9 +6,9 @@ from typing import Any
 
 from ..prompt_graph import Link
 
-_LOADERS = "TensorRTUNetLoader", "TensorRTVAELoader"
+_LOADERS = "TensorRTUNetLoader", "TensorRTVAELoader", "TensorRTLoader"
 _BYPASS, _INPUTS, _OUTPUTS = 4, "-10", "-20"
-_OF_A_LINK = "id", "origin_id", "origin_slot", "target_id", "target_slot"
+_OF_A_LINK = "id", "origin_id", "origin_slot", "target_id", "target_slot", "type"
 
 
 def sources_of_bypassed_loaders(workflow: dict[str, Any]) -> set[Link]:
@@ -44,9 +44,8 @@ class _Scope:
 
     def _through(self, node: Any, kind: str) -> Link | None:
         """Return the source of what a node hands on untouched."""
-        return self._source(
-            next((x.get("link") for x in node.get("inputs", ()) if x["type"] in (kind, "*")), None), kind
-        )
+        inputs = (x for x in node.get("inputs", ()) if "*" in (kind, x["type"]) or kind in x["type"].split(","))
+        return self._source(next((x.get("link") for x in inputs), None), kind)
 
     def _source(self, link_id: Any, kind: str) -> Link | None:
         if (link := self._links.get(link_id)) is None:
@@ -57,7 +56,7 @@ class _Scope:
             return scope._source(next((x.get("link") for x in user["inputs"] if x["name"] == name), None), kind)
         node = self._nodes[origin]
         if node.get("mode") == _BYPASS or node["type"] == "Reroute":
-            return self._through(node, kind)
+            return self._through(node, link.get("type", kind) if kind == "*" else kind)
         if node["type"] not in self.subgraphs:
             return self.prefix + origin, slot
         inner = self._inside(node)

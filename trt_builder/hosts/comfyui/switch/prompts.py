@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..prompt_graph import ANY, Link, Prompt, PromptGraph, class_of, inputs_of, is_link
+from ..prompt_graph import ANY, STAGES, Link, Prompt, PromptGraph, class_of, inputs_of, is_link
 
-INSERTED = {"MODEL": "TRTBuilderSwitchedModel", "VAE": "TRTBuilderSwitchedVAE"}
+INSERTED = {kind: f"TRTBuilderSwitched_{kind}" for kind in STAGES}
 """The node that the switch puts on a link, by the link's type."""
 SOURCE = "source"
 _RESULTS = {"LATENT", "IMAGE", "AUDIO", "VIDEO", "GUIDER"}
@@ -14,7 +14,7 @@ _NEED_NO_ENGINE = {"SIGMAS", "STRING", "INT", "FLOAT", "BOOLEAN", "LORA_MODEL", 
 
 
 def with_loaders(prompt: Prompt, classes: Mapping[str, Any], left_out: Collection[Link] = ()) -> Prompt:
-    """Return a prompt with a loader before each node that runs a model or a VAE, unless that comes from `left_out`.
+    """Return a prompt with a loader before each node that runs a network, unless that comes from `left_out`.
 
     Whatever is wrong with the prompt stays as it is, for the host to name.
     """

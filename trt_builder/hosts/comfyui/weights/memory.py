@@ -42,7 +42,7 @@ def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Le
 def bound_network(patcher: Any, module: nn.Module, selector: EngineSelector) -> BoundNetwork:
     """Return the network that all loaders of a model share, so that a LoRA before one costs no new graph."""
     target = selector.target
-    key = id(patcher.model), id(module), target.architecture.id, selector.preferences.precision
+    key = id(vars(patcher.model)), id(module), target.architecture.id, selector.preferences.precision
     if (network := _networks.get(key)) is None:
         lender = lender_for(patcher, target.host, target.device, target.architecture.dtype)
         network = _networks[key] = bind_network(module, target, lender)
@@ -62,7 +62,7 @@ def releasing_clone(patcher: Any) -> Any:
 def _detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
     if sys.is_finalizing():  # This comes from __del__. By then, PyTorch aborts at a view of a tensor.
         return
-    networks = [network for key, network in list(_networks.items()) if key[0] == id(patcher.model)]
+    networks = [network for key, network in list(_networks.items()) if key[0] == id(vars(patcher.model))]
     # ComfyUI also detaches a model just to load it again, as each of our own images starts.
     idle = [network for network in networks if unloaded or not network.open_images]
     if not unloaded and id(patcher) not in getattr(patcher.model, "dynamic_patchers", [id(patcher)]):

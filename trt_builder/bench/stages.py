@@ -1,0 +1,61 @@
+"""One of a workflow's other networks beside stock ComfyUI's: at the size of its build, and at two more."""
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.errors import EngineError
+from ..hosts.comfyui import running
+from ..hosts.comfyui.adapters.any_network import any_with_engines
+from ..hosts.comfyui.adapters.holders import stages_of
+from ..hosts.comfyui.weights.allocation_graph import end_node
+from ..runtime.selection import Preferences
+from ..service.jobs import JOBS
+from .fixtures.comfyui_sampling import device
+from .fixtures.comfyui_stages import STAGES
+from .fixtures.quantised_files import in_scaled_fp8, with_int8_blocks
+from .meters import allocated_gib, card_time, measuring, say, take_turns
+from .options import FP8_FILE, INT8_FILE, OURS, STOCK, Options
+from .workload import Result, tune
+
+_FORMATS: dict[str | None, Any] = {None: dict, FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
+
+
+def stage_figures(options: Options, folder: Path) -> Result:
+    """Return the ways for each use and size. On the CPU the network is small."""
+    stage, on_a_card, rows = STAGES[str(options.stage)], device().type == "cuda", {}
+    stock, source = (stage.loaded(folder / "stage.safetensors", not on_a_card, _FORMATS[options.file]) for _ in "ab")
+    holders = {STOCK: stock, OURS: any_with_engines(source, Preferences(backend=options.backend, wait=True))}
+    for use, (run, sizes) in stage.runs.items():
+        for size in sizes[2:] if on_a_card else sizes[:2]:
+            ways = {way: functools.partial(_as_a_node, run, holder, size) for way, holder in holders.items()}
+            started, known = time.perf_counter(), set(running.store().names())
+            ways[OURS]()
+            say(f"the first run at {size} took {time.perf_counter() - started:.1f} s")
+            for name in set(running.store().names()) - known if options.tune else ():
+                tune(name)
+            for each in [*ways.values()] * 2:
+                each()
+            with measuring(f"{use} at {size}"):
+                row = take_turns(ways, options.rounds, device())
+                for way, each in ways.items() if on_a_card else ():
+                    row[way] |= card_time(each) | {"peak_vram_gib": allocated_gib(each, device())}
+            reports = (x.accelerator.report for key, x in stages_of(holders[OURS]).items() if use in key)
+            report = next(reports, None) or next(
+                (x.accelerator.report for x in stages_of(holders[OURS]).values()), None
+            )
+            if report is None:
+                raise EngineError(f"{options.stage} got no engine.")
+            rows[f"{use} {'x'.join(map(str, size))}"] = {"ways": row, "report": str(report)}
+            say(f"{use} at {size}: {row}. {report}")
+    JOBS.cancel_all(running.store())
+    return {"stage": rows}
+
+
+def _as_a_node(run: Any, holder: Any, size: Any) -> torch.Tensor:
+    result = run(holder, size)
+    end_node()
+    return result
