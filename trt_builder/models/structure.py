@@ -19,7 +19,7 @@ from .settings import is_setting
 
 Structure = list[dict[str, Any]]
 """Each distinct block as a tree of `layers`, with the paths of the `blocks` that are like it."""
-_READ_BY_CASTS = "weight", "bias", "dtype"
+_OF_WEIGHTS = "weight", "bias", "dtype", "in_features", "out_features"
 _LINEAR = "torch.nn.modules.linear:Linear"
 
 
@@ -27,7 +27,7 @@ def structure_of(blocks: Mapping[str, nn.Module], family: Family, packages: tupl
     """Describe blocks by their paths. A setting that is no data is left out, so a layer that reads it is a call-out."""
 
     def described(layer: nn.Module) -> dict[str, Any]:
-        wanted = {*family.constants_of(layer), *getattr(layer, "__constants__", ()), *_READ_BY_CASTS}
+        wanted = {*family.constants_of(layer), *getattr(layer, "__constants__", ()), *_OF_WEIGHTS}
         settings: dict[str, Any] = {}
         for name, value in vars(layer).items():
             if name in wanted or is_setting(layer, name):
