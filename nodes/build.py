@@ -35,6 +35,7 @@ def _bounds(name: str, high: int, step: int = 1) -> dict[str, Any]:
 
 class BuildTRTEngine:
     DESCRIPTION = "Builds an engine for this model's architecture. It serves every checkpoint and LoRA of that kind."
+    SEARCH_ALIASES = ("tensorrt", "build tensorrt engine")
     CATEGORY = "TensorRT"
     FUNCTION = "build"
     OUTPUT_NODE = True

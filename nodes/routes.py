@@ -6,7 +6,7 @@ from typing import Any
 
 from ..trt_builder.core.errors import NoEngineFits, NoSuchJob, summary
 from ..trt_builder.hosts.comfyui import running
-from ..trt_builder.hosts.comfyui.panel import actions, runs
+from ..trt_builder.hosts.comfyui.panel import actions, node_texts, runs
 from ..trt_builder.hosts.comfyui.switch import handler, setting
 from ..trt_builder.service.jobs import JOBS
 
@@ -14,6 +14,7 @@ _ROUTES: dict[tuple[str, str], Callable[..., Any]] = {
     ("GET", "status"): actions.status,
     ("GET", "jobs/{id}/log"): lambda job: {"log": actions.find_job(job).log},
     ("POST", "jobs/{id}/cancel"): lambda job: actions.find_job(job).cancel(),
+    ("POST", "jobs/{id}/retry"): lambda job: actions.job_row(JOBS.retry(actions.find_job(job))),
     ("POST", "jobs/clear"): lambda: JOBS.clear(running.store()),
     ("GET", "engines"): lambda: {"engines": actions.engine_rows()},
     ("POST", "switch/on"): lambda: setting.turn(True),
@@ -32,7 +33,7 @@ def add_routes() -> None:
         running.store().tidy_soon()
         JOBS.on_end.append(actions.announce)
         handler.install(server)
-        runs.install()
+        runs.install(server, node_texts.log_run)
         for (method, path), action in _ROUTES.items():
             server.routes.route(method, f"/trt_builder/{path}")(_handler(action))
 

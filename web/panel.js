@@ -1,9 +1,8 @@
-// The sidebar's panel: the last image, the engines with their jobs, and the set-up.
+// The sidebar's panel: the last run, the engines with their jobs, and the set-up.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { button, element, list, setText } from "./elements.js";
 import { fetchEngines } from "./engine_list.js";
-import { lastImageSection } from "./last_image.js";
 import { lastRunSection } from "./last_run.js";
 import { JOB_ENDED, ask, notify, refreshStatus, watchStatus } from "./server.js";
 import { switchSection } from "./switch.js";
@@ -15,6 +14,7 @@ function jobCard({ id }) {
   const [title, state, log] = [element("h4"), element("p"), element("pre")];
   const bar = element("progress", { max: 1 });
   const cancel = button("Cancel", () => ask("POST", "jobs", id, "cancel"));
+  const retry = button("Retry", () => ask("POST", "jobs", id, "retry"));
   const details = element("details", { ontoggle: showLog }, element("summary", {}, "Log"), log);
   async function showLog() {
     if (details.open) setText(log, (await ask("GET", "jobs", id, "log").catch((e) => ({ log: e.message }))).log);
@@ -28,9 +28,10 @@ function jobCard({ id }) {
     bar.value = job.progress;
     bar.hidden = job.state !== "running";
     cancel.hidden = !isPending(job);
+    retry.hidden = !["failed", "cancelled"].includes(job.state);
     showLog();
   }
-  return { update, card: element("li", { className: "trt-job" }, title, state, bar, details, cancel) };
+  return { update, card: element("li", { className: "trt-job" }, title, state, bar, details, cancel, retry) };
 }
 
 function engineCard({ id }) {
@@ -43,9 +44,8 @@ function engineCard({ id }) {
   });
   function update(engine) {
     if (engine.architecture) {
-      const speed = engine.speedup ? `blocks ${engine.speedup.toFixed(2)}x as fast as PyTorch's` : "not tuned";
       setText(what, `${engine.architecture}: ${engine.ranges}`);
-      setText(facts, `${(engine.bytes / 1e6).toFixed(1)} MB, ${speed}`);
+      setText(facts, `${(engine.bytes / 1e6).toFixed(1)} MB, ${engine.speed}`);
     }
     setText(note, engine.note ?? "");
     setText(fit, engine.problem ? `Cannot be used here. ${engine.problem}` : "Suits this machine.");
@@ -72,17 +72,26 @@ function setUpSection() {
     }
   }
   const start = button("Check the set-up", check, "Checking, with a small build…");
-  return element("section", {}, element("h3", {}, "Set-up"), verdict, findings, start);
+  const report = element("textarea", { className: "trt-report", readOnly: true, hidden: true, rows: 8 });
+  async function copyReport() {
+    Object.assign(report, { value: (await ask("POST", "report")).text, hidden: false });
+    // Browsers grant the clipboard only to secure pages, and only soon after a click.
+    const copied = await navigator.clipboard?.writeText(report.value).then(() => true, () => false);
+    if (!copied) report.select();
+    notify("info", copied ? "The report is copied." : "The report is selected in the panel. Copy it from there.");
+  }
+  const copy = button("Copy report", copyReport, "Checking the set-up…");
+  return element("section", {}, element("h3", {}, "Set-up"), verdict, findings, start, copy, report);
 }
 
-const [lastImage, coming, engines, ended] = [lastImageSection(), list(jobCard), list(engineCard), list(jobCard)];
+const [coming, engines, ended] = [list(jobCard), list(engineCard), list(jobCard)];
 const noEngines = element("p", {}, "None yet. Run a workflow, with the switch above on or with a TensorRT UNet Loader in it.");
 const clear = button("Clear", () => ask("POST", "jobs", "clear"));
 const history = element("section", { hidden: true }, element("h3", {}, "Finished jobs"), ended.items, clear);
 const trouble = element("p", { className: "trt-problem", hidden: true });
 const stored = element("section", {}, element("h3", {}, "Engines"), noEngines, coming.items, engines.items);
 const [theSwitch, lastRun] = [switchSection(), lastRunSection()];
-const sections = [theSwitch.section, lastRun.section, lastImage.section, stored, setUpSection(), history];
+const sections = [theSwitch.section, lastRun.section, stored, setUpSection(), history];
 const panel = element("div", { className: "trt-panel" }, trouble, ...sections);
 
 async function show(status) {
@@ -92,7 +101,6 @@ async function show(status) {
   const pending = status.jobs.filter(isPending);
   theSwitch.update(status.switch);
   lastRun.update(status.last_run);
-  lastImage.update(status.last_image);
   coming.show(pending.filter((job) => !rows.some(({ id }) => id === job.engine)));
   engines.show(rows.map((row) => ({ ...row, jobs: pending.filter((job) => job.engine === row.id) })));
   ended.show(status.jobs.filter((job) => !isPending(job)));

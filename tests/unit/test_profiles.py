@@ -19,6 +19,8 @@ sides = st.integers(2, 192).map(lambda latent: 8 * latent)
         ((512, 0), "height 0 is out of bounds"),
         ((512, 10**9), "from 16 to 8192"),
         (((768, 512, 1024), 512), "min_width 768 is above width 512"),
+        (((500, 512, 1024), 512), "^min_width 500 is not a multiple"),
+        ((512, (512, 512, 9000)), "^max_height 9000 is out of bounds"),
         ((512, 512, 0), "batch_size 0"),
         ((512, 512, True), "whole number"),
         ((float("nan"), 512), "whole number"),

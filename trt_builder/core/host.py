@@ -53,8 +53,10 @@ class Host:
     """Whether the host has work queued. The tuner then gets only short pauses before its images."""
     settings: dict[str, str] = field(default_factory=dict)
     """What the build process needs to set the host up in the same way."""
-    builder: str = "Build TRT Engine"
-    """Where its users build engines, for messages."""
+    builder: str = "Retry in the TensorRT tab"
+    """Where its users try a failed build again, for messages."""
+    orderer: str = ""
+    """How they come by a new engine, if not in the same place."""
     autocast: bool = False
     """The host's own code needs autocast to the weights' dtype. Our pieces of its blocks run without."""
     patches_at_use: Callable[["nn.Module"], bool] = lambda layer: False

@@ -157,12 +157,12 @@ def _range(name: str, size: Size) -> Range:
 
 
 def _check(name: str, span: Range, low: int, high: int, step: int = 1) -> None:
-    for value in (span.opt, span.min, span.max):
+    for field, value in ((name, span.opt), (f"min_{name}", span.min), (f"max_{name}", span.max)):
         if not low <= value <= high:
-            raise BadProfile(f"{name} {value} is out of bounds. Choose a value from {low} to {high}.")
+            raise BadProfile(f"{field} {value} is out of bounds. Choose a value from {low} to {high}.")
         if value % step:
             below = value - value % step
-            raise BadProfile(f"{name} {value} is not a multiple of {step}. Use {below} or {below + step}.")
+            raise BadProfile(f"{field} {value} is not a multiple of {step}. Use {below} or {below + step}.")
     if span.min > span.opt:
         raise BadProfile(f"min_{name} {span.min} is above {name} {span.opt}. Lower it, or raise {name}.")
     if span.max < span.opt:

@@ -20,7 +20,7 @@ class Code(Enum):
     ENGINE_OUTDATED = "the engine needs a rebuild, since ComfyUI, PyTorch or TRT Builder was updated"
     STORE_UNREADABLE = "the store could not be read. {}"
     BEING_BUILT = "{} is being built in the background"
-    BUILD_QUEUED = "one will be built once the other builds have ended"
+    BUILD_QUEUED = "a later image orders one, once the other builds have ended"
     BUILD_BY_HAND = "build one with {}"
     BUILD_FAILED = "{}. Use {} to try again"
     CANNOT_BUILD = "none can be built: {}"

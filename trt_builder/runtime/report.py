@@ -101,7 +101,7 @@ class Report:
             self.remark(remark)
 
     def joined(self, other: "Report") -> "Report":
-        """Return the sum with a second network's report, which took some of the image's steps."""
+        """Return the sum with the report of another pass, or of a network that took some of the steps."""
         sums: Any = {name: value + vars(other)[name] for name, value in vars(self).items() if type(value) is not dict}
         ms = {name: self.ms.get(name, 0.0) + other.ms.get(name, 0.0) for name in self.ms | other.ms}
         remarks = list(dict.fromkeys(sums["remarks"]))
@@ -129,8 +129,8 @@ class Report:
         for name, count in self.engines.items():
             tuned = f", its blocks {self.speedups[name]:.2f}x as fast as PyTorch's" if name in self.speedups else ""
             lines.append(f"Engine {name}: {_calls(count)}{tuned}.")
-        if self.engines:
-            lines.append(f"{self.tensorrt_share:.0%} of the blocks' time was in TensorRT.")
+        if self.tensorrt_share:
+            lines.append(f"TensorRT was chosen for {self.tensorrt_share:.0%} of the engine's time.")
         lines += [f"PyTorch: {_calls(count)}. {reason}" for reason, count in self.pytorch.items()]
         lines += ["Some weights were brought to the card block by block."] * bool(self.streamed) + self.notes
         lines += map(self.said_of, self.eager_work)

@@ -205,7 +205,8 @@ class EngineSelector:
                 backends.mismatch(spec, self.target.device) if spec else None
             )
         if problem:
-            raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} Set engine to 'auto', or pick another.")
+            remedy = "Set engine to 'auto' or pick another, or if that input is linked, change the node that gives it."
+            raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} {remedy}")
         self._store.keep(name)
 
     def _note_shown(self) -> None:
@@ -316,7 +317,7 @@ class EngineSelector:
             return reason.then(Code.BEING_BUILT(coming))
         if preferences.when_no_engine_fits == BUILD:
             return reason.then(self.target.order(call, preferences.backend, preferences.precision))
-        return reason.then(Code.BUILD_BY_HAND(self.target.host.builder))
+        return reason.then(Code.BUILD_BY_HAND(self.target.host.orderer or self.target.host.builder))
 
     def _serves(self, spec: Spec, call: CallShape) -> bool:
         return self._is_for_this_model(spec) and spec.takes(call) and not self._is_passed_over(spec)

@@ -95,8 +95,17 @@ class Job:
     def is_pending(self) -> bool:
         return self.state in (QUEUED, RUNNING) and not self.cancelled.is_set()
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether its failure stands. The user may have dismissed it."""
+        return self.state == FAILED and not self.is_cleared
+
+    @property
+    def action(self) -> str:
+        return f"{'Building' if self.task == BUILD else 'Tuning'} {self.name}"
+
     def __str__(self) -> str:
-        action = f"{'Building' if self.task == BUILD else 'Tuning'} {self.name}"
+        action = self.action
         if self.state == DONE and self.engine:
             return readiness(self.engine)
         if self.state == FAILED:
@@ -193,6 +202,18 @@ class Jobs:
             job.is_urgent = True
             return job
 
+    def retry(self, job: Job) -> Job:
+        """Order anew what has failed or was cancelled. Any other job is returned as it is."""
+        with self._lock:
+            if job.state not in (FAILED, CANCELLED):
+                return job
+            if self._jobs.get(key := _key(job.task, job.request)) is job:
+                del self._jobs[key]
+            self._unsupported.pop(_model_of(job.request), None)
+            if job.task == TUNE:
+                return self.tune(job.request, job.host)
+            return self.build(replace(job.request, automatic=not job.asked_for), job.host)
+
     def pause_for_tuning(self, settle: Callable[[], object], poll: Callable[[], None]) -> None:
         """Let a tuner that waits for the card have it, before an image. See `Turns.pause`."""
         tunings = [job for job in self.all() if job.task == TUNE and job.is_pending]
@@ -215,7 +236,7 @@ class Jobs:
         return [*sorted((job for job in jobs if not job.ended.is_set()), key=lambda job: job.state != RUNNING), *ended]
 
     def clear(self, store: Store) -> None:
-        """Hide the jobs that have ended."""
+        """Hide the jobs that have ended. A build that has failed may then be ordered again."""
         for job in self.of(store):
             job.is_cleared = job.ended.is_set()
 
@@ -246,7 +267,7 @@ class Jobs:
 
     def failure(self, request: Request) -> str | None:
         job = self._jobs.get(_key(BUILD, request))
-        return str(job) if job and job.state == FAILED else None
+        return str(job) if job and job.has_failed else None
 
     def _resume_tuning(self, engine: Manifest, request: Request, host: Host) -> None:
         if (tuning := self._jobs.get(_key(TUNE, request))) and tuning.ended.is_set():
@@ -308,6 +329,7 @@ class Jobs:
             if job.cancelled.is_set():
                 raise Cancelled
             job.update(RUNNING, "starting", 0.0)
+        log.info("TRT Builder: %s has started.", job.action)
         while job.takes_examples:
             request = job.request
             try:

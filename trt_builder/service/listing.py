@@ -28,6 +28,10 @@ def problem_of(store: Store, engine: Summary, device: Any) -> str | None:
     return backends.mismatch(engine.spec, device)
 
 
+def speed_of(speedup: float | None) -> str:
+    return f"blocks {speedup:.2f}x as fast as PyTorch's" if speedup else "not tuned"
+
+
 def _row(engine: Summary) -> dict[str, Any]:
     spec = engine.spec
     return {
@@ -65,7 +69,7 @@ def _choices(engine: Manifest | None) -> list[dict[str, Any]]:
 def as_text(found: dict[str, Any], with_choices: bool) -> str:
     lines = [f"Store: {found['store']}"]
     for row in found["engines"]:
-        speed = f"blocks {row['speedup']:.2f}x as fast as PyTorch's" if row["speedup"] else "not tuned"
+        speed = speed_of(row["speedup"])
         lines += [
             "",
             row["name"],

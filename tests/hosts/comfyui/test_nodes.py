@@ -124,7 +124,8 @@ def test_waiting_shows_progress_and_obeys_cancel(checkpoint_file, own_store, mon
 
     def on_progress(value, total, *args, **kwargs):
         progress.append(value)
-        threading.Timer(0.2, management.interrupt_current_processing).start()
+        if len(progress) == 1:  # A second timer would cancel the next test's image.
+            threading.Timer(0.2, management.interrupt_current_processing).start()
 
     monkeypatch.setattr("comfy.utils.PROGRESS_BAR_HOOK", on_progress)
     with pytest.raises(management.InterruptProcessingException):

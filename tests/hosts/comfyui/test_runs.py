@@ -1,6 +1,7 @@
 """The stages of a run, with ComfyUI's own nodes and its own record of progress."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,14 +34,14 @@ def test_a_node_counts_by_its_types(comfyui_root, kind, inputs, stage):
     assert runs.stage_of(PromptGraph(prompt, NODE_CLASS_MAPPINGS), "it") == stage
 
 
-def test_an_earlier_run_keeps_its_stages_and_none_of_its_values(comfyui_root, monkeypatch):
+def test_a_run_that_has_ended_keeps_its_stages_and_none_of_its_values(comfyui_root, monkeypatch):
     from comfy_execution import progress
     from comfy_execution.graph import DynamicPrompt
 
     monkeypatch.setattr(progress.ProgressRegistry, "__init__", progress.ProgressRegistry.__init__)
     monkeypatch.setattr(progress, "global_progress_registry", None)
-    monkeypatch.setattr(runs, "_runs", [])
-    runs.install()
+    queue, ended = SimpleNamespace(currently_running={0: ()}, task_done=lambda: "the host's"), []
+    runs.install(SimpleNamespace(prompt_queue=queue), ended.append)
     progress.reset_progress_state("first", DynamicPrompt({"file": {"class_type": SOURCES["file"]}}))
     registry, given = progress.get_progress_state(), weakref.ref(pixels := torch.zeros(1))
     made = {"class_type": "VAEEncode", "inputs": {"pixels": pixels, "vae": VAE}}
@@ -48,5 +49,7 @@ def test_an_earlier_run_keeps_its_stages_and_none_of_its_values(comfyui_root, mo
     registry.start_progress("made")
     registry.finish_progress("made")
     del registry, pixels, made
-    progress.reset_progress_state("second", DynamicPrompt({}))
-    assert given() is None and runs._runs[0].summary["ran_on"] == {"encoding": ["PyTorch"]}
+    assert queue.task_done() == "the host's"
+    progress.reset_progress_state("all cached", DynamicPrompt({}))
+    queue.task_done()
+    assert given() is None and ended == [runs.last()] and runs.last().ran_on == {"encoding": ["PyTorch"]}

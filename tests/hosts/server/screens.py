@@ -59,6 +59,11 @@ def switch_to(page, name):
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename == name", arg=name)
 
 
+def on_node(page, kind, script):
+    """Runs a script in which `node` is the first of a kind."""
+    return page.evaluate(f"() => {{ const node = {_NODE % kind}; {script} }}")
+
+
 def set_widget(page, kind, name, value):
     page.evaluate(f"([name, x]) => {_NODE % kind}.widgets.find(each => each.name == name).value = x", [name, value])
 

@@ -61,6 +61,14 @@ def test_a_template_has_a_download_link_for_each_of_its_files(path):
         assert links == {name: name for name in files}
 
 
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_templates_note_agrees_with_its_wait(path):
+    widgets = {node["type"]: node.get("widgets_values") for node in read(path)["nodes"]}
+    waits = "BuildTRTEngine" in widgets and widgets["BuildTRTEngine"][3]
+    (note,) = widgets["Note"]
+    assert ("first run waits" in note, "first run is in PyTorch" in note) == (waits, not waits)
+
+
 def test_a_workflow_saved_without_the_last_inputs_opens_with_their_defaults(page):
     saved = read(ALL_THREE_NODES)
     ours = [node for node in saved["nodes"] if node["type"] in ("BuildTRTEngine", "TensorRTUNetLoader")]
@@ -91,6 +99,9 @@ def test_building_cancelling_and_deleting_from_the_panel(server, page):
     )
     assert all(fact in engine.inner_text() for fact in ("SD 1", "64 x 64 px", "MB", "not tuned"))
     assert name == manifest.parent.name and page.evaluate(LOADERS_LIST) == ["auto", name]
+
+    label = page.evaluate(f"name => {LOADERS_LIST.replace('values', 'getOptionLabel')}(name)", name)
+    assert label.startswith("64 x 64 px, batch up to 1") and label.endswith(name)
 
     delete(page, engine)
     assert page.evaluate(LOADERS_LIST) == ["auto"] and not list(server.base.glob("models/tensorrt/plans/*"))
@@ -129,11 +140,20 @@ def test_the_loader_is_found_by_what_it_does(page):
     for words in ("accelerate", "speed", "diffusion model"):
         search.fill(words)
         page.get_by_role("dialog").get_by_text("TensorRT UNet Loader").first.wait_for(timeout=20_000)
+    search.fill("tensorrt")
+    page.get_by_role("dialog").get_by_text("Build TRT Engine").first.wait_for(timeout=20_000)
     page.keyboard.press("Escape")
 
 
 @pytest.mark.parametrize(
-    "path", ["engines/..%2F..%2Fcheckpoints/delete", "engines/none/rebuild", "engines/none/tune", "jobs/1/cancel"]
+    "path",
+    [
+        "engines/..%2F..%2Fcheckpoints/delete",
+        "engines/none/rebuild",
+        "engines/none/tune",
+        "jobs/1/cancel",
+        "jobs/1/retry",
+    ],
 )
 def test_routes_take_ids_and_nothing_else(server, path):
     with pytest.raises(AssertionError, match="There is no"):

@@ -6,11 +6,13 @@ from contextlib import ExitStack
 
 import pytest
 from browser import screenshot
+from machine import wait_until
 from screens import (
     BUILD,
     LOADER,
     delete,
     front_end,
+    on_node,
     open_workflow,
     run,
     says,
@@ -64,19 +66,26 @@ def test_the_build_nodes_engine_connects_to_the_loader(server, page):
     }"""
     connected, inputs_shown = page.evaluate(script, [BUILD, LOADER])
     assert connected and inputs_shown <= 6 and run(page, server) == "success"
-    assert re.fullmatch(r"(.*faster · )?\d+% on the engine( · saved .* s)?(\n.*)?", says(page, LOADER, ON_THE_ENGINE))
+    assert re.fullmatch(r"\d+% on the engine(\n.*)?", says(page, LOADER, ON_THE_ENGINE))
     page.evaluate(f"app.graph.nodes.find(node => node.type == '{BUILD}').disconnectOutput(1)")
 
 
 def test_measuring_and_the_report(server, page):
-    image = page.locator(".trt-last-image", has_text=ON_THE_ENGINE)
+    for _ in range(2):  # The second has nothing to load.
+        assert run(page, server) == "success"
+    image = page.locator(".trt-network", has_text=ON_THE_ENGINE)
     assert image.locator(".trt-bar .trt-engine-time").bounding_box()["width"] > 50
     screenshot(page, "ran")
     page.get_by_role("button", name="Measure on this card").click()
     image.get_by_text("The results differ by").wait_for()
     measured = server.ask("/trt_builder/status")["last_image"]["measured"]
     assert measured["error"] < 0.03
-    assert re.match("[\\d.]+x faster|As fast as|Took", says(page, LOADER, " · "))
+    last = server.ask("/trt_builder/status")["last_run"]
+    page.locator(".trt-last-run > h4", has_text=last["headline"]).wait_for()
+    if last["speedup"]:  # On a busy machine, the run may have been too slow to tell.
+        wait = sum(last["seconds"].values())
+        assert last["speedup"] == pytest.approx(1 + last["saved"] / wait)
+        assert says(page, LOADER, " · ").startswith(f"Whole run {last['headline'].partition(' · ')[2]} · ")
     screenshot(page, "measured")
     page.get_by_role("button", name="Copy report").click()
     page.locator(".p-toast", has_text="The report is").wait_for()
@@ -93,6 +102,20 @@ def test_what_ran_is_shown_after_an_undo_and_a_reload(server, page):
     says(page, BUILD, READY)
     assert run(page, server) == "success"
     says(page, LOADER, ON_THE_ENGINE)
+
+
+def test_a_loader_that_is_off_or_was_not_used_says_so(server, page):
+    on_node(page, LOADER, "node.mode = 4")
+    assert says(page, LOADER, "Off") == "Off: this node is bypassed." and run(page, server) == "success"
+    page.locator(".trt-network").wait_for(state="detached")
+    on_node(page, LOADER, "node.mode = 0")
+    assert says(page, LOADER, "did not use") == "The last run did not use this node."
+    assert run(page, server) == "success" and says(page, LOADER, ON_THE_ENGINE)
+    open_workflow(page, "nested", loader={})
+    on_node(page, LOADER, "window.outer = app.graph.convertToSubgraph(new Set([node])).node; outer.mode = 4")
+    inner = "outer.subgraph.nodes[0].widgets.find(each => each.name == 'status').element.dataset.text"
+    page.wait_for_function(f"{inner} == 'Off: its subgraph is bypassed.'", polling=200, timeout=30_000)
+    switch_to(page, "first")
 
 
 def test_a_wrong_range_shows_on_the_node_until_it_is_mended(server, page):
@@ -145,6 +168,31 @@ def test_builds_stay_with_their_workflow_and_a_cancelled_one_is_tried_again(serv
     switch_to(page, "third")
     assert run(page, server) == "success"
     assert "80x80" in says(page, BUILD, "Building") and "cancelled" not in says(page, BUILD, "Building")
+
+
+def test_a_failed_build_shows_all_of_its_advice_also_on_a_linked_loader_and_has_a_retry(server, page):
+    page.locator(".trt-job", has_text="Build sd1-80x80").get_by_role("button", name="Cancel").click()
+    wait_until(lambda: all(job["state"] != "running" for job in server.ask("/trt_builder/status")["jobs"]))
+    open_workflow(page, "linked", side=56, build={"backend": "torch"}, loader={"when_no_engine_fits": "use PyTorch"})
+    on_node(page, LOADER, "node.getInputNode(0).connect(1, node, node.inputs.findIndex(x => x.name == 'engine'))")
+    assert run(page, server) == "success"
+    job = page.locator(".trt-job", has_text="Build sd1-56x56")
+    job.get_by_role("button", name="Cancel").click()
+    assert says(page, LOADER, "was cancelled").endswith("Run the workflow to build it again.")
+    (work := server.base / "models/tensorrt/work").rename(aside := work.with_name("aside"))
+    work.touch()
+    job.get_by_role("button", name="Retry").click()
+    assert says(page, BUILD, "cannot be written").endswith("Run the workflow to build it again.")
+    on_node(
+        page, BUILD, "window.box = node.widgets.find(x => x.name == 'status').element; app.canvas.centerOnNode(node)"
+    )
+    page.wait_for_function("box.clientHeight > 90 && box.scrollHeight <= box.clientHeight", polling=200, timeout=30_000)
+    screenshot(page, "failed")
+    work.unlink()
+    aside.rename(work)
+    job.get_by_role("button", name="Retry").click()
+    says(page, BUILD, READY)
+    switch_to(page, "third")
 
 
 def test_finished_jobs_lie_below_the_engines_and_can_be_cleared(page):

@@ -11,7 +11,7 @@ from workflow import write_small
 
 from trt_builder.models.accuracy import relative_error
 
-AGAINST_PYTORCH = r"[\d.]+x faster|As fast as PyTorch|Took [\d.]+x as long"
+AGAINST_PYTORCH = r"Whole run ([\d.]+x faster|as fast as with PyTorch|took [\d.]+x as long)"
 
 
 def latent(server, **request):
@@ -58,12 +58,13 @@ def test_the_nodes_and_the_list_follow_the_tuner(server):
     (engine,) = server.ask("/trt_builder/engines")["engines"]
     assert f"{engine['speedup']:.2f}x as fast" in status(server, "build") and not engine["problem"]
     latent(server, seed=4, **request)
-    assert re.match(rf"({AGAINST_PYTORCH}) · \d+% on the engine", status(server, "loader"))
+    assert re.match(r"\d+% on the engine", status(server, "loader"))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="On the CPU, the browser's tests press these buttons.")
 def test_a_race_shows_on_the_loader_and_in_the_report(server):
-    latent(server, seed=5, build={"wait": True}, loader={})
+    for seed in (5, 6):
+        latent(server, seed=seed, build={"wait": True}, loader={})
     measured, now = server.ask("/trt_builder/measure", {}), server.ask("/trt_builder/status")
     assert now["last_image"]["measured"] == measured and 0 < measured["error"] < LATENT_TOLERANCE
     assert re.match(AGAINST_PYTORCH, now["nodes"]["loader"])
@@ -80,6 +81,11 @@ def test_the_queue_renders_during_a_build_and_picks_the_engine_up(without_the_pa
     assert "The engine is ready" in status(server, "loader")
     assert relative_error(latent(server, seed=2, **request), without_the_pack[96, 2]) < LATENT_TOLERANCE
     assert "% on the engine" in status(server, "loader")
+    lines = [line for line in (server.base / "server.log").read_text(encoding="utf-8").splitlines() if "TRT B" in line]
+    *_, before, after = (line for line in lines if "from Run to the result" in line)
+    assert "SD 1: Ran in PyTorch. An engine is being built" in before and "% on the engine" in after
+    started, ended = (line for line in lines if "sd1-96x96" in line and "from Run" not in line)
+    assert "has started" in started and "is ready" in ended and not any("in TensorRT" in line for line in lines)
 
 
 def test_cancel_ends_a_build_that_the_queue_waits_for(server):

@@ -70,6 +70,7 @@ def test_it_is_off_until_the_panels_offer_is_taken_and_then_stocks_latents_come_
     page.locator(".trt-offer").get_by_role("button", name="Turn it on").click()
     page.locator(".trt-offer").wait_for(state="hidden")
     assert inserted(server.run(workflow())) == [INSERTED["MODEL"]] and not on_the_engine(server)
+    page.locator(".trt-network", has_text="SD 1: Ran in PyTorch").locator("p", has_text="engine is").wait_for()
     wait_until(lambda: server.ask("/trt_builder/engines")["engines"], 300)
     for prompt, stocks in zip(prompts, expected, strict=True):
         assert relative_error(latent(server.run(prompt)), latent(stocks)) < LATENT_TOLERANCE and on_the_engine(server)
@@ -116,7 +117,7 @@ def test_a_vae_gets_a_loader_and_one_that_is_missing_fails_as_in_stock(server):
     result = server.result(server.queue(prompt))
     assert sorted(inserted(result)) == sorted(INSERTED.values())
     assert dict(result["status"]["messages"])["execution_error"]["node_id"] == "decode"
-    assert status(server)["last_run"] is None
+    assert not status(server)["last_run"]["seconds"]
 
 
 @pytest.mark.parametrize("inside", [[], [LOADER], ["CheckpointLoaderSimple"], [LOADER, "KSampler"]], ids=str)

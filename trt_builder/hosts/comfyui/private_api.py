@@ -203,9 +203,10 @@ RUNS = Feature(
         "ProgressHandler.finish_handler(self,node_id,state,prompt_id)"
     },
     {
-        "comfy_execution.progress": "self.prompt_id self.dynprompt",
+        "comfy_execution.progress": "self.dynprompt",
         "comfy_execution.graph": "self.original_prompt self.ephemeral_prompt",
-        "execution": "currently_running",
+        "execution": "currently_running task_done",
+        "server": "prompt_queue",
     },
 )
 MEASURING = Feature(

@@ -1,6 +1,6 @@
 """Reading a prompt in ComfyUI's API format, which may hold anything until the host has validated it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 Prompt = dict[str, Any]
@@ -37,17 +37,19 @@ class PromptGraph:
             pending += earlier
         return not seen.isdisjoint(sources)
 
+    def needed_by(self, names: Iterable[str]) -> set[str]:
+        """Return these nodes, and all from which their inputs come."""
+        seen = set(pending := list(names))
+        for name in pending:
+            earlier = {x[0] for x in inputs_of(self._prompt.get(name)).values() if is_link(x)} - seen
+            seen |= earlier
+            pending += earlier
+        return seen
+
     def _declared(self, node: Any, key: str) -> str:
         declared = self._classes[node["class_type"]].INPUT_TYPES()
         kind, *_ = (declared.get("required", {}) | declared.get("optional", {})).get(key, "*")
         return "*" if "," in str(kind) else str(kind)
-
-
-def links_only(prompt: Mapping[str, Any]) -> Prompt:
-    return {
-        name: {"class_type": class_of(node), "inputs": {key: x for key, x in inputs_of(node).items() if is_link(x)}}
-        for name, node in prompt.items()
-    }
 
 
 def class_of(node: Any) -> str:

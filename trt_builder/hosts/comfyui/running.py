@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.host import Host
+from ...core.policy import BUILD
 from ...store import Manifest, Store, Summary
 from .private_api import QUEUE, missing
 
@@ -68,6 +69,7 @@ def host() -> Host:
         PACKAGES,
         _is_busy,
         settings,
+        orderer=f"when_no_engine_fits set to {BUILD!r}",
         layer_packages=layer_packages,
         is_patched=format_code.has_lora,
         patches_at_use=patches_at_use,

@@ -17,7 +17,7 @@ from ....runtime.call import Call
 from ....runtime.factory import accelerator_for
 from ....runtime.selection import EngineSelector, Preferences
 from ....runtime.unet.call import UNetCall, fresh
-from ..panel import benchmark
+from ..panel.benchmark import Sampling
 from ..panel.node_states import begin
 from ..panel.status import Status, passing_through
 from ..weights import int8_copy
@@ -111,13 +111,11 @@ class ForwardInterceptor:
         plain = len(args) > 5 and obstacles.sampler_is_the_hosts(guider, sampler=args[2], callback=args[5])
         self._frozen = object() if plain and not foreign and obstacles.weights_are_frozen(patcher, options) else None
         try:
-            with learning(accelerator.selector):
-                result = self._status.render(accelerator, image, args[0].shape if args else None)
+            again = None
             if len(args) > 3 and hasattr(guider, "original_conds"):
-                benchmark.remember_sampling(
-                    guider, self._source, args[0], args[1], args[3], kwargs.get("latent_shapes")
-                )
-            return result
+                again = Sampling(guider, self._source, args[0], args[1], args[3], kwargs.get("latent_shapes"))
+            with learning(accelerator.selector):
+                return self._status.render(accelerator, image, again)
         finally:
             self._patcher, self._frozen = outer
 

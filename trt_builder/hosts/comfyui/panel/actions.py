@@ -6,8 +6,8 @@ from typing import Any
 from ....core.errors import NoSuchJob
 from ....service import orders
 from ....service.bug_report import bug_report
-from ....service.jobs import JOBS, Job
-from ....service.listing import problem_of
+from ....service.jobs import FAILED, JOBS, Job
+from ....service.listing import problem_of, speed_of
 from ....store import Spec, Store, Summary
 from ....store.manifest import NEEDS_REBUILD, vram_cost
 from .. import private_api, running
@@ -15,15 +15,20 @@ from ..switch import setting
 from . import benchmark, node_texts, runs
 from .between_prompts import between_prompts
 from .node_states import STATES
+from .passes import Measurement, Passes
 
 JOB_EVENT = "trt_builder.job_ended"
+_LOG_LINES = 20
+_KINDS = {"engine": "on the engine", "call_outs": "in other nodes' code", "pytorch": "in PyTorch"}
 
 
 def status() -> dict[str, Any]:
     texts = node_texts.texts()
     latest = {node: texts[workflow][node] for workflow, node in list(STATES) if node in texts.get(workflow, ())}
     jobs = list(map(job_row, JOBS.shown(running.store())))
-    last = {"last_image": _last_image(), "last_run": runs.last()}
+    run = _last_run()
+    image = next((row for row in reversed(run["networks"] if run else []) if row["is_sampled"]), None)
+    last = {"last_image": image, "last_run": run}
     return {"nodes": latest, "workflows": texts, "jobs": jobs, "switch": setting.state()} | last
 
 
@@ -67,15 +72,21 @@ def measure() -> dict[str, Any]:
 def report() -> dict[str, str]:
     from ....service.doctor import verdict
 
-    image, findings = _last_image(), _findings()
+    store, run, findings = running.store(), _last_run(), _findings()
     sections: dict[str, Any] = {"Set-up": [verdict(findings), *findings]}
-    if image:
-        seconds = ", ".join(f"{kind} {each:.2f} s" for kind, each in image["seconds"].items())
-        sections["Last image"] = [image["model"], image["headline"], seconds, image["details"]]
-        sections["Measured"] = [image["measured"]["text"] if image["measured"] else "Not yet."]
-    rows = (row for row in engine_rows() if row.get("architecture"))
-    sections["Engines"] = [f"{x['id']}: speed-up {x['speedup']}, {x['problem'] or 'usable'}" for x in rows] or ["None."]
-    return {"text": bug_report(sections, running.store())}
+    if run:
+        stages = ", ".join(f"{stage} {each:.2f} s" for stage, each in run["seconds"].items())
+        sections["Last run"] = filter(None, [run["headline"], stages, *run["messages"]])
+    for at, row in enumerate(run["networks"] if run else (), 1):
+        seconds = ", ".join(f"{each:.2f} s {_KINDS[kind]}" for kind, each in row["seconds"].items())
+        measured = row["measured"] and row["measured"]["text"]
+        lines = row["headline"], row["in_the_way"], seconds, row["details"], measured
+        sections[f"Network {at}, {row['model']}"] = filter(None, lines)
+    facts = ((x["id"], x.get("ranges"), x.get("speed"), x["problem"] or "usable") for x in engine_rows())
+    sections["Engines"] = ["; ".join(filter(None, each)) for each in facts] or ["There are none."]
+    for job in (job for job in JOBS.of(store) if job.state == FAILED):
+        sections[f"{job.action} failed"] = [job.error, *job.output.splitlines()[-_LOG_LINES:]]
+    return {"text": bug_report(sections, store)}
 
 
 def delete(engine_id: str) -> None:
@@ -96,22 +107,34 @@ def tune(engine_id: str) -> Job:
     return orders.tune_now(store, engine_id, "comfyui", running.host(), device)
 
 
-def _last_image() -> dict[str, Any] | None:
-    if (image := benchmark.last_image()) is None:
+def _last_run() -> dict[str, Any] | None:
+    if (run := runs.last()) is None:
         return None
-    measured, facts = (
-        benchmark.RESULTS.get(image.key),
-        {"model": image.architecture.label, "details": str(image.report)},
-    )
-    times = {"headline": node_texts.headline(image), "seconds": node_texts.split_of(image)}
-    return facts | times | {"measured": measured and _benchmark_row(measured)}
+    facts = {"seconds": run.seconds, "ran_on": run.ran_on, "speedup": run.speedup, "saved": run.saved}
+    networks = [{"id": at} | _network_row(passes) for at, passes in enumerate(run.passes.values())]
+    return facts | {"headline": node_texts.run_headline(run), "messages": run.messages, "networks": networks}
 
 
-def _benchmark_row(result: benchmark.Result) -> dict[str, Any]:
+def _network_row(passes: Passes) -> dict[str, Any]:
+    measured = next((each.measurement for each in reversed(passes.all) if each.measurement), None)
+    return {
+        "model": passes.label,
+        "headline": node_texts.share(passes),
+        "in_the_way": node_texts.in_the_way(passes),
+        "details": str(passes.report),
+        "seconds": passes.seconds,
+        "is_sampled": any(each.work for each in passes.all),
+        "can_measure": passes.can_be_measured,
+        "measured": measured and _benchmark_row(measured),
+    }
+
+
+def _benchmark_row(result: Measurement) -> dict[str, Any]:
     error = f"{result.error:.2%}" if result.error >= 0.0001 else "under 0.01%"
     text = f"A step takes {result.engine_ms:,.0f} ms on the engine and {result.pytorch_ms:,.0f} ms in PyTorch"
     text += f": {result.speedup:.2f}x the speed. The results differ by {error}."
-    return asdict(result) | {"error": min(result.error, 1e9), "speedup": result.speedup, "text": text}
+    times = {"pytorch_ms": result.pytorch_ms, "engine_ms": result.engine_ms}
+    return times | {"error": min(result.error, 1e9), "speedup": result.speedup, "text": text}
 
 
 def _findings() -> list[Any]:
@@ -130,6 +153,7 @@ def _engine_row(store: Store, engine: Summary) -> dict[str, Any]:
         "ranges": spec.coverage,
         "bytes": engine.size,
         "speedup": engine.speedup,
+        "speed": speed_of(engine.speedup),
         "error": engine.error,
         "note": NEEDS_REBUILD if engine.is_outdated else cost.sentence if (cost := vram_cost(engine)) else "",
         "needs_rebuild": engine.is_outdated,

@@ -1,116 +1,104 @@
-"""Measuring on the user's card: some steps of the last image's model, without engines and with them."""
+"""Measuring on the user's card: some steps of each of the last run's samplers, without engines and with them."""
 
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ....core.errors import EngineError
 from ....core.lru import keep_recent
-from .node_states import Image
+from ....core.overrides import replaced
+from ....core.policy import USE_PYTORCH
+from ....core.reasons import Code
+from .. import running
+from . import runs
+from .passes import MEASUREMENTS, Measurement, Pass
 
 _STEPS, _ROUNDS, _ENOUGH_SECONDS = 4, 3, 2.0
 # These hold other models, which ComfyUI must be free to drop.
 _NOT_KEPT = "control", "hooks", "gligen", "additional_models"
 
 
-@dataclass(frozen=True)
-class Result:
-    pytorch_ms: float
-    engine_ms: float
-    """Each for one step."""
-    error: float
-    """The relative error of the latent after those steps."""
+class Sampling:
+    """How to sample the first steps of a pass again. It keeps no model alive."""
 
-    @property
-    def speedup(self) -> float:
-        return self.pytorch_ms / self.engine_ms
+    def __init__(self, guider: Any, source: Any, noise: Any, latent: Any, sigmas: Any, shapes: Any) -> None:
+        """`source` refers weakly to the loader's own input, where that has other weights than the sampler's model."""
+        self._conds = {
+            side: [{name: value for name, value in cond.items() if name not in _NOT_KEPT} for cond in some]
+            for side, some in guider.original_conds.items()
+        }
+        self._cfg = getattr(guider, "cfg", 1.0) if "negative" in self._conds else 1.0
+        self._given, self._shapes, self._sigmas = (noise, latent), shapes, sigmas[: _STEPS + 1]
+        self.model, self.source, self.steps = weakref.ref(guider.model_patcher), source, len(self._sigmas) - 1
+        # ComfyUI makes a new model for each change of a LoRA or a patch. Its hash must be taken while it lives.
+        self.work = self.model, hash(self.model), noise.shape, self._cfg == 1, *map(len, self._conds.values())
 
-
-@dataclass
-class _Last:
-    image: Image | None = None
-    models: Callable[[], tuple[Any, Any]] = lambda: (None, None)
-    """The sampler's, and the loader's own input where that has other weights."""
-    sample: Callable[[Any], Any] = lambda model: None
-    steps: int = 0
-    is_running: bool = False
-
-
-RESULTS: dict[Hashable, Result] = {}
-"""By `Image.key`."""
-_last = _Last()
-
-
-def last_image() -> Image | None:
-    return _last.image
-
-
-def is_running() -> bool:
-    return _last.is_running
-
-
-def remember_image(image: Image) -> None:
-    _last.image = image
-
-
-def remember_sampling(guider: Any, source: Any, noise: Any, latent: Any, sigmas: Any, shapes: Any) -> None:
-    """Remember how to sample the last image again, keeping no model alive. `source` is a weak reference, or None."""
-    if _last.is_running:
-        return
-    conds = {
-        side: [{name: value for name, value in cond.items() if name not in _NOT_KEPT} for cond in some]
-        for side, some in guider.original_conds.items()
-    }
-    model, cfg, first = weakref.ref(guider.model_patcher), getattr(guider, "cfg", 1.0), sigmas[: _STEPS + 1]
-
-    def sample(patcher: Any) -> Any:
+    def __call__(self, model: Any) -> Any:
         from comfy import samplers
 
-        plain = samplers.CFGGuider(patcher)
-        plain.original_conds, plain.cfg = conds, cfg if "negative" in conds else 1.0
-        given = (_unpacked(each, shapes) for each in (noise, latent))
-        return streams_of(plain.sample(*given, samplers.sampler_object("euler"), first, disable_pbar=True, seed=1))
-
-    _last.models, _last.sample, _last.steps = lambda: (model(), source and source()), sample, len(first) - 1
+        plain = samplers.CFGGuider(model)
+        plain.original_conds, plain.cfg = self._conds, self._cfg
+        given, euler = (_unpacked(each, self._shapes) for each in self._given), samplers.sampler_object("euler")
+        return streams_of(plain.sample(*given, euler, self._sigmas, disable_pbar=True, seed=1))
 
 
-def run() -> Result:
-    """Measure on ComfyUI's own thread, between two prompts."""
+def run() -> Measurement:
+    """Measure on ComfyUI's own thread, between two prompts. Returns the last sampler's result."""
+    last = runs.last()
+    alive = [(each, again) for each, again in (last.samplings.values() if last else ()) if again.model()]
+    if not alive:
+        raise EngineError("There is no model to measure. Make an image first, with the switch on or through a loader.")
+    if not (results := [_measure(each, again) for each, again in alive if each.report.engines]):
+        raise EngineError("The last image ran in PyTorch. Measure once an image has run on the engine.")
+    return results[-1]
+
+
+def _measure(original: Pass, again: Sampling) -> Measurement:
     import torch
 
     from ....models.accuracy import relative_error
     from ..adapters.obstacles import KEY
 
-    image, (ours, source) = _last.image, _last.models()
-    if image is None or ours is None or _last.steps < 1:
-        raise EngineError("There is no model to measure. Run a workflow with a TensorRT UNet Loader first.")
-    if not image.report.engines:
-        raise EngineError("The last image ran in PyTorch. Measure once an image has run on the engine.")
-    stock = (source or ours).clone()
+    ours: Any = again.model()
+    if gone := [name for name in original.report.engines if not running.store().find_intact(name)]:
+        raise EngineError(f"{gone[0]} has been deleted or damaged. Measure once an image has run on another engine.")
+    stock = ((again.source and again.source()) or ours).clone()
     for kind in list(stock.wrappers):
         stock.remove_wrappers_with_key(kind, KEY)
-    _last.is_running = True
-    try:
-        with torch.inference_mode():
-            (theirs_ms, expected), (ours_ms, actual) = map(_step_ms, (stock, ours))
-    finally:
-        _last.is_running = False
-    if not (report := ours.get_attachment(KEY).report).engines:
-        raise EngineError(f"The engine did not run. {next(iter(report.pytorch), '')}")
-    return keep_recent(RESULTS, image.key, Result(theirs_ms, ours_ms, relative_error(actual, expected)), 64)
+    with torch.inference_mode(), runs.measuring() as own, _as_it_ran(ours.get_attachment(KEY).selector, original):
+        (theirs, expected), (seconds, actual) = (_time(again, model) for model in (stock, ours))
+    timed = min((each for passes in own.passes.values() for each in passes.all[1:]), key=lambda each: sum(each.calls))
+    if not timed.report.engines or timed.report.engines.keys() - original.report.engines.keys():
+        raise EngineError(f"The last image's engine did not run. {next(iter(timed.report.pytorch), '')}".strip())
+    in_network, count = sum(timed.calls), len(timed.calls)
+    per_call = (in_network + theirs - seconds) / count, in_network / count  # The sampler's own time is in both.
+    error, to_ms = relative_error(actual, expected), 1000 / again.steps
+    original.own_measurement = Measurement(theirs * to_ms, seconds * to_ms, error, per_call)
+    return keep_recent(MEASUREMENTS, timed.key, original.own_measurement, 64)
 
 
-def _step_ms(model: Any) -> tuple[float, Any]:
-    """Return the time of a step, and the latent. The first run loads the model, and does not count."""
+@contextmanager
+def _as_it_ran(selector: Any, original: Pass) -> Iterator[None]:
+    """Hold a loader to a pass's engine. Meanwhile it orders nothing, and its calls count towards no build."""
+    first, *others = original.report.engines
+    pinned = replace(selector.preferences, engine=None if others else first, when_no_engine_fits=USE_PYTORCH)
+    idle = {"extend": lambda *_, **__: Code.NOT_BUILT(), "note_time": lambda *_: None}
+    with replaced(selector, preferences=pinned), replaced(selector.target, **idle):
+        yield
+
+
+def _time(again: Sampling, model: Any) -> tuple[float, Any]:
+    """Return the seconds of the steps, and the latent. The first run loads the model, and does not count."""
     from ....cuda.timing import now
 
-    latent, times = _last.sample(model), list[float]()
+    latent, times = again(model), list[float]()
     while len(times) < _ROUNDS and sum(times) < _ENOUGH_SECONDS:
         started = now(model.load_device)
-        _last.sample(model)
+        again(model)
         times.append(now(model.load_device) - started)
-    return 1000 * min(times) / _last.steps, latent
+    return min(times), latent
 
 
 def _unpacked(packed: Any, shapes: Any) -> Any:

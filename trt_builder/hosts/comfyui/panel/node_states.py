@@ -1,33 +1,19 @@
 """What each node has been asked and has run. What it shows is derived from these facts when it is read."""
 
-from collections.abc import Hashable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ....core.host import Architecture
 from ....core.lru import keep_recent
 from ....service.jobs import JOBS
 from .. import running
 
 if TYPE_CHECKING:
-    from ....cuda.timeline import Timeline
-    from ....runtime.report import Report
+    from .passes import Passes
 
 Key = tuple[str, str]
 """The ids of a workflow and of a node."""
 _MAX_NODES = 256
-
-
-@dataclass(frozen=True)
-class Image:
-    """One run of a sampler, or of a VAE."""
-
-    architecture: Architecture
-    report: "Report"
-    timeline: "Timeline"
-    started: float
-    key: Hashable
-    """Equal for images of one size on the same engines."""
 
 
 @dataclass
@@ -39,8 +25,11 @@ class NodeState:
     """Why it does nothing."""
     has_raised: bool = False
     advice: str = ""
-    """For when nothing else is in the way."""
-    image: Image | None = None
+    """A Build node's."""
+    passes: "Passes | None" = None
+    """Those of the last run in which its model ran."""
+    took_part: bool = True
+    """Whether its workflow's last result needed it."""
 
 
 STATES: dict[Key, NodeState] = {}
@@ -58,11 +47,19 @@ def begin(node_id: str | None, builds: bool = False, engine: str | None = None) 
     return keep_recent(STATES, (running.workflow(), node_id), state, _MAX_NODES) if node_id is not None else state
 
 
+def note_needed(nodes: Collection[str]) -> None:
+    """Note which nodes the results of the running workflow have needed, from the cache or not."""
+    for (workflow, node), state in list(STATES.items()):
+        if workflow == running.workflow():
+            state.took_part = node in nodes
+
+
 def version(node_id: str | None, inputs: dict[str, Any]) -> str:
     """Return the value for `IS_CHANGED`, which changes when a cached result would leave the node's state untrue."""
     key = running.workflow(), str(node_id)
     (before, count), state = _versions.get(key, (inputs, 0)), STATES.get(key, NodeState())
-    count += inputs != before or state.has_raised or lacks_its_engine(state)
+    would_order = state.passes is not None and state.passes.orders and state.passes.has_lost_an_engine
+    count += inputs != before or state.has_raised or lacks_its_engine(state) or would_order
     keep_recent(_versions, key, (inputs, count), _MAX_NODES)
     return f"{key[0]} {count}"
 

@@ -1,77 +1,95 @@
-"""What a node shows, as of now: how it went, and then at most one thing that is in the way."""
+"""What a node, the panel and the console say, as of now: how it went, and then at most one thing that is in the way."""
 
-import statistics
+import logging
 from collections.abc import Iterator
 
 from ....compiler.process.request import BUILD, TUNE
-from ....core.reasons import Code
+from ....core.reasons import Code, Reason
 from ....service.jobs import CANCELLED, FAILED, JOBS, RUNNING, Job, readiness
 from .. import running
-from . import benchmark
-from .node_states import STATES, Image, NodeState, lacks_its_engine
+from .node_states import STATES, NodeState, lacks_its_engine
+from .passes import Passes
+from .runs import Run
 
-_NO_GAIN, _SLOW_START = (0.97, 1.05), 0.2
-_BUILD_IS_COMING = {Code.BEING_BUILT, Code.BUILD_QUEUED}
+_NO_GAIN = 0.97, 1.05
+_ORDERS = {Code.BEING_BUILT, Code.BUILD_FAILED}
 _PRESSING = {Code.LEFT_OUT, Code.OUT_OF_MEMORY, Code.OVERFLOW, Code.HOPPER_FAULT}
 _PRESSING |= {Code.OTHER_CONTROLNET}
+_RETRY = "To try again, press Retry in the TensorRT tab, under Finished jobs."
+
+log = logging.getLogger(__name__)
 
 
 def text_of(node_id: str) -> str:
     """Return a node's text in the workflow that ran it last."""
-    return next((_text(state) for (_, node), state in reversed(list(STATES.items())) if node == node_id), "")
+    return next((_text(key[0], state) for key, state in reversed(list(STATES.items())) if key[1] == node_id), "")
 
 
 def texts() -> dict[str, dict[str, str]]:
     """Return all texts, by workflow and node."""
     found: dict[str, dict[str, str]] = {}
     for (workflow, node), state in list(STATES.items()):
-        found.setdefault(workflow, {})[node] = _text(state)
+        found.setdefault(workflow, {})[node] = _text(workflow, state)
     return found
 
 
-def split_of(image: Image) -> dict[str, float]:
-    """Return the seconds in the network, by kind."""
-    from ....cuda.timeline import KINDS
+def log_run(run: Run) -> None:
+    """Write the console's one line for a run that had a loader."""
+    said = [f"{each.label}: {share(each)}. {in_the_way(each)}".strip() for each in run.passes.values()]
+    if said:
+        log.info("TRT Builder: %s. %s", run_headline(run), " ".join(said).replace("\n", " "))
 
-    calls = image.timeline.seconds()
-    return {kind: sum(call[kind] for call in calls) for kind in KINDS}
+
+def run_headline(run: Run) -> str:
+    if not run.seconds:
+        return "The run failed or was cancelled"
+    return " · ".join(filter(None, (f"{sum(run.seconds.values()):.2f} s from Run to the result", _gain(run))))
 
 
-def headline(image: Image) -> str:
-    if not image.report.engines:
+def headline(passes: Passes) -> str:
+    if (saved := passes.saved) is None or not (gain := _gain(passes.run)):
+        return share(passes)
+    return f"Whole run {gain} · {share(passes)}" + f" · saved {saved:.{1 if saved >= 0.1 else 2}f} s" * (saved >= 0.01)
+
+
+def in_the_way(passes: Passes) -> str:
+    return next(filter(None, _in_the_way(passes)), "")
+
+
+def _gain(run: Run) -> str:
+    if (speedup := run.speedup) is None:
+        return ""
+    if speedup >= _NO_GAIN[1]:
+        return f"{speedup:.1f}x faster"
+    return "as fast as with PyTorch" if speedup >= _NO_GAIN[0] else f"took {1 / speedup:.2f}x as long"
+
+
+def share(passes: Passes) -> str:
+    missed, count = sum(not each.report.engines for each in passes.all), len(passes.all)
+    if missed == count:
         return "Ran in PyTorch"
-    split = split_of(image)
-    total = sum(split.values()) or 1e-9
-    share = f"{split['engine'] / total:.0%} on the engine"
-    if (without := _seconds_without_us(image, split)) is None:
-        return share
-    if (speedup := without / total) >= _NO_GAIN[1]:
-        return f"{speedup:.1f}x faster · {share} · saved {without - total:.{1 if without - total >= 0.1 else 2}f} s"
-    return f"{'As fast as PyTorch' if speedup >= _NO_GAIN[0] else f'Took {1 / speedup:.1f}x as long'} · {share}"
+    seconds, most = passes.seconds, 0.99 if any(x.report.fallbacks or x.report.left_out for x in passes.all) else 1
+    part = min(seconds["engine"] / (sum(seconds.values()) or 1e-9), most)
+    return f"{part:.0%} on the engine" + f" · {missed} of {count} passes in PyTorch" * bool(missed)
 
 
-def _seconds_without_us(image: Image, split: dict[str, float]) -> float | None:
-    """Estimate stock's time, by the benchmark or else by the tuner. The median leaves out a first step's costs."""
-    calls = image.timeline.seconds()
-    if measured := benchmark.RESULTS.get(image.key):
-        return measured.speedup * len(calls) * statistics.median(call.total() for call in calls)
-    if not image.report.speedups:
-        return None
-    on_engine = len(calls) * statistics.median(call["engine"] for call in calls)
-    return sum(split.values()) - split["engine"] + on_engine * min(image.report.speedups.values())
-
-
-def _text(state: NodeState) -> str:
+def _text(workflow: str, state: NodeState) -> str:
     if state.builds and state.engine:
-        return f"{_engine_text(state.engine)}\n{state.advice}".strip()
+        return f"{_engine_text(state.engine, is_built_by_a_node=True)}\n{state.advice}".strip()
+    if not state.took_part:
+        return "The last run did not use this node."
     if state.message:
         return state.message
-    first = headline(state.image) if state.image else "Nothing has run yet."
-    return f"{first}\n{next(_in_the_way(state), '')}".strip()
+    first = headline(state.passes) if state.passes else "Nothing has run yet."
+    if state.engine and lacks_its_engine(state):
+        others = (other for (own, _), other in list(STATES.items()) if own == workflow and other.took_part)
+        return f"{first}\n{_engine_text(state.engine, any(x.builds and x.engine == state.engine for x in others))}"
+    return f"{first}\n{in_the_way(state.passes) if state.passes else ''}".strip()
 
 
-def _engine_text(name: str) -> str:
-    store, again = running.store(), "Run the workflow to build it again."
+def _engine_text(name: str, is_built_by_a_node: bool) -> str:
+    store = running.store()
+    remedy = "Run the workflow to build it again." if is_built_by_a_node else "Set engine to 'auto', or pick another."
     jobs = {job.task: job for job in JOBS.of(store) if job.name == name}
     build, tuning = jobs.get(BUILD), jobs.get(TUNE)
     if build and build.is_pending:
@@ -79,58 +97,73 @@ def _engine_text(name: str) -> str:
     if engine := store.find_intact(name):
         return f"{readiness(engine)} {_tuning(tuning)}".strip()
     if build and build.state in (FAILED, CANCELLED):
-        return f"{build} {again}"
-    return f"{name} {'is damaged' if name in store.names() else 'has been deleted'}. {again}"
+        return f"{build} {remedy}"
+    return f"Engine {name} {'is damaged' if name in store.names() else 'has been deleted'}. {remedy}"
 
 
-def _in_the_way(state: NodeState) -> Iterator[str]:
-    """Yield what keeps a node from its best speed, the most pressing first."""
-    if lacks_its_engine(state):
-        yield f"Engine {state.engine} has been deleted. Set engine to 'auto', or pick another."
-    if (image := state.image) is None:
-        return
-    store, report = running.store(), image.report
-    reasons = {reason.sentence: reason.codes for reason in (*report.fallbacks, *report.remarks)}
+def _in_the_way(passes: Passes) -> Iterator[str]:
+    """Yield what keeps a loader from its best speed, the most pressing first."""
+    jobs, report = JOBS.of(running.store()), passes.report
+    own = (*report.fallbacks, *report.remarks)
+    reasons = {reason.sentence: reason.codes for reason in own}
     reasons |= {
-        f"ControlNet: {x.sentence}": x.codes for own in report.controlnets for x in (*own.fallbacks, *own.remarks)
+        f"ControlNet: {x.sentence}": x.codes for each in report.controlnets for x in (*each.fallbacks, *each.remarks)
     }
-    jobs = [job for job in JOBS.of(store) if job.request.spec.architecture.id == image.architecture.id]
-    if any(codes & _BUILD_IS_COMING for codes in reasons.values()):
-        yield _after_an_order([job for job in jobs if job.task == BUILD and job.was_pending_at(image.started)])
-    if any(not store.find_intact(name) for name in report.engines):
-        yield "Its engine has since been deleted or damaged. Run the workflow to get a new one."
+    if ordered := [part for part in report.reasons if part.code in _ORDERS]:
+        yield _after_an_order([job for job in jobs if job.task == BUILD and _is_named(job, ordered)], passes)
+    if passes.has_lost_an_engine:
+        yield f"Its engine has since been deleted or damaged. {_next_order(passes)}"
     yield from report.pytorch
     yield from (text for text, codes in reasons.items() if codes & _PRESSING)
-    yield from filter(None, (_tuning(job) for job in jobs if job.task == TUNE and job.name in report.engines))
+    yield from (_tuning(job) for job in jobs if job.task == TUNE and job.name in report.engines)
     yield from reasons
     yield from (
         report.said_of(why) for why in report.eager_work if why.code not in (Code.MEASURED_FASTER, Code.NOT_TUNED)
     )
     if report.streamed:
         yield "The model does not fit on the card, which slows it. A file in 8 bits may fit."
-    if (measured := benchmark.RESULTS.get(image.key)) and measured.speedup < _NO_GAIN[0]:
-        yield "On this card, PyTorch is faster for this model. Bypass this node."
-    yield from filter(None, [state.advice])
-    calls = [call.total() for call in image.timeline.seconds()]
-    if report.engines and calls[0] - statistics.median(calls) > _SLOW_START * sum(calls):
-        yield "This image also had to load the model and the engine. The next ones are faster."
+    measured = [each.measurement for each in passes.all if each.measurement]
+    if measured and all(each.speedup < _NO_GAIN[0] for each in measured):
+        how = (
+            "Bypass its loader." if passes.is_placed else "To leave it out, give it a TensorRT loader and bypass that."
+        )
+        yield f"On this card, PyTorch is faster for this model. {how}"
+    yield passes.advice
+    if any(each.started_slowly for each in passes.all):
+        yield "This run also had to load the model and the engine."
+    if measured and passes.saved is None:
+        yield "The next run shows the gain that was measured."
+    if not measured and passes.can_be_measured:
+        yield "To see the gain, press Measure in the TensorRT tab."
 
 
-def _after_an_order(builds: list[Job]) -> str:
+def _is_named(job: Job, orders: list[Reason]) -> bool:
+    return any(job.name in str(order.facts[0]) for order in orders)
+
+
+def _after_an_order(builds: list[Job], passes: Passes) -> str:
     for job in builds:
         if job.is_pending:
             progress = f" ({job.progress:.0%})" * (job.state == RUNNING)
             return f"An engine is being built in the background{progress}. Keep working: later images use it."
     for job in builds:
-        if job.state == FAILED:
-            return f"The engine could not be built. {job.error}"
-    if any(running.store().find_intact(job.name) for job in builds):
+        if job.has_failed:
+            return f"The engine could not be built. {job.error} {_RETRY}"
+    if builds and all(running.store().find_intact(job.name) for job in builds):
         return "The engine is ready. The next image uses it."
-    return "It has no engine for this image now. The next image orders one."
+    return f"It has no engine for this image now. {_next_order(passes)}"
+
+
+def _next_order(passes: Passes) -> str:
+    if passes.orders:
+        return "The next image orders one."
+    return "To get one, set when_no_engine_fits to 'build in background'."
 
 
 def _tuning(job: Job | None) -> str:
+    if job and job.has_failed:
+        return f"The engine could not be tuned. {job.error} {_RETRY}"
     if job is None or not job.is_pending:
         return ""
     when = f"is being tuned ({job.progress:.0%})" if job.state == RUNNING else "will be tuned when ComfyUI is idle"
-    return f"The engine {when}, which makes it faster."
+    return f"The engine {when}."

@@ -1,18 +1,20 @@
-"""Noting what a node does: each image, and that it can do nothing for a model."""
+"""Noting what a node does: each pass, and that it can do nothing for a model."""
 
 import logging
-import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ....core.errors import BadProfile, NoEngineFits, NotCovered, TRTBuilderError, UnknownOption, is_interrupt, summary
+from ....core.policy import BUILD
 from ....cuda.timeline import Timeline, Untimed
 from ....runtime.accelerator import Accelerator
 from .. import running
 from ..weights.allocation_graph import end_node, nested_pauses
-from . import benchmark, runs
-from .node_states import Image, state_of
+from . import runs
+from .benchmark import Sampling
+from .node_states import state_of
+from .passes import Pass, Passes
 
 log = logging.getLogger(__name__)
 
@@ -32,40 +34,39 @@ def passing_through(node_id: str | None, outcome: str = "PyTorch runs.", stop: b
         said = error.reason.sentence if isinstance(error, NotCovered) else summary(error)
         log.info("TRT Builder: %s %s", outcome, said, exc_info=not isinstance(error, TRTBuilderError))
         state.message = f"{outcome} {said}"
+        if node_id is None:
+            runs.tell(state.message)
 
 
 class Status:
-    def __init__(self, node_id: str | None) -> None:
-        self.node_id, self._logged = node_id, ""
+    """One loader's. The switch's loaders have no id."""
 
-    def render(self, accelerator: Accelerator, work: Callable[[], Any], size: Hashable = None) -> Any:
-        """Run one image. The host counts as busy meanwhile."""
+    def __init__(self, node_id: str | None) -> None:
+        self.node_id = node_id
+
+    def render(self, accelerator: Accelerator, work: Callable[[], Any], sampling: Sampling | None = None) -> Any:
+        """Run one pass. The host counts as busy meanwhile. With `sampling`, the pass can be measured later."""
         if accelerator.in_image:
             return work()
-        token, executor, started = object(), accelerator.network.executor, time.time()
+        token, executor = object(), accelerator.network.executor
         timeline = executor.timeline = Timeline(accelerator.network.device)
         running.sampling.add(token)
-        try:
-            with nested_pauses():
-                result = accelerator.render(work, before_retry=end_node)
-        except TRTBuilderError as error:
-            state_of(self.node_id).message = str(error)
-            raise
-        finally:
-            running.sampling.discard(token)
-            executor.timeline = Untimed()
-        if not benchmark.is_running():
-            self._note(accelerator, timeline, started, size)
+        with runs.joined() as run:
+            try:
+                with nested_pauses():
+                    result = accelerator.render(work, before_retry=end_node)
+            except TRTBuilderError as error:
+                if not run.measures:
+                    state_of(self.node_id).message = str(error)
+                raise
+            finally:
+                running.sampling.discard(token)
+                executor.timeline = Untimed()
+            target, orders = accelerator.selector.target, accelerator.selector.preferences.when_no_engine_fits == BUILD
+            new = Passes(run, self.node_id is not None, orders, target.advice())
+            done = Pass(target.architecture, accelerator.report, timeline, sampling.work if sampling else None)
+            passes = run.add(self.node_id or self, new, done, sampling)
+            if not run.measures:
+                state = state_of(self.node_id)
+                state.passes, state.message = passes, ""
         return result
-
-    def _note(self, accelerator: Accelerator, timeline: Timeline, started: float, size: Hashable) -> None:
-        target, report, state = accelerator.selector.target, accelerator.report, state_of(self.node_id)
-        key = size, *((name, report.speedups.get(name)) for name in report.engines)
-        state.image = Image(target.architecture, report, timeline, started, key)
-        state.message, state.advice = "", target.advice()
-        runs.note(report)
-        if size is not None:
-            benchmark.remember_image(state.image)
-        if str(report) != self._logged:
-            log.info("TRT Builder: %s", str(report).replace("\n", " "))
-        self._logged = str(report)
