@@ -49,4 +49,4 @@ def press(page, button, engine):
 def delete(page, engine):
     page.once("dialog", lambda question: question.accept())
     press(page, "delete", engine)
-    wait_for_text(page, "message", "Deleted")
+    wait_for_text(page, "answer", "Deleted")

@@ -1,25 +1,30 @@
 """What the page's buttons do, and what it shows. All text is escaped here, and nothing here needs Gradio."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from ..core.errors import NoEngineFits, summary
+from ..core.errors import BadProfile, NoEngineFits, summary
 from ..core.host import Host
 from ..core.profiles import Profile
 from ..core.sizes import parse_span
-from ..service.jobs import FAILED, JOBS, RUNNING, Job
-from ..service.listing import problem_of
+from ..service.jobs import CANCELLED, DONE, FAILED, JOBS, RUNNING, Job
+from ..service.listing import problem_of, speed_of
 from ..service.orders import Target, rebuild, tune_now
 from ..store import Store, Summary
 
 DECLINED = "/"
 """In place of an engine's name, when the user has answered no."""
 _ENDED_SHOWN = 3
-_CANCELLED, _USABLE = "Cancelled. Nothing was left behind.", "usable"
+_CANCELLED, _USABLE = "Cancelled. Engines that were already built stay as they are.", "usable"
+_FAILED = "trt-failed"
+_FIELDS = {"min_": "the smallest ", "max_": "the largest ", "batch_size": "batch size"}
+"""The page's words for the names that the nodes' inputs have."""
+_FLAG = re.compile(r"--(?:config|comfyui|store)\b")
 
 
 def _reported(action: Callable[..., str]) -> Callable[..., str]:
@@ -28,9 +33,22 @@ def _reported(action: Callable[..., str]) -> Callable[..., str]:
         try:
             return f"<p>{escape(action(*arguments))}</p>"
         except Exception as error:  # Gradio would show a bare "Error".
-            return f'<p class="trt-failed" role="alert">{escape(summary(error))}</p>'
+            return f'<p class="{_FAILED}" role="alert">{escape(_in_the_pages_words(error))}</p>'
 
     return run
+
+
+def is_an_error(answer: str) -> bool:
+    return answer.startswith(f'<p class="{_FAILED}"')
+
+
+def _in_the_pages_words(error: Exception) -> str:
+    text = summary(error)
+    if isinstance(error, BadProfile):
+        text = re.sub("|".join(_FIELDS), lambda found: _FIELDS[found[0]], text)
+        return text[:1].upper() + text[1:]
+    flag = _FLAG.search(text)
+    return f"{text} To set {flag[0]}, end `trt-builder ui` and start it again." if flag else text
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,13 @@ class Actions:
         JOBS.cancel_all(self.store)
         return _CANCELLED if any_work else "There was nothing to cancel."
 
+    @_reported
+    def retry(self) -> str:
+        failed = [job for job in JOBS.of(self.store) if job.has_failed]
+        for job in failed:
+            JOBS.retry(job)
+        return "" if failed else "No job has failed."
+
     def clear(self) -> str:
         JOBS.clear(self.store)
         return ""
@@ -78,8 +103,7 @@ class Actions:
     def delete(self, engine: str | None) -> str:
         if engine == DECLINED:
             return ""
-        if not engine:
-            raise NoEngineFits("Choose the engine to delete.")
+        engine = self._name(engine, "delete")
         JOBS.cancel(self.store, engine)
         self.store.remove(engine)
         return f"Deleted {engine}."
@@ -92,11 +116,15 @@ class Actions:
     def tune(self, engine: str | None) -> str:
         return self._order(tune_now, engine, "tune")
 
-    def _order(self, job: Callable[..., object], engine: str | None, verb: str) -> str:
-        if not engine:
+    def _order(self, order: Callable[..., Job], choice: str | None, verb: str) -> str:
+        job = order(self.store, self._name(choice, verb), self.host_name, self.host(), self.device)
+        return f"{job.action} is ordered. The jobs above show how far it is."
+
+    def _name(self, choice: str | None, verb: str) -> str:
+        """Return the name of the engine that was chosen from the list, or typed."""
+        if not choice:
             raise NoEngineFits(f"Choose the engine to {verb}.")
-        job(self.store, engine, self.host_name, self.host(), self.device)
-        return ""
+        return next((x.name for x in self.store.summaries()[0] if _label(x) == choice), choice)
 
     def check(self) -> str:
         from ..service.doctor import examine, verdict
@@ -108,34 +136,41 @@ class Actions:
 
     def jobs(self) -> str:
         jobs, ordering = JOBS.shown(self.store), any(not each.is_set() for each in list(self._ordering))
-        shown = jobs[: sum(job.is_pending for job in jobs) + _ENDED_SHOWN]
+        older = [job for job in jobs if job.state in (DONE, CANCELLED)][_ENDED_SHOWN:]
+        shown = [job for job in jobs if job not in older]
         return (
             f"<p>{escape(self.state())}</p>" + "<p>Reading the checkpoint.</p>" * ordering + "".join(map(_job, shown))
         )
 
     def engines(self) -> tuple[str, list[str]]:
-        """Return the table, and the names in it."""
+        """Return the table, and the list to choose from."""
         engines, unreadable = self.store.summaries()
-        rows = [self._row(engine) for engine in sorted(engines, key=lambda engine: -engine.written)]
+        engines = sorted(engines, key=lambda engine: -engine.written)
+        rows = list(map(self._row, engines))
         rows += [(name, "", "", "", "", problem) for name, problem in unreadable.items()]
-        header = "Engine", "Model", "Ranges", "Size", "Speed-up", "On this machine"
+        header = "Engine", "Model", "Ranges", "Size", "Speed", "On this machine"
         table = _table(header, rows, [row[-1] != _USABLE for row in rows])
-        return table if rows else "<p>No engines yet.</p>", [row[0] for row in rows]
+        return table if rows else "<p>No engines yet.</p>", [*map(_label, engines), *unreadable]
 
     def _row(self, engine: Summary) -> tuple[str, ...]:
-        spec, speedup = engine.spec, f"{engine.speedup:.2f}x" if engine.speedup else "not tuned"
+        spec, speedup = engine.spec, speed_of(engine.speedup)
         facts = str(spec.architecture), spec.coverage, f"{engine.size / 1e6:.1f} MB", speedup
         return engine.name, *facts, problem_of(self.store, engine, self.device) or _USABLE
 
 
+def _label(engine: Summary) -> str:
+    """Return an engine's entry in the list. Its name has only the usual size."""
+    return f"{engine.name} ({engine.spec.coverage})"
+
+
 def _job(job: Job) -> str:
     bar = f'<progress max="1" value="{job.progress:.2f}"></progress>' if job.state == RUNNING else ""
-    return f'<p class="{"trt-failed" if job.state == FAILED else ""}">{escape(str(job))}</p>{bar}'
+    return f'<p class="{_FAILED * (job.state == FAILED)}">{escape(str(job))}</p>{bar}'
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], failed: Iterable[bool]) -> str:
     def line(tag: str, cells: Sequence[str], is_failed: bool = False) -> str:
-        own = "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells)
-        return f'<tr class="{"trt-failed" * is_failed}">{own}</tr>'
+        own = "".join(f'<{tag} title="{x}">{escape(cell)}</{tag}>' for x, cell in zip(header, cells, strict=True))
+        return f'<tr class="{_FAILED * is_failed}">{own}</tr>'
 
     return f"<table>{line('th', header)}{''.join(map(functools.partial(line, 'td'), rows, failed))}</table>"

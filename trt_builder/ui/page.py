@@ -1,12 +1,14 @@
 """The page's layout. It uses only what Gradio has had from 3.41 to today."""
 
 import functools
+import time
+from collections.abc import Callable
 from typing import Any
 
 import gradio
 
 from .. import backends
-from .actions import DECLINED, Actions
+from .actions import DECLINED, Actions, is_an_error
 
 PRESETS = {
     "512x512": ("512", "512", "1"),
@@ -23,7 +25,16 @@ _STYLE = """<style>
 .trt-text th, .trt-text td { padding: 6px 10px; text-align: left; border: 1px solid var(--border-color-primary); }
 .trt-text p { margin: 6px 0; overflow-wrap: anywhere; }
 .trt-text progress { width: 100%; }
-.trt-text p.trt-failed, .trt-text .trt-failed td { color: var(--error-text-color, #d33); }
+.trt-text td { overflow-wrap: break-word; }
+.trt-text p.trt-failed, .trt-text .trt-failed td { color: #c81e1e; }
+.dark .trt-text p.trt-failed, .dark .trt-text .trt-failed td { color: #f87171; }
+@media (max-width: 760px) {
+    .trt-text table, .trt-text tbody, .trt-text tr, .trt-text td { display: block; overflow-wrap: anywhere; }
+    .trt-text tr { margin-bottom: 8px; }
+    .trt-text th, .trt-text td:empty { display: none; }
+    .trt-text td { padding: 2px 10px; border: none; }
+    .trt-text td::before { content: attr(title) ": "; font-weight: bold; }
+}
 </style>"""
 
 # Gradio's own timers differ from release to release, and in 3.41 each holds a worker of the queue for good.
@@ -38,6 +49,7 @@ _JS = "_js" if (_IS_3 := gradio.__version__.startswith("3.")) else "js"
 # Later releases drop a click while the last one is being answered.
 _EACH_CLICK: dict[str, Any] = {} if _IS_3 else {"trigger_mode": "multiple"}
 _QUIET: dict[str, Any] = {"show_progress": "hidden", "queue": False}
+_ANSWER_SECONDS = 8
 
 
 def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
@@ -49,6 +61,7 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
                 message, jobs = _text("trt_message"), _text("trt_jobs")
                 with gradio.Row():
                     cancel = gradio.Button("Cancel", elem_id="trt_cancel")
+                    retry = gradio.Button("Retry failed", elem_id="trt_retry")
                     clear = gradio.Button("Clear finished", elem_id="trt_clear")
                     refresh = gradio.Button("Refresh", elem_id="trt_refresh")
         engines = _text("trt_engines")
@@ -59,24 +72,39 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
             rebuild = gradio.Button("Rebuild", elem_id="trt_rebuild")
             delete = gradio.Button("Delete", variant="stop", elem_id="trt_delete")
             check = gradio.Button("Check the set-up", elem_id="trt_check")
-        findings, shown = _text("trt_findings"), gradio.State(None)
+        answer, findings = _text("trt_answer"), _text("trt_findings")
+        shown, expires = gradio.State(None), gradio.State(None)
         gradio.HTML(_STYLE)
 
-        def look(before: Any) -> tuple[Any, ...]:
+        def look(before: Any, choice: str | None, until: float | None) -> dict[Any, Any]:
             """Return only what has changed, so that a selection or an open list survives."""
             now = actions.jobs(), *actions.engines()
-            updates = now[0], now[1], gradio.update(choices=now[2], value=None)
-            pairs = zip(updates, now, before or (None,) * 3, strict=True)
-            return now, *(gradio.update() if new == old else update for update, new, old in pairs)
+            lost = {} if choice in now[2] else {"value": None}
+            updates = {jobs: now[0], engines: now[1], chosen: gradio.update(choices=now[2], **lost)}
+            pairs = zip(updates.items(), now, before or (None,) * 3, strict=True)
+            expired = {message: "", answer: "", expires: None} if until and time.time() > until else {}
+            return {shown: now} | dict(update for update, new, old in pairs if new != old) | expired
 
-        build.click(actions.build, inputs, message, **_QUIET, **_EACH_CLICK)  # In a queue, Cancel could overtake it.
-        clear.click(actions.clear, None, message, **_QUIET)
-        cancel.click(actions.cancel, None, message, **_QUIET)
-        tune.click(actions.tune, chosen, message, **_QUIET)
-        rebuild.click(actions.rebuild, chosen, message, **_QUIET)
-        delete.click(actions.delete, chosen, message, **_QUIET, **{_JS: _ASK_FIRST})
+        def answered(button: Any, action: Callable[..., str], given: Any, place: Any, **options: Any) -> None:
+            """Show an answer beside its button, in place of the last one. Only an error stays until the next."""
+
+            def act(*values: Any) -> dict[Any, Any]:
+                said = action(*values)
+                until = None if is_an_error(said) else time.time() + _ANSWER_SECONDS
+                return {message: "", answer: "", expires: until} | {place: said}
+
+            act.__name__ = action.__name__  # Gradio names its routes after the functions.
+            button.click(act, given, [message, answer, expires], **_QUIET, **options)
+
+        answered(build, actions.build, inputs, message, **_EACH_CLICK)  # In a queue, Cancel could overtake it.
+        for button, action in ((clear, actions.clear), (cancel, actions.cancel), (retry, actions.retry)):
+            answered(button, action, None, message)
+        answered(tune, actions.tune, chosen, answer)
+        answered(rebuild, actions.rebuild, chosen, answer)
+        answered(delete, actions.delete, chosen, answer, **{_JS: _ASK_FIRST})
         check.click(actions.check, None, findings)
-        refresh.click(look, shown, [shown, jobs, engines, chosen], **_QUIET)
+        looked_at = [shown, jobs, engines, chosen, message, answer, expires]
+        refresh.click(look, [shown, chosen, expires], looked_at, **_QUIET)
         blocks.load(None, **{_JS: _KEEP_REFRESHING})
     return blocks
 
