@@ -30,9 +30,9 @@ _STYLE = """<style>
 .dark .trt-text p.trt-failed, .dark .trt-text .trt-failed td { color: #f87171; }
 @media (max-width: 760px) {
     .trt-text table, .trt-text tbody, .trt-text tr, .trt-text td { display: block; overflow-wrap: anywhere; }
-    .trt-text tr { margin-bottom: 8px; }
-    .trt-text th, .trt-text td:empty { display: none; }
-    .trt-text td { padding: 2px 10px; border: none; }
+    .trt-text table, .trt-text td { padding: 0 !important; border: none !important; }
+    .trt-text tr { margin-bottom: 8px; padding: 6px; border: 1px solid var(--border-color-primary); }
+    .trt-text tr:first-child, .trt-text td:empty { display: none; }
     .trt-text td::before { content: attr(title) ": "; font-weight: bold; }
 }
 </style>"""
@@ -60,10 +60,10 @@ def page(actions: Actions, asks_for_checkpoint: bool) -> Any:
             with gradio.Column():
                 message, jobs = _text("trt_message"), _text("trt_jobs")
                 with gradio.Row():
-                    cancel = gradio.Button("Cancel", elem_id="trt_cancel")
-                    retry = gradio.Button("Retry failed", elem_id="trt_retry")
-                    clear = gradio.Button("Clear finished", elem_id="trt_clear")
-                    refresh = gradio.Button("Refresh", elem_id="trt_refresh")
+                    cancel = gradio.Button("Cancel", elem_id="trt_cancel", min_width=100)
+                    retry = gradio.Button("Retry failed", elem_id="trt_retry", min_width=100)
+                    clear = gradio.Button("Clear finished", elem_id="trt_clear", min_width=100)
+                    refresh = gradio.Button("Refresh", elem_id="trt_refresh", min_width=100)
         engines = _text("trt_engines")
         with gradio.Row():
             chosen = gradio.Dropdown([], label="Engine", elem_id="trt_engine", allow_custom_value=True, scale=3)
