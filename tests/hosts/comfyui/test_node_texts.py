@@ -22,9 +22,9 @@ def last_pass():
     return runs.last().passes["7"].all[-1]
 
 
-def as_if_measured(pytorch, engine):
-    """Gives the last pass a measurement, in multiples of its own time for a call."""
-    done = last_pass()
+def as_if_measured(pytorch, engine, done=None):
+    """Gives a pass, or the last one, a measurement, in multiples of its own time for a call."""
+    done = done or last_pass()
     mean = sum(done.calls) / len(done.calls)
     MEASUREMENTS[done.key] = Measurement(pytorch, engine, 0, (pytorch * mean, engine * mean))
     return sum(done.calls)
@@ -53,7 +53,7 @@ def test_loading_is_not_multiplied_into_the_gain_and_a_measurement_ends_with_its
     sample(fast := loader(model), steps=1)
     benchmark.run()
     as_if_measured(0.25, 0.1)
-    assert runs.last().saved is None and "faster" not in text_of("7") and "had to load" in text_of("7")
+    assert runs.last().saved is None and "faster" not in text_of("7") and "first step was slow" in text_of("7")
     in_network = as_if_measured(1.5, 0.5)
     assert runs.last().saved == pytest.approx(0.5 * in_network)
     sample(fast)
@@ -74,6 +74,9 @@ def test_a_run_covers_all_of_its_passes_and_each_is_measured(model):
     assert "when_no_engine_fits" in second
     benchmark.run()
     assert [bool(each.measurement) for each in run.passes["7"].all] == [False, True, True]
+    _, one, other = run.passes["7"].all
+    lost, gained = as_if_measured(0.1, 0.05, one) * 0.9, as_if_measured(1.001, 1, other) * 0.001
+    assert run.saved in (None, pytest.approx(gained - lost)), "one pass's gain has hidden the other's loss"
 
 
 def test_measuring_orders_nothing_and_times_no_other_engine(model, shared_store, own_store):

@@ -31,9 +31,18 @@ class Sampling:
         }
         self._cfg = getattr(guider, "cfg", 1.0) if "negative" in self._conds else 1.0
         self._given, self._shapes, self._sigmas = (noise, latent), shapes, sigmas[: _STEPS + 1]
-        self.model, self.source, self.steps = weakref.ref(guider.model_patcher), source, len(self._sigmas) - 1
+        self.model: Any = weakref.ref(guider.model_patcher)
+        self._source, self.steps = source, len(self._sigmas) - 1
         # ComfyUI makes a new model for each change of a LoRA or a patch. Its hash must be taken while it lives.
         self.work = self.model, hash(self.model), noise.shape, self._cfg == 1, *map(len, self._conds.values())
+
+    def stock_model(self) -> Any:
+        from ..adapters.obstacles import KEY
+
+        stock = ((self._source and self._source()) or self.model()).clone()
+        for kind in list(stock.wrappers):
+            stock.remove_wrappers_with_key(kind, KEY)
+        return stock
 
     def __call__(self, model: Any) -> Any:
         from comfy import samplers
@@ -46,29 +55,31 @@ class Sampling:
 
 def run() -> Measurement:
     """Measure on ComfyUI's own thread, between two prompts. Returns the last sampler's result."""
+    import torch
+
     last = runs.last()
     alive = [(each, again) for each, again in (last.samplings.values() if last else ()) if again.model()]
     if not alive:
         raise EngineError("There is no model to measure. Make an image first, with the switch on or through a loader.")
-    if not (results := [_measure(each, again) for each, again in alive if each.report.engines]):
+    if not (on_engines := [(each, again) for each, again in alive if each.report.engines]):
         raise EngineError("The last image ran in PyTorch. Measure once an image has run on the engine.")
-    return results[-1]
+    for name in (name for each, _ in on_engines for name in each.report.engines):
+        if not running.store().find_intact(name):
+            raise EngineError(f"{name} has been deleted or damaged. Measure once an image has run on another engine.")
+    with torch.inference_mode():
+        # PyTorch goes first, since its model unloads what the engines hold.
+        theirs = [_time(again, again.stock_model()) for _, again in on_engines]
+        return [_measure(*pair, *stock) for pair, stock in zip(on_engines, theirs, strict=True)][-1]
 
 
-def _measure(original: Pass, again: Sampling) -> Measurement:
-    import torch
-
+def _measure(original: Pass, again: Sampling, theirs: float, expected: Any) -> Measurement:
+    """Time the engine, and compare it with PyTorch's seconds and latent."""
     from ....models.accuracy import relative_error
     from ..adapters.obstacles import KEY
 
-    ours: Any = again.model()
-    if gone := [name for name in original.report.engines if not running.store().find_intact(name)]:
-        raise EngineError(f"{gone[0]} has been deleted or damaged. Measure once an image has run on another engine.")
-    stock = ((again.source and again.source()) or ours).clone()
-    for kind in list(stock.wrappers):
-        stock.remove_wrappers_with_key(kind, KEY)
-    with torch.inference_mode(), runs.measuring() as own, _as_it_ran(ours.get_attachment(KEY).selector, original):
-        (theirs, expected), (seconds, actual) = (_time(again, model) for model in (stock, ours))
+    model = again.model()
+    with runs.measuring() as own, _as_it_ran(model.get_attachment(KEY).selector, original):
+        seconds, actual = _time(again, model)
     timed = min((each for passes in own.passes.values() for each in passes.all[1:]), key=lambda each: sum(each.calls))
     if not timed.report.engines or timed.report.engines.keys() - original.report.engines.keys():
         raise EngineError(f"The last image's engine did not run. {next(iter(timed.report.pytorch), '')}".strip())

@@ -8,7 +8,7 @@ from ....core.reasons import Code, Reason
 from ....service.jobs import CANCELLED, FAILED, JOBS, RUNNING, Job, readiness
 from .. import running
 from .node_states import STATES, NodeState, lacks_its_engine
-from .passes import Passes
+from .passes import Passes, saved_by
 from .runs import Run
 
 _NO_GAIN = 0.97, 1.05
@@ -47,7 +47,7 @@ def run_headline(run: Run) -> str:
 
 
 def headline(passes: Passes) -> str:
-    if (saved := passes.saved) is None or not (gain := _gain(passes.run)):
+    if (saved := saved_by(passes.all)) is None or not (gain := _gain(passes.run)):
         return share(passes)
     return f"Whole run {gain} · {share(passes)}" + f" · saved {saved:.{1 if saved >= 0.1 else 2}f} s" * (saved >= 0.01)
 
@@ -130,8 +130,8 @@ def _in_the_way(passes: Passes) -> Iterator[str]:
         yield f"On this card, PyTorch is faster for this model. {how}"
     yield passes.advice
     if any(each.started_slowly for each in passes.all):
-        yield "This run also had to load the model and the engine."
-    if measured and passes.saved is None:
+        yield "Its first step was slow, as it is when the model or the engine has to be loaded."
+    if measured and saved_by(passes.all) is None:
         yield "The next run shows the gain that was measured."
     if not measured and passes.can_be_measured:
         yield "To see the gain, press Measure in the TensorRT tab."

@@ -66,7 +66,7 @@ class Pass:
 
     @property
     def started_slowly(self) -> bool:
-        """Whether its first call had something to load or to check for the engine."""
+        """Whether its first call on an engine took long, as one does that has to load or to check something."""
         if not (self.report.engines and (calls := self.calls)):
             return False
         usual = calls[1:] or (self.measurement.call_seconds[1:] if self.measurement else calls)
@@ -78,9 +78,7 @@ class Pass:
         if (measured := MEASUREMENTS.get(self.key)) is None:
             return None
         (theirs, ours), calls = measured.call_seconds, self.calls
-        saved = theirs * min(len(calls), sum(calls) / ours) - sum(calls)  # A shorter prompt is quicker for both.
-        # Where loading has eaten the gain, nothing tells how long PyTorch would have loaded.
-        return None if saved < 0 and self.started_slowly else saved
+        return theirs * min(len(calls), sum(calls) / ours) - sum(calls)  # A shorter prompt is quicker for both.
 
 
 @dataclass
@@ -113,14 +111,18 @@ class Passes:
         return {kind: total[kind] for kind in KINDS}
 
     @property
-    def saved(self) -> float | None:
-        known = [saved for each in self.all if (saved := each.saved) is not None]
-        return sum(known) if known else None
-
-    @property
     def can_be_measured(self) -> bool:
         return any(each.report.engines and each in self.all for each, _ in list(self.run.samplings.values()))
 
     @property
     def has_lost_an_engine(self) -> bool:
         return not all(map(running.store().find_intact, {name for each in self.all for name in each.report.engines}))
+
+
+def saved_by(passes: list[Pass]) -> float | None:
+    """Return the seconds that the measured passes have saved.
+
+    None also where loading has eaten the gain, since nothing tells how long PyTorch would have loaded.
+    """
+    known = [saved for each in passes if (saved := each.saved) is not None]
+    return sum(known) if known and (sum(known) >= 0 or not any(each.started_slowly for each in passes)) else None

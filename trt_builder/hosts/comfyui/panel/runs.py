@@ -13,7 +13,7 @@ from ....core.lru import keep_recent
 from ..private_api import RUNS, missing
 from ..prompt_graph import PromptGraph
 from .node_states import note_needed
-from .passes import Pass, Passes
+from .passes import Pass, Passes, saved_by
 
 if TYPE_CHECKING:
     from .benchmark import Sampling
@@ -74,9 +74,7 @@ class Run:
 
     @property
     def saved(self) -> float | None:
-        """The seconds that its measured passes have saved."""
-        known = [saved for each in list(self.passes.values()) if (saved := each.saved) is not None]
-        return sum(known) if known else None
+        return saved_by([each for passes in list(self.passes.values()) for each in passes.all])
 
     @property
     def speedup(self) -> float | None:
