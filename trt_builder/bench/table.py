@@ -25,7 +25,8 @@ def as_table(result: dict[str, Any]) -> str:
     if "day" in result:
         return "\n".join(_day(name, row) for name, row in result["day"].items())
     if "stage" in result:
-        return "\n".join(line for name, row in result["stage"].items() for line in (f"{name}:", *_rows(row["ways"])))
+        uses = result["stage"].items()
+        return "\n".join(line for name, row in uses for line in (f"{name}:", *_rows(row["ways"]), row["report"]))
     options, ways = result["options"], result["ways"]
     lines = [
         f"{options.arch}, {options.batch_size} x {options.width}x{options.height}, {options.steps} steps, "

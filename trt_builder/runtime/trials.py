@@ -21,7 +21,7 @@ class Trial:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._images, self._next_try = device, 0, 2
-        self._side, self._timeline = PYTORCH, Timeline(device)
+        self._side, self._timeline, self._is_loaded = PYTORCH, Timeline(device), False
         self._seconds: dict[str, float] = {}
         """The quickest call of each side's latest image."""
 
@@ -34,7 +34,13 @@ class Trial:
         return self._side == ENGINE
 
     def next_image(self) -> None:
-        if calls := self._timeline.seconds():
+        calls = self._timeline.seconds()
+        if calls and self.is_on_the_engine and not self._is_loaded:  # Its first call has loaded and checked it.
+            calls, self._is_loaded = calls[1:], True
+            if not calls:
+                self._timeline = Timeline(self._device)
+                return
+        if calls:
             self._seconds[self._side] = min(call.total() for call in calls)
         self._images += 1
         is_a_try, leads = self._images == self._next_try, (self.speedup or 0) >= 1
