@@ -25,13 +25,13 @@ def accelerate(
     vae: bool = True,
     tune: bool = False,
 ) -> Model:
-    """Make a diffusers pipeline, or its UNet or transformer alone, run on engines. Returns its argument.
+    """Make a diffusers pipeline, its denoiser alone, or any module with repeated blocks run on engines.
 
     A UNet's engine is built for `profile` (by default the model's own size and one image) unless the store has it.
     A transformer's takes any size, and is built in its first call.
     With `wait=False` that happens in the background, and calls run in PyTorch meanwhile.
     `precision="int8"` or `"fp8"` trades accuracy for speed. `vae=False` leaves the VAE alone.
-    `tune=True` also waits for the tuner, which otherwise works once the process is idle.
+    `tune=True` also waits for the tuner, which otherwise works once the process is idle. Returns its argument.
     """
     from .hosts.diffusers import adapter
 

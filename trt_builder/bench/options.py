@@ -9,7 +9,7 @@ from ..core.names import canonical
 from ..core.profiles import Profile
 from .transformers import REQUESTS
 
-HOSTS = ("comfyui", "webui", "forge", "diffusers")
+HOSTS = ("comfyui", "webui", "forge", "neo", "diffusers")
 FILES = (INT8_FILE := "int8", FP8_FILE := "fp8", GGUF_FILE := "q4_k")
 STAGES = "qwen3-4b", "umt5", "clip-vision", "esrgan", "ltx-upscaler", "h3-vae", "h3-audio-vae", "ltx25-vae"
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
@@ -122,9 +122,11 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
     if given.file and (given.arch not in REQUESTS or {OURS_FP8, OURS_INT8} & set(given.also)):
         raise TRTBuilderError("--file is for transformers. Name one, and list no way at another precision in --also.")
-    if (given.lora or given.tokens is not None) and (given.arch not in REQUESTS or given.host != "comfyui"):
+    if (given.lora or given.tokens is not None) and (
+        given.arch not in REQUESTS or given.host not in ("comfyui", "neo")
+    ):
         raise TRTBuilderError(
-            "--lora and --tokens are for transformers in ComfyUI. For a UNet's LoRAs, add --workflows."
+            "--lora and --tokens are for transformers in ComfyUI and Neo. For a UNet's LoRAs, add --workflows."
         )
     if given.day is not None and not (given.day > 0 and given.lora):
         raise TRTBuilderError("A day has images, and changes its LoRAs. Give --day of 1 or more, and --lora.")

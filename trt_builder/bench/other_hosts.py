@@ -29,6 +29,7 @@ from ..service.jobs import JOBS
 from ..service.orders import Target
 from ..store import Store
 from ..weights.seeded import seed_weights, seeded_tensor
+from . import neo
 from .fixtures.comfyui_unets import CONFIGS
 from .meters import measuring, take_turns
 from .options import OURS, STOCK, Options
@@ -46,6 +47,8 @@ def sd15(host: str, root: Path, dtype: str) -> tuple[Architecture, dict[str, str
 
 
 def run(options: Options) -> dict[str, Any]:
+    if options.host == "neo":
+        return neo.run(options)
     name, root = options.host, find_install(options.host)
     if root is None or options.arch != "sd15":
         raise TRTBuilderError(f"This host is timed with --arch sd15, and with its folder in {VARIABLES[name]}.")

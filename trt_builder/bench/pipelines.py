@@ -12,6 +12,7 @@ from ..core.errors import EngineError, TRTBuilderError
 from ..core.profiles import Profile
 from ..cuda.timing import Stages
 from ..hosts.diffusers import adapter
+from ..hosts.targets import default_device
 from ..service.jobs import JOBS
 from ..store import Store
 from . import transformer_pipelines
@@ -24,11 +25,10 @@ REFINER_START = 0.8
 
 
 def run(options: Options) -> dict[str, Any]:
-    if options.arch not in ("sdxl", *transformer_pipelines.MODELS) or not torch.cuda.is_available():
-        raise TRTBuilderError("diffusers is timed with --arch sdxl, flux or wan, on a GPU.")
-    device = torch.device("cuda", 0)
-    if options.arch != "sdxl":
-        return transformer_pipelines.run(options, device)
+    if options.arch in transformer_pipelines.MODELS:
+        return transformer_pipelines.run(options, default_device())
+    if options.arch != "sdxl" or (device := default_device()).type != "cuda":
+        raise TRTBuilderError("diffusers is timed with --arch flux or wan, and on a GPU also sdxl.")
     encoders = [
         seeded.text_encoder(*kind, device, torch.float16) for kind in ((seeded.CLIP_L, False), (seeded.CLIP_G, True))
     ]

@@ -53,6 +53,8 @@ class Code(Enum):
     MIXED_ATTENTION = "the attention differs from layer to layer, or is spread over several cards"
     NOT_IN_RAM = "its layers wait on disk, or are offloaded sequentially. Use group offloading to RAM, or the model's"
     LEARNING_THE_ORDER = "group offloading notes the order of the layers in its first call"
+    OWN_CODE_WATCHED = "the first call shows whether the script's own blocks keep state"
+    OWN_STATE_CHANGED = "a value that the script's own blocks read has changed. Call accelerate() again to take it"
     SD_UNET = "another extension has replaced the UNet, under Settings > SD Unet"
     LOW_VRAM = "--lowvram moves each block to the card as it is needed. Engines work with --medvram"
     HYPERNETWORK = "a hypernetwork changes every attention"

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.errors import NotCovered
 from ..core.reasons import Code
 from ..core.records import dtype_name
-from ..store.vocabulary import is_function
+from ..store.vocabulary import is_class, is_closure, is_function
 from . import closures
 from .complex_numbers import Pairs
 from .options import Options, Table
@@ -98,7 +98,7 @@ class Leaves:
                     return "dict", _entries(value.items(), inner)
             if kind is types.FunctionType and value.__module__ == self.model and (closure := closures.name_of(value)):
                 captured = closures.captured_by(value)
-                if captured and self._is_data(captured):
+                if is_closure(closure) and captured and self._is_data(captured):
                     return "closure", closure, inner(captured)
             if self._is_plain(value):
                 name = f"{kind.__module__}:{kind.__qualname__}"
@@ -137,7 +137,7 @@ class Leaves:
 
     def _is_plain(self, value: Any) -> bool:
         kind = type(value)
-        hosts = kind.__module__.partition(".")[0] in self.package and "<" not in kind.__qualname__
+        hosts = kind.__module__.partition(".")[0] in self.package and is_class(f"{kind.__module__}:{kind.__qualname__}")
         return (hosts or kind is types.SimpleNamespace) and _is_record(kind) and not callable(value)
 
 

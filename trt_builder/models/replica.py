@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core.precisions import DEFAULT_PRECISION
 from ..core.records import dtype_name, optional, stored_as
 from ..weights.formats import FORMATS, INT8, PLAIN, Format, format_of, is_plain, settings_of
+from ..weights.formats import is_linear as is_linear
 from ..weights.formats.int8 import WIDE_INPUTS
 from ..weights.formats.plain import Settings
 from ..weights.lease import stored
@@ -80,10 +81,6 @@ class StoredLinear(nn.Module):
     def seeded_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
         shape = self.out_features, self.in_features
         return self._format.seeded(shape, self._parameters, dict(self.settings), generator)
-
-
-def is_linear(layer: nn.Module) -> bool:
-    return type(layer).__name__ in ("Linear", StoredLinear.__name__)
 
 
 class CalledOut(nn.Module):

@@ -16,7 +16,7 @@ ABSENT = ""
 
 _DATA = int, float, str, type(None), tuple, list, dict
 # What PyTorch and the hosts note on layers.
-_BOOKKEEPING = re.compile(r"^__|comfy|_function$|^(seed_key|dtype|device|forward|weight|bias)$")
+_BOOKKEEPING = re.compile(r"^__|comfy|forge_|manual_cast$|_function$|^(seed_key|dtype|device|forward|weight|bias)$")
 _PYTORCHS = frozenset(dir(nn.Module()))
 
 

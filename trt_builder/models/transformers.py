@@ -79,4 +79,6 @@ WAN = TracedFamily(
 )
 UNKNOWN = TracedFamily(name="unknown")
 """Any other model. Its calls are learnt from a real image."""
-DIFFUSERS_TRANSFORMER = TracedFamily(name="diffusers-transformer", settings=("processor",))
+HELD = "_trt_builder_held"
+"""On a block of a script's own class: a checksum of the objects that it holds."""
+DIFFUSERS_TRANSFORMER = TracedFamily(name="diffusers-transformer", settings=("processor", HELD))

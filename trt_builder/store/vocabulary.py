@@ -29,20 +29,22 @@ OUR_OPERATORS = frozenset(
     ("weight", "linear", "attention", "call_out", "part", "symbol", "size_input", "device_of", "getitem")
 ) | {"convolve", "double", "upsample", "group_norm", "operand", "segment_rows"}
 _ON_SIZES = frozenset(f"size.{function.__name__}" for function in ARITHMETIC.values())
-_ATTENTION_NAME = r"optimized_attention\w*|attention_pytorch"
+_ATTENTION_NAME = r"optimized_attention\w*|attention_pytorch|attention_function"
 _PATH = r"(?!.*__)[\w.]*"
-_ATTENTIONS = rf"comfy\.[\w.]+:({_ATTENTION_NAME})|torch\.nn\.functional:scaled_dot_product_attention"
+_ATTENTIONS = rf"(comfy|backend)\.[\w.]+:({_ATTENTION_NAME})|torch\.nn\.functional:scaled_dot_product_attention"
 _TARGET = re.compile(
     rf"(layer|wrapper|method) {_PATH}|object \d+|operator torch\.ops:comfy_kitchen\.[a-z]\w*"
     rf"|function ({_ATTENTIONS}|trt_builder\.hosts\.diffusers\.attention:attention)"
 )
-_CLASS = re.compile(rf"(comfy|comfy_kitchen|einops)\b[\w.]*:{_PATH}|types:SimpleNamespace")
+_CLASS = re.compile(rf"(comfy|comfy_kitchen|einops|backend\.nn)\b[\w.]*:{_PATH}|types:SimpleNamespace")
 _LAYER_CLASS = re.compile(rf"(comfy|spandrel|torch\.nn\.modules)\.(?![\w.]*__main__)[\w.]+:{_PATH}")
 _FUNCTION = re.compile(
     rf"{_ATTENTIONS}|torch\.nn\.functional:(elu|gelu|leaky_relu|mish|relu|sigmoid|silu|tanh)"
     r"|comfy\.[\w.]+:(activations|ACTIVATIONS)\.\w+"
 )
-_CLOSURE = re.compile(r"(comfy\.(ldm|text_encoders|clip_model)|diffusers\.models)\b[\w.]*:[\w.]+\.<locals>\.[\w.<>]+")
+_CLOSURE = re.compile(
+    r"(comfy\.(ldm|text_encoders|clip_model)|backend\.nn|diffusers\.models)\b[\w.]*:[\w.]+\.<locals>\.[\w.<>]+"
+)
 _CONSTANT = re.compile(
     r"bool|u?int\d+|b?float\d+\w*|complex\d+|strided|channels_last(_3d)?|(contiguous|preserve)_format"
 )

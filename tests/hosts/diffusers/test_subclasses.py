@@ -1,4 +1,4 @@
-"""Weights that another library has quantised into a tensor subclass, as torchao does."""
+"""Weights that a library which we do not know has quantised into a tensor subclass."""
 
 import pytest
 import small_pipelines

@@ -10,6 +10,7 @@ import small_transformers as small
 import torch
 from machine import (
     DEVICE,
+    DTYPE,
     LATENT_TOLERANCE,
     ON_GPU,
     assert_ran_on_plans,
@@ -22,10 +23,13 @@ from small_transformers import flux, render
 
 import trt_builder
 from trt_builder import accelerate, report
+from trt_builder.compiler.process.request import is_tunable
 from trt_builder.core.reasons import Code
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.block import segment as traced_block
 from trt_builder.runtime.dispatch import Dispatch
+from trt_builder.service import jobs
+from trt_builder.weights.seeded import seeded_tensor
 
 FOR_EVERY_RUN = ["flux", "zimage"]
 OTHERS = ["flux2", "qwen", "wan", "sd3"] * bool(os.environ.get("TRT_BUILDER_TEST_ZOO"))
@@ -148,8 +152,8 @@ def test_offloading_by_layer(use_stream):
 
 
 def test_what_engines_do_not_take_runs_in_pytorch_or_is_refused(tmp_path):
-    with pytest.raises(trt_builder.TRTBuilderError, match="is for UNets"):
-        accelerate(flux(), precision="int8")
+    with pytest.raises(trt_builder.TRTBuilderError, match="needs weights that are stored so"):
+        accelerate(flux(), precision="fp8")
     on_disk = {"offload_type": "leaf_level", "offload_to_disk_path": str(tmp_path)}
     (ours := accelerate(flux())).transformer.enable_group_offload(DEVICE, **on_disk)
     assert relative_error(render(ours), render(flux())) < LATENT_TOLERANCE and Code.NOT_IN_RAM in report(ours).codes
@@ -185,3 +189,33 @@ def test_generate_takes_a_transformers_folder(command, tmp_path):
 def test_a_pipeline_finds_the_networks_own_signature():
     own = inspect.signature(flux().transformer.forward)
     assert inspect.signature(accelerate(flux()).transformer.forward) == own and "guidance" in own.parameters
+
+
+def test_ltx2s_vae_decodes_on_plans():
+    sizes = {"latent_channels": 4, "block_out_channels": (8,), "layers_per_block": (1, 1), "patch_size": 1}
+    sizes |= {"decoder_block_out_channels": (16,), "decoder_layers_per_block": (1, 1), "decoder_causal": False}
+    sizes |= {"down_block_types": ("LTX2VideoDownBlock3D",), "downsample_type": ("spatiotemporal",)}
+    sizes |= {"spatio_temporal_scaling": True, "decoder_spatio_temporal_scaling": True, "decoder_inject_noise": False}
+    sizes |= {"upsample_residual": True, "upsample_factor": (2,), "upsample_type": ("spatiotemporal",)}
+    ours, plain = flux(), small.model("AutoencoderKLLTX2Video", sizes)
+    ours.vae = small.model("AutoencoderKLLTX2Video", sizes)
+    accelerate(ours)
+    with torch.no_grad():
+        for shape in ((3, 4, 6), (5, 7, 5)):
+            latent = seeded_tensor((1, 4, *shape), DTYPE, DEVICE)
+            assert relative_error(ours.vae.decode(latent)[0], plain.decode(latent)[0]) < LATENT_TOLERANCE
+            finish_builds()
+    (decoder,) = report(ours).vae
+    assert_ran_on_plans(decoder)
+    assert not (decoder.notes or decoder.eager_work), str(decoder)
+
+
+@pytest.mark.thorough
+def test_tune_waits_for_a_transformers_tuning(own_store, monkeypatch):
+    monkeypatch.setattr(jobs, "is_tunable", is_tunable)
+    ours = accelerate(small.wan().transformer, backend="torch", tune=True)
+    latent, prompt = (seeded_tensor(shape, DTYPE, DEVICE) for shape in ((1, 4, 2, 8, 8), (1, 7, 32)))
+    with torch.no_grad():
+        ours(latent, torch.ones(1, device=DEVICE), prompt)
+    (engine,) = own_store.engines()
+    assert engine.speedup and not any(job.is_pending for job in jobs.JOBS.of(own_store))

@@ -1,1 +1,1 @@
-"""diffusers' pipelines of SD 1.x, SD 2.x and SDXL, or a `UNet2DConditionModel` alone."""
+"""diffusers' pipelines, their networks alone, and any other module with repeated blocks."""

@@ -7,29 +7,30 @@ from typing import Any
 from ...core.errors import BadProfile, TRTBuilderError
 from ...core.precisions import DEFAULT_PRECISION
 from ...core.profiles import PIXELS_PER_LATENT, Profile
-from ...models.unet.int8_layers import is_in_int8
 from ...models.vae.families import DIFFUSERS_VAE
 from ...runtime.report import Report
 from ...runtime.selection import Preferences
 from ...service.jobs import JOBS
 from ...service.orders import Target
 from ...store import Store
+from ...weights.formats import INT8
 from . import pipelines
+from .classes import UNETS, VAES, base_of
 from .denoisers import Int8UNet, UNet
 from .describe import (
-    VAES,
-    at_precision,
     decodes_in_float32,
     denoisers_in,
     describe_denoiser,
     describe_vae,
-    is_diffusers_own,
+    host_of,
+    is_quantised,
     is_transformer,
 )
 from .host import HOST, turn_on
 from .interceptor import compute_device, require_own_forward
 from .text_encoders import TextEncoder
-from .traced import Transformer
+from .traced import Int8Transformer, Transformer
+from .tuning import TunedTarget
 from .vae import Half
 
 
@@ -47,12 +48,15 @@ def accelerate(
     if profile is not None and not isinstance(profile, Profile):
         raise BadProfile(f"profile is {profile!r}. Make one with trt_builder.Profile.of(width, height).")
     first, traced, own_vae = denoisers[0], is_transformer(denoisers[0]), getattr(pipeline, "vae", None)
-    controlnets = [each for each in pipelines.controlnets_of(pipeline) if is_diffusers_own(each, "ControlNetModel")]
-    halves = describe_vae(own_vae) if vae and any(is_diffusers_own(own_vae, name) for name in VAES) else {}
+    controlnets = [each for each in pipelines.controlnets_of(pipeline) if not traced and base_of(each, UNETS)]
+    halves = describe_vae(own_vae) if vae and base_of(own_vae, VAES) else {}
     for network in (*denoisers, *controlnets, *(getattr(own_vae, name) for name in halves)):
         require_own_forward(network)
-    architectures = {network: at_precision(describe_denoiser(network), precision) for network in denoisers}
-    target = Target(architectures[first], HOST, compute_device(first), store or Store.default())
+    make, store, targets = TunedTarget if tune and traced else Target, store or Store.default(), {}
+    for network in denoisers:
+        host = host_of(network)
+        targets[network] = make(describe_denoiser(network, precision, host), host, compute_device(first), store)
+    target = Target(targets[first].architecture, HOST, compute_device(first), store)
     target.store.tidy_soon()
     if traced:  # Its blocks are learnt from its first call. Mistakes show now.
         target.request(Profile.of(1024, 1024), backend, precision)
@@ -71,12 +75,15 @@ def accelerate(
     for tuning in filter(None, (JOBS.tune_if_needed(job.wait(), job.request, job.host) for job in jobs if tune)):
         tuning.wait()
     with turn_on(target.device):
-        kind = Transformer if traced else Int8UNet if is_in_int8(target.architecture) else UNet
         preferences = Preferences(backend=backend, precision=precision, wait=wait or tune)
         for network in (*denoisers, *controlnets):
-            kind(network, architectures.get(network, target.architecture), target.store, preferences)
+            rounds = precision == INT8.precision and not (traced and is_quantised(network))
+            kind = (Int8Transformer if rounds else Transformer) if traced else Int8UNet if rounds else UNet
+            selector = kind(network, targets.get(network, target), preferences).accelerator.selector
+            if isinstance(selector.target, TunedTarget):
+                selector.target.wait_for_tuning(selector.likely_engine())
         for name, architecture in halves.items():
-            Half(pipeline.vae, name, architecture, target.store, Preferences(backend=backend))
+            Half(pipeline.vae, name, replace(target, architecture=architecture), Preferences(backend=backend))
         for clip in pipelines.clips_of(pipeline):
             if not TextEncoder.of(clip):
                 TextEncoder(clip)

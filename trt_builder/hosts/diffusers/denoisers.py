@@ -15,6 +15,7 @@ from torch import Tensor
 from ...core.reasons import Code, Reason
 from ...cuda.torch_api import tree_leaves
 from ...runtime.guards.fingerprint import Fingerprint
+from ...runtime.guards.patches import patch_of_class
 from ...runtime.unet.call import UNetCall
 from .int8_copies import Int8Copies
 from .interceptor import ForwardInterceptor
@@ -55,7 +56,7 @@ class Denoiser(ForwardInterceptor):
 
     def arguments_of(self, args: Any, kwargs: Any) -> dict[str, Any]:
         given = _signature(type(self.network).forward).bind(None, *args, **kwargs).arguments
-        return dict(list(given.items())[1:])
+        return dict(list(given.items())[1:]) | kwargs
 
     def loras_merged(self, given: dict[str, Any]) -> AbstractContextManager[bool]:
         """See `LoraLayers.merged`."""
@@ -87,6 +88,8 @@ class UNet(Denoiser):
         self._guided.clear()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if foreign := patch_of_class(type(self.network), "diffusers"):
+            return self._by_block(foreign, args, kwargs)
         given = self.arguments_of(args, kwargs)
         return_dict = given.pop("return_dict", True)
         given = {name: value for name, value in given.items() if not _is_empty(value)}
@@ -94,6 +97,18 @@ class UNet(Denoiser):
         with self.loras_merged(given) as loras_act:
             outputs = self.accelerator.run(self._call(given, loras_act))
         return self._as_object(outputs) if return_dict else outputs
+
+    def _by_block(self, because: Reason, args: Any, kwargs: Any) -> Any:
+        """Run a subclass's own forward, once and with its arguments as they came."""
+        given = dict(zip(("sample", "timestep", "encoder_hidden_states"), args, strict=False)) | kwargs
+        original, latent = functools.partial(self.own_forward, *args, **kwargs), given.get("sample")
+        if not isinstance(latent, Tensor):
+            return self.accelerator.in_pytorch(original, Code.NOT_A_UNET_CALL())
+        self.notice_new_image(latent.shape[2:], given.get("timestep", 0))
+        inputs = {"latent": latent, "prompt": given.get("encoder_hidden_states")}
+        with self.loras_merged(given):
+            call = UNetCall.of(self._with_inputs, inputs, weights=self.weights(), original=original, patch=because)
+            return self.accelerator.run(call)
 
     def _call(self, given: dict[str, Any], loras_act: bool) -> UNetCall:
         inputs: dict[str, Any] = {"prompt": None, **{_RENAMED.get(name, name): value for name, value in given.items()}}
@@ -122,7 +137,9 @@ class UNet(Denoiser):
         return getattr(module, "UNet2DConditionOutput" if len(outputs) == 1 else "ControlNetOutput")(*outputs)
 
 
-class Int8UNet(UNet):
+class Int8Denoiser(Denoiser):
+    """One whose linear layers give way to copies in INT8."""
+
     def __init__(self, network: Any, *args: Any) -> None:
         super().__init__(network, *args)
         self._copies = Int8Copies(network, functools.partial(self.release, plans_too=False))
@@ -143,13 +160,17 @@ class Int8UNet(UNet):
     @contextmanager
     def loras_merged(self, given: dict[str, Any]) -> Iterator[bool]:
         """Put the INT8 copies in place. A merged copy would be in 16 bits, so LoRAs that are not fused stay so."""
-        with self._copies.in_place(given["sample"].device, self.frozen), self._loras.bypassed() as loras_act:
+        with self._copies.in_place(self.accelerator.network.device, self.frozen), self._loras.bypassed() as loras_act:
             yield loras_act
+
+
+class Int8UNet(Int8Denoiser, UNet):
+    pass
 
 
 def _apply_to_originals(network: Any, change: Callable[[Any], None]) -> Any:
     """Apply a function with the original weights back in place. LoRAs are fused through this."""
-    if denoiser := Int8UNet.of(network):
+    if denoiser := Int8Denoiser.of(network):
         denoiser._copies.bring_back()
     return type(network).apply(network, change)
 

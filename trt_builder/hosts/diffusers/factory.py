@@ -8,23 +8,29 @@ from torch import Tensor, nn
 from ...core.host import Architecture, Host
 from ...core.profiles import PIXELS_PER_LATENT, CallShape
 from ...models.unet.int8_layers import arguments_of
+from ...weights.formats import DIFFUSERS_GGUF, formats_in
 from ...weights.seeded import weights_on_meta
 from ..config import network_class
 from ..vaes import meta_image
-from .host import HOST
+from . import own_code
+from .host import adopt_gguf
 
 
 class ModelFactory:
     def __init__(self, settings: dict[str, str]) -> None:
-        pass
+        self._settings = settings
 
     def host(self) -> Host:
-        return HOST
+        return own_code.host_from(self._settings)
 
     def network(self, architecture: Architecture) -> nn.Module:
         import diffusers
         from diffusers import AutoencoderKL, UNet2DConditionModel
 
+        if DIFFUSERS_GGUF in formats_in(architecture):
+            adopt_gguf()
+        if "code" in architecture.config:
+            return own_code.blocks_from(self._settings)
         if name := architecture.config.get("network"):
             with weights_on_meta():
                 network = network_class(getattr(diffusers, name, None), name)(**architecture.config["arguments"])

@@ -10,8 +10,9 @@ from ...core.overrides import with_entries
 from ...cuda.torch_api import CALL_OVERRIDE
 from ...runtime.guards.fingerprint import layers_of
 from ...runtime.interception import OurForward, with_forwards
+from ...weights.formats import is_linear
 
-_GROUP = "group_offloading"
+_GROUP, _CASTING = "group_offloading", "layerwise_casting"
 
 
 def innermost(module: Any) -> tuple[dict[str, Any], str]:
@@ -31,6 +32,16 @@ def execution_device(module: Any) -> torch.device | None:
     """Return where its hooks bring it."""
     group = group_of(module)
     return group.onload_device if group else getattr(vars(module).get("_hf_hook"), "execution_device", None)
+
+
+def device_of(network: Any) -> torch.device:
+    """Return where a network lies. Under precision `int8`, some of its weights wait in RAM."""
+    return next((weight.device for weight in network.parameters() if not weight.is_cpu), torch.device("cpu"))
+
+
+def cast_to(layer: Any) -> torch.dtype | None:
+    """Return what layerwise casting widens a layer's weights to for each call."""
+    return getattr(_hooks_of(layer).get(_CASTING), "compute_dtype", None)
 
 
 def has_hooks(network: Any) -> bool:
@@ -64,10 +75,10 @@ class HookedBlocks:
             yield
 
     def without_layers_hooks(self, blocks: Iterable[Any]) -> AbstractContextManager[None]:
-        """Meanwhile, guards take no layer for patched that is only offloaded. In PyTorch its hook still moves it."""
-        layers = (layer for block in blocks for layer in list(block.modules())[1:])
-        offloaded = (layer for layer in layers if _hooks_of(layer).keys() == {_GROUP})
-        return with_forwards({layer: self._as_ours(vars(layer)["forward"]) for layer in offloaded})
+        """Meanwhile, guards take no layer for patched that is only offloaded or cast. In PyTorch its hooks run."""
+        hooked = (layer for block in blocks for layer in layers_of(block)[1:] if _hooks_of(layer))
+        idle = (x for x in hooked if _hooks_of(x).keys() <= ({_GROUP, _CASTING} if is_linear(x) else {_GROUP}))
+        return with_forwards({layer: self._as_ours(vars(layer)["forward"]) for layer in idle})
 
     def _as_ours(self, hooked: Any) -> OurForward:
         """Wrap a hooked forward as ours, once: guards look for the same object at each call."""

@@ -4,18 +4,21 @@ So between calls the network has its own layers, and LoRAs load and fuse as ever
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...kernels.int8_operators import group_for
+from ...models.transformers import DIFFUSERS_TRANSFORMER
 from ...models.unet.int8_layers import empty_like, rounded_layers
 from ...runtime.guards.fingerprint import sample_of
 from ...weights.formats import is_packed
-from ...weights.formats.int8 import quantized
-from .lora import is_patched, with_layers
+from ...weights.formats.int8 import quantized, suits
+from .classes import UNETS, base_of
+from .hooks import device_of
+from .lora import LoraLayers, is_patched, with_layers
 
 _RAM = torch.device("cpu")
 
@@ -23,7 +26,8 @@ _RAM = torch.device("cpu")
 class Int8Copies:
     def __init__(self, network: Any, release: Callable[[], None]) -> None:
         """`release` frees all else that holds the copies."""
-        places = (path.rpartition(".") for path in rounded_layers(network))
+        with LoraLayers(network).bypassed(every=True):
+            places = [path.rpartition(".") for path in layers_to_round(network)]
         self._places = [(network.get_submodule(parent)._modules, name) for parent, _, name in places]
         self._network, self._release = network, release
         self._copies: dict[nn.Module, nn.Module] = {}
@@ -52,8 +56,8 @@ class Int8Copies:
     def bring_back(self) -> None:
         """Bring the originals back to where the rest of the network lies."""
         self.drop()
-        if not (rest := self._network.conv_in.weight).is_meta:
-            _move((weight for table, name in self._places for weight in table[name].parameters()), rest.device)
+        if (device := device_of(self._network)).type != "meta":
+            _move((weight for table, name in self._places for weight in table[name].parameters()), device)
 
     def _refresh(self, outer: list[Any], layers: list[Any], device: torch.device) -> None:
         for layer in (layer for layer in outer if getattr(layer, "merged", False) and layer.disable_adapters):
@@ -72,6 +76,20 @@ class Int8Copies:
             own = (x for x in layer.modules() if x not in self._copies)
             _move((weight for x in own for weight in x.parameters(recurse=False)), _RAM if fused else device)
         self.values = values
+
+
+def layers_to_round(network: Any) -> dict[str, Any]:
+    if base_of(network, UNETS):
+        return rounded_layers(network)
+    blocks = DIFFUSERS_TRANSFORMER.find_blocks(network).items()
+    return {path: x for name, block in blocks for path, x in block.named_modules(prefix=name) if suits(x)}
+
+
+def with_empty_copies(network: Any) -> AbstractContextManager[None]:
+    """Meanwhile, a network without LoRAs has layers like those that it will compute with."""
+    places = ((*path.rpartition("."), layer) for path, layer in layers_to_round(network).items() if _is_plain(layer))
+    slots = [(network.get_submodule(parent)._modules, name, layer) for parent, _, name, layer in places]
+    return with_layers(slots, [empty_like(layer) for _, _, layer in slots])
 
 
 def _inside_a_lora(layer: nn.Module) -> tuple[dict[str, Any], str] | None:

@@ -19,27 +19,32 @@ from ...runtime.factory import accelerator_for, bind_network
 from ...runtime.guards.fingerprint import Fingerprint, weights_of
 from ...runtime.selection import EngineSelector, Preferences
 from ...service.orders import Target
-from ...store import Store
 from ...weights.moving import MovingWeights
 from ...weights.resident import ResidentWeights
 from ..config import DTYPES
-from .hooks import execution_device, group_of, innermost
-from .host import HOST, turn_on
+from .hooks import cast_to, device_of, execution_device, group_of, innermost
+from .host import turn_on
 from .offloaded_weights import OffloadedWeights
 
 
-def first_layer(network: Any) -> Any:
-    """Return a layer whose weight has the dtype that the network computes in. A transformer's lies in a block."""
-    if hasattr(network, "conv_in"):
-        return network.conv_in
-    block = next(iter(DIFFUSERS_TRANSFORMER.find_blocks(network).values()))
-    return next(layer for layer in block.modules() if isinstance(layer, torch.nn.Linear))
+def first_layers(network: Any) -> list[Any]:
+    """Return some layers that show how a network is stored. A transformer's are the products of its first block."""
+    first = getattr(network, "conv_in", None) or next(iter(DIFFUSERS_TRANSFORMER.find_blocks(network).values()))
+    layers = [layer for layer in first.modules() if any(x is not None for x in layer._parameters.values())]
+    return [layer for layer in layers if isinstance(layer, torch.nn.Linear)] or layers
+
+
+def compute_dtype(network: Any, layer: Any) -> str:
+    """Return what a network computes in. A quantised layer may not tell, and then another weight does."""
+    stated = cast_to(layer) or (layer.compute_dtype if type(layer).__name__ == "GGUFLinear" else None)
+    dtypes = (weight.dtype for owner in (layer, network) for weight in owner.parameters())
+    return dtype_name(stated or next((x for x in dtypes if x.is_floating_point and x.itemsize > 1), None))
 
 
 def compute_device(network: Any, layer: Any = None) -> torch.device:
-    """Return where a network computes, which under offload is not where it lies. `layer` is its `first_layer`."""
-    layer = layer or first_layer(network)
-    device = torch.device(execution_device(network) or execution_device(layer) or layer.weight.device)
+    """Return where a network computes, which under offload is not where it lies. `layer` is of its `first_layers`."""
+    layer = layer or first_layers(network)[0]
+    device = torch.device(execution_device(network) or execution_device(layer) or device_of(network))
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
@@ -54,19 +59,20 @@ def require_own_forward(network: Any) -> None:
 class ForwardInterceptor(ModuleAttachment):
     """Subclasses turn the arguments of one kind of network into calls."""
 
-    def __init__(self, network: Any, architecture: Architecture, store: Store, preferences: Preferences) -> None:
+    def __init__(self, network: Any, target: Target, preferences: Preferences) -> None:
         if earlier := ForwardInterceptor.of(network):
             earlier.leave()
-        self._architecture, self._store, self._preferences = architecture, store, preferences
-        self._accelerators: dict[tuple[torch.device, str, type], Accelerator] = {}
+        self._target, self._preferences = target, preferences
+        self._accelerators: dict[Hashable, Accelerator] = {}
         self._fingerprint: Fingerprint | None = None
         self.in_pipeline = False
         """The pipeline says where images begin."""
         self.frozen: Hashable = None
         """One value for each image, in which nothing but diffusers' own code runs."""
         super().__init__(network)
-        self.first_layer = first_layer(network)
-        self.accelerator = self._accelerator_for(self.device, architecture.dtype, architecture)
+        self._first_layers = first_layers(network)
+        self.first_layer = self._first_layers[0]
+        self.accelerator = self._accelerator_for(self.device, target.architecture.dtype, target.architecture)
         self.accelerator.load_ahead()
         table, name = innermost(network)
         table[name] = _forward_on(network)
@@ -88,8 +94,8 @@ class ForwardInterceptor(ModuleAttachment):
         self.accelerator.next_image()
 
     def follow(self, device: torch.device) -> None:
-        """Keep up with `.to()`. SDXL's pipelines change their VAE's dtype twice for each image."""
-        dtype = dtype_name(self.first_layer.weight.dtype)
+        """Keep up with `.to()` and with quantising. SDXL's pipelines change their VAE's dtype twice for each image."""
+        dtype = compute_dtype(self.network, self.first_layer)
         if dtype in DTYPES and (wanted := self._accelerator_for(device, dtype)) is not self.accelerator:
             self.release(plans_too=False)
             self.accelerator = wanted
@@ -97,8 +103,9 @@ class ForwardInterceptor(ModuleAttachment):
 
     def weights(self) -> Hashable:
         """Return the weights' fingerprint, as they were when the image began."""
-        if self._fingerprint is None and (first := self.first_layer.weight).device == self.accelerator.network.device:
-            alike = [w for w in weights_of(self.network) if (w.dtype, w.device) == (first.dtype, first.device)]
+        device, dtype = self.accelerator.network.device, getattr(torch, self.accelerator.network.dtype)
+        if self._fingerprint is None and next(self.first_layer.parameters()).device == device:
+            alike = [w for w in weights_of(self.network) if (w.dtype, w.device) == (dtype, device)]
             self._fingerprint = Fingerprint.of(alike)
         return self._fingerprint
 
@@ -109,18 +116,20 @@ class ForwardInterceptor(ModuleAttachment):
         return type(self.network).forward(self.network, *args, **kwargs)
 
     def architecture_at(self, dtype: str) -> Architecture:
-        return replace(self._architecture, dtype=dtype)
+        return replace(self._target.architecture, dtype=dtype)
 
     def _accelerator_for(self, device: torch.device, dtype: str, known: Architecture | None = None) -> Accelerator:
         # Group offloading hooks the network too, and moves each block, or each layer, as that is called.
-        by_layer = group_of(self.first_layer) and self._architecture.family == DIFFUSERS_TRANSFORMER.name
+        by_layer = group_of(self.first_layer) and self._target.architecture.family == DIFFUSERS_TRANSFORMER.name
         kind = OffloadedWeights if by_layer else MovingWeights if group_of(self.network) else ResidentWeights
-        if (key := (device, dtype, kind)) not in self._accelerators:
-            selector = EngineSelector(
-                Target(known or self.architecture_at(dtype), HOST, device, self._store), self._preferences
-            )
+        stored = (
+            (type(x), x.dtype) for layer in self._first_layers for x in layer._parameters.values() if x is not None
+        )
+        if (key := (device, dtype, kind, *stored)) not in self._accelerators:
+            target = replace(self._target, architecture=known or self.architecture_at(dtype), device=device)
+            selector = EngineSelector(target, self._preferences)
             self._accelerators[key] = accelerator_for(
-                bind_network(self.network, selector.target, kind(HOST, device)), selector
+                bind_network(self.network, selector.target, kind(target.host, device)), selector
             )
         return self._accelerators[key]
 

@@ -1,4 +1,4 @@
-"""Which UNet Forge has loaded, and what a call of it depends on."""
+"""Which network Forge has loaded, and what a call of a UNet depends on."""
 
 import sys
 from collections.abc import Callable
@@ -14,9 +14,12 @@ from ...cuda.torch_api import tree_leaves
 from ...models.unet.ldm_patches import patch_in_options
 from ...models.unet.ldm_unet import LDM_UNET
 from ...runtime.guards.patches import foreign_origin
+from ...runtime.selection import EngineSelector
 from ...runtime.unet.call import UNetCall, fresh
 from ...runtime.unet.options import option_reader
 from ..config import LABELS, plain_config, require_plain_weights
+from ..webui.interceptor import ForwardInterceptor
+from . import neo, transformers
 
 _INPUTS = {"latent": "x", "timestep": "timesteps", "prompt": "context", "label": "y", "control": "control"}
 _KNOWN_ARGUMENTS = {*_INPUTS.values(), "transformer_options", "control_model"}
@@ -25,7 +28,9 @@ _CHANGES_AT_USE = "parameters_manual_cast", "forge_online_loras", "weight_functi
 _REMEDY = "Set Diffusion in Low Bits to Automatic, and load a checkpoint in float16."
 
 
-def host() -> Host:
+def host(architecture: Architecture | None = None) -> Host:
+    if architecture and architecture.family != LDM_UNET.name:
+        return neo.host()
     return Host("backend", patches_at_use=_is_altered)
 
 
@@ -43,9 +48,13 @@ def network(model: Any) -> Any:
 
 def describe(model: Any) -> Architecture:
     unet = network(model)
+    if hasattr(model.forge_objects.unet.model, "_torch_compile_config"):
+        raise UnsupportedModel("This model is compiled by torch.compile. Disable that to use engines.")
     if type(unet).__name__ != "IntegratedUNet2DConditionModel":
+        if neo.is_running():
+            return transformers.describe(unet, type(model).__name__)
         raise UnsupportedModel(
-            f"{type(model).__name__} models are not supported. Engines are for SD 1.x, SD 2.x, SDXL and its refiner."
+            f"{type(model).__name__} models get engines in Forge Neo. Here those are for SD 1.x, SD 2.x and SDXL."
         )
     stored, computed = dtype_name(unet.storage_dtype), dtype_name(unet.computation_dtype)
     if stored != computed:
@@ -56,6 +65,14 @@ def describe(model: Any) -> Architecture:
     require_plain_weights(unet, _REMEDY)
     config = plain_config(unet.config, type(unet), ("use_checkpoint",))
     return Architecture("forge", LDM_UNET.name, LABELS.get(config["context_dim"], "UNet"), stored, config)
+
+
+def begin(model: Any, selector: EngineSelector) -> ForwardInterceptor:
+    """Return the interceptor of a model's network, at the start of a pass."""
+    if selector.target.architecture.family == LDM_UNET.name:
+        return ForwardInterceptor.begin(unet := network(model), selector, Calls(unet))
+    weights = model.forge_objects.unet.patches_uuid
+    return transformers.TransformerInterceptor.begin(network(model), selector, lambda: weights)
 
 
 class Calls:

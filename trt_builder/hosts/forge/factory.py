@@ -1,5 +1,7 @@
-"""Forge's UNet without weights, for the build process."""
+"""Forge's networks without weights, for the build process."""
 
+import importlib
+import sys
 from typing import Any
 
 import torch
@@ -7,7 +9,10 @@ from torch import nn
 
 from ...core.host import Architecture, Host
 from ...core.profiles import CallShape
+from ...weights.seeded import weights_on_meta
+from ..config import network_class
 from ..ldm_layout import meta_inputs
+from . import neo
 
 
 class ModelFactory:
@@ -19,7 +24,9 @@ class ModelFactory:
         args.cpu = args.use_pytorch_cross_attention = True  # As Neo names them.
 
     def host(self) -> Host:
-        return Host("backend")
+        import backend.operations  # noqa: F401
+
+        return neo.host() if neo.is_running() else Host("backend")
 
     @staticmethod
     def network(architecture: Architecture) -> nn.Module:
@@ -27,6 +34,13 @@ class ModelFactory:
         from backend.operations import using_forge_operations
 
         dtype = getattr(torch, architecture.dtype)
+        if path := architecture.config.get("network"):
+            module, _, name = path.removeprefix("backend.nn.").rpartition(".")
+            make = network_class(getattr(importlib.import_module(f"backend.nn.{module}"), name, None), path)
+            # Arithmetic fuses with the rest of a plan, where its table for GGUF's 4 bits would be a constant.
+            vars(sys.modules["modules_forge.packages.gguf.quick_4bits_ops"])["disable_all_optimizations"] = True
+            with weights_on_meta(), using_forge_operations(device="meta", dtype=dtype, manual_cast_enabled=True):
+                return make(**architecture.config["arguments"]).to("meta").eval()
         with torch.device("meta"):
             weights = IntegratedUNet2DConditionModel(**architecture.config).state_dict()
         with using_forge_operations(device="meta", dtype=dtype):

@@ -14,10 +14,12 @@ from ...core.reasons import Code, Reason
 from ...core.records import dtype_name
 from ...models.unet.stability_unet import STABILITY_UNET
 from ...runtime.guards.patches import foreign_origin
+from ...runtime.selection import EngineSelector
 from ...runtime.unet.call import UNetCall
 from ..config import LABELS, plain_config, require_plain_weights
 from ..ldm_layout import prompt_width
 from .factory import PACKAGES, ModelFactory
+from .interceptor import ForwardInterceptor
 
 # WebUI puts its own forwards on the layers' classes, and so does "networks", its LoRA extension. Where WebUI is
 # not started, as in the benchmark, the factory's stand in for them.
@@ -26,7 +28,7 @@ _LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 _IRRELEVANT = ("use_checkpoint", "use_fp16", "spatial_transformer_attn_type")
 
 
-def host() -> Host:
+def host(architecture: Architecture | None = None) -> Host:
     folders = {name: next(iter(sys.modules[name].__path__)) for name in PACKAGES if name in sys.modules}
     return Host(_OWN_CODE, settings=folders, autocast=True)
 
@@ -60,6 +62,11 @@ def describe(model: Any) -> Architecture:
         raise UnsupportedModel("This UNet takes no prompt. Engines are for SD 1.x, SD 2.x, SDXL and its refiner.")
     label = LABELS.get(prompt_width(config), "UNet")
     return Architecture("webui", STABILITY_UNET.name, label, dtype_name(unet.time_embed[0].weight.dtype), config)
+
+
+def begin(model: Any, selector: EngineSelector) -> ForwardInterceptor:
+    """Return the interceptor of a model's UNet, at the start of a pass."""
+    return ForwardInterceptor.begin(unet := network(model), selector, Calls(unet))
 
 
 class Calls:

@@ -63,7 +63,7 @@ def _add_settings() -> None:
     from modules import shared
 
     place: dict[str, Any] = {"section": ("trt_builder", "TensorRT"), "category_id": "sd"}
-    shared.opts.add_option(ENABLED, shared.OptionInfo(False, "Run the UNet on TensorRT engines", **place))
+    shared.opts.add_option(ENABLED, shared.OptionInfo(False, "Run the diffusion model on TensorRT engines", **place))
     policy = shared.OptionInfo(BUILD, "When no engine fits", gradio.Radio, {"choices": list(POLICIES)}, **place)
     shared.opts.add_option(WHEN_NO_ENGINE_FITS, policy)
 

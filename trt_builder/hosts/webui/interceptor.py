@@ -1,4 +1,4 @@
-"""Where the calls of WebUI's or Forge's UNet are caught.
+"""Where the calls of WebUI's or Forge's network are caught.
 
 That is outside whatever extensions do to its hooks and its forward, so they never save ours as the original. WebUI's
 own `SdUnet` would send the weights to the CPU.
@@ -19,19 +19,21 @@ from ...runtime.attachment import ModuleAttachment
 from ...runtime.factory import accelerator_for, bind_network
 from ...runtime.selection import EngineSelector
 from ...runtime.unet.call import UNetCall
+from ...weights.lease import Lender
 
 Calls = Callable[[dict[str, Any], Callable[[], Tensor]], UNetCall | Reason]
 """From a call's arguments by name, and the call as it was made, to the library's call or why there is none."""
 
 
 class ForwardInterceptor(ModuleAttachment):
-    def __init__(self, network: Any, selector: EngineSelector, calls: Calls) -> None:
-        self.accelerator = accelerator_for(bind_network(network, selector.target), selector)
-        self._calls, self._image = calls, ExitStack()
+    def __init__(self, network: Any, selector: EngineSelector, calls: Any, lender: Lender | None = None) -> None:
+        self.accelerator = accelerator_for(bind_network(network, selector.target, lender), selector)
+        self._calls: Calls = calls
+        self._image = ExitStack()
         super().__init__(network)
 
     @classmethod
-    def begin(cls, network: Any, selector: EngineSelector, calls: Calls) -> "ForwardInterceptor":
+    def begin(cls, network: Any, selector: EngineSelector, calls: Any) -> "ForwardInterceptor":
         """Return the network's interceptor, at the start of an image."""
         interceptor = cls.of(network)
         if interceptor and interceptor.accelerator.selector.target.architecture.id != selector.target.architecture.id:

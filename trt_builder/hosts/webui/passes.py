@@ -30,7 +30,7 @@ class Pass:
         if (network := running.adapter().network(model)) is not self._network():
             self._settle()
             self._network = weakref.ref(network)
-            self._reports.append(self._begin(model, network))
+            self._reports.append(self._begin(model))
         if (interceptor := self._interceptor) and not interceptor.open():
             self._reports[-1].remark(Code.COMPILED())
 
@@ -52,15 +52,14 @@ class Pass:
         interceptor = None if (network := self._network()) is None else ForwardInterceptor.of(network)
         return interceptor if interceptor and interceptor.accelerator.report is self._reports[-1] else None
 
-    def _begin(self, model: Any, network: Any) -> Report:
+    def _begin(self, model: Any) -> Report:
         try:
             target = running.target(model)
         except TRTBuilderError as error:
             if self._preferences.when_no_engine_fits == STOP:
                 raise
             return Report(remarks=[Code.UNSUPPORTED_MODEL(error)])
-        selector = EngineSelector(target, self._preferences)
-        return ForwardInterceptor.begin(network, selector, running.adapter().Calls(network)).accelerator.report
+        return running.adapter().begin(model, EngineSelector(target, self._preferences)).accelerator.report
 
     def _settle(self) -> None:
         try:

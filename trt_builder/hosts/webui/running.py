@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UnsupportedModel
-from ...core.host import Host
+from ...core.host import Architecture, Host
+from ...models import FAMILIES
 from ...service.orders import Target
 from ...store import Store
 
@@ -33,12 +34,13 @@ def store() -> Store:
     return Store.default(Path(paths.models_path, "tensorrt"))
 
 
-def host() -> Host:
-    return replace(adapter().host(), busy=_is_busy, builder="the TensorRT tab")
+def host(architecture: Architecture | None = None) -> Host:
+    return replace(adapter().host(architecture), busy=_is_busy, builder="the TensorRT tab")
 
 
 def target(model: Any) -> Target:
-    return Target(adapter().describe(model), host(), adapter().device(), store())
+    architecture = adapter().describe(model)
+    return Target(architecture, host(architecture), adapter().device(), store())
 
 
 def loaded_target() -> Target:
@@ -52,7 +54,12 @@ def loaded_target() -> Target:
             main_thread.run_and_wait_result(sd_models.forge_model_reload)
     if shared.sd_model is None:
         raise UnsupportedModel("No checkpoint is loaded. Choose one at the top of the page.")
-    return target(shared.sd_model)
+    if FAMILIES[(found := target(shared.sd_model)).architecture.family].traced:
+        raise UnsupportedModel(
+            f"The engine for {found.architecture.label} takes any size, and is built from an image. Set When no engine "
+            "fits to 'build in background', and generate one."
+        )
+    return found
 
 
 def _is_busy() -> bool:

@@ -62,7 +62,7 @@ class Vae(TracedFamily):
 
     def _blocks_in(self, parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in parent.named_children():
-            if re.sub("^(Wan|QwenImage)", "", type(child).__name__) in self.classes:
+            if re.sub("^(Wan|QwenImage|LTX2Video)", "", type(child).__name__) in self.classes:
                 yield prefix + name, child
             elif not re.search("Attention|Attn", type(child).__name__):
                 yield from self._blocks_in(child, f"{prefix}{name}.")
@@ -104,5 +104,10 @@ LTX_VAE = Vae(
     name="ltx-vae",
     network="comfy.ldm.lightricks.vae.causal_video_autoencoder.Encoder",
     classes=("ResnetBlock3D", "DepthToSpaceUpsample", "SpaceToDepthDownsample", "CausalConv3d", "PixelNorm"),
+    any_chunk=True,
+)
+LTX2_VAE = Vae(
+    name="diffusers-ltx2-vae",
+    classes=("ResnetBlock3d", "Upsampler3d", "Downsampler3d", "CausalConv3d", "PerChannelRMSNorm"),
     any_chunk=True,
 )

@@ -67,7 +67,7 @@ def replaced_on(layer: nn.Module, package: Packages, name: str = "the layer") ->
     """Return the attributes of a module that override a method, or that are callables of other packs."""
     found = {}
     for key, value in vars(layer).items():
-        if not callable(value) or isinstance(value, OurForward):
+        if not callable(value) or isinstance(value, OurForward) or key == "extra_repr":  # torchao sets that.
             continue
         if callable(method := getattr(type(layer), key, None)) and value != types.MethodType(method, layer):
             found[key] = Code.METHOD_REPLACED(name, key)

@@ -8,8 +8,9 @@ from ...core.errors import NotCovered
 from ...core.host import Architecture
 from ...core.reasons import Code
 from ...core.records import dtype_name
+from . import torchao
 from .fp8 import Fp8
-from .gguf import Gguf
+from .gguf import DiffusersGguf, Gguf, NeoGguf
 from .int8 import Int8
 from .kitchen import Kitchen
 from .plain import Format, Settings
@@ -23,6 +24,8 @@ FORMATS = (
     Kitchen("w4a4", "TensorCoreConvRotW4A4Layout", "convrot_w4a4"),
     Kitchen("w4a8", "AsymW4A8Int8Layout", "asym_w4a8_int8", "w6a8_int8"),
     GGUF := Gguf("gguf"),
+    DIFFUSERS_GGUF := DiffusersGguf("diffusers-gguf"),
+    NEO_GGUF := NeoGguf("neo-gguf"),
 )
 _BY_DTYPE = {dtype: form for form in FORMATS for dtype in form.dtypes}
 _BY_NAME = {form.precision: form for form in FORMATS}
@@ -45,11 +48,15 @@ def is_plain(dtype: Any) -> bool:
     return dtype_name(dtype) in PLAIN.dtypes
 
 
+def is_linear(layer: nn.Module) -> bool:
+    return type(layer).__name__ in ("Linear", "GGUFLinear", "StoredLinear")
+
+
 def settings_of(layer: Any, own: dict[str, Tensor]) -> Settings:
     """Return the settings of a layer whose plain tensors are `own`. Raises UnknownFormat if plans cannot read them."""
     if (stated := getattr(layer, "quant_format", None)) not in _IN_FILES:
         raise UnknownFormat(Code.UNKNOWN_FORMAT("a weight", stated))
-    dtype = dtype_name(own["weight"].dtype) if "weight" in own and type(layer).__name__ == "Linear" else None
+    dtype = dtype_name(own["weight"].dtype) if "weight" in own and is_linear(layer) else None
     settings = next(filter(None, (form.settings_of(layer, own) for form in FORMATS if dtype in form.dtypes)), {})
     read = format_of(dtype, settings).shapes(settings) if settings else {}
     if not all(format_of(tensor.dtype).exports or name in read for name, tensor in own.items()):
@@ -75,8 +82,8 @@ def is_packed(weight: Any) -> bool:
 
 
 def is_int8(weight: Any) -> bool:
-    """Tell whether a packed weight is in INT8."""
-    return INT8.unpack(weight, _inner(weight)) is not None
+    """Tell whether a packed weight is in ComfyUI's INT8."""
+    return not torchao.is_torchaos(weight) and INT8.unpack(weight, _inner(weight)) is not None
 
 
 def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
@@ -91,7 +98,9 @@ def unpacked(name: str, weight: Any) -> dict[str, Tensor]:
 
 
 def _inner(weight: Any) -> dict[str, Tensor]:
-    """Return the tensors inside one of ComfyUI's quantised weights. Another library's may mean something else."""
+    """Return the tensors inside a weight of comfy-kitchen's or torchao's. Another library's may mean something else."""
+    if torchao.is_torchaos(weight):
+        return torchao.tensors_inside(weight)
     flatten = getattr(weight, "__tensor_flatten__", None) if type(weight).__name__ == "QuantizedTensor" else None
     return {each: getattr(weight, each) for each in flatten()[0]} if flatten else {}
 

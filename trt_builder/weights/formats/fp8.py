@@ -1,4 +1,4 @@
-"""FP8, plain or with one scale for each layer. No wider copy of a weight outlives its product."""
+"""FP8, plain or with a scale for each layer or row. No wider copy of a weight outlives its product."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...cuda.torch_api import scaled_mm
-from .plain import Format, Settings
+from .plain import Format, Settings, Shape
+from .torchao import is_torchaos
 
 _MAX = 448.0
 # cuBLAS multiplies in FP8 only matrices whose sides are multiples of this.
@@ -25,9 +26,19 @@ class Fp8(Format):
         if len(inner) != 2:
             return None
         data, scale = inner.values()
-        return (
-            {"": data, "_scale": scale} if _is_fp8(data) and scale.numel() == 1 and data.shape == weight.shape else None
-        )
+        is_known = (scale.numel() == 1 or is_torchaos(weight)) and _is_fp8(data) and data.shape == weight.shape
+        return {"": data, "_scale": scale} if is_known else None
+
+    def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
+        """Return the number of scales for a layer of torchao's, which finds those of its inputs at each call."""
+        return {"scales": own["weight_scale"].numel()} if is_torchaos(layer.weight) else {}
+
+    def shapes(self, settings: Settings) -> dict[str, Shape]:
+        return {"weight_scale": (settings["scales"], 1)} if settings else {}
+
+    def seeded(self, shape: Shape, own: Mapping[str, Any], settings: Settings, generator: Any) -> dict[str, Tensor]:
+        sizes = self.shapes(settings).items()
+        return {name: 0.5 + torch.rand(size, generator=generator, device=generator.device) for name, size in sizes}
 
     def can_round_inputs(self, in_features: int, out_features: int) -> bool:
         return not (in_features % _SIDE or out_features % _SIDE)
@@ -39,8 +50,12 @@ class Fp8(Format):
         # Only products over many tokens gain. Inputs in float32 ask for the truth, and an export has decoded weights.
         if not (round_inputs and _is_fp8(weight) and x.ndim > 2 and x.dtype.itemsize == 2):
             return F.linear(x, weight.to(x.dtype) if scale is None else weight.to(x.dtype) * scale.to(x.dtype), bias)
-        one, x_scale = weight.new_ones((), dtype=torch.float32), own.get("input_scale")
-        x_scale, scale = (one if each is None else each.float().reshape(()) for each in (x_scale, scale))
+        if settings:
+            largest = x.flatten(0, -2).float().abs().amax(1 if settings["scales"] > 1 else (0, 1), keepdim=True)
+            x_scale, scale = largest.clamp_min(1e-12) / _MAX, own["weight_scale"].float().view(1, -1)
+        else:
+            one, given = weight.new_ones((), dtype=torch.float32), (own.get("input_scale"), scale)
+            x_scale, scale = (one if each is None else each.float().reshape(()) for each in given)
         narrow = (x.flatten(0, -2).float() / x_scale).clamp(-_MAX, _MAX).to(torch.float8_e4m3fn)
         return scaled_mm(narrow, weight.T, x_scale, scale, bias=bias, out_dtype=x.dtype).unflatten(0, x.shape[:-1])
 

@@ -16,6 +16,7 @@ from ...cuda.operators import define
 from ...cuda.torch_api import int8_mm
 from ...kernels.int8_operators import DTYPES, GROUPS, int8_linear, triton_multiplies_int8
 from .plain import Format, Settings, Shape
+from .torchao import is_torchaos
 
 WIDE_INPUTS = "wide_inputs"
 """Among a layer's settings if its file forbids the rounding of inputs."""
@@ -44,13 +45,15 @@ class Int8(Format):
         return {"": data, "_scale": scale}
 
     def settings_of(self, layer: Any, own: dict[str, Tensor]) -> Settings:
-        if (stated := getattr(weight := layer.weight, "params", None)) is None:
+        if type(layer).__name__ == "StoredLinear":
+            return dict(layer.settings)
+        if not (hasattr(weight := layer.weight, "params") or is_torchaos(weight)):
             raise NotCovered(Code.UNKNOWN_FORMAT("a weight", "int8 without a scale"))
         if (group := group_of(weight)) not in (1, *GROUPS) or weight.shape[-1] % group:
             raise NotCovered(
                 Code.DAMAGED_WEIGHT(f"a layer of width {weight.shape[-1]} is rotated in groups of {group}")
             )
-        return {"group": group, "scales": stated.scale.numel()}
+        return {"group": group, "scales": own["weight_scale"].numel()}
 
     def shapes(self, settings: Settings) -> dict[str, Shape]:
         return {"weight_scale": (settings["scales"],)}

@@ -15,6 +15,7 @@ from .packed import Packed, as_bytes
 from .plain import Settings, Shape
 
 _DATA, _FIELD = "_qdata", "_param_"
+_FAST_FP8 = "fp8_ops.Linear", "ForgeOperationsFP8.Linear"
 _SCHEMA = (
     "packed_linear(Tensor x, Tensor[] weight, Tensor? bias, Tensor? input_scale, str recipe, bool rounds) -> Tensor"
 )
@@ -73,6 +74,14 @@ class Kitchen(Packed):
 
     def _holds(self, weight: Any) -> bool:
         return getattr(weight, "_layout_cls", None) == self._layout
+
+
+def rounds_inputs(layer: Any) -> bool | None:
+    """See `Host.rounds_inputs`, for the layers of ComfyUI and of Forge Neo."""
+    if getattr(layer, "_full_precision_mm_config", False):
+        return False
+    scaled = getattr(layer, "layout_type", None) is not None and not layer._full_precision_mm
+    return (scaled or type(layer).__qualname__ in _FAST_FP8) or None
 
 
 def _suffix(name: str) -> str:

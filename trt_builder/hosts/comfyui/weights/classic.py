@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ....core.host import Host
 from ....weights.formats import format_of, is_plain, unpacked
+from ....weights.formats.kitchen import rounds_inputs
 from ....weights.kept import Keeper
 from ....weights.lease import stored
 from ....weights.streaming import StreamedWeights
@@ -69,11 +70,3 @@ class ClassicWeights(StreamedWeights):
 
 def patches_at_use(layer: Any) -> bool:
     return any(getattr(layer, name, None) for name in PATCH_LISTS)
-
-
-def rounds_inputs(layer: Any) -> bool | None:
-    """See `Host.rounds_inputs`."""
-    if getattr(layer, "_full_precision_mm_config", False):
-        return False
-    scaled = getattr(layer, "layout_type", None) is not None and not layer._full_precision_mm
-    return (scaled or type(layer).__qualname__ == "fp8_ops.Linear") or None

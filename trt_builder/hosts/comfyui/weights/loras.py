@@ -15,6 +15,7 @@ from ....weights import merging
 from ....weights.formats import is_packed, is_plain, unpacked
 from ....weights.formats.int8 import group_of
 from ....weights.merging import Lora
+from ...lora_patches import loras_in
 from ..private_api import MERGING, missing
 
 _ROWS_COMPARED = 256
@@ -30,18 +31,8 @@ def plain_loras(functions: Sequence[Any], shape: Sequence[int]) -> list[Lora] | 
 
     (function,), adapter = functions, weight_adapter.LoRAAdapter
     code = lora.calculate_weight, adapter.calculate_weight, model_patcher.LowVramPatch.__call__
-    if not _is_the_hosts(*code):
-        return None
-    found = []
-    for strength, patch, kept, offset, change in function.prepared_patches or function.patches[function.key]:
-        if type(patch) is not adapter or kept != 1 or change is not None or not isinstance(strength, int | float):
-            return None
-        (up, down, alpha, *extras), (axis, first, rows) = patch.weights, offset or (0, 0, shape[0])
-        fits = up.ndim == down.ndim == 2 and up.shape == (rows, len(down)) and down.shape[1] == shape[1]
-        if axis or not (fits and len(down) and 0 <= first <= shape[0] - rows) or any(x is not None for x in extras):
-            return None
-        found.append(Lora(up, down, strength * (1.0 if alpha is None else float(alpha) / len(down)), first))
-    return found or None
+    patches = function.prepared_patches or function.patches[function.key]
+    return loras_in(patches, adapter, shape) if _is_the_hosts(*code) else None
 
 
 class Merger:
