@@ -136,6 +136,12 @@ def test_asking_for_an_engine_again_resumes_its_tuning(own_store, monkeypatch):
     assert [job.state for job in JOBS.shown(own_store)] == ["cancelled", "done"]
     assert target.build(Profile.of(32, 32)).state == "done"
     assert [(job.task, job.state) for job in JOBS.shown(own_store)] == [("tune", "queued"), ("build", "done")]
+    JOBS.cancel_all(own_store)
+    again = JOBS.retry(JOBS.shown(own_store)[0])
+    assert (again.task, again.state) == ("tune", "queued") and JOBS.retry(again) is again
+    JOBS.cancel_all(own_store)
+    own_store.remove(again.name)
+    assert not JOBS.shown(own_store), "a deleted engine's tuning cannot be tried again"
 
 
 def test_builds_go_by_the_time_that_they_can_save(own_store, monkeypatch):

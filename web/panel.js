@@ -85,7 +85,7 @@ function setUpSection() {
 }
 
 const [coming, engines, ended] = [list(jobCard), list(engineCard), list(jobCard)];
-const noEngines = element("p", {}, "None yet. Run a workflow, with the switch above on or with a TensorRT UNet Loader in it.");
+const noEngines = element("p", {}, "None yet. Run a workflow, with the switch above on or with a TensorRT loader in it.");
 const clear = button("Clear", () => ask("POST", "jobs", "clear"));
 const history = element("section", { hidden: true }, element("h3", {}, "Finished jobs"), ended.items, clear);
 const trouble = element("p", { className: "trt-problem", hidden: true });

@@ -7,6 +7,7 @@ const NODES = {
   BuildTRTEngine: "Run the workflow to build an engine.",
   TensorRTUNetLoader: "Nothing has run yet.",
   TensorRTVAELoader: "Nothing has run yet.",
+  TensorRTLoader: "Nothing has run yet.",
 };
 // By a node's mode.
 const OFF = { 2: "muted", 4: "bypassed" };

@@ -4,7 +4,7 @@ import { button, element, setText } from "./elements.js";
 import { ask, notify, refreshStatus, watchStatus } from "./server.js";
 
 const NAME = "Speed up every workflow";
-const WHAT = "Models and VAEs then run on engines with no TensorRT node in the workflow, also from the API.";
+const WHAT = "Models, VAEs and encoders then run on engines with no TensorRT node in the workflow, also from the API.";
 const turn = (on) => ask("POST", "switch", on ? "on" : "off");
 
 function checkbox(label) {

@@ -230,8 +230,11 @@ class Jobs:
     def shown(self, store: Store) -> list[Job]:
         """Return the jobs that run, those that wait, and the latest that have ended and whose outcome still holds."""
         jobs = [job for job in self.of(store) if not job.is_cleared]
+        # A build that has not succeeded needs no engine, and can still be tried again.
         ended = [
-            job for job in reversed(jobs) if job.ended.is_set() and (job.state != DONE or store.find_intact(job.name))
+            job
+            for job in reversed(jobs)
+            if job.ended.is_set() and ((job.task == BUILD and job.state != DONE) or store.find_intact(job.name))
         ]
         return [*sorted((job for job in jobs if not job.ended.is_set()), key=lambda job: job.state != RUNNING), *ended]
 

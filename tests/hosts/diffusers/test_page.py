@@ -10,6 +10,9 @@ import pytest
 from loopback import Client, free_port, running
 from machine import BACKEND, files_in
 
+from trt_builder.core.errors import BadCheckpoint
+from trt_builder.ui.actions import Actions, is_an_error
+
 MARKUP = "<img src=x onerror=window.injected=1>"
 COLOUR = "element => getComputedStyle(element).color"
 OVERFLOW = "cells => cells.some(x => x.getBoundingClientRect().right > innerWidth || x.scrollWidth > x.clientWidth)"
@@ -17,6 +20,14 @@ OVERFLOW = "cells => cells.some(x => x.getBoundingClientRect().right > innerWidt
 
 def text(page, name):
     return page.locator(f"#trt_{name}").first.inner_text().strip()
+
+
+def test_a_message_with_a_flag_says_where_that_is_set(own_store):
+    def target(checkpoint):
+        raise BadCheckpoint("Pass --config with a diffusers folder.")
+
+    answer = Actions(own_store, None, target, str, "diffusers", None).build("a.safetensors", "64", "64", "1", "auto")
+    assert is_an_error(answer) and "To set --config, end `trt-builder ui` and start it again." in answer
 
 
 def test_the_page_alone(chromium, folders, own_store, tmp_path):

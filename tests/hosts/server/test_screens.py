@@ -118,6 +118,13 @@ def test_a_loader_that_is_off_or_was_not_used_says_so(server, page):
     switch_to(page, "first")
 
 
+def test_each_node_of_the_pack_has_its_text(server, page):
+    nodes = server.ask("/object_info").values()
+    ours = [x["name"] for x in nodes if x["category"] == "TensorRT" and not x.get("dev_only")]
+    script = "kind => LiteGraph.createNode(kind).widgets.some(each => each.name == 'status')"
+    assert len(ours) > 3 and all(page.evaluate(script, kind) for kind in ours)
+
+
 def test_a_wrong_range_shows_on_the_node_until_it_is_mended(server, page):
     for max_width, outcome, text in [(48, "error", "max_width 48 is below width 64"), (0, "success", READY)]:
         set_widget(page, BUILD, "max_width", max_width)

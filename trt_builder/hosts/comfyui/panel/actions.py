@@ -82,6 +82,8 @@ def report() -> dict[str, str]:
         measured = row["measured"] and row["measured"]["text"]
         lines = row["headline"], row["in_the_way"], seconds, row["details"], measured
         sections[f"Network {at}, {row['model']}"] = filter(None, lines)
+    if said := [state.message for state in list(STATES.values()) if state.message and state.took_part]:
+        sections["Nodes"] = dict.fromkeys(said)
     facts = ((x["id"], x.get("ranges"), x.get("speed"), x["problem"] or "usable") for x in engine_rows())
     sections["Engines"] = ["; ".join(filter(None, each)) for each in facts] or ["There are none."]
     for job in (job for job in JOBS.of(store) if job.state == FAILED):

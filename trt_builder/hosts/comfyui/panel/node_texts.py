@@ -49,7 +49,8 @@ def run_headline(run: Run) -> str:
 def headline(passes: Passes) -> str:
     if (saved := saved_by(passes.all)) is None or not (gain := _gain(passes.run)):
         return share(passes)
-    return f"Whole run {gain} · {share(passes)}" + f" · saved {saved:.{1 if saved >= 0.1 else 2}f} s" * (saved >= 0.01)
+    amount = f" · saved {saved:.{1 if saved >= 0.1 else 2}f} s" if saved >= 0.01 and gain.endswith("faster") else ""
+    return f"Whole run {gain} · {share(passes)}{amount}"
 
 
 def in_the_way(passes: Passes) -> str:
@@ -109,8 +110,12 @@ def _in_the_way(passes: Passes) -> Iterator[str]:
     reasons |= {
         f"ControlNet: {x.sentence}": x.codes for each in report.controlnets for x in (*each.fallbacks, *each.remarks)
     }
-    if ordered := [part for part in report.reasons if part.code in _ORDERS]:
+    parts = [part for each in (report, *report.controlnets) for part in each.reasons]
+    if ordered := [part for part in parts if part.code in _ORDERS]:
         yield _after_an_order([job for job in jobs if job.task == BUILD and _is_named(job, ordered)], passes)
+    if awaited := [part for part in parts if part.code is Code.BEING_TIMED]:
+        tunings = filter(None, (_tuning(job) for job in jobs if job.task == TUNE and _is_named(job, awaited)))
+        yield f"{next(tunings, 'The tuning has ended.')} Later images use the engine if that shows it to be faster."
     if passes.has_lost_an_engine:
         yield f"Its engine has since been deleted or damaged. {_next_order(passes)}"
     yield from report.pytorch
