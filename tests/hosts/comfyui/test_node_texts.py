@@ -77,6 +77,9 @@ def test_a_run_covers_all_of_its_passes_and_each_is_measured(model):
     _, one, other = run.passes["7"].all
     lost, gained = as_if_measured(0.1, 0.05, one) * 0.9, as_if_measured(1.001, 1, other) * 0.001
     assert run.saved in (None, pytest.approx(gained - lost)), "one pass's gain has hidden the other's loss"
+    del MEASUREMENTS[one.key]
+    gained = as_if_measured(100, 1, other) * 99
+    assert one.beside_the_engine > 0 and run.saved == pytest.approx(gained - one.beside_the_engine)
 
 
 def test_measuring_orders_nothing_and_times_no_other_engine(model, shared_store, own_store):

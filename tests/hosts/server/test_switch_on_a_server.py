@@ -115,7 +115,7 @@ def test_a_vae_gets_a_loader_and_one_that_is_missing_fails_as_in_stock(server):
         "show": {"class_type": "PreviewImage", "inputs": {"images": ["decode", 0]}},
     }
     result = server.result(server.queue(prompt))
-    assert sorted(inserted(result)) == sorted(INSERTED.values())
+    assert sorted(inserted(result)) == [INSERTED["MODEL"], INSERTED["VAE"]]
     assert dict(result["status"]["messages"])["execution_error"]["node_id"] == "decode"
     assert not status(server)["last_run"]["seconds"]
 

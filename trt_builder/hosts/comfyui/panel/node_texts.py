@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ....compiler.process.request import BUILD, TUNE
 from ....core.reasons import Code, Reason
-from ....service.jobs import CANCELLED, FAILED, JOBS, RUNNING, Job, readiness
+from ....service.jobs import CANCELLED, DONE, FAILED, JOBS, RUNNING, Job, readiness
 from .. import running
 from .node_states import STATES, NodeState, lacks_its_engine
 from .passes import Passes, saved_by
@@ -114,8 +114,7 @@ def _in_the_way(passes: Passes) -> Iterator[str]:
     if ordered := [part for part in parts if part.code in _ORDERS]:
         yield _after_an_order([job for job in jobs if job.task == BUILD and _is_named(job, ordered)], passes)
     if awaited := [part for part in parts if part.code is Code.BEING_TIMED]:
-        tunings = filter(None, (_tuning(job) for job in jobs if job.task == TUNE and _is_named(job, awaited)))
-        yield f"{next(tunings, 'The tuning has ended.')} Later images use the engine if that shows it to be faster."
+        yield from (_before_a_verdict(job) for job in jobs if job.task == TUNE and _is_named(job, awaited))
     if passes.has_lost_an_engine:
         yield f"Its engine has since been deleted or damaged. {_next_order(passes)}"
     yield from report.pytorch
@@ -136,7 +135,7 @@ def _in_the_way(passes: Passes) -> Iterator[str]:
     yield passes.advice
     if any(each.started_slowly for each in passes.all):
         yield "Its first step was slow, as it is when the model or the engine has to be loaded."
-    if measured and saved_by(passes.all) is None:
+    if measured and passes.run.saved is None:
         yield "The next run shows the gain that was measured."
     if not measured and passes.can_be_measured:
         yield "To see the gain, press Measure in the TensorRT tab."
@@ -157,6 +156,11 @@ def _after_an_order(builds: list[Job], passes: Passes) -> str:
     if builds and all(running.store().find_intact(job.name) for job in builds):
         return "The engine is ready. The next image uses it."
     return f"It has no engine for this image now. {_next_order(passes)}"
+
+
+def _before_a_verdict(job: Job) -> str:
+    ended = "The engine is tuned now." if job.state == DONE else "Press Tune now in the TensorRT tab."
+    return f"Later images use its engine if the tuning shows that to be faster. {_tuning(job) or ended}"
 
 
 def _next_order(passes: Passes) -> str:

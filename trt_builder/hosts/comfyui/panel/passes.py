@@ -73,6 +73,14 @@ class Pass:
         return calls[0] - statistics.median(usual) > _SLOW_START * sum(calls)
 
     @property
+    def beside_the_engine(self) -> float:
+        """The seconds in PyTorch of a pass whose blocks all ran on an engine. Its accuracy checks are among them."""
+        from ....cuda.timeline import PYTORCH
+
+        is_whole = self.report.engines and not (self.report.fallbacks or self.report.left_out)
+        return sum(call[PYTORCH] for call in self.timeline.seconds()) if is_whole else 0.0
+
+    @property
     def saved(self) -> float | None:
         """The seconds by which its calls beat PyTorch's measured ones. Their loading counts against them."""
         if (measured := MEASUREMENTS.get(self.key)) is None:
@@ -120,9 +128,14 @@ class Passes:
 
 
 def saved_by(passes: list[Pass]) -> float | None:
-    """Return the seconds that the measured passes have saved.
+    """Return the seconds that the measured passes have saved, less what the others may have spent on checks.
 
-    None also where loading has eaten the gain, since nothing tells how long PyTorch would have loaded.
+    None also where loading and checks have eaten the gain, since nothing tells how long PyTorch would have loaded.
     """
-    known = [saved for each in passes if (saved := each.saved) is not None]
-    return sum(known) if known and (sum(known) >= 0 or not any(each.started_slowly for each in passes)) else None
+    if not (known := [saved for each in passes if (saved := each.saved) is not None]):
+        return None
+    checks = sum(each.beside_the_engine for each in passes if each.saved is None)
+    if sum(known) >= checks:
+        return sum(known) - checks
+    is_unclear = checks > _SLOW_START * sum(sum(each.calls) for each in passes)
+    return None if is_unclear or any(each.started_slowly for each in passes) else sum(known)
