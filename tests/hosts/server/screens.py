@@ -9,7 +9,7 @@ from comfy_server import serve, workflow
 from trt_builder.hosts.comfyui.headless import PACK
 
 TEMPLATES = sorted((PACK / "workflows").glob("*.json"))
-(ALL_THREE_NODES,) = (path for path in TEMPLATES if "all three nodes" in path.stem)
+(WITH_THE_BUILD_NODE,) = (path for path in TEMPLATES if "with the Build node" in path.stem)
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "LiteGraph.Canvas.MaximumFps": 2}
 _NODE = "app.graph.nodes.find(node => node.type == '%s')"
 BUILD, LOADER = "BuildTRTEngine", "TensorRTUNetLoader"

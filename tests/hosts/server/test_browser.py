@@ -7,25 +7,30 @@ import pytest
 from browser import screenshot
 from comfy_server import PACK_NAME, workflow
 from machine import wait_until
-from screens import ALL_THREE_NODES, TEMPLATES, delete, read, served
+from screens import TEMPLATES, WITH_THE_BUILD_NODE, delete, read, served
 from workflow import write_small
 
-MODEL_FOLDERS = {"CheckpointLoaderSimple": "checkpoints", "LoraLoader": "loras", "ControlNetLoader": "controlnet"}
-MODEL_FOLDERS |= {"UNETLoader": "diffusion_models", "VAELoader": "vae", "LoraLoaderModelOnly": "loras"}
-MODEL_FOLDERS |= dict.fromkeys(["CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader"], "clip")
-USERS_LORA = "your_lora.safetensors"
 MARKUP = "<img src=x onerror=window.injected=1>"
 LOADERS_LIST = "app.graph.nodes.find(n => n.type == 'TensorRTUNetLoader').widgets[0].options.values"
+
+
+def note_of(path):
+    (note,) = (node["widgets_values"][0] for node in read(path)["nodes"] if node["type"] == "Note")
+    return note
+
+
+def needs_a_later_comfyui(path):
+    return "needs ComfyUI" in note_of(path)
 
 
 @pytest.fixture(scope="module")
 def server(comfyui_root, chromium, tmp_path_factory):
     base = tmp_path_factory.mktemp("browser")
-    for node in (node for path in TEMPLATES for node in read(path)["nodes"]):
-        if folder := "input" if node["type"] == "LoadImage" else MODEL_FOLDERS.get(node["type"]):
-            (place := base / ("" if folder == "input" else "models") / folder).mkdir(parents=True, exist_ok=True)
-            for name in node["widgets_values"][: 2 if node["type"] == "DualCLIPLoader" else 1]:
-                (place / name).touch()
+    # Each file lies where its download link puts it, so a wrong folder fails validation.
+    models = [x for path in TEMPLATES for node in read(path)["nodes"] for x in node["properties"].get("models", ())]
+    for file in (base / "input/example.png", *(base / "models" / x["directory"] / x["name"] for x in models)):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
     with served(comfyui_root, base, write_small(base / "small.safetensors")) as server:
         yield server
 
@@ -35,19 +40,27 @@ def as_prompt(page, graph):
     return page.evaluate("async () => (await app.graphToPrompt()).output")
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.each_comfyui] if needs_a_later_comfyui(path) else []) for path in TEMPLATES],
+    ids=lambda path: path.stem,
+)
 def test_a_template_opens_and_validates(server, page, path):
     assert path.stem in server.ask("/workflow_templates")[PACK_NAME]
+    assert page.request.get(f"{server.url}/api/workflow_templates/{PACK_NAME}/{quote(path.stem)}.jpg").ok
     template = read(path)
+    nodes = [node for node in template["nodes"] if node["type"] != "Note"]
+    if needs_a_later_comfyui(path) and (absent := {node["type"] for node in nodes} - set(server.ask("/object_info"))):
+        pytest.skip(f"THIS COMFYUI LACKS {', '.join(absent)}, so {path.stem} was not validated.")
     prompt = as_prompt(page, template)
     screenshot(page, path.stem)
-    assert page.request.get(f"{server.url}/api/workflow_templates/{PACK_NAME}/{quote(path.stem)}.jpg").ok
-    (_,) = (node for node in template["nodes"] if node["type"] == "Note")
-    for node in (node for node in template["nodes"] if node["type"] != "Note"):
-        inputs = prompt[str(node["id"])]["inputs"].values()
-        assert sum(isinstance(value, list) for value in inputs) == len(node["inputs"]), f"a link of {node['type']}"
+    sources = {link: [str(node), slot] for link, node, slot, *_ in template["links"]}
+    for node in nodes:
+        inputs = prompt[str(node["id"])]["inputs"]
+        links = {name: value for name, value in inputs.items() if isinstance(value, list)}
+        assert links == {each["name"]: sources[each["link"]] for each in node["inputs"] if each["link"]}
         if node["type"].startswith(("TensorRT", "BuildTRT")):
-            assert [value for value in inputs if not isinstance(value, list)] == node["widgets_values"]
+            assert [value for name, value in inputs.items() if name not in links] == node["widgets_values"]
     answer = server.ask("/prompt", {"prompt": prompt})
     assert not answer["node_errors"]
     server.result(answer["prompt_id"])  # It ends at the first model, whose file is empty.
@@ -56,7 +69,7 @@ def test_a_template_opens_and_validates(server, page, path):
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_a_template_has_a_download_link_for_each_of_its_files(path):
     for node in read(path)["nodes"]:
-        files = {x for x in node.get("widgets_values", ()) if str(x).endswith(".safetensors")} - {USERS_LORA}
+        files = {x for x in node.get("widgets_values", ()) if str(x).endswith(".safetensors")}
         links = {each["name"]: each["url"].rpartition("/")[2] for each in node["properties"].get("models", ())}
         assert links == {name: name for name in files}
 
@@ -65,12 +78,12 @@ def test_a_template_has_a_download_link_for_each_of_its_files(path):
 def test_a_templates_note_agrees_with_its_wait(path):
     widgets = {node["type"]: node.get("widgets_values") for node in read(path)["nodes"]}
     waits = "BuildTRTEngine" in widgets and widgets["BuildTRTEngine"][3]
-    (note,) = widgets["Note"]
+    note = note_of(path)
     assert ("first run waits" in note, "first run is in PyTorch" in note) == (waits, not waits)
 
 
 def test_a_workflow_saved_without_the_last_inputs_opens_with_their_defaults(page):
-    saved = read(ALL_THREE_NODES)
+    saved = read(WITH_THE_BUILD_NODE)
     ours = [node for node in saved["nodes"] if node["type"] in ("BuildTRTEngine", "TensorRTUNetLoader")]
     for node in ours:
         del node["widgets_values"][node["widgets_values"].index("default") :]
@@ -80,7 +93,7 @@ def test_a_workflow_saved_without_the_last_inputs_opens_with_their_defaults(page
 
 
 def test_building_cancelling_and_deleting_from_the_panel(server, page):
-    as_prompt(page, read(ALL_THREE_NODES))
+    as_prompt(page, read(WITH_THE_BUILD_NODE))
     assert page.evaluate(LOADERS_LIST) == ["auto"]
     for side in (64, 72):
         server.result(server.queue(workflow(side, build={})))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from comfy_server import serve, workflow
 from machine import BACKEND, LATENT_TOLERANCE, ON_GPU, wait_until
-from screens import ALL_THREE_NODES, read
+from screens import WITH_THE_BUILD_NODE, read
 from workflow import write_small
 
 from trt_builder.models.accuracy import relative_error
@@ -99,7 +99,7 @@ def test_cancel_ends_a_build_that_the_queue_waits_for(server):
 
 
 def test_a_templates_widgets_are_the_nodes_defaults(server):
-    template = read(ALL_THREE_NODES)
+    template = read(WITH_THE_BUILD_NODE)
     widgets = {node["type"]: node["widgets_values"] for node in template["nodes"]}
     for name in ("BuildTRTEngine", "TensorRTUNetLoader"):
         inputs = server.ask(f"/object_info/{name}")[name]["input"]
