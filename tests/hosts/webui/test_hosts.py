@@ -274,6 +274,28 @@ def test_plans_for_tensorrt_build_from_this_pytorchs_graphs(root, host):
     assert int(subprocess.check_output(command, text=True).split()[-1]) == 11
 
 
+def test_neos_flux_gets_its_engine_from_an_image_and_keeps_it_under_loras(tmp_path, chromium):
+    root = find_install("neo") or pytest.skip("NEO IS ABSENT, so its tests did not run. Set FORGE_NEO_PATH.")
+    script = Path(__file__).with_name("small_flux.py")
+    subprocess.run([python_of(root), script, root, tmp_path / "models"], check=True)
+    shutil.copy(
+        tmp_path / "models/Stable-diffusion/small.safetensors", tmp_path / "models/Stable-diffusion/other.safetensors"
+    )
+    (tmp_path / "extensions/small/scripts").mkdir(parents=True)
+    shutil.copy(script, tmp_path / "extensions/small/scripts")
+    copy_files(tmp_path)
+    with serve(root, tmp_path) as host:
+        images = [compared(host), compared(host, **LORA)]
+        with stored_as(host, "float8-e4m3fn (fp16 LoRA)"):
+            images += [compared(host), compared(host, **LORA)]
+        assert distance(images[0][0], images[1][0]) > 1 < distance(images[2][0], images[3][0])
+        assert all(re.fullmatch(ON_ENGINE, what_ran(info)) for _, info in images), images
+        assert len(list(tmp_path.glob("models/tensorrt/engines/*"))) == 2
+        with tab(host, chromium) as page:
+            browser.build(page, width="64", height="64")
+            browser.wait_for_text(page, "message", "is built from an image")
+
+
 def test_forge_classic_is_told_that_it_is_not_supported(tmp_path):
     named = os.environ.get("FORGE_CLASSIC_PATH") or pytest.skip("CLASSIC IS ABSENT. Set FORGE_CLASSIC_PATH.")
     copy_files(tmp_path)
