@@ -13,6 +13,7 @@ from trt_builder import accelerate, report
 from trt_builder.core.errors import UnsupportedModel
 from trt_builder.core.precisions import PRECISIONS
 from trt_builder.core.reasons import Code
+from trt_builder.hosts.diffusers.int8_copies import layers_to_round
 from trt_builder.models.accuracy import LATENT_LIMIT, relative_error
 from trt_builder.weights.formats import DIFFUSERS_GGUF, format_of, formats_in, settings_of
 from trt_builder.weights.formats.gguf import TYPES
@@ -128,17 +129,14 @@ def test_each_type_of_gguf_is_read_as_its_own_package_does(kind, monkeypatch):
     assert relative_error(actual, torch.from_numpy(gguf.dequantize(blocks.numpy(), layer.weight.quant_type))) < 2e-3
 
 
-def test_bitsandbytes_runs_between_the_plans(tmp_path):
-    pytest.importorskip("bitsandbytes", reason="BITSANDBYTES IS ABSENT, so it was not tested.")
-    import diffusers
-
+def test_bitsandbytes_runs_between_the_plans():
+    bnb = pytest.importorskip("bitsandbytes", reason="BITSANDBYTES IS ABSENT, so it was not tested.")
     ours, plain = flux(), flux()
-    ours.transformer.save_pretrained(tmp_path)
-    for each in (ours, plain):
-        config = diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        each.transformer = type(each.transformer).from_pretrained(
-            tmp_path, quantization_config=config, torch_dtype=DTYPE
-        )
+    for network in (ours.transformer, plain.transformer):  # diffusers' own loader would want a GPU.
+        for path, layer in layers_to_round(network).items():
+            narrow = bnb.nn.Linear4bit(layer.in_features, layer.out_features, quant_type="nf4").to(DTYPE)
+            narrow.load_state_dict(layer.state_dict())
+            network.set_submodule(path, narrow.to(DEVICE))
     accelerate(ours)
     render(ours)
     assert relative_error(render(ours), render(plain)) < LATENT_TOLERANCE
@@ -157,6 +155,21 @@ def test_our_own_int8_follows_a_lora_and_is_undone(shared_store):
     actual = assert_wholly_on_plans(ours, plain, shared_store, "int8", limit)
     assert relative_error(actual, render(plain)) < relative_error(actual, without) / 3
     assert relative_error(render(trt_builder.restore(ours)), render(plain)) < 1e-6
+
+
+@thorough
+@pytest.mark.parametrize("way", ["torchao", "layerwise", "int8"])
+def test_a_lora_that_is_not_fused_runs_between_the_plans(way):
+    prepare = {"torchao": lambda each: in_torchao(each, "Int8WeightOnlyConfig"), "layerwise": cast}.get(way)
+    ours, plain = flux(), flux()
+    for each in (ours, plain):
+        torch.manual_seed(1)
+        each.transformer.add_adapter(peft.LoraConfig(target_modules=["to_v", "proj_mlp"], init_lora_weights=False))
+        prepare and prepare(each)
+    render(accelerate(ours, precision="default" if prepare else "int8"))
+    error = relative_error(render(ours), render(plain))
+    assert_ran_on_plans(report(ours))
+    assert error < (LATENT_TOLERANCE if prepare else LATENT_LIMIT) and not report(ours).left_out, str(report(ours))
 
 
 def test_int8_is_refused_for_what_is_quantised_already():
