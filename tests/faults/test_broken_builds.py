@@ -43,9 +43,10 @@ def fault(monkeypatch):
 def unharmed(store):
     before = contents_of(store)
 
-    def check():
+    def check(cut_off=False):
         wait_until(lambda: not any(str(store.home) in " ".join(p.info["cmdline"] or ()) for p in processes()), 30)
-        assert contents_of(store) == before and not list(store.home.glob("work/*"))
+        now = {path: data for path, data in contents_of(store).items() if not (cut_off and path.parts[0] == "partial")}
+        assert now == before and not list(store.home.glob("work/*"))
         assert_ran_on_plans(run_probe(store))
 
     return check
@@ -65,7 +66,8 @@ def test_the_build_is_killed(store, fault, unharmed, stage):
     fault(f"kill at {stage}")
     with pytest.raises(BuildFailed, match="died with exit code -9"):
         probe(store).build(NEW).wait()
-    unharmed()
+    assert bool(list(store.home.glob("partial/*/*.plan"))) == (STAGES.index(stage) > 1)
+    unharmed(cut_off=True)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,19 @@ def test_the_host_is_killed_and_the_next_start_cleans_up(store, fault, unharmed,
     wait_until(lambda: not any(str(store.home) in " ".join(p.info["cmdline"] or ()) for p in processes()), 30)
     assert len(store.engines()) == 2 and list(store.home.glob("work/*"))
     store.tidy()
-    unharmed()
+    unharmed(cut_off=True)
+
+
+@pytest.mark.parametrize("what", ["kill the host", pytest.param("kill", marks=pytest.mark.thorough)])
+def test_a_build_that_is_cut_off_goes_on_from_its_finished_parts(own_store, fault, what):
+    fault(f"{what} at checking plans")
+    assert build_in_another_host(own_store).returncode != 0 and not own_store.names()
+    own_store.tidy()
+    fault("make nothing at all")
+    assert probe(own_store).build(NEW).wait().plans and not list(own_store.home.glob("partial/*"))
+    assert_ran_on_plans(run_probe(own_store, 40))
+    with pytest.raises(BuildFailed):  # The fault does stop a build that has to make something.
+        probe(own_store).build(Profile.of(56, 56)).wait()
 
 
 def test_a_frozen_build_does_not_outlive_its_host(store, fault, unharmed, monkeypatch):

@@ -69,6 +69,7 @@ class Target:
         call = call or (self.usual_call(profile) if self.usual_call else profile.usual_call)
         call = replace(call, batch=1) if self.architecture.is_vae else call
         spec = Spec(self.architecture, profile, call, environment, whole_blocks, precision, family.traced)
+        spec = self.store.equivalent(spec) or spec
         return replace(Request.of(spec, self.store, self.host, self.device), any_backend=backend == backends.AUTO)
 
     def build(
@@ -105,20 +106,24 @@ class Target:
         """Queue an automatic engine for `call`, and say what came of it. Without `examples` it is a static one."""
         try:
             if examples:
-                return self.extend(self.request(_to_name(call), backend, precision, call=call).spec, examples, wait)
-            if self.architecture.is_vae:
-                return self.extend(self.request(self.any_image, backend).spec, ())
-            profile = Profile.around(call)
-            if not profile.covers(call):
+                request = self.request(_to_name(call), backend, precision, call=call)
+            elif self.architecture.is_vae:
+                request = self.request(self.any_image, backend)
+            elif (profile := Profile.around(call)).covers(call):
+                request = self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS))
+            else:
                 return Code.CANNOT_BUILD(f"engines take prompts of at most {profile.prompt_tokens.max} tokens")
-            return self.extend(
-                self.request(profile, backend, precision, call=replace(call, tokens=USUAL_TOKENS)).spec, ()
-            )
+            return self.extend(request.spec, examples, wait, shared=True)
         except TRTBuilderError as error:
             return Code.CANNOT_BUILD(error)
 
-    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> Reason | None:
-        """Queue an automatic build, and say what came of it. An engine that is stored gains `examples`."""
+    def extend(
+        self, spec: Spec, examples: Sequence[Example], wait: bool = False, shared: bool = False
+    ) -> Reason | None:
+        """Queue an automatic build, and say what came of it. An engine that is stored gains `examples`.
+
+        If it is `shared`, an equivalent engine that another worker has ordered is built in its place.
+        """
         request = replace(
             Request.of(spec, self.store, self.host, self.device), automatic=True, examples=tuple(examples)
         )
@@ -128,6 +133,8 @@ class Target:
             return Code.BUILD_FAILED(failure, self.host.builder)
         if len([each for each in self.being_built() if each != spec]) >= MAX_PENDING_BUILDS:
             return Code.BUILD_QUEUED()
+        if shared:
+            return self.extend(*self.store.agree_on(spec, examples), wait)
         try:
             job = JOBS.build(request, self.host)
             if wait:

@@ -20,12 +20,14 @@ from ..compiler.process.request import Request
 from ..compiler.process.watchdog import patience
 from ..core.errors import BuildFailed, StoreUnwritable, TRTBuilderError, UnsupportedModel
 from ..core.records import to_json
-from ..store import Store
+from ..store import Store, partial
 from .turns import Turns
 
 LAUNCH = Path(__file__).parents[1] / "compiler" / "process" / "launch.py"
 POLL_SECONDS = 0.05
 MAX_OUTPUT = 20_000
+_CUT_OFF = -2, -9, -15
+"""The exit codes after SIGINT, SIGKILL and SIGTERM."""
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ def run_child(
     show_output: Callable[[str], None] = lambda text: None,
 ) -> None:
     store, limit = Store(Path(request.home)), patience()
+    was_cut_off = False
     try:
         with store.staging() as staging:
             order, output = staging.folder / "order.json", staging.folder / "output.log"
@@ -61,13 +64,16 @@ def run_child(
                 last_word = _converse(child, relay, cancelled, turns, limit)
             finally:
                 turns.end()
-                _end(child)
+                end_process(child)
                 show_output(written())
+            was_cut_off = not last_word and child.returncode in _CUT_OFF
             if "done" not in last_word:
                 raise _failure(last_word, child.returncode, written())
     except OSError as error:
         raise StoreUnwritable.because(request.home, error) from error
     finally:
+        for each in () if was_cut_off else (request, request.on_torch()):  # It may have fallen back.
+            partial.discard(store.home, each.spec.name)
         store.tidy()  # The process may have ended while it was storing the engine.
 
 
@@ -147,8 +153,8 @@ def _read(lines: IO[bytes], messages: "queue.SimpleQueue[dict[str, Any]]") -> No
     messages.put({})
 
 
-def _end(child: Any) -> None:
-    """End a build with its workers and their compilers. Windows deletes no file that one still has open."""
+def end_process(child: Any) -> None:
+    """End a process with all that it has started. Windows deletes no file that one still has open."""
     others: list[psutil.Process] = []
     with suppress(psutil.Error):
         others = psutil.Process(child.pid).children(recursive=True) if child.returncode is None else []

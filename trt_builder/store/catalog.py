@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..core.errors import EngineError, NewerFormat
 from ..core.records import from_plain
-from . import files
+from . import files, partial
 from .index import Summary, read_index, write_index
 from .manifest import Manifest, PlanRecord, Spec, StoredFile
 from .validation import require_plain
@@ -116,6 +116,12 @@ class Catalog:
         engine = self.find(name)
         return engine if engine and all(map(self._is_intact, engine.files)) else None
 
+    def equivalent(self, wanted: Spec, any_call: bool = False) -> Spec | None:
+        """Return the spec of an intact engine that stands for the wanted one, best that very one."""
+        specs = (x.spec for x in self.summaries()[0] if x.spec.architecture.id == wanted.architecture.id)
+        alike = sorted((x for x in specs if x.stands_for(wanted, any_call)), key=lambda x: x.name != wanted.name)
+        return next((spec for spec in alike if self.find_intact(spec.name)), None)
+
     def require_no_newer(self, name: str) -> None:
         """Raise if a later release has stored an engine of this name. That is replaced only on request."""
         try:
@@ -160,7 +166,8 @@ class Catalog:
 
     def read_graph(self, graph_id: str) -> bytes | None:
         """Return a graph, or None if it is missing or damaged, and so has to be exported again."""
-        return files.read_sealed(self.graph(graph_id), _is_onnx)
+        paths = self.graph(graph_id), *(kept.folder / f"{graph_id}.onnx" for kept in partial.folders(self.home))
+        return next(filter(None, (files.read_sealed(path, _is_onnx) for path in paths)), None)
 
     def _each(self, read: Callable[[str], T]) -> tuple[list[T], dict[str, Exception]]:
         found: list[T] = []

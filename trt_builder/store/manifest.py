@@ -49,7 +49,14 @@ class Environment:
     """The major release, for TensorRT, whose wheels for two CUDAs have the same version. Empty if not recorded."""
 
     def suits(self, here: "Environment") -> bool:
-        return replace(self, cuda=self.cuda or here.cuda) == here
+        """Tell whether plans that were built with this run `here`."""
+        return replace(self, cuda=self.cuda or here.cuda, device=here.device) == here and self._cards == here._cards
+
+    @property
+    def _cards(self) -> str:
+        """The compute capability. Classic TensorRT's plans also depend on the model of the card, so it has the name."""
+        capability = re.search(r" (sm\d+)$", self.device)
+        return capability[1] if capability and "tensorrt" not in self.library.split() else self.device
 
     def __str__(self) -> str:
         return f"{self.library}{f' for CUDA {self.cuda}' if self.cuda else ''} on {self.device} ({self.platform})"
@@ -101,6 +108,12 @@ class Spec:
         if self.architecture.is_vae or self.architecture.is_stage:
             return "any size"
         return "any size and prompt" if self.traced else str(self.profile)
+
+    def stands_for(self, wanted: "Spec", any_call: bool = False) -> bool:
+        """Tell whether this is the wanted engine but for its card's name, and with `any_call` for its usual call."""
+        sizes = replace(self, profile=wanted.profile, call=wanted.call) if any_call else self
+        suits = self.environment.suits(wanted.environment)
+        return suits and replace(sizes, environment=wanted.environment).name == wanted.name
 
     def is_exact(self, call: CallShape) -> bool:
         return (self.call if self.traced else replace(self.call, tokens=call.tokens)) == call

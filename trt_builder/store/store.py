@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 from ..core.errors import DamagedManifest, EngineError, NoEngineFits, StoreUnwritable
 from ..core.paths import as_typed
 from ..core.records import to_json
-from . import automatic, compile_caches, files
+from . import automatic, compile_caches, files, partial
 from .catalog import MANIFEST, SPEC, Catalog
-from .manifest import Manifest, PlanRecord
+from .manifest import Example, Manifest, PlanRecord, Spec
 from .staging import StagingDir, open_staging, staging_dirs, sweep
 
 LOCK_SECONDS = 120
+_ORDER_SECONDS = 2
+"""The longest that an image waits to agree with other workers on its engine."""
 _UNFINISHED = "unfinished"
 """A file that is there while the store changes. If it stays, some plans may belong to no engine."""
 
@@ -47,6 +49,7 @@ class Store(Catalog):
 
     def tidy(self) -> None:
         """Clear away what processes that died have left. A store that cannot be written stays as it is."""
+        partial.discard_old(self.home)
         with suppress(OSError, EngineError):
             if (self.home / _UNFINISHED).exists() or any(self.home.glob("work/*")) or self._unused_caches():
                 with self._alone():
@@ -56,13 +59,28 @@ class Store(Catalog):
         """Tidy on a thread, since a host's start must not wait for a lock or a slow disk."""
         threading.Thread(target=self.tidy, name="trt-builder-tidy", daemon=True).start()
 
+    def agree_on(self, wanted: Spec, examples: Sequence[Example]) -> tuple[Spec, Sequence[Example]]:
+        """Return the engine to order for `wanted`, and its examples. The first worker to ask decides for all.
+
+        An engine with examples takes any call. The first order's come first, so that its finished plans fit.
+        """
+        self.require_no_newer(wanted.name)
+        with suppress(OSError), self.lock("orders").acquire(_ORDER_SECONDS):
+            orders = [each for each in partial.orders(self.home) if each.spec.stands_for(wanted, bool(examples))]
+            if stored := self.equivalent(wanted, bool(examples)):
+                return stored, examples
+            if orders:
+                return orders[0].spec, [*(x.example for x in orders[0].traces if x.is_readable), *examples]
+            partial.note_order(self.home, wanted, examples)
+        return wanted, examples
+
     def lend_plan(self, key: str, borrower: StagingDir) -> PlanRecord | None:
         """Copy a plan from an engine or another build, which may go before the borrower is stored."""
         with self._alone():
             if record := self.intact_plan(key):
                 with suppress(EngineError):
                     return borrower.take(record, self.read)
-            for lender in staging_dirs(self.home / "work"):
+            for lender in [*staging_dirs(self.home / "work"), *partial.folders(self.home)]:
                 if record := lender.offered(key):
                     with suppress(FileNotFoundError, EngineError):
                         return borrower.take(record, lender.read)
@@ -101,6 +119,7 @@ class Store(Catalog):
                     files.move(staged / name, target / name)
             else:
                 files.move(staged, target)
+            partial.discard(self.home, manifest.name)
             for name in automatic.surplus(self, manifest.name):
                 self._delete(name)
 

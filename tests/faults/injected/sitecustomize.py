@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 
 WHAT, _, WHEN = os.environ.get("TEST_FAULT", "").partition(" at ")
 HOST = os.getppid()  # Once it is dead, the parent is some process that is none of ours.
@@ -37,6 +38,11 @@ def print_and_watch(*words, real=print, **options):
 def watch_files(event, arguments):
     if WHEN == "moving the manifest" and event == "os.rename" and "engines" in str(arguments[1]).split(os.sep):
         go_wrong()
+    if WHAT == "make nothing" and event == "open":
+        assert not {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())} & {
+            "export",
+            "build_plan",
+        }
 
 
 if WHAT and any(argument.endswith("launch.py") for argument in sys.orig_argv):

@@ -1,4 +1,4 @@
-"""Builds that need the same plan at the same time, in any process, build it once."""
+"""Builds that need the same plan at the same time, in any process, build it once. It outlasts a killed build."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from ...store import Store
+from ...store import Store, partial
 from ...store.manifest import PlanRecord
 from ...store.staging import StagingDir
 from .request import Request
@@ -26,6 +26,8 @@ def built_once(task: Callable[..., PlanRecord]) -> Callable[..., PlanRecord]:
             lent = None if request.again else store.lend_plan(key, staging)
             record = lent or task(request, staging, key, *arguments)
             staging.offer(record)
+            with partial.keeping(store.home, request.spec.name) as kept:
+                kept.offer(kept.take(record, staging.read))
             return record
 
     return run

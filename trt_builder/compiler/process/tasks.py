@@ -22,7 +22,8 @@ from ...graph.call_outs import CallOut
 from ...graph.part import Part, TracedPart, WeightFree
 from ...models import FAMILIES
 from ...runtime.block.attention import Attention
-from ...store.files import write_atomically
+from ...store import partial
+from ...store.files import sealed, write_atomically
 from ...store.manifest import Choice, PlanRecord, Shapes
 from ...store.staging import StagingDir
 from ...weights import merging
@@ -60,6 +61,8 @@ def export(request: Request, target: Path, path: str, part: Part, shapes: Shapes
     except Exception as error:
         raise BuildFailed(f"It could not be exported ({summary(error.__cause__ or error)}).") from error
     write_atomically(target, graph)
+    with partial.keeping(Path(request.home), request.spec.name) as kept:
+        write_atomically(kept.folder / target.name, sealed(graph))
 
 
 @built_once
