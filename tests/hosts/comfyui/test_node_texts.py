@@ -8,8 +8,11 @@ from machine import copy_store, rewrite, wait_until
 from workflow import CPU, build, loader, node, sample, with_lora
 
 from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.compiler.process.request import Request
 from trt_builder.core.errors import BuildFailed, EngineError
 from trt_builder.core.policy import BUILD
+from trt_builder.core.reasons import Code
+from trt_builder.hosts.comfyui import running
 from trt_builder.hosts.comfyui.panel import actions, benchmark, runs
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.hosts.comfyui.panel.passes import MEASUREMENTS, Measurement
@@ -119,6 +122,18 @@ def test_a_failed_build_of_a_vae_is_reported_and_can_be_tried_again(own_store, m
     assert JOBS.retry(tries[0]).ended.wait(60) and len(set(tries)) == 2
     JOBS.clear(own_store)
     assert decode() == 3
+
+
+def test_a_pass_that_awaited_a_tuning_follows_that(model, shared_store, own_store, monkeypatch):
+    copy_store(shared_store, own_store)
+    monkeypatch.setattr(JOBS, "tuning_is_held", True)
+    sample(loader(model))
+    (name,) = (report := last_pass().report).engines
+    report.fallbacks[Code.BEING_TIMED(name)] = 1
+    job = JOBS.tune(Request.of(own_store.spec_of(name), own_store, running.host(), CPU), running.host())
+    assert text_of("7").endswith("will be tuned when ComfyUI is idle.")
+    job.cancel()
+    assert "Tune now" in text_of("7")
 
 
 def test_a_patchs_time_is_shown_apart(model):

@@ -160,7 +160,7 @@ def _after_an_order(builds: list[Job], passes: Passes) -> str:
 
 def _before_a_verdict(job: Job) -> str:
     ended = "The engine is tuned now." if job.state == DONE else "Press Tune now in the TensorRT tab."
-    return f"Later images use its engine if the tuning shows that to be faster. {_tuning(job) or ended}"
+    return f"Its engine is used once its tuning has shown that it is faster. {_tuning(job) or ended}"
 
 
 def _next_order(passes: Passes) -> str:

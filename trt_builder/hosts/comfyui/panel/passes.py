@@ -20,11 +20,11 @@ _SLOW_START = 0.2
 
 @dataclass(frozen=True)
 class Measurement:
+    """The milliseconds of a step on each side, and the relative error of the latent after those steps."""
+
     pytorch_ms: float
     engine_ms: float
-    """Each for one step."""
     error: float
-    """The relative error of the latent after those steps."""
     call_seconds: tuple[float, float]
     """For one call of the network, in PyTorch and on the engine."""
 
