@@ -36,12 +36,12 @@ def test_real_steps_decide_on_an_engine_that_the_tuner_found_slower(own_store, m
     real = Timeline.seconds
     monkeypatch.setattr(Timeline, "seconds", seconds)
     rewrite(own_store, engine := probe(own_store).build(Profile.of(32, 32)).wait(), speedup=0.96)
-    reports = [run_probe(own_store) for _ in range(17)]
-    wins = truth > 1
-    assert [bool(each.engines) for each in reports] == [False, True, *[wins] * 13, not wins, wins]
+    reports = [run_probe(own_store) for _ in range(18)]
+    wins = truth > 1  # The engine's first call loads it, and so its first try takes two images.
+    assert [bool(each.engines) for each in reports] == [False, True, True, *[wins] * 13, not wins, wins]
     assert_ran_on_plans(reports[1])
     assert reports[-1].speedups == ({engine.name: pytest.approx(truth)} if wins else {})
-    assert (Code.ON_TRIAL in reports[15].codes) == wins and (Code.ENGINE_SLOWER in reports[-1].codes) != wins
+    assert (Code.ON_TRIAL in reports[16].codes) == wins and (Code.ENGINE_SLOWER in reports[-1].codes) != wins
 
 
 def test_only_the_kernels_of_the_latest_shapes_are_kept():

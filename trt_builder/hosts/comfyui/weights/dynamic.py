@@ -38,15 +38,11 @@ _MAX_GAP = 1024
 
 class DynamicWeights(Lender):
     patch_lists = PATCH_LISTS
-    bookkeeping = frozenset(("_v", "_v_signature", "_v_weight", "_v_bias", "_v_block", "_v_block_faulted", "_prefetch"))
-    bookkeeping |= {
-        "_pins",
-        "_pin_state",
-        "weight_lowvram_function",
-        "bias_lowvram_function",
-        "comfy_patched_weights",
-        KEPT,
-    }
+    bookkeeping = frozenset(
+        ("_v", "_v_signature", "_v_weight", "_v_bias", "_v_relayout", "_v_block", "_v_block_faulted")
+    )
+    bookkeeping |= {"_prefetch", "_pins", "_pin_state", "comfy_patched_weights", KEPT}
+    bookkeeping |= {"weight_lowvram_function", "bias_lowvram_function"}
 
     def __init__(self, host: Host, device: torch.device, dtype: torch.dtype, model: nn.Module) -> None:
         """`dtype` is what the host's `model` computes in."""
