@@ -1,6 +1,7 @@
 """Inductor's and Triton's files for an engine lie in the store, within a bound."""
 
 import os
+from pathlib import Path
 
 from engines import add_engine
 
@@ -42,3 +43,14 @@ def test_the_hosts_own_folders_are_left_as_they_were(own_store, monkeypatch):
     with compile_caches.caching_in(folder := compile_caches.folder_of(own_store.home, "engine"), "cuda:0"):
         assert os.environ["TRITON_CACHE_DIR"] == str(folder / "triton")
     assert os.environ["TRITON_CACHE_DIR"] == "the host's" and "TORCHINDUCTOR_CACHE_DIR" not in os.environ
+
+
+def test_a_store_that_cannot_be_written_still_gives_what_it_has_cached(own_store, monkeypatch):
+    (kernel := compile_caches.folder_of(own_store.home, "engine") / "triton" / "kernel").parent.mkdir(parents=True)
+    kernel.write_text("compiled")
+    kernel.parent.chmod(0o555)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with compile_caches.caching_in(kernel.parents[1], "cuda:0"):
+        used = Path(os.environ["TRITON_CACHE_DIR"])
+    assert (used / "kernel").read_text() == "compiled" and used.stat().st_mode & 0o200
+    assert own_store.home not in used.parents

@@ -1,7 +1,9 @@
 """What Inductor and Triton cache for an engine lies in the store, counts for its size, and goes with it."""
 
+import functools
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -20,15 +22,28 @@ def folder_of(home: Path, engine: str) -> Path:
 
 
 def caching_in(folder: Path, device: object) -> AbstractContextManager[Any]:
-    """Have both compilers use an engine's folder. With a store that cannot be written, they keep their own.
+    """Have both compilers use an engine's folder, or a copy of it if the store cannot be written.
 
-    They also do on the CPU, where Inductor puts the folder's name into a C++ compiler's command without quotes.
+    They keep their own on the CPU, where Inductor puts the folder's name into a C++ compiler's command without quotes.
     """
-    if str(device) == "cpu" or not os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
+    if str(device) == "cpu":
         return nullcontext()
+    if not os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
+        folder = Path(_copy_of(folder).name)
     folders = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
     # Triton would also keep five stages of each kernel's source, which nothing reads.
     return with_entries(os.environ, folders | {"TRITON_STORE_BINARY_ONLY": "1"})
+
+
+@functools.cache
+def _copy_of(folder: Path) -> "tempfile.TemporaryDirectory[str]":
+    """Return a copy that can be written, and that goes with this process."""
+    copy = tempfile.TemporaryDirectory(prefix="trt-builder-", ignore_cleanup_errors=True)
+    with suppress(OSError):  # What is missing is compiled again. `copytree` would keep the folders read-only.
+        for path in filter(Path.is_file, folder.rglob("*")):
+            (target := Path(copy.name, path.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+    return copy
 
 
 def bounded_size(folder: Path) -> int:
