@@ -33,6 +33,7 @@ from . import neo
 from .fixtures.comfyui_unets import CONFIGS
 from .meters import measuring, take_turns
 from .options import OURS, STOCK, Options
+from .tuning import finish_engines
 
 
 def sd15(host: str, root: Path, dtype: str) -> tuple[Architecture, dict[str, str]]:
@@ -65,7 +66,7 @@ def run(options: Options) -> dict[str, Any]:
         profile = Profile.of(options.width, options.height, options.batch_size)
         (target := Target(architecture, host, device, store)).build(profile, options.backend).wait()
         build_s = time.perf_counter() - started
-        JOBS.wait_for_tuning(store) if options.tune else JOBS.cancel_all(store)
+        finish_engines(store, options.tune)
         selector = EngineSelector(target, Preferences(when_no_engine_fits=STOP))
         reports = []
 

@@ -19,6 +19,7 @@ from . import transformer_pipelines
 from .fixtures import diffusers_pipelines as seeded
 from .meters import measuring, say, take_turns
 from .options import COMPILE_GRAPH, OURS, STOCK, Options
+from .tuning import finish_engines
 
 COMPILED = "compile_reduce_overhead"
 REFINER_START = 0.8
@@ -43,10 +44,7 @@ def run(options: Options) -> dict[str, Any]:
             _compile(*ways[COMPILED])
             for _ in range(3):
                 _image(options, *ways[COMPILED])
-        for job in JOBS.pending(store):
-            job.wait()
-        say("waiting for the tuner")
-        JOBS.wait_for_tuning(store) if options.tune else JOBS.cancel_all(store)
+        finish_engines(store, options.tune)
         rows = {name: _compare(options, ways, count, device) for name, count in (("base", 1), ("with_refiner", 2))}
         rows["base"] |= _with_a_lora(options, ways[OURS][0], device) if options.workflows else {}
         _add_stages(options, ways, rows, device)

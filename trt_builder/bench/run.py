@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import TRTBuilderError
+from ..core.overrides import replaced
 from ..core.records import to_json
 from ..hosts.comfyui.headless import PACK, find_comfyui, has_gpu, start
+from ..service.jobs import JOBS
 from .faults import require_every_tactic
 from .options import (
     DAYS,
@@ -34,7 +36,8 @@ def run_bench(options: Options) -> dict[str, Any]:
     if options.host != "comfyui":
         from . import other_hosts, pipelines
 
-        result = (pipelines if options.host == "diffusers" else other_hosts).run(options)
+        with replaced(JOBS, tuning_is_held=True):
+            result = (pipelines if options.host == "diffusers" else other_hosts).run(options)
         require_every_tactic()
         return result
     restarts = [way for way in options.ways if way in (STOCK, OURS, OURS_TORCH, OURS_INT8) and options.restart]

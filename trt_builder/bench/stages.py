@@ -19,7 +19,8 @@ from .fixtures.comfyui_stages import STAGES
 from .fixtures.quantised_files import in_scaled_fp8, with_int8_blocks
 from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import FP8_FILE, INT8_FILE, OURS, STOCK, Options
-from .workload import Result, tune
+from .tuning import finish_engines
+from .workload import Result
 
 _FORMATS: dict[str | None, Any] = {None: dict, FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
 
@@ -32,11 +33,10 @@ def stage_figures(options: Options, folder: Path) -> Result:
     for use, (run, sizes) in stage.runs.items():
         for size in sizes[2:] if on_a_card else sizes[:2]:
             ways = {way: functools.partial(_as_a_node, run, holder, size) for way, holder in holders.items()}
-            started, known = time.perf_counter(), set(running.store().names())
+            started = time.perf_counter()
             ways[OURS]()
             say(f"the first run at {size} took {time.perf_counter() - started:.1f} s")
-            for name in set(running.store().names()) - known if options.tune else ():
-                tune(name)
+            finish_engines(running.store(), options.tune)
             for each in [*ways.values()] * 2:
                 each()
             with measuring(f"{use} at {size}"):

@@ -23,6 +23,7 @@ from .fixtures import diffusers_pipelines as seeded
 from .meters import card_time, measuring, say, take_turns
 from .options import OURS, OURS_INT8, STOCK, Options
 from .transformers import REQUESTS
+from .tuning import finish_engines
 
 COMPILED, TORCHAO = "compile_repeated_blocks", "compiled_torchao_int8"
 Runs = Mapping[str, Callable[..., Tensor]]
@@ -62,10 +63,7 @@ def timed_ways(
     options: Options, runs: Runs, reports: Mapping[str, Callable[[], Report]], store: Store, device: torch.device
 ) -> dict[str, Any]:
     """Wait for the engines that have been ordered, and time all ways. Ours are those with `reports`."""
-    for job in JOBS.pending(store):
-        job.wait()
-    with measuring("the tactics"):
-        JOBS.wait_for_tuning(store) if options.tune else JOBS.cancel_all(store)
+    finish_engines(store, options.tune)
     with measuring("all ways in turn"):
         rows = take_turns(runs, options.rounds, device, lambda way: runs[way](1))
         for way, report in ((way, read()) for way, read in reports.items()):

@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..compiler.process.request import TUNE, WAITING_FOR_A_TURN
 from ..core.errors import EngineError
 from ..core.profiles import PIXELS_PER_LATENT
 from ..core.reasons import Code
@@ -24,40 +22,16 @@ from ..hosts.comfyui.adapters.obstacles import KEY
 from ..hosts.comfyui.panel.benchmark import streams_of
 from ..hosts.comfyui.panel.node_texts import text_of
 from ..hosts.comfyui.weights.quantizing import int8_state_dict
-from ..service.jobs import JOBS, QUEUED, Job
-from ..service.listing import as_text, listing
+from ..service.jobs import JOBS
 from .fixtures import comfyui_sampling, comfyui_unets, comfyui_workflows, quantised_files
 from .fixtures.comfyui_transformers import MODELS, cut_to, seeded_model
-from .meters import Stopwatch, measuring, peak_of, say, timed, vram_in_use
+from .meters import Stopwatch, peak_of, timed, vram_in_use
 from .options import FP8_FILE, GGUF_FILE, INT8_FILE, Options
 from .transformers import KEPT, REQUESTS, conditioning_for
+from .tuning import start_tuning, tune
 
 Result = dict[str, Any]
 T = TypeVar("T")
-
-
-def _let_tuner_run(job: Job, until: Callable[[], bool]) -> None:
-    JOBS.tuning_is_held = False
-    while job.is_pending and not until():
-        time.sleep(0.05)
-    JOBS.tuning_is_held = True
-
-
-def tune(engine: str, wait: bool = True) -> None:
-    """Let an engine's tuner run. Without `wait`, the tuner only starts to compile."""
-    job = next((job for job in JOBS.all() if job.task == TUNE and job.name == engine), None)
-    if job is None:
-        return
-    _let_tuner_run(job, until=lambda: job.state != QUEUED)
-    if wait:
-        while job.is_pending and job.stage != WAITING_FOR_A_TURN:
-            time.sleep(0.05)
-        with measuring("the tactics"):
-            _let_tuner_run(job, until=lambda: False)
-        found, name = listing(running.store()), job.wait().name
-        found["engines"] = [row for row in found["engines"] if row["name"] == name]
-        # The store goes with the run, so this is all that is left to explain a slow engine.
-        say(f"tuned. {as_text(found, with_choices=True)}")
 
 
 class Workload:
@@ -154,7 +128,7 @@ class Workload:
 
     def tune(self, engine: str, wait: bool = True) -> None:
         if self.options.tune:
-            tune(engine, wait)
+            (tune if wait else start_tuning)(engine)
 
     def through_the_loader(self, model: Any, **inputs: Any) -> Any:
         return self._nodes["TensorRTUNetLoader"]().load(model, **inputs)[0]
