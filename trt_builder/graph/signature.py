@@ -1,5 +1,6 @@
 """The arguments or the result of a call, split into a signature and the tensors, sizes and objects that fill it."""
 
+import enum
 import functools
 import json
 import sys
@@ -86,6 +87,8 @@ class Leaves:
             return "dtype", dtype_name(value)
         if id(value) in self.members:
             return "member", self.members[id(value)]
+        if isinstance(value, enum.Enum) and kind.__module__.partition(".")[0] in self.package:
+            return "enum", f"{kind.__module__}:{kind.__qualname__}.{value.name}"
         if kind in _FUNCTIONS and (function := _name_of(value)):
             return "function", function
         if depth < _MAX_DEPTH:
@@ -185,6 +188,8 @@ class _Joining:
                 return getattr(torch, name)
             case ("function", name):
                 return named(name)
+            case ("enum", name) if isinstance(member := named(name), enum.Enum):
+                return member
             case ("named tuple", name, *items):
                 return tuple.__new__(_record_class(name), map(self.made, items))
             case ("object", name, pairs):

@@ -1,5 +1,6 @@
 """A block's settings: the attributes of its layers that are no weights, as text that another process can compare."""
 
+import enum
 import inspect
 import json
 import re
@@ -75,6 +76,8 @@ def give_settings(block: nn.Module, wanted: Settings) -> set[str]:
 def _as_text(value: Any) -> str:
     if _is_plain(value):
         return json.dumps(value)
+    if isinstance(value, enum.Enum):
+        return f"<{type(value).__qualname__}.{value.name}>"
     named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
     return f"<{getattr(named, '__qualname__', '')}>"
 

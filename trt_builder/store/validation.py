@@ -16,11 +16,12 @@ _NAMED: dict[str, Callable[[str], bool]] = {
     "named tuple": vocabulary.is_class,
     "object": vocabulary.is_class,
     "closure": vocabulary.is_closure,
+    "enum": vocabulary.is_class,
     "function": vocabulary.is_function,
     "member": vocabulary.is_path,
     "dtype": vocabulary.is_constant,
 }
-_CONSTANTS = "size", "again", "opaque", "bool", "int", "float", "str", "none", "member", "dtype", "function"
+_CONSTANTS = "size", "again", "opaque", "bool", "int", "float", "str", "none", "member", "dtype", "function", "enum"
 
 
 def require_sound(manifest: "Manifest") -> None:
