@@ -37,7 +37,7 @@ class BuildTRTEngine:
     DESCRIPTION = "Builds an engine for this model's architecture. It serves every checkpoint and LoRA of that kind."
     SEARCH_ALIASES = ("tensorrt", "build tensorrt engine")
     CATEGORY = "TensorRT"
-    FUNCTION = "build"
+    FUNCTION = "run"
     OUTPUT_NODE = True
     RETURN_TYPES = ("MODEL", "STRING")
     RETURN_NAMES = ("model", "engine")
@@ -76,6 +76,13 @@ class BuildTRTEngine:
     @classmethod
     def IS_CHANGED(cls, node_id: str | None = None, **inputs: Any) -> str:
         return version(node_id, inputs)
+
+    def run(self, node_id: str | None = None, **inputs: Any) -> Any:
+        """Build, and say so in the prompt's outputs if nothing is being built."""
+        from ..trt_builder.hosts.comfyui.adapters.building import why_nothing_is_built
+
+        result = self.build(node_id=node_id, **inputs)
+        return {"ui": {"text": [why_nothing_is_built(node_id)]}, "result": result} if result[1] == AUTO else result
 
     def build(
         self,

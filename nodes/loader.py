@@ -31,6 +31,7 @@ class TensorRTUNetLoader:
                     {"default": BUILD, "tooltip": "While an engine is built in the background, PyTorch runs."},
                 ),
                 "precision": PRECISION,
+                "wait": ("BOOLEAN", {"default": False, "tooltip": "Hold the queue until the engine is built."}),
             },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
@@ -54,11 +55,12 @@ class TensorRTUNetLoader:
         when_no_engine_fits: str = BUILD,
         node_id: str | None = None,
         precision: str = DEFAULT_PRECISION,
+        wait: bool = False,
     ) -> tuple[Any]:
         from ..trt_builder.hosts.comfyui.adapters.model import with_engines
         from ..trt_builder.runtime.selection import Preferences
 
         preferences = Preferences(
-            None if engine == AUTO else engine, when_no_engine_fits=when_no_engine_fits, precision=precision
+            None if engine == AUTO else engine, when_no_engine_fits=when_no_engine_fits, precision=precision, wait=wait
         )
         return (with_engines(model, preferences, node_id),)

@@ -28,7 +28,7 @@ if COMFYUI:
 
 SHARE_NO_ENGINES = {"test_browser", "test_screens", "test_cli", "test_export", "test_server", "test_tensorrt"}
 SHARE_NO_ENGINES |= {"test_tuner", "test_call_outs", "test_families", "test_family_plans", "test_earlier_engines"}
-SHARE_NO_ENGINES |= {"test_switch_on_a_server", "test_comfyuis_templates"}
+SHARE_NO_ENGINES |= {"test_switch_on_a_server", "test_comfyuis_templates", "test_build_ahead", "test_deployment"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -79,6 +79,14 @@ def shared_store(tmp_path_factory):
         patch.setenv("TRT_BUILDER_HOME", str(tmp_path_factory.mktemp("store")))
         patch.setattr(jobs, "is_tunable", lambda spec: False)
         yield Store.default()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def builds_without_a_card():
+    """Within this process, `trt-builder build` takes whichever device there is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trt_builder.cli.arguments.require_a_card", lambda is_there: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -20,7 +20,9 @@ from . import build, export, generate, quantize, rebuild, ui
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The console's encoding may lack the letters of a path.
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    end = words.index("--") if words[:1] == ["build"] and "--" in words else len(words)
+    options = _parser().parse_args(words[:end], argparse.Namespace(host_flags=words[end + 1 :]))
     try:
         # Standard output carries the result alone, whatever a library prints.
         with contextlib.redirect_stdout(sys.stderr):

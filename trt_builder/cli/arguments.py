@@ -53,9 +53,18 @@ def raise_first(mistakes: dict[str, object]) -> None:
         raise TRTBuilderError(mistake)
 
 
+def require_a_card(is_there: bool) -> None:
+    if not is_there:
+        raise TRTBuilderError(
+            "No NVIDIA card is found, so an engine would serve only the CPU. Build where the server's kind of card is: "
+            "`docker build` has none, and `docker run --gpus all` has. To build for the CPU, add --cpu."
+        )
+
+
 def store_of(options: argparse.Namespace) -> Store:
     """Return the store that the options name. With --comfyui this starts that, so call it before importing torch."""
     from ..hosts.targets import start_comfyui
 
-    default = start_comfyui(options.comfyui) if getattr(options, "comfyui", None) else Store.default()
+    root = getattr(options, "comfyui", None)
+    default = start_comfyui(root, getattr(options, "cpu", False)) if root else Store.default()
     return Store(options.store) if options.store else default

@@ -8,7 +8,7 @@ from ..core.host import Host
 from ..service.jobs import JOBS
 from ..service.orders import rebuild, spec_to_rebuild
 from . import arguments
-from .build import wait_with_bar
+from .bars import wait_with_bar
 
 PURPOSE = "build an engine anew for this machine, be it damaged or from another card or TensorRT"
 

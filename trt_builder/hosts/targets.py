@@ -15,14 +15,20 @@ if TYPE_CHECKING:
     import torch
 
 
-def default_device() -> "torch.device":
+def default_device(cpu: bool = False) -> "torch.device":
     import torch
 
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    on_a_card = not cpu and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_a_card else torch.device("cpu")
 
 
 def for_diffusers(
-    path: Path | str, config: Path | None, dtype: str | None, store: Store, precision: str = DEFAULT_PRECISION
+    path: Path | str,
+    config: Path | None,
+    dtype: str | None,
+    store: Store,
+    precision: str = DEFAULT_PRECISION,
+    cpu: bool = False,
 ) -> dict[str, Target]:
     """Return the "unet", and the VAE's "decoder" where the checkpoint describes one."""
     path = existing(path)
@@ -30,18 +36,16 @@ def for_diffusers(
     from .diffusers.describe import at_precision
     from .diffusers.host import HOST
 
-    device = default_device()
+    device = default_device(cpu)
     architectures = Checkpoint(path, config).architectures(dtype or ("float16" if device.type == "cuda" else "float32"))
     architectures["unet"] = at_precision(architectures["unet"], precision)
     return {name: Target(architecture, HOST, device, store) for name, architecture in architectures.items()}
 
 
-def start_comfyui(root: Path) -> Store:
+def start_comfyui(root: Path, cpu: bool = False) -> Store:
     """Start ComfyUI, before torch is imported, and return its store."""
-    if not headless.is_comfyui(root := root.absolute()):
-        raise TRTBuilderError(f"There is no ComfyUI in {root}. Name the folder that holds comfy/.")
     try:
-        headless.start(root, cpu=not headless.has_gpu())
+        headless.start(headless.checked_root(root), cpu=cpu or not headless.has_gpu())
     except ImportError as error:
         raise TRTBuilderError(f"ComfyUI does not load ({summary(error)}). Run this with its own Python.") from error
     from .comfyui import running

@@ -81,11 +81,14 @@ def _environment() -> dict[str, str]:
     return dict(os.environ, PYTHONUTF8="1", TRT_BUILDER_SYS_PATH=json.dumps([str(path) for path in sys.path]))
 
 
+def python_options() -> list[str]:
+    """Return a child's options. An embedded Python ignores the environment, and the portable ComfyUI runs with -s."""
+    return ["-X", "utf8", *["-s"] * sys.flags.no_user_site]
+
+
 def _start(order: Path, errors: IO[bytes]) -> "subprocess.Popen[bytes]":
     # Not multiprocessing: spawn would run the host's main again, and fork breaks CUDA.
-    # An embedded Python ignores the environment, so these go as options too. The portable ComfyUI runs with -s.
-    options = ["-X", "utf8", *["-s"] * sys.flags.no_user_site]
-    command = [sys.executable, *options, str(LAUNCH), str(order)]
+    command = [sys.executable, *python_options(), str(LAUNCH), str(order)]
     try:
         return subprocess.Popen(
             command,

@@ -6,7 +6,7 @@ import sys
 
 import diffusers
 import torch
-from machine import assert_ran_on_plans
+from machine import ON_GPU, assert_ran_on_plans
 from safetensors.torch import load_file
 from workflow import loader, report, sample
 
@@ -15,7 +15,7 @@ from trt_builder.hosts.diffusers.describe import describe
 
 
 def test_the_loader_finds_what_was_built_for_comfyui(comfyui_root, checkpoint_file, model):
-    options = ["--comfyui", comfyui_root, "--size", "80x48", "--no-tune", "--json"]
+    options = ["--comfyui", comfyui_root, "--size", "80x48", "--no-tune", "--json", *["--cpu"] * (not ON_GPU)]
     command = [sys.executable, "-m", "trt_builder", "build", checkpoint_file, *options]
     (engine,) = json.loads(subprocess.check_output(command))["engines"]
     fast = loader(model)

@@ -33,9 +33,21 @@ class Server(Client):
         return result
 
 
+def nodes(**given):
+    return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in given.items()}
+
+
+def add_seeded_loaders(base, monkeypatch):
+    """For a ComfyUI that starts from now on."""
+    (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(__file__).with_name("seeded_loaders.py"), base / "custom_nodes")
+    folders = map(str, (PACK / "tests", PACK / "tests" / "hosts" / "comfyui"))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders), prepend=os.pathsep)
+
+
 def workflow(side=64, seed=1, build=None, loader=None):
     """Without `build` and `loader`, it has no node of the pack."""
-    nodes = {
+    given = {
         "checkpoint": ("CheckpointLoaderSimple", {"ckpt_name": "small.safetensors"}),
         "positive": ("SeededPrompt", {"seed": 1}),
         "negative": ("SeededPrompt", {"seed": 2}),
@@ -44,19 +56,20 @@ def workflow(side=64, seed=1, build=None, loader=None):
     }
     model = ["checkpoint", 0]
     if build is not None:
-        nodes["build"] = "BuildTRTEngine", {"model": model, "width": side, "height": side, **build}
+        given["build"] = "BuildTRTEngine", {"model": model, "width": side, "height": side, **build}
         model = ["build", 0]
     if loader is not None:
-        nodes["loader"] = "TensorRTUNetLoader", {"model": model, **loader}
+        given["loader"] = "TensorRTUNetLoader", {"model": model, **loader}
         model = ["loader", 0]
     links = {"model": model, "positive": ["positive", 0], "negative": ["negative", 0], "latent_image": ["empty", 0]}
     settings = {"seed": seed, "steps": 4, "cfg": 7.0, "sampler_name": "euler", "scheduler": "normal", "denoise": 1.0}
-    nodes["sampler"] = "KSampler", links | settings
-    return {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in nodes.items()}
+    given["sampler"] = "KSampler", links | settings
+    return nodes(**given)
 
 
 @contextmanager
-def serve(root, base, checkpoint, with_pack, python=sys.executable, port=None):
+def serve(root, base, checkpoint, with_pack, python=sys.executable, port=None, store=None, before=()):
+    """`before` is a command that runs its Python."""
     for folder in ("models/checkpoints", "custom_nodes", "user"):
         (base / folder).mkdir(parents=True, exist_ok=True)
     shutil.copy(checkpoint, base / "models/checkpoints")
@@ -67,9 +80,20 @@ def serve(root, base, checkpoint, with_pack, python=sys.executable, port=None):
             copy = shutil.copytree if (PACK / name).is_dir() else shutil.copy
             copy(PACK / name, base / "custom_nodes" / PACK_NAME / name)
     port = port or free_port()
-    command = [python, root / "main.py", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base]
+    command = [
+        *before,
+        python,
+        root / "main.py",
+        "--listen",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--base-directory",
+        base,
+    ]
     command += ["--database-url", "sqlite:///:memory:", "--disable-api-nodes", *([] if ON_GPU else ["--cpu"])]
     environment = {name: value for name, value in os.environ.items() if name != "TRT_BUILDER_HOME"}
+    environment |= {"TRT_BUILDER_HOME": str(store)} if store else {}
     server = Server(port, base)
     with running(command, base / "server.log", lambda: server.answers("/system_stats"), cwd=base, env=environment):
         yield server

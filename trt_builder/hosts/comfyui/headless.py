@@ -25,6 +25,12 @@ def is_comfyui(folder: Path) -> bool:
     return (folder / "comfy" / "model_patcher.py").is_file()
 
 
+def checked_root(folder: Path) -> Path:
+    if not is_comfyui(root := folder.absolute()):
+        raise TRTBuilderError(f"There is no ComfyUI in {root}. Name the folder that holds comfy/.")
+    return root
+
+
 def has_gpu() -> bool:
     """Ask the driver for a card. Importing torch would settle its allocator before ComfyUI can."""
     try:

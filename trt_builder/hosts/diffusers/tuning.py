@@ -12,8 +12,10 @@ from .host import idle
 class TunedTarget(Target):
     """A call that waits for a build also waits for its tuning, so that all images run on the same plans."""
 
-    def extend(self, spec: Spec, examples: Sequence[Example], wait: bool = False) -> Reason | None:
-        if (said := super().extend(spec, examples, wait)) is None and wait:
+    def extend(
+        self, spec: Spec, examples: Sequence[Example], wait: bool = False, shared: bool = False
+    ) -> Reason | None:
+        if (said := super().extend(spec, examples, wait, shared)) is None and wait:
             self.wait_for_tuning(self.store.find_intact(spec.name))
         return said
 

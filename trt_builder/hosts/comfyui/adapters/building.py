@@ -1,25 +1,28 @@
 """Building an engine for a MODEL."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
 from .... import backends
 from ....backends.triton_library import check_precision_for
-from ....core.errors import BadProfile
+from ....core.errors import BadProfile, BuildFailed
+from ....core.overrides import replaced
 from ....core.precisions import DEFAULT_PRECISION
-from ....core.profiles import Profile
+from ....core.profiles import CallShape, Profile
 from ....core.reasons import Code, Reason
 from ....runtime.selection import EngineSelector, Order
 from ....service.jobs import JOBS, Job
 from ....service.orders import Target
-from ....store import Spec
+from ....store import Manifest, Spec
 from ....store.manifest import Example
 from .. import running
 from ..panel.node_states import state_of
 from ..panel.status import passing_through
+from ..prompt_graph import class_of
 from ..weights import int8_copy
 from .block_calls import usual_call
 from .describe import describe
@@ -27,6 +30,8 @@ from .describe_blocks import family_of, require_stored_at
 
 NO_ENGINE = Code.NOT_BUILT().sentence
 _BAR_STEPS = 100
+
+log = logging.getLogger(__name__)
 
 # By architecture and node.
 _asked_for: dict[str, dict[str | None, tuple[Spec, Order]]] = {}
@@ -91,13 +96,28 @@ def build_engine(
         _asked_for.setdefault(wanted.architecture.id, {})[node_id] = request.spec, Order(place, wait)
     if not learns or ((stored := wanted.store.find_intact(request.spec.name)) and not stored.is_outdated):
         return build(())
-    state.message = f"The blocks of {wanted.architecture.label} are found from its next image. Connect a loader."
+    label = wanted.architecture.label
+    state.message = f"Nothing is built yet. The blocks of {label} are found from its next image. Connect a loader."
     return None
+
+
+def why_nothing_is_built(node_id: str | None) -> str:
+    """Return a Build node's message, and log it. If building is all that the prompt does, raise it."""
+    state = state_of(node_id)
+    for _, _, prompt, _, outputs, *_ in running.prompts() if running.server() else ():
+        if {class_of(prompt.get(output)) for output in outputs} == {class_of(prompt.get(node_id))}:
+            state.has_raised = True
+            raise BuildFailed(state.message)
+    log.warning("TRT Builder: %s", state.message)
+    return state.message
 
 
 @contextmanager
 def learning(selector: EngineSelector) -> Iterator[None]:
-    """Wrap an image, whose calls are learnt by the engines that Build nodes have asked for."""
+    """Wrap an image, whose calls are learnt by the engines that Build nodes have asked for.
+
+    A loader that is to wait does so here for a UNet's engine. Traced blocks wait as they are called.
+    """
     waiting, outer = _asked_for.get(selector.target.architecture.id, {}), selector.asked_for
     wanted, backend = selector.preferences.precision, selector.preferences.backend
     own = {
@@ -106,12 +126,25 @@ def learning(selector: EngineSelector) -> Iterator[None]:
         if spec.precision == wanted and backend in (backends.AUTO, spec.environment.backend)
     }
     selector.asked_for = {spec.name: order for spec, order in own.values()}
+    waits = selector.preferences.wait and not family_of(selector.target.architecture)
     try:
-        yield
+        with replaced(selector, choose=functools.partial(_once_built, selector)) if waits else nullcontext():
+            yield
     finally:
         selector.asked_for = outer
     for node in own:
         waiting.pop(node, None)
+
+
+def _once_built(selector: EngineSelector, call: CallShape) -> Manifest | Reason:
+    """Choose an engine, after the build of one if none fits."""
+    if isinstance(EngineSelector.choose(selector, call), Reason) and (name := selector.being_built(call)):
+        for job in JOBS.pending(selector.target.store):
+            if job.name == name:
+                with suppress(BuildFailed):  # The next choice names the failure.
+                    wait_for(job)
+        selector.next_image()
+    return EngineSelector.choose(selector, call)
 
 
 def wait_for(job: Job) -> None:
