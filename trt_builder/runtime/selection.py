@@ -241,8 +241,10 @@ class EngineSelector:
                 return Code.BEING_TIMED(engine.name)
             if not slower:
                 self._order_exact(engine, call)
-            if engine.speedup is None or engine.speedup >= 1 or engine.is_outdated:
+            if engine.speedup is None or engine.is_outdated:
                 return engine
+            if engine.speedup >= 1:
+                return self._on_trial(engine, call) if self._architecture.is_stage else engine
             slower.append(engine)
         if slower:
             return self._on_trial(slower[0], call)
@@ -259,7 +261,7 @@ class EngineSelector:
         )
 
     def _on_trial(self, engine: Manifest, call: CallShape) -> Manifest | Reason:
-        """Return an engine that the tuner has found slower than PyTorch, if real steps say otherwise or are to tell."""
+        """Return a tuned engine if real calls find it faster than PyTorch, or are to tell."""
         trial = trial_of(engine, call, self.target.device)
         if self._in_this_call and self.preferences.when_no_engine_fits != STOP and call not in self._trials:
             if trial not in self._trials.values():

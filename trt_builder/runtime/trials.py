@@ -1,4 +1,7 @@
-"""Real steps correct the tuner, where that has found an engine slower than PyTorch."""
+"""Real calls correct the tuner: for an engine that it has found slower than PyTorch, and for every stage's.
+
+The tuner times the card alone. A stage runs each block once, with no CUDA graph, so Python may take longer than that.
+"""
 
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
@@ -13,14 +16,17 @@ from ..store import Manifest
 
 _MAX_TRIALS = 256
 _BACKOFF = 8
+_LONG_CALL = 1.0
+"""Seconds. The card decides such a call, so there the tuner's good verdict needs no costly try of PyTorch."""
 _trials: dict[Hashable, "Trial"] = {}
 
 
 class Trial:
     """One engine against PyTorch at one size. The side that is behind gets the 2nd image, the 16th, the 128th..."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._images, self._next_try = device, 0, 2
+    def __init__(self, device: torch.device, is_favoured: bool) -> None:
+        """If the engine `is_favoured`, it leads until both sides are timed."""
+        self._device, self._is_favoured, self._images, self._next_try = device, is_favoured, 0, 2
         self._side, self._timeline, self._is_loaded = PYTORCH, Timeline(device), False
         self._seconds: dict[str, float] = {}
         """The quickest call of each side's latest image."""
@@ -43,8 +49,9 @@ class Trial:
         if calls:
             self._seconds[self._side] = min(call.total() for call in calls)
         self._images += 1
-        is_a_try, leads = self._images == self._next_try, (self.speedup or 0) >= 1
+        is_a_try, leads = self._images == self._next_try, self.speedup >= 1 if self.speedup else self._is_favoured
         self._next_try *= _BACKOFF if is_a_try else 1
+        is_a_try &= not (leads and self._is_favoured and self._seconds.get(ENGINE, 0) > _LONG_CALL)
         self._side, self._timeline = ENGINE if leads != is_a_try else PYTORCH, Timeline(self._device)
 
     def timing(self) -> AbstractContextManager[None]:
@@ -54,4 +61,4 @@ class Trial:
 
 def trial_of(engine: Manifest, call: CallShape, device: torch.device) -> Trial:
     key = engine.name, engine.written, replace(call, tokens=0)
-    return keep_recent(_trials, key, _trials.get(key) or Trial(device), _MAX_TRIALS)
+    return keep_recent(_trials, key, _trials.get(key) or Trial(device, (engine.speedup or 0) >= 1), _MAX_TRIALS)

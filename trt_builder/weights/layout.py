@@ -35,6 +35,10 @@ class Layout:
         self._turned_back.clear()
         return layers
 
+    @property
+    def is_restored(self) -> bool:
+        return not self._turned
+
     def restore(self) -> None:
         """Restore the weights' layout. PyTorch picks its kernels by that, so only this gives the former results."""
         _turn_back(self._turned)

@@ -80,6 +80,11 @@ class Lender(ABC):
     def restore(self) -> None:
         """Give the host's weights their former layout."""
 
+    @property
+    @abstractmethod
+    def is_restored(self) -> bool:
+        """Whether `restore` has nothing to do."""
+
 
 def tables_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:
     """Return the layers' own tables, so that a weight or a buffer that is replaced later shows in them."""

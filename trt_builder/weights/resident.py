@@ -66,6 +66,10 @@ class ResidentWeights(Lender):
     def restore(self) -> None:
         self._layout.restore()
 
+    @property
+    def is_restored(self) -> bool:
+        return self._layout.is_restored
+
     def _is_here(self, layer: nn.Module) -> bool:
         return not self.host.patches_at_use(layer) and all(w.device == self.device for w in stored(layer).values())
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -13,9 +14,11 @@ from workflow import CPU, node
 from trt_builder.bench.fixtures.comfyui_stages import STAGES
 from trt_builder.bench.fixtures.quantised_files import in_scaled_fp8, with_int8_blocks
 from trt_builder.core.reasons import Code
+from trt_builder.cuda.timeline import ENGINE, Timeline
 from trt_builder.hosts.comfyui.adapters.any_network import has_a_loader
 from trt_builder.hosts.comfyui.adapters.holders import stages_of
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
+from trt_builder.hosts.comfyui.weights.allocation_graph import end_node
 from trt_builder.models.accuracy import relative_error
 from trt_builder.service import orders
 from trt_builder.service.jobs import JOBS
@@ -138,6 +141,23 @@ def test_an_engine_is_used_only_once_it_is_known_to_be_faster(load, own_store, m
     assert_same(run, fast, holder, (1,))
 
 
+@pytest.mark.parametrize(
+    ("engine_s", "pytorch_s", "expected"),
+    [(0.1, 0.2, [1, 1, 0, 1, 1]), (0.3, 0.2, [1, 1, 0, 0, 0]), (3.0, 4.0, [1, 1, 1, 1, 1])],
+    ids=["faster", "bound by Python", "long"],
+)
+def test_real_calls_have_the_last_word(load, own_store, monkeypatch, engine_s, pytorch_s, expected):
+    def seconds(timeline):
+        return [Counter({x: engine_s if x == ENGINE else pytorch_s for x in call}) for call in real(timeline)]
+
+    real, run = Timeline.seconds, STAGES["clip-vision"].runs["encode"][0]
+    monkeypatch.setattr(Timeline, "seconds", seconds)
+    run(fast := loader(load("clip-vision")), (1,))
+    JOBS.cancel_all(own_store)
+    rewrite(own_store, *own_store.engines(), speedup=1.4)
+    assert [(run(fast, (1,)), len(report(fast).engines))[1] for _ in expected] == expected
+
+
 def test_layers_that_keep_state_in_a_table_stay_the_hosts(own_store):
     """The layers of LTX's encoder keep frames in tables of their own, which only its family knows of."""
     from comfy.ldm.lightricks.vae.causal_video_autoencoder import ResnetBlock3D
@@ -180,3 +200,15 @@ def test_it_takes_a_model_too(model):
 
     sample(fast := loader(model))
     assert_ran_on_plans(report(fast))
+
+
+@pytest.mark.each_comfyui
+def test_the_blocks_stay_bound_from_one_prompt_to_the_next(either_vram, load):
+    fast = loader(load("qwen3-4b"))
+    bindings, bound = next(iter(stages_of(fast).values())).accelerator.network.executor.bindings, []
+    for tokens in (9, 14, 10, 11):
+        ENCODE(fast, (tokens,))
+        end_node()
+        bound.append(list(bindings.values()))
+    assert_ran_on_plans(report(fast))
+    assert bound[-1] and bound[-1] == bound[-2]

@@ -79,7 +79,7 @@ def _row(prompt: Prompt, node: str, network: str, report: Report, refusal: str |
         "node": node,
         "class_type": class_of(prompt.get(node)),
         "network": network,
-        "on_engines": bool(report.engines) and not report.fallbacks,
+        "on_engines": bool(report.engines) and all(Code.ON_TRIAL in x.codes for x in report.fallbacks),
         "gains_nothing": measured,
         "engines": {name: report.speedups.get(name) for name in report.engines},
         "notes": [refusal] if refusal else [*report.pytorch, *report.notes],

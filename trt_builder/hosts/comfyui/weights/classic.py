@@ -60,6 +60,10 @@ class ClassicWeights(StreamedWeights):
         super().restore()
         self._copies.clear()
 
+    @property
+    def is_restored(self) -> bool:
+        return super().is_restored and not self._copies
+
     def patched(self, layer: Any) -> dict[str, Tensor]:
         from comfy.ops import cast_bias_weight
 

@@ -91,6 +91,10 @@ class DynamicWeights(Lender):
             layer._v_signature = None  # So the host fills it again, in its own layout.
         self.turned.clear()
 
+    @property
+    def is_restored(self) -> bool:
+        return not self.turned
+
 
 @dataclass
 class _Span:

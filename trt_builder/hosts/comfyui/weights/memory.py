@@ -68,8 +68,9 @@ def _detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
     if not unloaded and id(patcher) not in getattr(patcher.model, "dynamic_patchers", [id(patcher)]):
         _linger(patcher.model, idle)
     else:
-        for network in idle:
-            network.release(plans_too=unloaded)
+        for network in idle:  # One that leaves no trace stays bound. A stage is detached before each of its calls.
+            if unloaded or network.executor.holds_memory or not network.lender.is_restored:
+                network.release(plans_too=unloaded)
 
 
 def _linger(model: Any, networks: list[BoundNetwork]) -> None:
