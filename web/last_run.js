@@ -4,7 +4,7 @@ import { ask } from "./server.js";
 import { timeBar } from "./time_bar.js";
 
 const STAGES = { loading: "Loading", encoding: "Encoding", sampling: "Sampling", decoding: "Decoding", other: "Other" };
-const KINDS = { engine: "Engine", call_outs: "Other nodes' code", pytorch: "PyTorch" };
+const KINDS = { engine: "Engine", call_outs: "Between its parts", pytorch: "PyTorch" };
 
 function benchmarkBars() {
   const bars = ["pytorch", "engine"].map((kind) => ({ kind, bar: element("div", { className: `trt-${kind}-time` }) }));

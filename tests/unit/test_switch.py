@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from trt_builder.core.errors import TRTBuilderError
-from trt_builder.core.settings import flag
+from trt_builder.core.settings import flag, number
 from trt_builder.hosts.comfyui.switch.prompts import INSERTED, SOURCE, with_loaders, without_loaders
 
 OUTPUTS = {
@@ -92,6 +92,11 @@ def test_taking_the_loaders_out_gives_the_prompt_as_it_came(seed):
 def test_a_flag_as_people_type_it(monkeypatch, text, expected):
     monkeypatch.setenv("A_FLAG", text)
     assert flag("A_FLAG") is expected
+
+
+def test_a_number_may_keep_its_quotes_too(monkeypatch):
+    monkeypatch.setenv("A_NUMBER", ' "12"\r')
+    assert number("A_NUMBER", 3) == 12
 
 
 def test_a_flag_that_says_something_else_is_named(monkeypatch):

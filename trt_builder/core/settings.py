@@ -7,7 +7,7 @@ from .errors import TRTBuilderError
 
 
 def number(variable: str, default: int, least: int = 0) -> int:
-    text = os.environ.get(variable, "").strip()
+    text = _text_of(variable)
     if not text:
         return default
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) >= least):
@@ -17,7 +17,12 @@ def number(variable: str, default: int, least: int = 0) -> int:
 
 def flag(variable: str) -> bool | None:
     """Return None if it is not set."""
-    text = os.environ.get(variable, "").strip(" \t\r\n'\"")
+    text = _text_of(variable)
     if text and text.lower() not in ConfigParser.BOOLEAN_STATES:
         raise TRTBuilderError(f"{variable} is {text!r:.40}. Set it to 1 or 0.")
     return ConfigParser.BOOLEAN_STATES.get(text.lower())
+
+
+def _text_of(variable: str) -> str:
+    """Return a value without the quotes that cmd's `set` and Docker's env files leave around it."""
+    return os.environ.get(variable, "").strip(" \t\r\n'\"")

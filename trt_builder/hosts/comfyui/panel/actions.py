@@ -19,7 +19,7 @@ from .passes import Measurement, Passes
 
 JOB_EVENT = "trt_builder.job_ended"
 _LOG_LINES = 20
-_KINDS = {"engine": "on the engine", "call_outs": "in other nodes' code", "pytorch": "in PyTorch"}
+_KINDS = {"engine": "on the engine", "call_outs": "between its parts", "pytorch": "in PyTorch"}
 
 
 def status() -> dict[str, Any]:
