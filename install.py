@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 
 PACK = Path(__file__).absolute().parent
 OWN_PACKAGES = PACK / ".packages" / str(sys.implementation.cache_tag)
-"""For the build process alone: see trt_builder/compiler/launch.py."""
+"""For the build process alone: see trt_builder/compiler/process/launch.py."""
 
 FOR_THE_HOST = ("filelock", "platformdirs", "psutil", "safetensors")
 # PyTorch before 2.8 exports without onnxscript.
@@ -56,7 +56,13 @@ def missing_for_builds() -> list[str]:
     if OWN_PACKAGES.is_dir():
         return [] if all((OWN_PACKAGES / name).is_dir() for name in needed) else needed
     recent = all(release(name) >= least for name, least in LEAST.items())
-    return [] if recent and all(map(is_importable, needed)) else needed
+    return [] if recent and all(map(is_importable, needed)) and release("protobuf") >= protobuf_for_onnx() else needed
+
+
+def protobuf_for_onnx() -> tuple[int, ...]:
+    """Return the least that the host's ONNX needs. A host that pins protobuf puts its own back at each launch."""
+    wanted = release("onnx") and re.search(r"protobuf\W*>=(\d+)\.(\d+)", " ".join(metadata.requires("onnx") or ()))
+    return tuple(map(int, wanted.groups())) if wanted else ()
 
 
 def cuda_of(torch_folder: Path) -> str | None:

@@ -35,6 +35,14 @@ def test_tensorrt_rtx_goes_beside_another_packs_classic_one(install, monkeypatch
     assert install.missing_package("13.0") == "tensorrt-rtx-cu13==1.6.1.120" and not install.missing_package("11.8")
 
 
+def test_an_onnx_that_the_hosts_protobuf_is_too_old_for_does_not_count(install, monkeypatch, tmp_path):
+    real = install.release
+    monkeypatch.setattr(install, "OWN_PACKAGES", tmp_path / "absent")
+    assert not install.missing_for_builds()
+    monkeypatch.setattr(install, "release", lambda name: (4, 25) if name == "protobuf" else real(name))
+    assert "onnx" in install.missing_for_builds()
+
+
 def test_the_hosts_packages_are_pinned(install):
     assert f"torch=={metadata.version('torch')}\n" in install.pinned_versions()
 
