@@ -41,6 +41,16 @@ def test_bench_of_a_day(comfyui_root):
     assert full["latent_error"] < 0.03
 
 
+@pytest.mark.thorough
+def test_bench_of_the_whole_wait(comfyui_root):
+    small = "--arch=zimage", "--blocks=2", "--width=64", "--height=64", "--steps=2", "--tokens=8", "--rounds=2"
+    done = trt_builder("bench", *small, "--whole-wait", "--no-restart", "--json", "--also")
+    assert done.returncode == 0, done.stderr
+    ours = json.loads(done.stdout)["whole_wait"]["ways"]["ours"]
+    assert 0 < ours["latent_error"] < 0.03
+    assert ours["image_ms"] == pytest.approx(sum(ours[f"{x}ing_ms"] for x in ("encod", "sampl", "decod")), rel=0.1)
+
+
 def test_bench_of_the_store(comfyui_root):
     done = trt_builder("bench", "--engines=3", "--rounds=1", "--json")
     assert done.returncode == 0, done.stderr
@@ -53,6 +63,7 @@ def test_bench_of_the_store(comfyui_root):
         (("remove", "../.."), "no engine named '../..'"),
         (("bench", "--arch=sd15", "--width=500"), "Use 496 or 504"),
         (("bench", "--arch=zimage", "--day"), "and --lora"),
+        (("bench", "--arch=sd15", "--whole-wait"), "or use --pixels"),
     ],
 )
 def test_a_failure_is_one_line(own_store, arguments, message):

@@ -11,7 +11,8 @@ from .transformers import REQUESTS
 
 HOSTS = ("comfyui", "webui", "forge", "neo", "diffusers")
 FILES = (INT8_FILE := "int8", FP8_FILE := "fp8", GGUF_FILE := "q4_k")
-STAGES = "qwen3-4b", "umt5", "clip-vision", "esrgan", "ltx-upscaler", "h3-vae", "h3-audio-vae", "ltx25-vae"
+ENCODERS = "qwen3-4b", "qwen3-8b", "qwen3-32b", "gemma3-12b", "umt5"
+STAGES = *ENCODERS, "clip-vision", "esrgan", "ltx-upscaler", "h3-vae", "h3-audio-vae", "ltx25-vae"
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
@@ -53,6 +54,7 @@ class Options:
     start_image: bool = False
     day: int = 0
     stage: str | None = None
+    whole_wait: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="replay a day's use instead, of N images (default: 30)",
     )
     parser.add_argument("--pixels", action="store_true", help="also time decoding, and the sampler's start to pixels")
+    parser.add_argument("--whole-wait", action="store_true", help="also time a new prompt's encoding to pixels")
 
 
 def from_arguments(given: argparse.Namespace) -> Options:
@@ -134,8 +137,9 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("Give --lora and --tokens of 1 or more.")
     if given.start_image and given.arch not in (videos := [name for name, each in REQUESTS.items() if each.start]):
         raise TRTBuilderError(f"--start-image is for {', '.join(videos)}. Name one, or leave it out.")
-    if given.pixels and given.arch in REQUESTS and not REQUESTS[given.arch].vae:
-        raise TRTBuilderError(f"The VAE of {given.arch} gets no engine. Leave out --pixels.")
+    encoded = [name for name, each in REQUESTS.items() if each.encoder]
+    if given.whole_wait and (given.arch not in encoded or given.host != "comfyui"):
+        raise TRTBuilderError(f"--whole-wait is for {', '.join(encoded)} in ComfyUI. Name one, or use --pixels.")
     if not given.triton and (given.host != "comfyui" or {COMPILE_NODE, COMPILE_GRAPH} & set(given.also)):
         raise TRTBuilderError("--no-triton is for ComfyUI. List no way that compiles in --also.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
@@ -158,7 +162,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
         blocks=given.blocks,
         restart=given.restart,
         file=given.file,
-        pixels=given.pixels,
+        pixels=given.pixels or given.whole_wait,
+        whole_wait=given.whole_wait,
         triton=given.triton,
         lora=given.lora,
         tokens=given.tokens,

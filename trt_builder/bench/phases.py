@@ -23,6 +23,7 @@ from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_
 from .options import FIRST_START, Options
 from .pixels import Decoders
 from .stages import stage_figures
+from .whole_wait import whole_wait
 from .workflows import add_card_times, workflows
 from .workload import Result, Workload
 
@@ -77,6 +78,7 @@ def _first_start(work: Workload) -> Result:
     result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
     decoders = Decoders(work, work.video_or_image(stock, 2)) if work.options.pixels else None
     result |= decoders.figures(models) if decoders else {}
+    result |= {"whole_wait": whole_wait(work, models, decoders)} if decoders and work.options.whole_wait else {}
     with measuring("the card's own time"):  # The profiler slows all later launches.
         for way, times in card_times(work, models).items():
             result["ways"][way] |= times

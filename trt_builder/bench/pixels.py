@@ -1,4 +1,4 @@
-"""Decoding, and the whole wait from the sampler's start to pixels."""
+"""Decoding, and the wait from the sampler's start to pixels."""
 
 import functools
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import EngineError
-from ..hosts.comfyui import running
 from .compare import in_turns
+from .fixtures.comfyui_stages import STAGES
 from .fixtures.comfyui_vaes import seeded_vae
 from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import OURS, STOCK
+from .stages import holders_of, settle
 from .workload import Result, Workload
 
 
@@ -20,15 +21,14 @@ class Decoders:
     def __init__(self, work: Workload, latent: Tensor) -> None:
         say("building the VAE's engine")
         self._work = work
-        stock, source = (seeded_vae(work.vae, work.checkpoint.with_name(f"{way}.safetensors")) for way in (STOCK, OURS))
-        self._vaes = {STOCK: stock, OURS: work.accelerate_vae(source)}
-        self._vaes[OURS].decode(latent)
-        for engine in running.store().summaries()[0]:
-            if engine.spec.architecture.is_vae:
-                work.tune(engine.name)
-        self._runs = {way: functools.partial(self._decode, way, latent) for way in self._vaes}
-        for run in [*self._runs.values()] * 2:
-            run()
+        if work.vae in STAGES:
+            self._vaes = holders_of(work.vae, work.options, work.checkpoint.parent)
+        else:
+            stock, source = (seeded_vae(work.vae, work.checkpoint.with_name(f"{x}.safetensors")) for x in (STOCK, OURS))
+            self._vaes = {STOCK: stock, OURS: work.accelerate_vae(source)}
+        settle(functools.partial(self._vaes[OURS].decode, latent), work.options)
+        self._runs = {way: functools.partial(self.decode, way, latent) for way in self._vaes}
+        self._runs[STOCK]()
 
     def in_turns(self) -> dict[str, Result]:
         return take_turns(self._runs, max(3, self._work.options.rounds), self._work.device)
@@ -49,11 +49,11 @@ class Decoders:
 
     def _image(self, way: str, model: Any, steps: int | None) -> Tensor:
         latent = self._work.video_or_image(model, steps)
-        return latent if steps else self._decode(OURS if way.startswith(OURS) else STOCK, latent)
+        return latent if steps else self.decode(OURS if way.startswith(OURS) else STOCK, latent)
 
-    def _decode(self, way: str, latent: Tensor) -> Tensor:
+    def decode(self, way: str, latent: Tensor) -> Tensor:
         pixels = self._vaes[way].decode(latent)
-        if way == OURS:
+        if way == OURS and self._work.vae not in STAGES:  # A stage may rightly give way to PyTorch.
             report = self._vaes[way].trt_builder_halves["decoder"].accelerator.report
             if report.pytorch or not report.engines:
                 raise EngineError(f"The engine did not decode. {report}")

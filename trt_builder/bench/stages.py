@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,25 +23,37 @@ from .options import FP8_FILE, INT8_FILE, OURS, STOCK, Options
 from .tuning import finish_engines
 from .workload import Result
 
-_FORMATS: dict[str | None, Any] = {None: dict, FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
+_FORMATS: dict[str | None, Any] = {FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
 _UNTIL_A_VERDICT = 3
 """The calls of a trial: one that loads the engine, and one for each side."""
 
 
+def holders_of(name: str, options: Options, folder: Path) -> dict[str, Any]:
+    """Return a stage as stock ComfyUI has it, and another on engines. On the CPU they are small."""
+    facts = folder / f"{name}.safetensors", device().type == "cpu", _FORMATS.get(options.file, dict)
+    stock, source = (STAGES[name].loaded(*facts) for _ in "ab")
+    return {STOCK: stock, OURS: any_with_engines(source, Preferences(backend=options.backend, wait=True))}
+
+
+def settle(ours: Callable[[], Any], options: Options) -> None:
+    """Build and tune what a run needs, and see its trial through."""
+    started = time.perf_counter()
+    ours()
+    say(f"the first run took {time.perf_counter() - started:.1f} s")
+    finish_engines(running.store(), options.tune)
+    for _ in range(_UNTIL_A_VERDICT):
+        ours()
+
+
 def stage_figures(options: Options, folder: Path) -> Result:
-    """Return the ways for each use and size. On the CPU the network is small."""
+    """Return the ways for each use and size."""
     stage, on_a_card, rows = STAGES[str(options.stage)], device().type == "cuda", {}
-    stock, source = (stage.loaded(folder / "stage.safetensors", not on_a_card, _FORMATS[options.file]) for _ in "ab")
-    holders = {STOCK: stock, OURS: any_with_engines(source, Preferences(backend=options.backend, wait=True))}
+    holders = holders_of(str(options.stage), options, folder)
     for use, (run, sizes) in stage.runs.items():
         for size in sizes[2:] if on_a_card else sizes[:2]:
-            ways = {way: functools.partial(_as_a_node, run, holder, size) for way, holder in holders.items()}
-            started = time.perf_counter()
-            ways[OURS]()
-            say(f"the first run at {size} took {time.perf_counter() - started:.1f} s")
-            finish_engines(running.store(), options.tune)
-            for each in [ways[STOCK], *[ways[OURS]] * _UNTIL_A_VERDICT]:
-                each()
+            ways = {way: functools.partial(as_a_node, run, holder, size) for way, holder in holders.items()}
+            settle(ways[OURS], options)
+            ways[STOCK]()
             with measuring(f"{use} at {size}"):
                 row = take_turns(ways, options.rounds, device())
                 for way, each in ways.items() if on_a_card else ():
@@ -57,7 +70,7 @@ def stage_figures(options: Options, folder: Path) -> Result:
     return {"stage": rows}
 
 
-def _as_a_node(run: Any, holder: Any, size: Any) -> torch.Tensor:
+def as_a_node(run: Any, holder: Any, size: Any) -> torch.Tensor:
     result = run(holder, size)
     end_node()
     return result

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_TABLES = {"with_refiner": "With the refiner:", "decode": "Decoding:", "to_pixels": "To pixels:"}
+_TABLES |= {"whole_wait": "From a new prompt to pixels:"}
 _FIGURES = {
     "latent_error": "Final latent error",
     "first_step_s": "Empty store to first accelerated step (s)",
@@ -34,7 +36,7 @@ def as_table(result: dict[str, Any]) -> str:
         f"{'way':<24}{'ms an image':>12}{'spread':>18}{'on the card':>13}{'x stock':>9}{'error':>9}",
     ]
     lines += _rows(ways)
-    for key, title in (("with_refiner", "With the refiner:"), ("decode", "Decoding:"), ("to_pixels", "To pixels:")):
+    for key, title in _TABLES.items():
         lines += [title, *_rows(result[key]["ways"])] if key in result else []
     if "small_card" in result:
         lines += [f"With {options.vram:g} GiB:", *_rows(result["small_card"]["ways"])]

@@ -21,7 +21,9 @@ class Request:
     """Frames to a latent's. With 0, the latent has no such axis."""
     sound: tuple[int, ...] = ()
     """A second latent, after the batch. Its open axis is given as minus its length for 24 frames."""
-    vae: str | None = "flux"
+    vae: str = "flux"
+    encoder: str | None = None
+    """The stage that has the widths of its text encoder's language model."""
     start: str | None = None
     """How it takes a start image."""
     pads_prompts: bool = False
@@ -37,18 +39,36 @@ class Request:
 REQUESTS = {
     "flux": Request((1024, 1024, 1), (256, 4096), pads_prompts=True),
     "sd35": Request((1024, 1024, 1), (154, 4096), cfg=4.5, pads_prompts=True),
-    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4, vae="wan21", pads_prompts=True),
-    "wan14": Request((640, 640, 81), (512, 4096), span=4, vae="wan21", start=BESIDE, pads_prompts=True),
-    "zimage": Request((1024, 1024, 1), (90, 2560)),
-    "klein": Request((1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2", pads_prompts=True),
+    "wan": Request((832, 480, 33), (512, 4096), cfg=6.0, span=4, vae="wan21", encoder="umt5", pads_prompts=True),
+    "wan14": Request((640, 640, 81), (512, 4096), span=4, vae="wan21", encoder="umt5", start=BESIDE, pads_prompts=True),
+    "zimage": Request((1024, 1024, 1), (90, 2560), encoder="qwen3-4b"),
+    "klein": Request(
+        (1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2", encoder="qwen3-4b", pads_prompts=True
+    ),
     "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21", start=REFERENCE),
-    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21"),
-    "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21"),
+    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21", encoder="qwen3-8b"),
+    "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21", encoder="qwen3-4b"),
     "h3": Request(
-        (864, 480, 124), (600, 5120), channels=24, scale=16, span=3.4, sound=(32, 2, -40), vae=None, start=KEYFRAME
+        (864, 480, 124),
+        (600, 5120),
+        channels=24,
+        scale=16,
+        span=3.4,
+        sound=(32, 2, -40),
+        vae="h3-vae",
+        encoder="qwen3-32b",
+        start=KEYFRAME,
     ),
     "ltx2": Request(
-        (768, 512, 97), (128, 2 * 3840), channels=128, scale=32, span=8, sound=(8, -25, 16), vae="ltx", start=KEPT
+        (768, 512, 97),
+        (128, 2 * 3840),
+        channels=128,
+        scale=32,
+        span=8,
+        sound=(8, -25, 16),
+        vae="ltx",
+        encoder="gemma3-12b",
+        start=KEPT,
     ),
 }
 

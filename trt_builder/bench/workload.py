@@ -42,7 +42,7 @@ class Workload:
         self.config, self._request = comfyui_unets.CONFIGS.get(options.arch, {}), REQUESTS.get(options.arch)
         self.cfg, self.device = options.cfg or (self._request.cfg if self._request else 7.0), comfyui_sampling.device()
         self._start = self._request.start if self._request and options.start_image else None
-        self.prompts, self.vae = self.seeded_prompts(), (self._request and self._request.vae) or "sd"
+        self.prompts, self.vae = self.seeded_prompts(), self._request.vae if self._request else "sd"
         self._first: Any = None
         self.first_image_ended = 0.0
 

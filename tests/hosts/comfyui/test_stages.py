@@ -19,12 +19,12 @@ from trt_builder.hosts.comfyui.adapters.any_network import has_a_loader
 from trt_builder.hosts.comfyui.adapters.holders import stages_of
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.hosts.comfyui.weights.allocation_graph import end_node
-from trt_builder.models.accuracy import relative_error
+from trt_builder.models.accuracy import LIMIT, relative_error
 from trt_builder.service import orders
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seeded_tensor
 
-SLOW = {"h3-audio-vae", "ltx25-vae"}
+SLOW = {"h3-audio-vae", "ltx25-vae", "qwen3-8b", "qwen3-32b", "gemma3-12b"}
 ENCODE, UPSCALE = STAGES["qwen3-4b"].runs["encode"][0], STAGES["esrgan"].runs["upscale"][0]
 
 
@@ -53,9 +53,10 @@ def load(tmp_path):
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.thorough] * (x in SLOW)) for x in STAGES])
 def test_each_at_two_sizes(name, load):
     fast = loader(holder := load(name))
+    tolerance = LIMIT if name == "gemma3-12b" else CALL_TOLERANCE  # Its norms add 1 to their weights in 16 bits.
     for use, (run, sizes) in STAGES[name].runs.items():
         for size in sizes[:2]:
-            assert_same(run, fast, holder, size, use)
+            assert_same(run, fast, holder, size, use, tolerance)
             assert not any(x.endswith("DenseReluDense") for some in report(fast).eager_work.values() for x in some)
     assert has_a_loader(fast) and not has_a_loader(holder)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 HOSTS_PACKAGES = "", "packages_3rdparty", "modules_forge/packages"
 pack, root = map(Path, sys.argv[1:])
 os.environ["TRT_BUILDER_SYS_PATH"] = json.dumps([*sys.path, *(str(root / name) for name in HOSTS_PACKAGES)])
-runpy.run_path(str(pack / "trt_builder/compiler/launch.py"))
+runpy.run_path(str(pack / "trt_builder/compiler/process/launch.py"))
 
 
 def main():

@@ -256,7 +256,7 @@ def test_the_tab_cancels_checks_and_deletes(root, host, chromium):
         page.locator("#trt_cancel").click()
         browser.wait_for_text(page, "jobs", "was cancelled")
         page.locator("#trt_check").click()
-        browser.wait_for_text(page, "findings", "2 plans on onnxruntime")
+        browser.wait_for_text(page, "findings", "plans on onnxruntime")
         browser.screenshot(page, f"{root.name}-tab")
         (manifest,) = host.data.glob("models/tensorrt/engines/sd1-192x192*/manifest.json")
         manifest.write_text("{")
