@@ -36,7 +36,8 @@ def main():
     calls = EXPORT_CALL, profile.smallest_call, profile.usual_call, profile.largest_call
     parts = {uses[0].part: uses for uses in zip(*map(analysis.uses, calls), strict=True) if uses[0].part != "attention"}
     for use, *corners in parts.values():
-        graph = export_part(architecture, network.get_submodule(use.block), use.part, use.shapes)
+        part = FAMILIES[architecture.family].part(use.part)
+        graph = export_part(architecture, network.get_submodule(use.block), part, use.shapes)
         assert tensorrt.build(graph, InputRanges(*(corner.shapes for corner in corners)), torch.device("cpu"), root)
     print(len(parts))
 
