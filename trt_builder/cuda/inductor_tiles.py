@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import sympy
+from torch._inductor import tiling_utils
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen import triton as codegen
 from torch._inductor.codegen.triton_utils import signature_to_meta
@@ -38,8 +39,21 @@ def own_tiles() -> Iterator[None]:
     narrow_sizes = mock.patch.object(codegen, "signature_to_meta", _with_narrow_sizes)
     usual = getattr(codegen.TritonSymbols, "get_block_shape", None)
     shapes = mock.patch.object(codegen.TritonSymbols, "get_block_shape", partial(_block_shape, usual), create=True)
-    with V.set_choices_handler(_Tiles()), narrow_sizes, shapes:
+    accesses = partial(_accesses, tiling_utils.extract_normalized_read_writes)
+    coalescing = mock.patch.object(tiling_utils, "extract_normalized_read_writes", accesses)
+    with V.set_choices_handler(_Tiles()), narrow_sizes, shapes, coalescing:
         yield
+
+
+def _accesses(usual: Any, node: Any) -> Any:
+    """Return a kernel's accesses, or None for Inductor's plain tiling.
+
+    PyTorch 2.11 compares open sizes as they are written, and fails on one that is a sum, such as text and image tokens.
+    """
+    try:
+        return usual(node)
+    except AssertionError:
+        return None
 
 
 def _block_shape(usual: Any, index: Any) -> Any:
