@@ -177,6 +177,9 @@ class Executor:
         """Free our memory, and leave the rest of the image to PyTorch. The next one tries again."""
         log.warning("TRT Builder: %s", Code.OUT_OF_MEMORY().sentence)
         self.out_of_memory = True
+        self.drop_graphs()
+
+    def drop_graphs(self) -> None:
         for binding in self.bindings.values():
             binding.graphs.clear()
         self.shared_graphs.clear()

@@ -129,6 +129,14 @@ class BoundNetwork:
             if in_use:
                 give_back_memory(self.device)
 
+    def drop_graphs(self) -> None:
+        """Free the CUDA graphs and stay bound. The next call is then like a first one of its shapes."""
+        with LOCK:
+            self.replays.forget_shapes()
+            if self.executor.holds_memory:
+                self.lender.end_call(graphs_remain=False)
+                self.executor.drop_graphs()
+
     def _whole_binding(self) -> Binding:
         layers, package = dict(self.module.named_modules()), self.host.package
         # What is set on the network itself wraps the call from outside, and runs as ever.

@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 import torch
 from machine import CALL_TOLERANCE, assert_ran_on_plans, finish_builds, rewrite
+from test_block_features import timed_at
+from test_dynamic_vram import whole_loads
 from workflow import CPU, node
 
 from trt_builder.bench.fixtures.comfyui_stages import STAGES
@@ -20,6 +22,8 @@ from trt_builder.hosts.comfyui.adapters.holders import stages_of
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.hosts.comfyui.weights.allocation_graph import end_node
 from trt_builder.models.accuracy import LIMIT, relative_error
+from trt_builder.runtime.executor import Executor
+from trt_builder.runtime.preloading import wait_for_loads
 from trt_builder.service import orders
 from trt_builder.service.jobs import JOBS
 from trt_builder.weights.seeded import seeded_tensor
@@ -213,3 +217,49 @@ def test_the_blocks_stay_bound_from_one_prompt_to_the_next(either_vram, load):
         bound.append(list(bindings.values()))
     assert_ran_on_plans(report(fast))
     assert bound[-1] and bound[-1] == bound[-2]
+
+
+@pytest.mark.each_comfyui
+@pytest.mark.parametrize("name", ["qwen3-4b", "ltx-upscaler", "h3-vae"])
+def test_the_host_walks_over_a_stages_layers_once(dynamic_vram, load, monkeypatch, name):
+    use, (run, sizes) = next(iter(STAGES[name].runs.items()))
+    expected = run(holder := load(name), sizes[0])
+    run(fast := loader(holder), sizes[0])
+    run(fast, sizes[0])
+    lists = whole_loads(getattr(holder, "patcher", holder), monkeypatch)
+    for _ in range(2):
+        end_node()
+        assert relative_error(run(fast, sizes[0]), expected) < CALL_TOLERANCE
+        assert_ran_on_plans(report(fast, use))
+    assert not lists
+    assert torch.equal(run(holder, sizes[0]), expected) and len(lists) == 1
+
+
+@pytest.mark.each_comfyui
+def test_short_blocks_share_a_graph_that_ends_with_the_call(either_vram, load, monkeypatch):
+    timed_at(monkeypatch, 0, launch_ms=1e6)
+    fast, captured, capture = loader(clip := load("qwen3-4b")), [], Executor._capture
+    ENCODE(fast, (9,))
+    monkeypatch.setattr(Executor, "_capture", lambda *given: captured.append(1) or capture(*given))
+    monkeypatch.setattr("trt_builder.runtime.block.replays._REPLAYS_TO_A_CAPTURE", 1)
+    for tokens in (9, 14, 14):
+        assert_same(ENCODE, fast, clip, (tokens,))
+        assert report(fast).block_replays == 3
+        assert not stages_of(fast)["encode_token_weights"].accelerator.holds_memory
+    assert len(captured) == 3
+
+
+def test_a_stage_stays_bound_for_the_next_loader_and_goes_with_its_file(dynamic_vram, load):
+    def network_of(holder):
+        return stages_of(holder)["encode_token_weights"].accelerator.network
+
+    ENCODE(fast := loader(clip := load("qwen3-4b")), (9,))
+    network, model = weakref.ref(network_of(fast)), weakref.ref(clip.patcher.model)
+    wait_for_loads()
+    del fast
+    gc.collect()
+    assert network_of(loader(clip)) is network()
+    wait_for_loads()
+    del clip
+    gc.collect()
+    assert model() is None

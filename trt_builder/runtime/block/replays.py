@@ -40,6 +40,9 @@ class Replays:
         self._shared_replays = 0
         self._first_images: dict[Hashable, int] = {}
 
+    def forget_shapes(self) -> None:
+        self._first_images.clear()
+
     def choose(
         self, form: Hashable, image: int, cost: BlockCost, has_own: bool | None, weight_bytes: int
     ) -> str | None:

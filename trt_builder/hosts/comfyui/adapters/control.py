@@ -122,7 +122,7 @@ class _OfATransformer(_StandIn):
 
     def __call__(self, **arguments: Any) -> Any:
         work = functools.partial(self.patcher.model, **arguments)
-        return self.accelerator.run(self._stage.call_of(work, arguments, allows_graphs=True))
+        return self.accelerator.run(self._stage.call_of(work, arguments))
 
 
 class _OfAUNet(_StandIn):

@@ -13,6 +13,7 @@ from ....cuda.downloads import filled_in_the_background
 from ....runtime.selection import Preferences
 from ..panel.status import Status
 from ..weights.memory import releasing_clone
+from ..weights.reloading import shorten_loads
 from .stage import Stage
 
 SOURCE = "trt_builder_source"
@@ -45,6 +46,7 @@ def holder_with_engines(holder: Any, preferences: Preferences, status: Status) -
         stages = {method: Stage(patcher, network, role, dtype or patcher.model_dtype(), preferences)}
     else:
         stages = _halves(patcher, holder.vae_dtype, preferences)
+    shorten_loads(patcher, next(iter(stages.values())).accelerator)
     ours, view = patcher if is_bare else copy.copy(holder), _View.of(network, stages, status)
     places = [key for key, x in vars(holder).items() if isinstance(x, nn.Module) and vars(x) is vars(network)]
     vars(ours).update(dict.fromkeys(places, view) | {SOURCE: holder} | ({} if is_bare else {"patcher": patcher}))

@@ -43,7 +43,7 @@ class Stage:
         self._failure: Reason | None = None
         self.accelerator.load_ahead()
 
-    def call_of(self, work: Callable[[], Any], given: Any, allows_graphs: bool = False) -> Call:
+    def call_of(self, work: Callable[[], Any], given: Any) -> Call:
         """Return the library's call for `work`, which runs the network on what is `given`."""
         network, first = self.accelerator.network, next(iter(tensors_in(given)), None)
         return Call(
@@ -53,11 +53,10 @@ class Stage:
             dtype=getattr(torch, network.dtype),
             weights=getattr(self._model, "current_weight_patches_uuid", None),
             attention=own_attention({}),
-            allows_graphs=allows_graphs,
         )
 
     def run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run one of the network's methods. No CUDA graph is made, whose memory the next stage would lack."""
+        """Run one of the network's methods. Its CUDA graphs end with the call: the next stage needs their memory."""
         work = functools.partial(method, *args, **kwargs)
         if self._failure:
             return self.accelerator.in_pytorch(work, self._failure)
@@ -69,6 +68,8 @@ class Stage:
                 raise
             log.debug("Falling back to PyTorch", exc_info=True)
             failure = Code.BLOCKS_SET_ASIDE(summary(error))
+        finally:
+            self.accelerator.network.drop_graphs()
         self.accelerator.network.release()
         result = self.accelerator.in_pytorch(work, failure)  # If this raises too, the fault lies in the call.
         self._failure = failure

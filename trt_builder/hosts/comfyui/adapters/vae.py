@@ -26,7 +26,7 @@ from .. import running
 from ..panel.node_states import begin
 from ..panel.status import Status, passing_through
 from ..weights.memory import bound_network, releasing_clone
-from ..weights.reloading import shortened_load
+from ..weights.reloading import shorten_loads
 from .building import wait_for
 from .describe_vae import describe_vae
 from .holders import SOURCE, holder_with_engines
@@ -58,6 +58,7 @@ def _on_engines(vae: Any, preferences: Preferences, status: Status) -> Any:
         else:
             changes[name] = stand_in(network.module, forward=half.call)
         half.accelerator.load_ahead()
+    shorten_loads(patcher, halves["decoder"].accelerator)  # One load serves both halves.
     # Other VAEs share these layers, so only stand-ins get other methods.
     ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **changes)
     ours.__class__ = _with_images(vae.__class__)
@@ -78,8 +79,7 @@ def _with_images(base: type) -> type:
 
             outside = vars(vae).get("trt_builder_output", vae.output_device)
             on_the_card = name == "decode" and bool(args) and _can_finish_on_the_card(vae, args[0].shape)
-            network = vae.trt_builder_halves["decoder"].accelerator.network  # One load serves both halves.
-            with replaced(vae, trt_builder_output=outside), shortened_load(vae.patcher, network):
+            with replaced(vae, trt_builder_output=outside):
                 return vae.trt_builder_halves[half].image(work)
 
         return run

@@ -23,15 +23,16 @@ from ..adapters.obstacles import KEY
 from ..private_api import CUDA_GRAPHS, problem
 from .classic import ClassicWeights
 from .dynamic import DynamicWeights
-from .reloading import let_go_of, shortened_load
+from .reloading import shortened_load
 
 # Loaded plans, and what is kept between steps. The CUDA graph's own memory takes the place of the host's activations.
 ENGINE_BYTES = 640 << 20
 
 _networks: "weakref.WeakValueDictionary[tuple[int, int, str, str], BoundNetwork]" = weakref.WeakValueDictionary()
-# By model: those whose loader has gone, and the working memory that its graphs hold.
 _lingering: "weakref.WeakKeyDictionary[Any, list[BoundNetwork]]" = weakref.WeakKeyDictionary()
+"""Those whose loader has gone, by their model's first patcher. They may hold the model, which is to go with that."""
 _held: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
+"""By model, the working memory that its graphs hold."""
 
 
 def lender_for(patcher: Any, host: Host, device: torch.device, dtype: str) -> Lender:
@@ -66,18 +67,23 @@ def _detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
     # ComfyUI also detaches a model just to load it again, as each of our own images starts.
     idle = [network for network in networks if unloaded or not network.open_images]
     if not unloaded and id(patcher) not in getattr(patcher.model, "dynamic_patchers", [id(patcher)]):
-        _linger(patcher.model, idle)
+        _linger(_first_patcher(patcher), idle)
     else:
         for network in idle:  # One that leaves no trace stays bound. A stage is detached before each of its calls.
             if unloaded or network.executor.holds_memory or not network.lender.is_restored:
                 network.release(plans_too=unloaded)
 
 
-def _linger(model: Any, networks: list[BoundNetwork]) -> None:
+def _first_patcher(patcher: Any) -> Any:
+    while (parent := getattr(patcher, "parent", None)) is not None and vars(parent.model) is vars(patcher.model):
+        patcher = parent
+    return patcher
+
+
+def _linger(first: Any, networks: list[BoundNetwork]) -> None:
     """Keep the graphs for a while. A changed workflow drops its patcher just before it makes the next."""
-    _lingering[model], alive, images = networks, weakref.ref(model), [network.images for network in networks]
+    _lingering[first], alive, images = networks, weakref.ref(first), [network.images for network in networks]
     which = id(networks)
-    let_go_of(model, networks)
 
     def expire() -> None:
         with LOCK:

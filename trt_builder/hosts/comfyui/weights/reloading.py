@@ -1,22 +1,24 @@
-"""Under dynamic VRAM, ComfyUI walks over all layers as each image starts. That can take longer than decoding."""
+"""Under dynamic VRAM, ComfyUI walks over all layers at each use of a model. That can take longer than the use."""
 
+import functools
 import logging
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ....core.overrides import replaced
+from ....runtime.accelerator import Accelerator
 from ....runtime.guards.watch import Watch
 from ....runtime.network import BoundNetwork
 from ....weights.lease import Lender
 from ..private_api import SHORT_LOADS, missing
 
-_NETWORK = "diffusion_model"
+_NETWORK, _ATTACHMENT = "diffusion_model", "trt_builder_loads"
 
 
 class _Load:
-    """What the host's own load has left of a model's network, or of a whole VAE."""
+    """What the host's own load has left of a model's network, or of any other model as a whole."""
 
     def __init__(self, patcher: Any, lender: Lender, state: Hashable) -> None:
         self.kept = getattr(patcher.model, _NETWORK, patcher.model)
@@ -29,7 +31,7 @@ class _Load:
             return False
         return (network.module is self.kept and network.is_as_bound(frozen)) or not self._watch.changed()
 
-    def repeat(self, patcher: Any, *args: Any, **kwargs: Any) -> None:
+    def repeat(self, patcher: Any, load: Callable[[], None]) -> None:
         """Repeat the host's load without the walk. The network's buffers stay on the card: SD 3's has 180 MB."""
         loaded, root, buffers = patcher.model.model_loaded_weight_memory, logging.getLogger(), patcher.backup_buffers
         others = {key: buffers.pop(key) for key in list(buffers) if not key.startswith(self._prefix)}
@@ -39,7 +41,7 @@ class _Load:
                 replaced(patcher, backup={}, backup_buffers=others, _load_list=lambda *args, **kwargs: []),
                 replaced(self.kept, named_modules=lambda *args, **kwargs: []),
             ):
-                type(patcher).load(patcher, *args, **kwargs)
+                load()
         finally:
             root.removeFilter(_is_true)
             buffers.update(others)
@@ -53,24 +55,41 @@ def shortened_load(patcher: Any, network: BoundNetwork, frozen: Hashable = None)
     """Meanwhile, a load that would end as the last one did skips the walk. `frozen` is as in `UNetCall`."""
 
     def load(*args: Any, **kwargs: Any) -> None:
-        last = _loads.pop(network, None)
-        if last and last.holds(patcher, network, frozen):
-            last.repeat(patcher, *args, **kwargs)
-            _loads[network] = last
-            return
-        whole(*args, **kwargs)
-        if patcher.backup and (state := _state_of(patcher)):
-            _loads[network] = _Load(patcher, network.lender, state)
+        _load(patcher, network, frozen, functools.partial(whole, *args, **kwargs))
 
     whole = patcher.load
-    return replaced(patcher, load=load) if patcher.is_dynamic() and not missing(SHORT_LOADS) else nullcontext()
+    return replaced(patcher, load=load) if _may_skip(patcher) else nullcontext()
 
 
-def let_go_of(model: Any, networks: list[BoundNetwork]) -> None:
-    """Forget the loads that hold a whole model, as a VAE's do, so that the host can drop it while networks linger."""
-    for network in networks:
-        if network in _loads and _loads[network].kept is model:
-            del _loads[network]
+def shorten_loads(patcher: Any, accelerator: Accelerator) -> None:
+    """Do as `shortened_load` does, for good: nodes load a stage before any call of it reaches us."""
+    if _may_skip(patcher):
+        if patcher.get_attachment(_ATTACHMENT) is None:
+            patcher.__class__ = _with_short_loads(patcher.__class__)
+        patcher.set_attachments(_ATTACHMENT, accelerator)
+
+
+@functools.cache
+def _with_short_loads(base: Any) -> type:
+    def load(patcher: Any, *args: Any, **kwargs: Any) -> None:
+        whole, ours = functools.partial(base.load, patcher, *args, **kwargs), patcher.get_attachment(_ATTACHMENT)
+        return _load(patcher, ours.network, None, whole) if ours else whole()
+
+    return type(base.__name__, (base,), {"load": load})
+
+
+def _may_skip(patcher: Any) -> bool:
+    return patcher.is_dynamic() and not missing(SHORT_LOADS)
+
+
+def _load(patcher: Any, network: BoundNetwork, frozen: Hashable, whole: Callable[[], None]) -> None:
+    if (last := _loads.pop(network, None)) and last.holds(patcher, network, frozen):
+        last.repeat(patcher, whole)
+        _loads[network] = last
+        return
+    whole()
+    if patcher.backup and (state := _state_of(patcher)):
+        _loads[network] = _Load(patcher, network.lender, state)
 
 
 def _state_of(patcher: Any) -> Hashable:
