@@ -44,9 +44,11 @@ def test_bench_of_a_day(comfyui_root):
 @pytest.mark.thorough
 def test_bench_of_the_whole_wait(comfyui_root):
     small = "--arch=zimage", "--blocks=2", "--width=64", "--height=64", "--steps=2", "--tokens=8", "--rounds=2"
-    done = trt_builder("bench", *small, "--whole-wait", "--no-restart", "--json", "--also")
+    done = trt_builder("bench", *small, "--whole-wait", "--json")
     assert done.returncode == 0, done.stderr
-    ours = json.loads(done.stdout)["whole_wait"]["ways"]["ours"]
+    wait = json.loads(done.stdout)["whole_wait"]
+    ours = wait["ways"]["ours"]
+    assert wait["reports"]["decoding"].startswith("Engine ")
     assert 0 < ours["latent_error"] < 0.03
     assert ours["image_ms"] == pytest.approx(sum(ours[f"{x}ing_ms"] for x in ("encod", "sampl", "decod")), rel=0.1)
 

@@ -12,7 +12,7 @@ from .transformers import REQUESTS
 HOSTS = ("comfyui", "webui", "forge", "neo", "diffusers")
 FILES = (INT8_FILE := "int8", FP8_FILE := "fp8", GGUF_FILE := "q4_k")
 ENCODERS = "qwen3-4b", "qwen3-8b", "qwen3-32b", "gemma3-12b", "umt5"
-STAGES = *ENCODERS, "clip-vision", "esrgan", "ltx-upscaler", "h3-vae", "h3-audio-vae", "ltx25-vae"
+STAGES = *ENCODERS, "clip-vision", "esrgan", "ltx-upscaler", "h3-vae", "qwen21-vae", "h3-audio-vae", "ltx25-vae"
 SIDES = {"sd15": 512, "sd21": 768, "sdxl": 1024, "refiner": 1024, "small": 64}
 
 STOCK, EAGER_GRAPH, COMPILE_NODE, COMPILE_GRAPH = "stock", "eager_graph", "compile_node", "compile_graph"
@@ -104,7 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="replay a day's use instead, of N images (default: 30)",
     )
     parser.add_argument("--pixels", action="store_true", help="also time decoding, and the sampler's start to pixels")
-    parser.add_argument("--whole-wait", action="store_true", help="also time a new prompt's encoding to pixels")
+    parser.add_argument("--whole-wait", action="store_true", help="time the wait from a new prompt to pixels instead")
 
 
 def from_arguments(given: argparse.Namespace) -> Options:
@@ -140,6 +140,8 @@ def from_arguments(given: argparse.Namespace) -> Options:
     encoded = [name for name, each in REQUESTS.items() if each.encoder]
     if given.whole_wait and (given.arch not in encoded or given.host != "comfyui"):
         raise TRTBuilderError(f"--whole-wait is for {', '.join(encoded)} in ComfyUI. Name one, or use --pixels.")
+    if given.whole_wait and given.day:
+        raise TRTBuilderError("--whole-wait and --day are runs of their own. Give one of them.")
     if not given.triton and (given.host != "comfyui" or {COMPILE_NODE, COMPILE_GRAPH} & set(given.also)):
         raise TRTBuilderError("--no-triton is for ComfyUI. List no way that compiles in --also.")
     ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
@@ -162,7 +164,7 @@ def from_arguments(given: argparse.Namespace) -> Options:
         blocks=given.blocks,
         restart=given.restart,
         file=given.file,
-        pixels=given.pixels or given.whole_wait,
+        pixels=given.pixels,
         whole_wait=given.whole_wait,
         triton=given.triton,
         lora=given.lora,

@@ -14,7 +14,7 @@ from ..hosts.comfyui.adapters.building import described
 from ..hosts.comfyui.private_api import release
 from ..runtime.preloading import wait_for_loads
 from ..service.jobs import JOBS
-from . import day
+from . import day, whole_wait
 from . import options as names
 from .compare import card_times, compare, on_a_smaller_card, step_figures, transformer_figures
 from .faults import require_every_tactic
@@ -23,7 +23,6 @@ from .meters import children_ram, measuring, own_ram_gib, peak_of, say, vram_in_
 from .options import FIRST_START, Options
 from .pixels import Decoders
 from .stages import stage_figures
-from .whole_wait import whole_wait
 from .workflows import add_card_times, workflows
 from .workload import Result, Workload
 
@@ -42,6 +41,8 @@ def run_phase(phase: str, options: Options, folder: Path, nodes: dict[str, Any])
     with torch.inference_mode():
         if options.stage:
             return stage_figures(options, folder)
+        if options.whole_wait:
+            return whole_wait.run(work)
         if phase in names.DAYS:
             return day.run(work, phase)
         if phase == FIRST_START:
@@ -78,7 +79,6 @@ def _first_start(work: Workload) -> Result:
     result |= {"workflows": workflows(work, models)} if work.options.workflows else {}
     decoders = Decoders(work, work.video_or_image(stock, 2)) if work.options.pixels else None
     result |= decoders.figures(models) if decoders else {}
-    result |= {"whole_wait": whole_wait(work, models, decoders)} if decoders and work.options.whole_wait else {}
     with measuring("the card's own time"):  # The profiler slows all later launches.
         for way, times in card_times(work, models).items():
             result["ways"][way] |= times

@@ -11,7 +11,7 @@ from .fixtures.comfyui_stages import STAGES
 from .fixtures.comfyui_vaes import seeded_vae
 from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import OURS, STOCK
-from .stages import holders_of, settle
+from .stages import holders_of, see_the_trial_through, settle
 from .workload import Result, Workload
 
 
@@ -27,7 +27,7 @@ class Decoders:
             stock, source = (seeded_vae(work.vae, work.checkpoint.with_name(f"{x}.safetensors")) for x in (STOCK, OURS))
             self._vaes = {STOCK: stock, OURS: work.accelerate_vae(source)}
         settle(functools.partial(self._vaes[OURS].decode, latent), work.options)
-        self._runs = {way: functools.partial(self.decode, way, latent) for way in self._vaes}
+        self._runs = {way: functools.partial(self._decode, way, latent) for way in self._vaes}
         self._runs[STOCK]()
 
     def in_turns(self) -> dict[str, Result]:
@@ -36,6 +36,7 @@ class Decoders:
     def figures(self, models: dict[str, Any]) -> Result:
         work = self._work
         with measuring("all ways to pixels"):
+            see_the_trial_through(self._runs[OURS], work.device)
             rows = self.in_turns()
             for way, run in self._runs.items():
                 rows[way]["peak_vram_gib"] = allocated_gib(run, work.device)
@@ -49,9 +50,9 @@ class Decoders:
 
     def _image(self, way: str, model: Any, steps: int | None) -> Tensor:
         latent = self._work.video_or_image(model, steps)
-        return latent if steps else self.decode(OURS if way.startswith(OURS) else STOCK, latent)
+        return latent if steps else self._decode(OURS if way.startswith(OURS) else STOCK, latent)
 
-    def decode(self, way: str, latent: Tensor) -> Tensor:
+    def _decode(self, way: str, latent: Tensor) -> Tensor:
         pixels = self._vaes[way].decode(latent)
         if way == OURS and self._work.vae not in STAGES:  # A stage may rightly give way to PyTorch.
             report = self._vaes[way].trt_builder_halves["decoder"].accelerator.report

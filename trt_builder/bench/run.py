@@ -50,7 +50,7 @@ def run_bench(options: Options) -> dict[str, Any]:
         if options.day:
             return {"options": options, "day": _days(folder, comfyui)}
         result = _phase(FIRST_START, folder, comfyui)
-        for way in (way for way in restarts if not options.stage and way not in result["skipped"]):
+        for way in (way for way in restarts if "ways" in result and way not in result["skipped"]):
             result |= _phase(way, folder, comfyui)
     for name, key in (("vram", "peak_vram_gib"), ("ram", "ram_gib")):
         for way in (way for way in ("", f"{OURS_TORCH}_", f"{OURS_INT8}_") if way + key in result):

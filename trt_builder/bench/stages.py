@@ -13,59 +13,84 @@ from ..hosts.comfyui import running
 from ..hosts.comfyui.adapters.any_network import any_with_engines
 from ..hosts.comfyui.adapters.holders import stages_of
 from ..hosts.comfyui.weights.allocation_graph import end_node
+from ..runtime.report import Report
 from ..runtime.selection import Preferences
 from ..service.jobs import JOBS
 from .fixtures.comfyui_sampling import device
-from .fixtures.comfyui_stages import STAGES
+from .fixtures.comfyui_stages import STAGES, SeededStage
 from .fixtures.quantised_files import in_scaled_fp8, with_int8_blocks
-from .meters import allocated_gib, card_time, measuring, say, take_turns
+from .meters import allocated_gib, card_time, measuring, say, take_turns, timed
 from .options import FP8_FILE, INT8_FILE, OURS, STOCK, Options
 from .tuning import finish_engines
 from .workload import Result
 
 _FORMATS: dict[str | None, Any] = {FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
-_UNTIL_A_VERDICT = 3
-"""The calls of a trial: one that loads the engine, and one for each side."""
+_LONG_MS, _MAX_BUILDS = 1000, 3
+
+
+def loaded(stage: SeededStage, file: Path, stored: str | None) -> Any:
+    """Return a stage as stock ComfyUI has it. On the CPU it is small."""
+    return stage.loaded(file, device().type == "cpu", _FORMATS.get(stored, dict))
 
 
 def holders_of(name: str, options: Options, folder: Path) -> dict[str, Any]:
-    """Return a stage as stock ComfyUI has it, and another on engines. On the CPU they are small."""
-    facts = folder / f"{name}.safetensors", device().type == "cpu", _FORMATS.get(options.file, dict)
-    stock, source = (STAGES[name].loaded(*facts) for _ in "ab")
-    return {STOCK: stock, OURS: any_with_engines(source, Preferences(backend=options.backend, wait=True))}
+    """Return a stage in stock ComfyUI, and another on engines."""
+    stock, source = (loaded(STAGES[name], folder / f"{name}.safetensors", options.file) for _ in "ab")
+    return {STOCK: stock, OURS: switched(source, options)}
+
+
+def switched(holder: Any, options: Options) -> Any:
+    """Return what the switch makes of a holder. That would not use a stage's engine untuned, so then it waits."""
+    return any_with_engines(holder, Preferences(backend=options.backend, wait=not options.tune))
 
 
 def settle(ours: Callable[[], Any], options: Options) -> None:
-    """Build and tune what a run needs, and see its trial through."""
-    started = time.perf_counter()
-    ours()
-    say(f"the first run took {time.perf_counter() - started:.1f} s")
+    """Build, tune and load what a run needs."""
+    for _ in range(_MAX_BUILDS):  # A run on an engine may show calls that the last has not.
+        started = time.perf_counter()
+        ours()
+        if not (builds := JOBS.pending(running.store())):
+            break
+        for job in builds:
+            say(f"{job.wait().name} is built, after {time.perf_counter() - started:.1f} s")
+        finish_engines(running.store(), options.tune)
     finish_engines(running.store(), options.tune)
-    for _ in range(_UNTIL_A_VERDICT):
+
+
+def see_the_trial_through(ours: Callable[[], Any], device: torch.device) -> None:
+    """Make the calls by which a loader compares a loaded engine with PyTorch. After a long one it makes no other."""
+    if timed(ours, device)[0] < _LONG_MS:
         ours()
 
 
+def report_of(ours: Any, use: str) -> Report:
+    stages = getattr(ours, "trt_builder_halves", None) or stages_of(ours)
+    if not stages:
+        raise EngineError(f"This {type(ours).__name__} got no engine.")
+    return next((x for name, x in stages.items() if use in name), next(iter(stages.values()))).accelerator.report
+
+
 def stage_figures(options: Options, folder: Path) -> Result:
-    """Return the ways for each use and size."""
-    stage, on_a_card, rows = STAGES[str(options.stage)], device().type == "cuda", {}
+    """Return the ways for each use and size. The card's own time is taken last, since the profiler slows Python."""
+    stage, on_a_card, rows, usual = STAGES[str(options.stage)], device().type == "cuda", {}, dict[str, Any]()
     holders = holders_of(str(options.stage), options, folder)
     for use, (run, sizes) in stage.runs.items():
         for size in sizes[2:] if on_a_card else sizes[:2]:
             ways = {way: functools.partial(as_a_node, run, holder, size) for way, holder in holders.items()}
             settle(ways[OURS], options)
             ways[STOCK]()
-            with measuring(f"{use} at {size}"):
+            with measuring(name := f"{use} {'x'.join(map(str, size))}"):
+                see_the_trial_through(ways[OURS], device())
                 row = take_turns(ways, options.rounds, device())
-                for way, each in ways.items() if on_a_card else ():
-                    row[way] |= card_time(each) | {"peak_vram_gib": allocated_gib(each, device())}
-            reports = (x.accelerator.report for key, x in stages_of(holders[OURS]).items() if use in key)
-            report = next(reports, None) or next(
-                (x.accelerator.report for x in stages_of(holders[OURS]).values()), None
-            )
-            if report is None:
-                raise EngineError(f"{options.stage} got no engine.")
-            rows[f"{use} {'x'.join(map(str, size))}"] = {"ways": row, "report": str(report)}
-            say(f"{use} at {size}: {row}. {report}")
+            rows[name] = {"ways": row, "report": str(report_of(holders[OURS], use))}
+            usual.setdefault(use, (row, ways))
+            for way, each in ways.items():
+                row[way]["peak_vram_gib"] = allocated_gib(each, device())
+            say(f"{name}: {rows[name]}")
+    with measuring("the card's own time"):
+        for row, ways in usual.values() if on_a_card else ():
+            for way, each in ways.items():
+                row[way] |= card_time(each)
     JOBS.cancel_all(running.store())
     return {"stage": rows}
 

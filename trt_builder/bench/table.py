@@ -3,7 +3,6 @@
 from typing import Any
 
 _TABLES = {"with_refiner": "With the refiner:", "decode": "Decoding:", "to_pixels": "To pixels:"}
-_TABLES |= {"whole_wait": "From a new prompt to pixels:"}
 _FIGURES = {
     "latent_error": "Final latent error",
     "first_step_s": "Empty store to first accelerated step (s)",
@@ -29,6 +28,8 @@ def as_table(result: dict[str, Any]) -> str:
     if "stage" in result:
         uses = result["stage"].items()
         return "\n".join(line for name, row in uses for line in (f"{name}:", *_rows(row["ways"]), row["report"]))
+    if wait := result.get("whole_wait"):
+        return "\n".join(["From a new prompt to pixels:", *_rows(wait["ways"]), *wait["reports"].values()])
     options, ways = result["options"], result["ways"]
     lines = [
         f"{options.arch}, {options.batch_size} x {options.width}x{options.height}, {options.steps} steps, "

@@ -46,7 +46,7 @@ REQUESTS = {
         (1024, 1024, 1), (512, 7680), channels=128, scale=16, vae="flux2", encoder="qwen3-4b", pads_prompts=True
     ),
     "qwen": Request((1280, 1280, 1), (90, 3584), span=4, vae="wan21", start=REFERENCE),
-    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21", encoder="qwen3-8b"),
+    "qwen21": Request((1024, 1024, 1), (90, 4096), channels=64, scale=16, vae="qwen21-vae", encoder="qwen3-8b"),
     "krea2": Request((1024, 1024, 1), (90, 12 * 2560), span=4, vae="wan21", encoder="qwen3-4b"),
     "h3": Request(
         (864, 480, 124),

@@ -2,47 +2,111 @@
 
 import functools
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .fixtures.comfyui_stages import STAGES
-from .meters import measuring, take_turns
+from ..cuda.graphs import give_back_memory
+from ..hosts.comfyui import running
+from ..hosts.comfyui.private_api import release
+from ..models.accuracy import relative_error
+from ..service.jobs import JOBS
+from .faults import require_every_tactic
+from .fixtures.comfyui_stages import STAGES, cut_to
+from .fixtures.comfyui_vaes import seeded_vae
+from .meters import card_time, measuring, peak_of, say, vram_in_use
 from .options import OURS, STOCK
-from .pixels import Decoders
-from .stages import as_a_node, holders_of, settle
+from .stages import as_a_node, loaded, report_of, see_the_trial_through, settle, switched
 from .transformers import REQUESTS
 from .workload import Result, Workload
 
-_MORE_TOKENS = 7
+_MORE_TOKENS = 33
+"""Z-Image pads its prompts to multiples of 32 tokens."""
+_STAGES = "encoding", "sampling", "decoding"
 
 
-def whole_wait(work: Workload, models: dict[str, Any], decoders: Decoders) -> Result:
-    """Each round has a prompt of another length, unless the model pads its prompts."""
-    options, request = work.options, REQUESTS[work.options.arch]
-    clips = holders_of(str(request.encoder), options, work.checkpoint.parent)
-    times: dict[str, list[tuple[float, ...]]] = {way: [] for way in clips}
-    more = [_MORE_TOKENS * (at + 1) * (not request.pads_prompts) for at in range(options.rounds)]
-    prompted = [work.with_prompts(work.seeded_prompts(each)) for each in more]
+class Networks(NamedTuple):
+    clip: Any
+    model: Any
+    vae: Any
 
-    def encode(way: str, more_tokens: int = 0) -> Tensor:
-        tokens = (options.tokens or request.prompt[0]) + more_tokens
-        return as_a_node(STAGES[str(request.encoder)].runs["encode"][0], clips[way], (tokens,))
 
-    def image(way: str) -> Tensor:
-        at = len(times[way])
-        encoding_ms, _ = work.timed(lambda: encode(way, more[at]))
-        sampling_ms, latent = work.timed(lambda: prompted[at].video_or_image(models[way]))
-        decoding_ms, pixels = work.timed(lambda: decoders.decode(way, latent))
-        times[way].append((encoding_ms, sampling_ms, decoding_ms))
-        return pixels
-
-    settle(functools.partial(encode, OURS), options)
-    encode(STOCK)
+def run(work: Workload) -> Result:
+    """Both ways have the same networks, so each makes its images in a row: a change of way costs a load."""
+    stock, options = _networks(work), work.options
+    ours = Networks(*(switched(each, options) for each in stock))
+    latent = work.video_or_image(stock.model, 2)
+    encode, decode = functools.partial(_encode, work, ours.clip, 0), functools.partial(_decode, ours.vae, latent)
+    settle(lambda: (encode(), work.sample_anyhow(ours.model, 2), decode()), options)
+    require_every_tactic()
     with measuring("the whole wait"):
-        runs = {way: functools.partial(image, way) for way in clips}
-        ways = take_turns(runs, options.rounds, work.device, lambda way: work.sample(models[way], 1))
-    for way, row in ways.items():
-        for stage, each in zip(("encoding", "sampling", "decoding"), zip(*times[way], strict=True), strict=True):
-            row[f"{stage}_ms"] = round(statistics.median(each), 1)
-    return {"ways": ways, "speedup_vs_stock": round(ways[STOCK]["image_ms"] / ways[OURS]["image_ms"], 3)}
+        for stage in (encode, decode):
+            see_the_trial_through(stage, work.device)
+        (row, pixels), reports = _in_a_row(work, ours), _reports(ours)
+        stocks, expected = _in_a_row(work, stock)
+        rows = {STOCK: stocks | {"latent_error": 0.0}, OURS: row | {"latent_error": relative_error(pixels, expected)}}
+        say(f"{rows}. {reports}")
+        if work.device.type == "cuda":
+            give_back_memory(work.device)
+            weights = vram_in_use(work.device)
+            rows[STOCK] |= _on_the_card(work, stock, weights)
+            _image(work, ours, 0, 2)
+            rows[OURS] |= _on_the_card(work, ours, weights)
+    JOBS.cancel_all(running.store())
+    speedup = round(rows[STOCK]["image_ms"] / rows[OURS]["image_ms"], 3)
+    return {"whole_wait": {"ways": rows, "speedup_vs_stock": speedup, "reports": reports}, "comfyui": release()}
+
+
+def _networks(work: Workload) -> Networks:
+    say("writing the files, with seeded weights")
+    work.write()
+    options, folder, encoder = work.options, work.checkpoint.parent, str(REQUESTS[work.options.arch].encoder)
+    clip = loaded(cut_to(encoder, options.blocks), folder / "encoder.safetensors", options.file)
+    file = folder / "vae.safetensors"
+    vae = loaded(STAGES[work.vae], file, None) if work.vae in STAGES else seeded_vae(work.vae, file)
+    give_back_memory(work.device)
+    return Networks(clip, work.load(), vae)
+
+
+def _in_a_row(work: Workload, networks: Networks) -> tuple[Result, Tensor]:
+    """Return a row, and the last pixels. Each round has a prompt of another length, unless the model pads them."""
+    _image(work, networks, 0, 2)
+    more, times = _MORE_TOKENS * (not REQUESTS[work.options.arch].pads_prompts), []
+    for at in range(work.options.rounds):
+        stages, pixels = _image(work, networks, more * (at + 1))
+        times.append(stages)
+    totals = list(map(sum, times))
+    row = {"image_ms": statistics.median(totals), "min_ms": min(totals), "max_ms": max(totals)}
+    row |= {f"{stage}_ms": statistics.median(x) for stage, x in zip(_STAGES, zip(*times, strict=True), strict=True)}
+    return {name: round(ms, 1) for name, ms in row.items()}, pixels
+
+
+def _on_the_card(work: Workload, networks: Networks, weights: int) -> Result:
+    with peak_of(lambda: vram_in_use(work.device), 0.002) as peak:
+        times = card_time(lambda: _image(work, networks, 0))
+    return times | {"peak_vram_gib": peak.gib_above(weights)}
+
+
+def _image(
+    work: Workload, networks: Networks, more_tokens: int, steps: int | None = None
+) -> tuple[tuple[float, ...], Tensor]:
+    """Return each stage's milliseconds, and the pixels."""
+    prompted = work.with_prompts(work.seeded_prompts(more_tokens))
+    encoding_ms, _ = work.timed(lambda: _encode(work, networks.clip, more_tokens))
+    sampling_ms, latent = work.timed(lambda: prompted.video_or_image(networks.model, steps))
+    decoding_ms, pixels = work.timed(lambda: _decode(networks.vae, latent))
+    return (encoding_ms, sampling_ms, decoding_ms), pixels
+
+
+def _encode(work: Workload, clip: Any, more_tokens: int) -> Tensor:
+    request = REQUESTS[work.options.arch]
+    tokens = (work.options.tokens or request.prompt[0]) + more_tokens
+    return as_a_node(STAGES[str(request.encoder)].runs["encode"][0], clip, (tokens,))
+
+
+def _decode(vae: Any, latent: Tensor) -> Tensor:
+    return as_a_node(type(vae).decode, vae, latent)
+
+
+def _reports(ours: Networks) -> dict[str, str]:
+    return {"encoding": str(report_of(ours.clip, "encode")), "decoding": str(report_of(ours.vae, "decode"))}

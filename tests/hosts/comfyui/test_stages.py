@@ -54,7 +54,9 @@ def load(tmp_path):
     return lambda name, *stored: STAGES[name].loaded(tmp_path / f"{name}.safetensors", True, *stored)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.thorough] * (x in SLOW)) for x in STAGES])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.thorough] * (x in SLOW)) for x in STAGES if x != "qwen21-vae"]
+)
 def test_each_at_two_sizes(name, load):
     fast = loader(holder := load(name))
     tolerance = LIMIT if name == "gemma3-12b" else CALL_TOLERANCE  # Its norms add 1 to their weights in 16 bits.

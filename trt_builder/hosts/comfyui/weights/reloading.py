@@ -73,7 +73,10 @@ def shorten_loads(patcher: Any, accelerator: Accelerator) -> None:
 def _with_short_loads(base: Any) -> type:
     def load(patcher: Any, *args: Any, **kwargs: Any) -> None:
         whole, ours = functools.partial(base.load, patcher, *args, **kwargs), patcher.get_attachment(_ATTACHMENT)
-        return _load(patcher, ours.network, None, whole) if ours else whole()
+        if ours:
+            _load(patcher, ours.network, None, whole)
+        else:
+            whole()
 
     return type(base.__name__, (base,), {"load": load})
 
