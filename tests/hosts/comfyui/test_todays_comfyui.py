@@ -157,6 +157,11 @@ def test_qwen_image_2_1s_vae_decodes_on_plans():
     assert not found.notes and not found.within_blocks
 
 
+def test_the_clone_of_a_vae_is_the_hosts_own():
+    vae = seeded_vae("qwen21", dim=8, dec_dim=8)
+    assert vae_with_engines(vae, Preferences(), "9").clone().first_stage_model is vae.first_stage_model
+
+
 class Recorded:
     """As the library behind comfy-aimdo's allocation graph, which needs NVIDIA's driver. It notes what it is told."""
 

@@ -88,6 +88,7 @@ def _with_images(base: type) -> type:
     methods = {verb + end: method(verb + end, f"{verb}r") for verb in ("decode", "encode") for end in ends}
     # A node that copies a VAE means to change it, so the copy runs in PyTorch.
     methods["__deepcopy__"] = lambda vae, memo: copy.deepcopy(vae.trt_builder_source, memo)
+    methods |= {"clone": lambda vae: vae.trt_builder_source.clone()} if hasattr(base, "clone") else {}
     return type(base.__name__, (base,), methods)
 
 
