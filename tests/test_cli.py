@@ -1,9 +1,12 @@
+import argparse
 import json
 import subprocess
 import sys
 
 import pytest
 from machine import BACKEND, LATENT_TOLERANCE, ON_GPU
+
+from trt_builder.bench import options as bench_options
 
 
 def trt_builder(*arguments):
@@ -51,6 +54,16 @@ def test_bench_of_the_whole_wait(comfyui_root):
     assert wait["reports"]["decoding"].startswith("Engine ")
     assert 0 < ours["latent_error"] < 0.03
     assert ours["image_ms"] == pytest.approx(sum(ours[f"{x}ing_ms"] for x in ("encod", "sampl", "decod")), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("given", "left_out"),
+    [("--file=int8", {"ours_fp8", "ours_int8"}), ("--no-triton", {"compile_node", "compile_graph"})],
+)
+def test_bench_takes_the_ways_that_suit_its_options(given, left_out):
+    bench_options.add_arguments(parser := argparse.ArgumentParser())
+    ways = bench_options.from_arguments(parser.parse_args(["--arch=zimage", given])).ways
+    assert set(bench_options.OPTIONAL) - set(ways) == left_out
 
 
 def test_bench_of_the_store(comfyui_root):

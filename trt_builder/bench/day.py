@@ -2,13 +2,15 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from ..core.policy import USE_PYTORCH
+from ..cuda.graphs import give_back_memory
 from ..cuda.timing import upload_ms
 from ..hosts.comfyui import headless, running
 from ..hosts.comfyui.adapters.obstacles import KEY
@@ -18,7 +20,7 @@ from ..service.jobs import JOBS
 from .faults import require_every_tactic
 from .fixtures import comfyui_workflows
 from .meters import card_time, measuring, off_card_gib, say
-from .options import EMPTY_STORE, HALF_ON_THE_CARD, OURS, STOCK
+from .options import EMPTY_STORE, FULL_STORE, HALF_ON_THE_CARD, OURS, RESIDENT, STOCK
 from .transformers import REQUESTS
 from .workload import Result, Workload
 
@@ -30,38 +32,38 @@ _LONGER = 33
 
 
 def run(work: Workload, phase: str) -> Result:
-    """Replay the day with the loader. With an empty store, stock ComfyUI goes first, and the store is then filled."""
+    """Replay the day in stock ComfyUI, or with the loader. After an empty store's resident day, the store is filled."""
     if not work.checkpoint.exists():
         say("writing a checkpoint with seeded weights")
         work.write()
+        give_back_memory(work.device)
     model, images = work.with_options(replace(work.options, lora=0)).load(), _images(work, range(work.options.day))
     strengths = (1 - at / len(images) / 2 for at in range(0, len(images), IMAGES_PER_LORA))
     loras = [comfyui_workflows.with_lora(model, work.options.lora, each) for each in strengths]
-    is_half, row = HALF_ON_THE_CARD in phase, Result()
-    stocks = work.checkpoint.with_name(f"{STOCK}, {phase.partition(', ')[2]}.safetensors")
+    (store, card), way = phase.split(", "), STOCK if phase.startswith(STOCK) else OURS
+    stocks = work.checkpoint.with_name(f"{STOCK}, {card}.safetensors")
+
+    def start() -> Any:
+        """A day's totals leave out the first use of the file and of the libraries. This orders no build."""
+        first = work.through_the_loader(model, when_no_engine_fits=USE_PYTORCH) if way == OURS else model
+        return work.sample_anyhow(first, 2)
+
     with measuring(f"a day, {phase}"):
-        if is_half:
+        if card == HALF_ON_THE_CARD:
             headless.hold_to(model.model_size() // 2 + _working_bytes(work, model))
-        # A day's totals leave out the first use of the file and of the libraries.
-        row["start_s"] = {STOCK: _seconds(work, lambda: work.sample(model, 2))}
-        if EMPTY_STORE not in phase:
-            row["start_s"]["ours_more"] = _seconds(work, lambda: work.sample(work.through_the_loader(model), 2))
-        else:
-            row[STOCK], latents, _ = _replay(images, loras, STOCK)
-            save_file({str(at): each for at, each in enumerate(latents)}, stocks)
-        row[OURS], latents, fast = _replay(images, loras, OURS)
-        row[OURS] |= {} if EMPTY_STORE in phase else _again(work, fast)
-        row |= {"bus_gb_s": round(1000 / upload_ms(10**9, work.device), 1)} if is_half else {}
+        start_s = round(work.timed(start)[0] / 1000, 2)
+        row, latents, last = _replay(images, loras, way)
+        row |= {"start_s": start_s} | (_again(work, last) if store == FULL_STORE else {})
+        row |= {"bus_gb_s": round(1000 / upload_ms(10**9, work.device), 1)} if card == HALF_ON_THE_CARD else {}
+    if way == STOCK:
+        save_file({str(at): each for at, each in enumerate(latents)}, stocks)
+        return {phase: row}
     expected = load_file(stocks)
-    row[OURS]["latent_error"] = max(relative_error(each, expected[str(at)]) for at, each in enumerate(latents))
-    if EMPTY_STORE in phase and not is_half:
+    row["latent_error"] = max(relative_error(each, expected[str(at)]) for at, each in enumerate(latents))
+    if (store, card) == (EMPTY_STORE, RESIDENT):
         _fill_the_store(work)
     JOBS.cancel_all(running.store())
     return {phase: row}
-
-
-def _seconds(work: Workload, sample: Callable[[], Any]) -> float:
-    return round(work.timed(sample)[0] / 1000, 2)
 
 
 def _images(work: Workload, numbers: Iterable[int], more_tokens: int = 0) -> list[Workload]:

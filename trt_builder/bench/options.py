@@ -21,8 +21,8 @@ OURS_INT8 = "ours_int8"
 STOCK_FP8 = "stock_fp8"
 FIRST_START = "first_start"
 EMPTY_STORE, FULL_STORE, HALF_ON_THE_CARD, RESIDENT = "empty store", "full store", "half on the card", "resident"
-DAYS = tuple(f"{store}, {card}" for store in (EMPTY_STORE, FULL_STORE) for card in (HALF_ON_THE_CARD, RESIDENT))
-"""The phases of `--day`, in their order. The second fills the store."""
+DAYS = tuple(f"{way}, {card}" for way in (STOCK, EMPTY_STORE, FULL_STORE) for card in (HALF_ON_THE_CARD, RESIDENT))
+"""The phases of `--day`, in their order. The fourth fills the store."""
 ALWAYS = (STOCK, EAGER_GRAPH, OURS)
 OPTIONAL = (COMPILE_NODE, COMPILE_GRAPH, OURS_WHOLE, OURS_TORCH, OURS_FP8, OURS_INT8)
 
@@ -83,8 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--also",
         nargs="*",
         choices=OPTIONAL,
-        default=OPTIONAL,
-        help=f"ways beside {', '.join(ALWAYS)} (default: all)",
+        help=f"ways beside {', '.join(ALWAYS)} (default: all that suit the other options)",
     )
     parser.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True, help="wait for the tuner")
     parser.add_argument(
@@ -123,7 +122,10 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError("Blocks are found by their repeating. Give --blocks of 2 or more.")
     if given.vram and not given.restart:
         raise TRTBuilderError("A smaller card is timed after the restart. Leave out --vram or --no-restart.")
-    if given.file and (given.arch not in REQUESTS or {OURS_FP8, OURS_INT8} & set(given.also)):
+    other_precisions, compiling = {OURS_FP8, OURS_INT8}, {COMPILE_NODE, COMPILE_GRAPH}
+    unsuited = (other_precisions if given.file else set()) | (set() if given.triton else compiling)
+    also = [way for way in OPTIONAL if way not in unsuited] if given.also is None else given.also
+    if given.file and (given.arch not in REQUESTS or other_precisions & set(also)):
         raise TRTBuilderError("--file is for transformers. Name one, and list no way at another precision in --also.")
     if (given.lora or given.tokens is not None) and (
         given.arch not in REQUESTS or given.host not in ("comfyui", "neo")
@@ -142,9 +144,9 @@ def from_arguments(given: argparse.Namespace) -> Options:
         raise TRTBuilderError(f"--whole-wait is for {', '.join(encoded)} in ComfyUI. Name one, or use --pixels.")
     if given.whole_wait and given.day:
         raise TRTBuilderError("--whole-wait and --day are runs of their own. Give one of them.")
-    if not given.triton and (given.host != "comfyui" or {COMPILE_NODE, COMPILE_GRAPH} & set(given.also)):
+    if not given.triton and (given.host != "comfyui" or compiling & set(also)):
         raise TRTBuilderError("--no-triton is for ComfyUI. List no way that compiles in --also.")
-    ways = tuple(dict.fromkeys((*ALWAYS, *given.also)))
+    ways = tuple(dict.fromkeys((*ALWAYS, *also)))
     return Options(
         arch=given.arch,
         width=width,

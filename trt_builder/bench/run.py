@@ -71,16 +71,17 @@ def run_store_bench(count: int, rounds: int) -> dict[str, Any]:
 
 
 def _days(folder: Path, comfyui: Path) -> dict[str, Any]:
-    rows: dict[str, Any] = {}
+    days: dict[str, Any] = {}
     for phase in (each for each in DAYS if has_gpu() or HALF_ON_THE_CARD not in each):
         if EMPTY_STORE in phase:
             shutil.rmtree(folder / "store", ignore_errors=True)
-        rows |= _phase(phase, folder, comfyui)
+        days |= _phase(phase, folder, comfyui)
+    rows: dict[str, Any] = {phase: {OURS: day} for phase, day in days.items() if not phase.startswith(STOCK)}
     for phase, row in rows.items():
-        row[STOCK] = rows[phase.replace(FULL_STORE, EMPTY_STORE)][STOCK]
+        row[STOCK] = days[f"{STOCK}, {phase.split(', ')[1]}"]
         row["speedup_vs_stock"] = round(row[STOCK]["total_s"] / row[OURS]["total_s"], 3)
     if half := rows.get(f"{FULL_STORE}, {HALF_ON_THE_CARD}"):
-        bus_ms = half[OURS]["off_card_gib"] * 2**30 / 1e6 / half["bus_gb_s"]
+        bus_ms = half[OURS]["off_card_gib"] * 2**30 / 1e6 / half[OURS]["bus_gb_s"]
         least = max(bus_ms, rows[f"{FULL_STORE}, {RESIDENT}"][OURS]["step_ms"])
         half["step_over_resident_or_bus"] = round(half[OURS]["step_ms"] / least, 3)
     return rows

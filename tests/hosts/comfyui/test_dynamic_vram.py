@@ -4,6 +4,7 @@ import gc
 import math
 import weakref
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -343,3 +344,21 @@ def test_a_dropped_model_is_freed(dynamic_vram, checkpoint_file):
     comfy.model_management.cleanup_models_gc()
     gc.collect()
     assert alive() is None
+
+
+@pytest.mark.each_comfyui
+@pytest.mark.skipif(ON_GPU, reason="A real page is larger than these blocks.")
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7])
+def test_what_a_card_does_not_hold_is_taken_evenly_from_all_blocks(dynamic_vram, tmp_path, share):
+    deep = replace(WAN, config=WAN.config | {"dim": 256, "num_heads": 2, "num_layers": 8, "ffn_dim": 512})
+    save_file(deep.load(torch.float32).model.diffusion_model.state_dict(), file := tmp_path / "deep.safetensors")
+    deep.build(model := load_diffusion_model(file))
+    deep.sample(fast := loader(model))
+    blocks = [[x._v for x in block.modules() if hasattr(x, "_v")] for block in model.model.diffusion_model.blocks]
+    first, total = min(x[1] for own in blocks for x in own), sum(x[2] for own in blocks for x in own)
+    dynamic_vram.capacity = end = int(first + share * total)
+    lacking = [sum(x[2] for x in own if x[1] >= end) / sum(x[2] for x in own) for own in blocks]
+    assert min(lacking) > 0 and max(lacking) - min(lacking) < 0.35
+    pages_of(model).free_memory(1 << 40)
+    assert_same(deep.sample, fast, model)
+    assert report(fast).streamed

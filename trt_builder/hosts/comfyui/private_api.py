@@ -155,6 +155,11 @@ SHORT_LOADS = Feature(
     },
     {"comfy.model_patcher": "backup backup_buffers object_patches_backup model_loaded_weight_memory"},
 )
+PLACEMENT = Feature(
+    "on a small card, some blocks wait longer for their weights",
+    {"comfy.model_patcher": "ModelPatcher._load_list"},
+    {"comfy.model_patcher": "dynamic_vbars"},
+)
 INT8_COPIES = Feature(
     "precision 'int8' needs an INT8 file",
     {

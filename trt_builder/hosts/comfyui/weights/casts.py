@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....core.overrides import replaced, with_entries
 from ....weights.formats import unpacked
+from ....weights.merging import Lora
 from ..private_api import DYNAMIC_VRAM, missing
 from .loras import Merger
 
@@ -49,7 +50,7 @@ class Casts:
             hosts = functools.partial(ops.resolve_cast_module_with_vbar, layer, own, device, bias_dtype, dtype, True)
             try:
                 with nullcontext() if layer in started else _merged_once(layer):
-                    return (layer in ours and self._with_our_merge(layer, own, hosts)) or hosts()
+                    return (layer in ours and self._with_our_merge(layer, own, hosts, loras.get(layer))) or hosts()
             except BaseException:
                 layer._v_signature = None  # The host takes it for filled before it has merged the LoRAs.
                 raise
@@ -57,9 +58,11 @@ class Casts:
         # Some models start the transfers for a block by themselves, and end them too.
         started, stream = [layer for layer in layers if not getattr(layer, "_prefetch", None)], None
         device, dtype = self._merger.device, self._merger.dtype
+        spared = (layer for layer in started if layer in ours and layer in once)
+        loras = {x: self._merger.on_the_card(x.weight, [x.weight_lowvram_function]) for x in spared}  # They go first.
         try:
             with ExitStack() as hidden:
-                for layer in (layer for layer in started if layer in ours and layer in once):
+                for layer in loras:
                     hidden.enter_context(replaced(layer, weight_lowvram_function=None))
                 stream = ops.cast_modules_with_vbar(started, dtype, device, dtype, device.type == "cuda")
             model_management.sync_stream(device, stream)
@@ -69,14 +72,14 @@ class Casts:
             if stream is not None:
                 stream.wait_stream(model_management.current_stream(device))
 
-    def _with_our_merge(self, layer: Any, dtype: Any, resolve: Callable[[], Any]) -> Any:
+    def _with_our_merge(self, layer: Any, dtype: Any, resolve: Callable[[], Any], loras: list[Lora] | None) -> Any:
         """Return the weight and bias of a layer that has just arrived in this dtype, and else None."""
         arrival, functions = layer._prefetch, [layer.weight_lowvram_function]
         if arrival["resident"] or arrival["cast_geometry"][0].dtype != dtype:
             return None
         with replaced(layer, weight_lowvram_function=None):
             weight, bias = resolve()
-        self._merger.merge(weight, functions)
+        self._merger.merge(weight, functions, loras)
         return weight, bias
 
 

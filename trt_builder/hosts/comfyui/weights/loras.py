@@ -46,11 +46,15 @@ class Merger:
         """Tell whether one kernel can do to a weight what some of the host's weight functions do."""
         return self._loras(unpacked("weight", weight), functions) is not None
 
-    def merge(self, weight: Any, functions: Sequence[Any]) -> None:
+    def on_the_card(self, weight: Any, functions: Sequence[Any]) -> list[Lora]:
+        """Return the LoRAs of a weight that it `takes`. Python waits while they queue behind other transfers."""
+        loras, device = self._loras(unpacked("weight", weight), functions) or [], self.device
+        return [each._replace(up=uploaded(each.up, device), down=uploaded(each.down, device)) for each in loras]
+
+    def merge(self, weight: Any, functions: Sequence[Any], loras: list[Lora] | None = None) -> None:
         """Do in place what the functions do, to a weight on the card. It keeps its format, as on a larger card."""
-        own, group, device = unpacked("weight", weight), group_of(weight), self.device
-        if loras := self._loras(own, functions):
-            loras = [each._replace(up=uploaded(each.up, device), down=uploaded(each.down, device)) for each in loras]
+        own, group = unpacked("weight", weight), group_of(weight)
+        if loras := loras or self.on_the_card(weight, functions):
             arguments = loras, group, self.dtype, zlib.crc32(functions[0].key.encode())
             form = own["weight"].dtype, group, len(loras) > 1, *(each.numel() > 1 for each in own.values())
             if form not in self._verdicts:

@@ -23,6 +23,7 @@ from ..adapters.obstacles import KEY
 from ..private_api import CUDA_GRAPHS, problem
 from .classic import ClassicWeights
 from .dynamic import DynamicWeights
+from .placement import spread_evenly
 from .reloading import shortened_load
 
 # Loaded plans, and what is kept between steps. The CUDA graph's own memory takes the place of the host's activations.
@@ -111,7 +112,11 @@ def load_with_room(accelerator: Accelerator, frozen: Hashable, load: Callable[[]
         asked.append(theirs(*args, **kwargs))
         return asked[-1] + extra
 
-    with replaced(model, memory_required=memory_required), shortened_load(patcher, network, frozen):
+    with (
+        replaced(model, memory_required=memory_required),
+        spread_evenly(patcher, network.first_blocks),
+        shortened_load(patcher, network, frozen),
+    ):
         loaded = load()
     if isinstance(network.lender, DynamicWeights):
         held, working = _held.get(model, 0.0) * network.holds_whole_graph, ours + max(asked)
