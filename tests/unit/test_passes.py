@@ -295,6 +295,18 @@ def test_split_float32_inputs_keeps_sixteen_bits_of_any_size(stored):
         assert ((actual - expected).norm(dim=-1) <= 2e-5 * expected.norm(dim=-1)).all()
 
 
+def test_store_tables_keeps_the_sines_of_places_and_not_those_of_values():
+    def rotate(x):
+        table, own = torch.arange(x.shape[1])[:, None].cos(), x[..., :1].sin()
+        return (x * table.expand(x.shape) + own.expand(x.shape),)
+
+    module = make_fx(rotate, tracing_mode="symbolic")(X)
+    before, after = around("store_tables", module)
+    assert "table" not in before and after.count("table") == 1
+    module.recompile()
+    assert_close(module(X), rotate(X))
+
+
 def test_use_int8_kernels_rounds_a_shared_input_once():
     def two_layers(x, weight, scale):
         first, second = (int8_linear(x, weight, scale, None, WIDTH) for _ in range(2))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.triton_setup import is_installed
-from ..cuda import epilogues, split_products  # noqa: F401 - They define operators that plans call.
+from ..cuda import epilogues, split_products, tables  # noqa: F401 - They define operators that plans call.
 from ..cuda.torch_api import inductor, sound_launcher
 from ..graph.part import Part
 from ..kernels.int8_operators import rotation_source

@@ -22,6 +22,8 @@ from trt_builder.hosts.comfyui.adapters.holders import stages_of
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
 from trt_builder.hosts.comfyui.weights.allocation_graph import end_node
 from trt_builder.models.accuracy import LIMIT, relative_error
+from trt_builder.runtime.block import chunks
+from trt_builder.runtime.block.check import BlockCheck
 from trt_builder.runtime.executor import Executor
 from trt_builder.runtime.preloading import wait_for_loads
 from trt_builder.service import orders
@@ -265,3 +267,19 @@ def test_a_stage_stays_bound_for_the_next_loader_and_goes_with_its_file(dynamic_
     del clip
     gc.collect()
     assert model() is None
+
+
+def test_code_that_goes_through_a_video_in_slices_is_traced_once_for_all_sizes(load, own_store, monkeypatch):
+    from comfy.ldm.lightricks.vae import na_diffusion_decoder as decoder
+
+    stage, checked, check = STAGES["ltx25-vae"], [], BlockCheck.__init__
+    monkeypatch.setitem(stage.narrowed[f"{decoder.__name__}:NADiffusionDecoder"], "stage_depths", (0, 0, 0, 0, 2))
+    monkeypatch.setattr(decoder, "MLP_TOKEN_CHUNK", 1000)
+    monkeypatch.setattr(chunks, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(BlockCheck, "__init__", lambda *a, **k: checked.append(a[2].sizes[:4]) or check(*a, **k))
+    fast, decode = loader(vae := load("ltx25-vae")), stage.runs["decode"][0]
+    assert_same(decode, fast, vae, (2, 2, 3), "decode")
+    assert checked[-1][:3] == (1, 9, 16) and checked[-1][3] < 24
+    engines = own_store.engines()
+    assert_same(decode, fast, vae, (3, 3, 2), "decode")
+    assert own_store.engines() == engines

@@ -18,6 +18,7 @@ from .ignore_strides import ignore_strides
 from .merge_segments import merge_segments
 from .slice_splits import slice_splits
 from .split_float32_inputs import split_float32_inputs
+from .store_tables import store_tables
 from .use_fp8_kernels import use_fp8_kernels
 from .use_int8_kernels import use_int8_kernels
 
@@ -41,6 +42,7 @@ PASSES = (
     Pass(fuse_residual),
     Pass(split_float32_inputs, (INDUCTOR,)),
     Pass(fuse_gelu, (INDUCTOR, INDUCTOR_INT8, INDUCTOR_FP8)),
+    Pass(store_tables, (INDUCTOR, INDUCTOR_INT8, INDUCTOR_FP8)),
     Pass(use_int8_kernels, (INDUCTOR_INT8,)),
     Pass(use_fp8_kernels, (INDUCTOR_FP8,)),
     Pass(fuse_epilogues, (INDUCTOR_INT8, INDUCTOR_FP8)),

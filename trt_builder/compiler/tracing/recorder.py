@@ -35,6 +35,7 @@ from .attention_calls import PREFERRED, AttentionCall
 from .channels_last import ChannelsLast
 from .graph_builder import GraphBuilder
 from .reads import Reads
+from .slicing import in_one_slice
 
 SDPA = f"{FUNCTION} torch.nn.functional:scaled_dot_product_attention"
 _MARK = "traced options"
@@ -82,6 +83,7 @@ class Recorder:
             with (
                 with_weights(block, weights),
                 hooked(block, targets, self._layer),
+                in_one_slice(block, self._host.packages),
                 self._host.intercepting(self._attention, self._whole_operator, self._rotary),
                 builder.symbols.watching(builder.on_operator),
                 _StandIns(self._scaled_dot_product),

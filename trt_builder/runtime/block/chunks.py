@@ -11,6 +11,7 @@ from ...backends.tactic import shapes_of
 from ...core.lru import keep_recent
 from ...core.open_sizes import bind, shape_under
 from ...graph.block import BlockGraph
+from ...graph.call_outs import OPERATOR
 from ...graph.part import TracedPart
 from ...graph.token_wise import TokenAxes
 from ..dispatch import Dispatch
@@ -81,7 +82,7 @@ def by_chunk(dispatch: Dispatch, part: TracedPart, block: nn.Module, inputs: Seq
 
 def shorter_sizes(graph: BlockGraph, sizes: tuple[int, ...], numbers: Sequence[int]) -> tuple[int, ...] | None:
     """For a call that runs in chunks, return the sizes of a shorter one for which its graph holds too."""
-    if any(not call.heads for call in graph.calls):
+    if not all(call.heads or call.target.startswith(OPERATOR) for call in graph.calls):  # Others may run only once.
         return None
     symbols = graph.solve(sizes)
     parts = ((step.what, [shape_under(x, symbols) for x in step.shapes]) for step in graph.steps)

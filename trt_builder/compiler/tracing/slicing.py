@@ -1,0 +1,39 @@
+"""Code that saves memory by going through a tensor in slices is traced as taking it whole, so its sizes stay open.
+
+Such code steps by `max(1, budget // size)`. Plans save memory by their own chunks.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.overrides import replaced
+from ...cuda.symbolic import expression_of
+from ...models.layers import lies_under
+
+_ALL = sys.maxsize // 2
+
+
+@contextmanager
+def in_one_slice(block: nn.Module, packages: tuple[str, ...]) -> Iterator[None]:
+    """Meanwhile, the host's files that define a block's layers have our `max` and `range`."""
+    with ExitStack() as stack:
+        for name in {type(layer).__module__ for layer in block.modules()}:
+            if lies_under(name, packages) and vars(sys.modules[name]).keys().isdisjoint(("max", "range")):
+                stack.enter_context(replaced(sys.modules[name], max=_max, range=_range))
+        yield
+
+
+def _max(*args: Any, **kwargs: Any) -> Any:
+    match [expression_of(each) if isinstance(each, int | torch.SymInt) else None for each in args]:
+        case [1, ["FloorDiv", int(), _]] | [["FloorDiv", int(), _], 1]:
+            return _ALL
+    return max(*args, **kwargs)
+
+
+def _range(*args: Any) -> Any:
+    return args[:1] if len(args) == 3 and args[2] is _ALL else range(*args)
