@@ -6,13 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import EngineError
+from ..core.reasons import Code
 from .compare import in_turns
 from .fixtures.comfyui_stages import STAGES
 from .fixtures.comfyui_vaes import seeded_vae
 from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import OURS, STOCK
-from .stages import holders_of, see_the_trial_through, settle
+from .stages import holders_of, report_of, see_the_trial_through, settle
 from .workload import Result, Workload
+
+_BY_A_TRIAL = Code.ON_TRIAL, Code.ENGINE_SLOWER
 
 
 class Decoders:
@@ -54,9 +57,9 @@ class Decoders:
 
     def _decode(self, way: str, latent: Tensor) -> Tensor:
         pixels = self._vaes[way].decode(latent)
-        if way == OURS and self._work.vae not in STAGES:  # A stage may rightly give way to PyTorch.
-            report = self._vaes[way].trt_builder_halves["decoder"].accelerator.report
-            if report.pytorch or not report.engines:
+        if way == OURS:
+            report = report_of(self._vaes[way], "decode")
+            if (report.pytorch or not report.engines) and report.codes.isdisjoint(_BY_A_TRIAL):
                 raise EngineError(f"The engine did not decode. {report}")
             for note in report.notes:
                 say(note)

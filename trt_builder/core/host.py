@@ -41,6 +41,11 @@ class Architecture:
         """Whether it is a network beside the model that no family knows by name, such as a text encoder."""
         return "structure" in self.config
 
+    @property
+    def may_wait_for_python(self) -> bool:
+        """Whether no CUDA graph outlives its calls, so that only real ones tell what an engine gains."""
+        return self.is_stage or (self.is_vae and not self.is_image_vae)
+
     def __str__(self) -> str:
         return f"{self.label} ({self.dtype}, {self.host})"
 

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.profiles import PIXELS_PER_LATENT, USUAL_TOKENS, CallShape
+from ..core.records import to_json
 from ..runtime.accelerator import Accelerator
 from ..runtime.call import Call, PureCall
 
@@ -34,6 +36,8 @@ def run_half(
 ) -> Any:
     """Run a half on `x`, which may lie in RAM. No single block gets a CUDA graph."""
     network, work, size = accelerator.network, functools.partial(forward, x), image_size(half, x)
+    if x.ndim > 4 or len(x) > 1:  # A trial compares calls of one length.
+        size = replace(size, extras=to_json({"input": x.shape}))
     facts: Any = {"device": network.device, "dtype": getattr(torch, network.dtype), "weights": weights}
     pure = PureCall(forward, x, size.width * size.height <= _MAX_GRAPH_PIXELS) if is_pure else None
     return accelerator.run(Call(original=work, shape=size, allows_graphs=False, pure=pure, **facts))

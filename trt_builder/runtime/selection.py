@@ -244,7 +244,7 @@ class EngineSelector:
             if engine.speedup is None or engine.is_outdated:
                 return engine
             if engine.speedup >= 1:
-                return self._on_trial(engine, call) if self._architecture.is_stage else engine
+                return self._on_trial(engine, call) if self._architecture.may_wait_for_python else engine
             slower.append(engine)
         if slower:
             return self._on_trial(slower[0], call)

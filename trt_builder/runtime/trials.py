@@ -1,6 +1,6 @@
-"""Real calls correct the tuner: for an engine that it has found slower than PyTorch, and for every stage's.
+"""Real calls correct the tuner: for an engine that it has found slower, and for those of stages and video VAEs.
 
-The tuner times the card alone. A stage's blocks are short and most run once, so Python may take longer than that.
+The tuner times the card alone. Their blocks can be short and many run once, so Python may take longer than that.
 """
 
 from collections.abc import Hashable

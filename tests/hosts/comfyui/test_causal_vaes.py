@@ -1,13 +1,15 @@
 """The VAEs of video models, which keep frames from one chunk for the next."""
 
 import os
+from collections import Counter
 
 import pytest
 import torch
-from machine import ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector
+from machine import ON_GPU, assert_ran_on_plans, finish_builds, no_tensor_left_to_the_collector, rewrite
 from workflow import CPU, node, saved_by
 
 from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.cuda.timeline import ENGINE, Timeline
 from trt_builder.hosts.comfyui.adapters.vae import vae_with_engines
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime.selection import Preferences
@@ -105,3 +107,22 @@ def test_a_hooked_layer_and_seamless_tiling_are_honoured():
     decoder.upsamples[3].resample[1].padding_mode = "circular"
     assert relative_error(fast.decode(given), vae.decode(given)) < TOLERANCE < relative_error(vae.decode(given), before)
     assert fast.trt_builder_halves["decoder"].accelerator.report.plan_runs
+
+
+def test_a_length_that_real_calls_find_slower_goes_back_to_pytorch(own_store, monkeypatch):
+    def seconds(timeline):
+        return [Counter({x: engine_s if x == ENGINE else 0.2 for x in call}) for call in real(timeline)]
+
+    def on_the_engine(frames):
+        fast.decode(latent(vae, 1, frames, 4, 6))
+        return len(fast.trt_builder_halves["decoder"].accelerator.report.engines)
+
+    real, fast = Timeline.seconds, on_engines(vae := seeded_vae("wan21", **SIZES["wan21"]))
+    monkeypatch.setattr(Timeline, "seconds", seconds)
+    on_the_engine(5)
+    JOBS.cancel_all(own_store)
+    rewrite(own_store, *own_store.engines(), speedup=1.4)
+    engine_s = 0.3
+    assert [on_the_engine(3) for _ in range(5)] == [1, 1, 0, 0, 0]
+    engine_s = 0.1
+    assert [on_the_engine(5) for _ in range(5)] == [1, 1, 0, 1, 1]
