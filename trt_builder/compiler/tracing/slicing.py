@@ -22,7 +22,7 @@ _ALL = sys.maxsize // 2
 def in_one_slice(block: nn.Module, packages: tuple[str, ...]) -> Iterator[None]:
     """Meanwhile, the host's files that define a block's layers have our `max` and `range`."""
     with ExitStack() as stack:
-        for name in {type(layer).__module__ for layer in block.modules()}:
+        for name in {type(layer).__module__ for layer in block.modules()} & sys.modules.keys():
             if lies_under(name, packages) and vars(sys.modules[name]).keys().isdisjoint(("max", "range")):
                 stack.enter_context(replaced(sys.modules[name], max=_max, range=_range))
         yield

@@ -22,6 +22,7 @@ from ....weights.lease import Lender, stored, why_unreadable
 from ..adapters.obstacles import KEY
 from ..private_api import CUDA_GRAPHS, problem
 from .classic import ClassicWeights
+from .clones import first_patcher
 from .dynamic import DynamicWeights
 from .placement import spread_evenly
 from .reloading import shortened_load
@@ -31,7 +32,7 @@ ENGINE_BYTES = 640 << 20
 
 _networks: "weakref.WeakValueDictionary[tuple[int, int, str, str], BoundNetwork]" = weakref.WeakValueDictionary()
 _lingering: "weakref.WeakKeyDictionary[Any, list[BoundNetwork]]" = weakref.WeakKeyDictionary()
-"""Those whose loader has gone, by their model's first patcher. They may hold the model, which is to go with that."""
+"""Those whose loader has gone, by their model's first patcher."""
 _held: "weakref.WeakKeyDictionary[Any, float]" = weakref.WeakKeyDictionary()
 """By model, the working memory that its graphs hold."""
 
@@ -68,17 +69,11 @@ def _detached(patcher: Any, unloaded: bool, *args: Any, **kwargs: Any) -> None:
     # ComfyUI also detaches a model just to load it again, as each of our own images starts.
     idle = [network for network in networks if unloaded or not network.open_images]
     if not unloaded and id(patcher) not in getattr(patcher.model, "dynamic_patchers", [id(patcher)]):
-        _linger(_first_patcher(patcher), idle)
+        _linger(first_patcher(patcher), idle)
     else:
         for network in idle:  # One that leaves no trace stays bound. A stage is detached before each of its calls.
             if unloaded or network.executor.holds_memory or not network.lender.is_restored:
                 network.release(plans_too=unloaded)
-
-
-def _first_patcher(patcher: Any) -> Any:
-    while (parent := getattr(patcher, "parent", None)) is not None and vars(parent.model) is vars(patcher.model):
-        patcher = parent
-    return patcher
 
 
 def _linger(first: Any, networks: list[BoundNetwork]) -> None:

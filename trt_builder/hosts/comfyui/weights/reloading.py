@@ -13,6 +13,7 @@ from ....runtime.guards.watch import Watch
 from ....runtime.network import BoundNetwork
 from ....weights.lease import Lender
 from ..private_api import SHORT_LOADS, missing
+from .clones import first_patcher
 
 _NETWORK, _ATTACHMENT = "diffusion_model", "trt_builder_loads"
 
@@ -48,7 +49,8 @@ class _Load:
             patcher.model.model_loaded_weight_memory = loaded
 
 
-_loads: "weakref.WeakKeyDictionary[BoundNetwork, _Load]" = weakref.WeakKeyDictionary()
+_loads: "weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[BoundNetwork, _Load]]" = weakref.WeakKeyDictionary()
+"""By a model's first patcher, and by network."""
 
 
 def shortened_load(patcher: Any, network: BoundNetwork, frozen: Hashable = None) -> AbstractContextManager[None]:
@@ -86,13 +88,14 @@ def _may_skip(patcher: Any) -> bool:
 
 
 def _load(patcher: Any, network: BoundNetwork, frozen: Hashable, whole: Callable[[], None]) -> None:
-    if (last := _loads.pop(network, None)) and last.holds(patcher, network, frozen):
+    loads = _loads.setdefault(first_patcher(patcher), weakref.WeakKeyDictionary())
+    if (last := loads.pop(network, None)) and last.holds(patcher, network, frozen):
         last.repeat(patcher, whole)
-        _loads[network] = last
+        loads[network] = last
         return
     whole()
     if patcher.backup and (state := _state_of(patcher)):
-        _loads[network] = _Load(patcher, network.lender, state)
+        loads[network] = _Load(patcher, network.lender, state)
 
 
 def _state_of(patcher: Any) -> Hashable:
