@@ -68,6 +68,15 @@ def test_a_trace_notes_the_settings_and_options_that_it_read_also_if_absent(buil
     }
 
 
+def test_a_kind_of_block_that_this_host_lacks_is_refused_for_its_own_code_alone(tmp_path):
+    block = Block(scaled, scale=2.0)
+    example = replace(blocks.example_of(block, X, transformer_options={}), kind="of another release")
+    analysis = BlockTraces(nn.ModuleList([blocks.replica(block) for _ in range(2)]), UNKNOWN, HOST, None)
+    analysis.trace(Request(SPEC, "", "cpu", {}, examples=(example,)), Store(tmp_path), None, lambda: None)
+    (trace,) = analysis.traces
+    assert trace.reason == Code.OTHER_SETTINGS().stored and Block.__module__ in trace.source
+
+
 def test_only_an_option_that_is_read_makes_another_trace(build):
     block = Block(scaled, scale=2.0)
     assert len(build(block, *({"gain": 0.5, "step": step / 10} for step in range(5))).traces) == 1

@@ -21,6 +21,7 @@ from ..core.reasons import Code, Reason
 from ..models import FAMILIES
 from ..store import Manifest, Spec, Store, Summary, automatic, traces
 from ..store.manifest import Example, Trace
+from .shown import Shown
 from .trials import Trial, trial_of
 
 IMAGES_BEFORE_STATIC = 3
@@ -98,11 +99,7 @@ class EngineSelector:
         self._verified: set[tuple[str, float]] = set()
         self.asked_for: dict[str, Order] = {}
         """The engines that the user has ordered for the calls of this image, by name."""
-        self._unserved: CallShape | None = None
-        self._placed: set[Example] = set()
-        self._shown: set[CallShape] = set()
-        """The sizes whose calls a build under way has been shown. Watching them again would only slow PyTorch."""
-        self._joins_a_build = False
+        self._shown = Shown()
         self._trials: dict[CallShape, Trial] = {}
         self._in_this_call: ExitStack | None = None
         self._said: Reason | None = None
@@ -127,9 +124,8 @@ class EngineSelector:
         return next((spec.name for spec in self.target.being_built() if self._serves(spec, call)), None)
 
     def next_image(self) -> None:
-        self._note_shown()
+        self._shown.next_image()
         self._look_again()
-        self._placed.clear()
         self._trials.clear()
         self.target.before_image()
 
@@ -153,7 +149,7 @@ class EngineSelector:
 
     def order_for(self, engine: Manifest | None) -> Order | None:
         """Return how a traced model's chosen engine comes by more traces, or None if nothing is to be built."""
-        policy, call, waits = self.preferences.when_no_engine_fits, self._unserved, self.preferences.wait
+        policy, call, waits = self.preferences.when_no_engine_fits, self._shown.unserved, self.preferences.wait
         if engine:  # It fits every call, so the policy only says whether PyTorch may run meanwhile.
             asked = self.asked_for.get(engine.name)
             waits |= policy == STOP or bool(asked and asked.waits)
@@ -164,21 +160,20 @@ class EngineSelector:
         if call is None or policy != BUILD:
             return None
         if coming := next((spec for spec in self.target.being_built() if self._serves(spec, call)), None):
-            is_new = waits or replace(call, tokens=0) not in self._shown
+            is_new = waits or not self._shown.has_size_of(call)
             return Order(functools.partial(self.target.extend, coming, wait=waits), waits) if is_new else None
         wanted = call, self.preferences.backend, self.preferences.precision
         return Order(functools.partial(self.target.order, *wanted, wait=waits), waits)
 
     def place(self, order: Order, examples: Sequence[Example]) -> tuple[Reason | None, bool]:
         """Order each example once in an image. Returns what came of it, and whether to choose again."""
-        if new := [each for each in examples if each not in self._placed]:
-            self._placed.update(new)
+        if new := self._shown.add(examples):
             self._said = order.place(new)
             if order.waits:
                 self._look_again()
-            elif self._unserved and self._joins_a_build:  # The image that has ordered it shows all of its steps.
-                self._note_shown()
-                self._chosen.pop(self._unserved, None)
+            elif self._shown.unserved and self._shown.joins_a_build:
+                self._shown.finish_size()
+                self._chosen.pop(self._shown.unserved, None)
         return self._said, bool(new) and order.waits
 
     def choose(self, call: CallShape) -> Manifest | Reason:
@@ -209,12 +204,8 @@ class EngineSelector:
             raise NoEngineFits(f"Engine {name!r} cannot be used. {problem} {remedy}")
         self._store.keep(name)
 
-    def _note_shown(self) -> None:
-        if self._unserved and self._placed:
-            self._shown.add(replace(self._unserved, tokens=0))
-
     def _look_again(self) -> None:
-        self._engines = self._unserved = None
+        self._engines = self._shown.unserved = None
         self._opened.clear()
         self._chosen.clear()
 
@@ -310,9 +301,7 @@ class EngineSelector:
     def _without_engine(self, call: CallShape, reason: Reason) -> Reason:
         preferences, coming = self.preferences, self.being_built(call)
         if FAMILIES[self._architecture.family].traced and not self._architecture.is_image_vae:
-            self._unserved, self._joins_a_build = call, bool(coming) and (self._joins_a_build or not self._placed)
-            if not coming:
-                self._shown.clear()
+            self._shown.note_unserved(call, bool(coming))
             if self.order_for(None):
                 return reason
         if coming:

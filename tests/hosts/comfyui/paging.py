@@ -4,6 +4,7 @@ Only comfy-aimdo's native allocator, which needs NVIDIA's driver, is replaced: b
 """
 
 import weakref
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -126,6 +127,13 @@ def turn_on(patch):
         def _vbar_get(self, create=False):
             with replaced(self, load_device=CARD):
                 return super()._vbar_get(create)
+
+        @contextmanager
+        def writable_model(self, model):
+            with ExitStack() as stack:
+                with replaced(model_patcher, ModelPatcherDynamic=OnTheCpu):
+                    patcher = stack.enter_context(super().writable_model(model))
+                yield patcher
 
         def partially_unload(self, *args, **kwargs):
             with replaced(self, load_device=CARD):

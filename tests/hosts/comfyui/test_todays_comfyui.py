@@ -131,6 +131,20 @@ def test_a_block_that_writes_into_its_input_only_outside_training_does_so_on_pla
     assert same == [True] * 4
 
 
+@pytest.mark.parametrize("name", ["Qwen-Image 2.1", "Qwen-Image 2.1 editing"])
+def test_the_prompts_keys_that_the_host_keeps_in_pages_of_their_own_reach_the_plans(name, dynamic_vram, monkeypatch):
+    from comfy.ldm.qwen_image21.model import PrefixCache
+
+    qwen, filled, finish = replace(ZOO[name], cfg=3.0), [], PrefixCache.finish
+    monkeypatch.setattr(PrefixCache, "finish", lambda *given: filled.append(1) or finish(*given))
+    qwen.sample(fast := loader(model := qwen.load(), "build in background"))
+    finish_builds()
+    for tokens in (12, 12), (12, 12), (20, 20):
+        filled.clear()
+        assert_same(lambda each, tokens=tokens: qwen.sample(each, tokens), fast, model)
+        assert model.is_dynamic() and len(filled) == 2
+
+
 def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):
     from comfy.ldm.modules.diffusionmodules import model as ldm
 
