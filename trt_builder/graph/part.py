@@ -65,8 +65,12 @@ class Part:
         return dict(sorted(weights.items()))
 
     def operands(self, block: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Return all that a plan reads, in order: the inputs, then views of the block's own weights."""
-        return [*inputs, *(channels_last(each) if each.ndim == 4 else each for each in self.weights(block).values())]
+        """Return all that a plan reads, in order: the inputs, then views of the block's own weights.
+
+        A plan assumes their layout. So a weight is copied if the host's block has laid it out anew, as H3's VAE does.
+        """
+        weights = (channels_last(each) if each.ndim == 4 else each for each in self.weights(block).values())
+        return [*inputs, *map(Tensor.contiguous, weights)]
 
     def operand_shapes(self, block: nn.Module, shapes: Sequence[tuple[int, ...]]) -> Shapes:
         return (*shapes, *(tuple(each.shape) for each in self.operands(block, ())))

@@ -123,6 +123,23 @@ def test_the_network_is_left_as_it_was_and_goes_with_its_holders(classic_vram, l
     assert alive() is None
 
 
+def test_plans_read_weights_that_the_hosts_block_has_laid_out_anew(classic_vram, load, monkeypatch):
+    """On a card, H3's encoder does so whenever it runs, as it does for a check or beside the tuner's plans."""
+    fast, check = loader(holder := load("ltx-upscaler")), BlockCheck.__init__
+    run, sizes = STAGES["ltx-upscaler"].runs["upscale"]
+
+    def turning(own, binding, *given, **named):
+        check(own, binding, *given, **named)
+        for weight in (each for each in binding.root.parameters() if each.ndim == 5):
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last_3d)
+            turned.append(weight)
+
+    turned = []
+    monkeypatch.setattr(BlockCheck, "__init__", turning)
+    assert_same(run, fast, holder, sizes[0])
+    assert turned
+
+
 def test_host_code_that_needs_the_channels_first_gets_them(load):
     fast = loader(holder := load("esrgan"))
     trunk = holder.model.model[1].sub
