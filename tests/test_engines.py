@@ -36,12 +36,28 @@ def test_real_steps_decide_on_an_engine_that_the_tuner_found_slower(own_store, m
     real = Timeline.seconds
     monkeypatch.setattr(Timeline, "seconds", seconds)
     rewrite(own_store, engine := probe(own_store).build(Profile.of(32, 32)).wait(), speedup=0.96)
-    reports = [run_probe(own_store) for _ in range(18)]
+    reports = [run_probe(own_store) for _ in range(34)]
     wins = truth > 1  # The engine's first call loads it, and so its first try takes two images.
-    assert [bool(each.engines) for each in reports] == [False, True, True, *[wins] * 13, not wins, wins]
+    assert [bool(x.engines) for x in reports] == [False, True, True, wins, not wins, *[wins] * 27, not wins, wins]
     assert_ran_on_plans(reports[1])
     assert reports[-1].speedups == ({engine.name: pytest.approx(truth)} if wins else {})
-    assert (Code.ON_TRIAL in reports[16].codes) == wins and (Code.ENGINE_SLOWER in reports[-1].codes) != wins
+    assert (Code.ON_TRIAL in reports[32].codes) == wins and (Code.ENGINE_SLOWER in reports[-1].codes) != wins
+
+
+@pytest.mark.parametrize("disturbed", [2, 7])
+def test_one_disturbed_call_does_not_keep_a_faster_engine_out(own_store, monkeypatch, disturbed):
+    def seconds(timeline):
+        own = 2.0 if len(reports) == disturbed + 1 else 0.5
+        return [Counter({side: own if side == ENGINE else 1.0 for side in call}) for call in real(timeline)]
+
+    real, reports = Timeline.seconds, []
+    monkeypatch.setattr(Timeline, "seconds", seconds)
+    rewrite(own_store, probe(own_store).build(Profile.of(32, 32)).wait(), speedup=0.96)
+    while len(reports) < 10:
+        reports.append(run_probe(own_store))
+    assert reports[disturbed].engines
+    for report in reports[5:]:
+        assert_ran_on_plans(report)
 
 
 def test_only_the_kernels_of_the_latest_shapes_are_kept():

@@ -25,7 +25,7 @@ from .tuning import finish_engines
 from .workload import Result
 
 _FORMATS: dict[str | None, Any] = {FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
-_LONG_MS, _MAX_BUILDS = 1000, 3
+_LONG_MS, _TRIAL_CALLS, _MAX_BUILDS = 1000, 5, 3
 
 
 def loaded(stage: SeededStage, file: Path, stored: str | None) -> Any:
@@ -59,8 +59,9 @@ def settle(ours: Callable[[], Any], options: Options) -> None:
 
 def see_the_trial_through(ours: Callable[[], Any], device: torch.device) -> None:
     """Make the calls by which a loader compares a loaded engine with PyTorch. After a long one it makes no other."""
-    if timed(ours, device)[0] < _LONG_MS:
-        ours()
+    for _ in range(_TRIAL_CALLS):
+        if timed(ours, device)[0] > _LONG_MS:
+            break
 
 
 def report_of(ours: Any, use: str) -> Report:

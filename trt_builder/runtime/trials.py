@@ -15,25 +15,26 @@ from ..cuda.timeline import ENGINE, PYTORCH, Timeline
 from ..store import Manifest
 
 _MAX_TRIALS = 256
-_BACKOFF = 8
+_FIRST_TRY, _BACKOFF = 2, 8
+_KEPT = 3
 _LONG_CALL = 1.0
 """Seconds. The card decides such a call, so there the tuner's good verdict needs no costly try of PyTorch."""
 _trials: dict[Hashable, "Trial"] = {}
 
 
 class Trial:
-    """One engine against PyTorch at one size. The side that is behind gets the 2nd image, the 16th, the 128th..."""
+    """One engine against PyTorch at one size. The side that is behind gets the 2nd image, the 4th, the 32nd..."""
 
     def __init__(self, device: torch.device, is_favoured: bool) -> None:
         """If the engine `is_favoured`, it leads until both sides are timed."""
-        self._device, self._is_favoured, self._images, self._next_try = device, is_favoured, 0, 2
+        self._device, self._is_favoured, self._images, self._next_try = device, is_favoured, 0, _FIRST_TRY
         self._side, self._timeline, self._is_loaded = PYTORCH, Timeline(device), False
-        self._seconds: dict[str, float] = {}
-        """The quickest call of each side's latest image."""
+        self._seconds: dict[str, list[float]] = {}
+        """The quickest call of each of a side's latest images. A stage has just one, which may have been disturbed."""
 
     @property
     def speedup(self) -> float | None:
-        return self._seconds[PYTORCH] / self._seconds[ENGINE] if len(self._seconds) == 2 else None
+        return min(self._seconds[PYTORCH]) / min(self._seconds[ENGINE]) if len(self._seconds) == 2 else None
 
     @property
     def is_on_the_engine(self) -> bool:
@@ -47,11 +48,12 @@ class Trial:
                 self._timeline = Timeline(self._device)
                 return
         if calls:
-            self._seconds[self._side] = min(call.total() for call in calls)
+            self._seconds[self._side] = [*self._seconds.get(self._side, ()), min(x.total() for x in calls)][-_KEPT:]
         self._images += 1
         is_a_try, leads = self._images == self._next_try, self.speedup >= 1 if self.speedup else self._is_favoured
-        self._next_try *= _BACKOFF if is_a_try else 1
-        is_a_try &= not (leads and self._is_favoured and self._seconds.get(ENGINE, 0) > _LONG_CALL)
+        if is_a_try:
+            self._next_try *= 2 if self._images == _FIRST_TRY else _BACKOFF
+        is_a_try &= not (leads and self._is_favoured and min(self._seconds.get(ENGINE, [0])) > _LONG_CALL)
         self._side, self._timeline = ENGINE if leads != is_a_try else PYTORCH, Timeline(self._device)
 
     def timing(self) -> AbstractContextManager[None]:

@@ -123,6 +123,6 @@ def test_a_length_that_real_calls_find_slower_goes_back_to_pytorch(own_store, mo
     JOBS.cancel_all(own_store)
     rewrite(own_store, *own_store.engines(), speedup=1.4)
     engine_s = 0.3
-    assert [on_the_engine(3) for _ in range(5)] == [1, 1, 0, 0, 0]
+    assert [on_the_engine(3) for _ in range(6)] == [1, 1, 0, 0, 1, 0]
     engine_s = 0.1
-    assert [on_the_engine(5) for _ in range(5)] == [1, 1, 0, 1, 1]
+    assert [on_the_engine(5) for _ in range(6)] == [1, 1, 0, 1, 0, 1]

@@ -169,7 +169,7 @@ def test_an_engine_is_used_only_once_it_is_known_to_be_faster(load, own_store, m
 
 @pytest.mark.parametrize(
     ("engine_s", "pytorch_s", "expected"),
-    [(0.1, 0.2, [1, 1, 0, 1, 1]), (0.3, 0.2, [1, 1, 0, 0, 0]), (3.0, 4.0, [1, 1, 1, 1, 1])],
+    [(0.1, 0.2, [1, 1, 0, 1, 0, 1]), (0.3, 0.2, [1, 1, 0, 0, 1, 0]), (3.0, 4.0, [1] * 6)],
     ids=["faster", "bound by Python", "long"],
 )
 def test_real_calls_have_the_last_word(load, own_store, monkeypatch, engine_s, pytorch_s, expected):

@@ -1,6 +1,7 @@
 """Code that saves memory by going through a tensor in slices is traced as taking it whole, so its sizes stay open.
 
-Such code steps by `max(1, budget // size)`. Plans save memory by their own chunks.
+Such code steps by `max(1, budget // size)`, or divides by a budget that its file names.
+Plans save memory by their own chunks.
 """
 
 import sys
@@ -11,20 +12,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.overrides import replaced
+from ...core.overrides import with_entries
 from ...cuda.symbolic import expression_of
 from ...models.layers import lies_under
 
 _ALL = sys.maxsize // 2
+_BUDGETS = ("STRIP_ELEMS",)
 
 
 @contextmanager
 def in_one_slice(block: nn.Module, packages: tuple[str, ...]) -> Iterator[None]:
-    """Meanwhile, the host's files that define a block's layers have our `max` and `range`."""
+    """Meanwhile, the host's files that define a block's layers have our `max` and `range`, and ample budgets."""
     with ExitStack() as stack:
         for name in {type(layer).__module__ for layer in block.modules()} & sys.modules.keys():
-            if lies_under(name, packages) and vars(sys.modules[name]).keys().isdisjoint(("max", "range")):
-                stack.enter_context(replaced(sys.modules[name], max=_max, range=_range))
+            names = vars(sys.modules[name])
+            if lies_under(name, packages) and names.keys().isdisjoint(("max", "range")):
+                budgets = dict.fromkeys(names.keys() & _BUDGETS, _ALL)
+                stack.enter_context(with_entries(names, {"max": _max, "range": _range, **budgets}))
         yield
 
 
