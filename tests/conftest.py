@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
     for item in (item for item in items if item.get_closest_marker("thorough") and "TEST_THOROUGH" not in os.environ):
         item.add_marker(pytest.mark.skip("`make test-thorough` runs these."))
     for item in (item for item in items if item.path.stem != "test_zoo"):
-        folder = item.path.parent.name
+        folder = "unit" if item.path.stem == "test_other_comfyuis" else item.path.parent.name  # Many, and short.
         group = folder if folder in ("comfyui", "faults", "webui", "unit") else "diffusers"
         item.add_marker(pytest.mark.xdist_group(item.path.stem if item.path.stem in SHARE_NO_ENGINES else group))
 

@@ -14,6 +14,8 @@ from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
 
 MAIN = find_comfyui()
 OTHERS = sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py")) if MAIN else []
+# These run on the ComfyUI under test too, and a second time would take CI five minutes.
+REPEATS = "test_guards or test_loras or test_dynamic_vram or test_stages or test_call_outs or test_the_tuner_times"
 
 
 def own_packages(root):
@@ -25,13 +27,18 @@ def own_packages(root):
 
 
 @pytest.mark.parametrize("root", OTHERS or [None], ids=lambda root: root and root.name)
-def test_on_another_release(root, tmp_path):
+@pytest.mark.parametrize(
+    "some", [f"not ({REPEATS})", pytest.param(REPEATS, marks=pytest.mark.thorough)], ids=["its own", "repeats"]
+)
+def test_on_another_release(root, some, tmp_path):
     if root is None:
         pytest.skip("NO NEWER COMFYUI IS PRESENT, so none was tested. Put one beside ComfyUI, as ComfyUI-newer.")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "TRT_BUILDER"))}
     environment |= {"COMFYUI_PATH": str(root), "PYTHONPATH": str(own_packages(root))}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "each_comfyui", f"--basetemp={tmp_path}"]
-    run = subprocess.run(command, cwd=PACK, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}"]
+    run = subprocess.run(
+        [*command, "-m", "each_comfyui", "-k", some], cwd=PACK, env=environment, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stdout[-8000:]
     assert re.search(r"\d+ passed", run.stdout.splitlines()[-1])
 
