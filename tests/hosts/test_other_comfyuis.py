@@ -14,8 +14,8 @@ from trt_builder.hosts.comfyui.headless import PACK, find_comfyui
 
 MAIN = find_comfyui()
 OTHERS = sorted(path.parent for path in MAIN.parent.glob(f"{MAIN.name}-*/main.py")) if MAIN else []
-# These run on the ComfyUI under test too, and a second time would take CI five minutes.
-REPEATS = "test_guards or test_loras or test_dynamic_vram or test_stages or test_call_outs or test_the_tuner_times"
+NEW = "test_todays_comfyui or test_private_api or sparse_node"
+"""The tests of what a later release has gained. All that are marked would take CI ten minutes more."""
 
 
 def own_packages(root):
@@ -27,9 +27,7 @@ def own_packages(root):
 
 
 @pytest.mark.parametrize("root", OTHERS or [None], ids=lambda root: root and root.name)
-@pytest.mark.parametrize(
-    "some", [f"not ({REPEATS})", pytest.param(REPEATS, marks=pytest.mark.thorough)], ids=["its own", "repeats"]
-)
+@pytest.mark.parametrize("some", [NEW, pytest.param(f"not ({NEW})", marks=pytest.mark.thorough)], ids=["new", "rest"])
 def test_on_another_release(root, some, tmp_path):
     if root is None:
         pytest.skip("NO NEWER COMFYUI IS PRESENT, so none was tested. Put one beside ComfyUI, as ComfyUI-newer.")
@@ -43,6 +41,7 @@ def test_on_another_release(root, some, tmp_path):
     assert re.search(r"\d+ passed", run.stdout.splitlines()[-1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("root", OTHERS, ids=lambda root: root.name)
 def test_two_releases_on_one_store_build_once_each(root, own_store):
     def at_once():

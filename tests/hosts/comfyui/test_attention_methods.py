@@ -110,6 +110,7 @@ def sparse_node(monkeypatch):
 
 
 @pytest.mark.skipif(ON_GPU, reason="It traces in this process, where the host is then set up for the card.")
+@pytest.mark.thorough
 def test_the_tuner_times_the_lossy_tactics_and_chooses_an_exact_one(model, own_store, monkeypatch):
     ours = {"triton_int8_attention", "triton_sol_attn"}
     monkeypatch.setattr(lossy, "_LEAST_TOKENS", dict.fromkeys(HOSTS, 100))

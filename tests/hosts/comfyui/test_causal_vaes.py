@@ -109,6 +109,7 @@ def test_a_hooked_layer_and_seamless_tiling_are_honoured():
     assert fast.trt_builder_halves["decoder"].accelerator.report.plan_runs
 
 
+@pytest.mark.thorough
 def test_a_length_that_real_calls_find_slower_goes_back_to_pytorch(own_store, monkeypatch):
     def seconds(timeline):
         return [Counter({x: engine_s if x == ENGINE else 0.2 for x in call}) for call in real(timeline)]
