@@ -20,7 +20,7 @@ from trt_builder.weights import kept
 
 @pytest.fixture(autouse=True)
 def with_ram_to_spare(monkeypatch):
-    monkeypatch.setattr(pinned.psutil, "virtual_memory", lambda: SimpleNamespace(available=1 << 40, total=1 << 40))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1 << 40, total=1 << 40))
     monkeypatch.setattr(kept, "_PAYBACK_USES", 1e9)
 
 
@@ -141,3 +141,10 @@ def test_without_dynamic_vram_they_are_kept_for_an_image_in_which_only_the_host_
     as_the_host(fast, model)
     model_management.unload_all_models()
     assert before == model_management.TOTAL_PINNED_MEMORY
+
+
+@pytest.mark.parametrize(("free_gib", "has_room"), [(64, True), (1, False)])
+def test_the_host_says_how_much_ram_is_free(monkeypatch, free_gib, has_room):
+    monkeypatch.setattr("comfy.model_management.MAX_PINNED_MEMORY", 1 << 40)
+    monkeypatch.setattr("comfy.model_management.get_free_memory", lambda device: free_gib << 30)
+    assert pinned._has_room(1 << 20) == has_room

@@ -4,7 +4,6 @@ import math
 import weakref
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -71,4 +70,5 @@ def _has_room(size: int) -> bool:
 
     if missing(PINNED_RAM) or model_management.TOTAL_PINNED_MEMORY + size > model_management.MAX_PINNED_MEMORY:
         return False
-    return psutil.virtual_memory().available - size > max(memory_management.RAM_CACHE_HEADROOM, _LEAST_FREE)
+    free = model_management.get_free_memory(torch.device("cpu"))  # Later releases know a container's limit.
+    return free - size > max(memory_management.RAM_CACHE_HEADROOM, _LEAST_FREE)
