@@ -55,4 +55,5 @@ def test_two_releases_on_one_store_build_once_each(root, own_store):
     assert at_once() == [{"builds": 1, "on_plans": True}] * 2
     (engine,) = own_store.engines()
     assert len({str(trace.source) for trace in engine.traces if trace.graph}) == 2
+    assert all("comfy.ldm.wan.model" in trace.source for trace in engine.traces), "a refusal is one release's own"
     assert at_once() == [{"builds": 0, "on_plans": True}] * 2 and own_store.engines() == [engine]

@@ -17,7 +17,7 @@ def export_part(
     dtype = getattr(torch, architecture.dtype)
     dtypes = part.dtypes_of(len(shapes), dtype)
     inputs = [torch.empty(shape, dtype=own, device="meta") for shape, own in zip(shapes, dtypes, strict=True)]
-    operands = tuple(operand_of(operand.detach().contiguous()) for operand in part.operands(block, inputs))
+    operands = tuple(operand_of(operand.detach()) for operand in part.operands(block, inputs))
     function = WeightFree(part, block, lambda operand, own: format_of(own.dtype).decode(operand, own.dtype, dtype))
     varying = [range(len(shape) - 1) for shape in shapes] if varying is None else varying
     return trace(function, operands, varying).SerializeToString()

@@ -25,7 +25,7 @@ from ..graph.block import BlockGraph, SizeGuards, Step, block_graph
 from ..graph.call_outs import CallOut
 from ..graph.part import Part, TracedPart
 from ..kernels.int8_operators import triton_multiplies_int8
-from ..models.layers import lies_under
+from ..models.layers import defining_modules
 from ..models.settings import ABSENT, Settings, agree, give_settings, settings_of
 from ..models.traced import TracedFamily
 from ..runtime.block.attention import Attention
@@ -165,8 +165,7 @@ class BlockTraces:
         """Trace a call without its options, and again for as long as it asks for one that it was not given."""
         if (path := self._path_of(example)) is None:
             unknown = Example(example.kind, example.layers, "[]", ())
-            modules = {type(layer).__module__ for block in self.kinds for layer in block.modules()}
-            source = source_of(x for x in modules if lies_under(x, self._host.packages))  # Another host may have it.
+            source = source_of(defining_modules(self.kinds, self._host.packages))  # Another host may have it.
             return Trace(unknown, source, reason=Code.OTHER_SETTINGS().stored, made=time.time())
         block, packages = copy.deepcopy(self._blocks[path]), self._host.packages
         settings: Settings = dict(example.settings)  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch.nn.functional as F
@@ -54,3 +54,9 @@ def stand_in(block: nn.Module, **changes: Any) -> nn.Module:
 
 def lies_under(path: str, layers: Sequence[str]) -> bool:
     return any(path == layer or path.startswith(f"{layer}.") for layer in layers)
+
+
+def defining_modules(blocks: Iterable[nn.Module], packages: Sequence[str]) -> set[str]:
+    """Return the names of those modules of some packages that define the blocks' layers."""
+    names = {type(layer).__module__ for block in blocks for layer in block.modules()}
+    return {name for name in names if lies_under(name, packages)}

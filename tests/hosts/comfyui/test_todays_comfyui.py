@@ -166,13 +166,14 @@ def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):
 def test_qwen_image_2_1s_vae_is_traced_once_though_the_host_takes_large_images_in_strips(own_store):
     from comfy.ldm.wan.vae2_2 import STRIP_ELEMS
 
-    vae = seeded_vae("qwen21", dim=8, dec_dim=8)
-    (fast := vae_with_engines(vae, Preferences(wait=True), "9")).decode(noise(1, 64, 4, 6))
+    vae, small = seeded_vae("qwen21", dim=8, dec_dim=8), noise(1, 64, 4, 6)
+    (fast := vae_with_engines(vae, Preferences(wait=True), "9")).decode(small)
     traces, large = own_store.engines()[0].traces, noise(1, 64, 66, 64)
     assert 16 * 256 * large[0, 0].numel() > STRIP_ELEMS
-    assert relative_error(fast.decode(large), vae.decode(large)) < LATENT_TOLERANCE
-    assert_ran_on_plans(found := fast.trt_builder_halves["decoder"].accelerator.report)
-    assert not (found.left_out or found.notes or found.within_blocks) and own_store.engines()[0].traces == traces
+    for latent in (small, large):
+        assert relative_error(fast.decode(latent), vae.decode(latent)) < LATENT_TOLERANCE
+        assert_ran_on_plans(found := fast.trt_builder_halves["decoder"].accelerator.report)
+        assert not (found.left_out or found.notes or found.within_blocks) and own_store.engines()[0].traces == traces
 
 
 def test_the_clone_of_a_vae_is_the_hosts_own():

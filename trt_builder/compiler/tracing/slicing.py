@@ -14,7 +14,7 @@ from torch import nn
 
 from ...core.overrides import with_entries
 from ...cuda.symbolic import expression_of
-from ...models.layers import lies_under
+from ...models.layers import defining_modules
 
 _ALL = sys.maxsize // 2
 _BUDGETS = ("STRIP_ELEMS",)
@@ -24,9 +24,9 @@ _BUDGETS = ("STRIP_ELEMS",)
 def in_one_slice(block: nn.Module, packages: tuple[str, ...]) -> Iterator[None]:
     """Meanwhile, the host's files that define a block's layers have our `max` and `range`, and ample budgets."""
     with ExitStack() as stack:
-        for name in {type(layer).__module__ for layer in block.modules()} & sys.modules.keys():
+        for name in defining_modules([block], packages) & sys.modules.keys():
             names = vars(sys.modules[name])
-            if lies_under(name, packages) and names.keys().isdisjoint(("max", "range")):
+            if names.keys().isdisjoint(("max", "range")):
                 budgets = dict.fromkeys(names.keys() & _BUDGETS, _ALL)
                 stack.enter_context(with_entries(names, {"max": _max, "range": _range, **budgets}))
         yield
