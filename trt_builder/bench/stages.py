@@ -24,7 +24,7 @@ from .options import FP8_FILE, INT8_FILE, OURS, STOCK, Options
 from .tuning import finish_engines
 from .workload import Result
 
-_FORMATS: dict[str | None, Any] = {FP8_FILE: in_scaled_fp8, INT8_FILE: with_int8_blocks}
+_FORMATS: dict[str | None, Any] = {FP8_FILE: lambda x: in_scaled_fp8(x, device()), INT8_FILE: with_int8_blocks}
 _LONG_MS, _TRIAL_CALLS, _MAX_BUILDS = 1000, 5, 3
 
 

@@ -79,7 +79,9 @@ class Workload:
         weights = int8_state_dict(network) if file == INT8_FILE else network.state_dict()
         if file == GGUF_FILE:
             return quantised_files.write_gguf(self.checkpoint, weights, lambda name: GGUF_FILE.upper())
-        return save_file(quantised_files.in_scaled_fp8(weights) if file == FP8_FILE else weights, self.checkpoint)
+        return save_file(
+            quantised_files.in_scaled_fp8(weights, self.device) if file == FP8_FILE else weights, self.checkpoint
+        )
 
     def load(self, narrow: bool = False) -> Any:
         if self.is_unet:
