@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.triton_setup import is_installed
 from ..cuda import epilogues, split_products, tables  # noqa: F401 - They define operators that plans call.
-from ..cuda.torch_api import inductor, sound_launcher
+from ..cuda.torch_api import import_inductors_loader, inductor, sound_launcher
 from ..graph.part import Part
 from ..kernels.int8_operators import rotation_source
 from ..store.manifest import IN_PARTS, Choice, Shapes, Spec
@@ -32,9 +32,12 @@ _FOR_OPEN_SIZES = {
 }
 
 
+def is_available(device: torch.device) -> bool:
+    return hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or is_installed())
+
+
 def suits(spec: Spec, part: Part | None, choice: Choice, device: torch.device) -> bool:
-    available = hasattr(inductor(), "standalone_compile") and (device.type == "cpu" or is_installed())
-    return available and part is not None and (choice.exact or spec.traced) and choice.tactic != IN_PARTS
+    return is_available(device) and part is not None and (choice.exact or spec.traced) and choice.tactic != IN_PARTS
 
 
 def _nan_to_num(x: Tensor, nan: float | None = None, high: float | None = None, low: float | None = None) -> Tensor:
@@ -103,6 +106,7 @@ class LoadedPlan:
     is_cache_refused = False
 
     def __init__(self, plan: bytes, cache: bytes | None, device: torch.device) -> None:
+        import_inductors_loader()
         with sound_launcher(), tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "inductor.bin")
             path.write_bytes(plan)

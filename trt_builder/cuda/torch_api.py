@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -17,6 +18,7 @@ from ..core.tree_spec import is_record, record
 VERSION = tuple(int(number) for number in torch.__version__.split(".")[:2])
 CALL_OVERRIDE = "_compiled_call_impl"
 """A module calls this attribute, if it is set, in place of its hooks and its forward."""
+_IMPORTING = threading.Lock()
 
 scaled_mm = torch._scaled_mm
 
@@ -109,6 +111,13 @@ def is_sole_owner(tensor: Tensor) -> bool:
 
 def inductor() -> Any:
     return importlib.import_module("torch._inductor")
+
+
+def import_inductors_loader() -> None:
+    """Import what loads Inductor's plans, which takes seconds. Its modules import each other, so threads take turns."""
+    with _IMPORTING:
+        for name in ("torch._inductor.compile_fx", "functorch.compile"):
+            importlib.import_module(name)
 
 
 def sound_launcher() -> AbstractContextManager[Any]:

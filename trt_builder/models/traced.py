@@ -39,6 +39,8 @@ class TracedFamily(Family):
     """Whether it is usually sampled with CFG, and so at twice the batch."""
     fused_paths: tuple[str, ...] = ()
     """Flags on which the host's layers take a path of their own, past their blocks. They are off while ours run."""
+    slice_budgets: tuple[str, ...] = ()
+    """Constants of the host's files, by which its layers take a tensor in slices. Traces take it whole."""
     channels_last: bool = False
     """Whether the tracer lays images and videos out with their channels last."""
     frames_in_batch: str | None = None

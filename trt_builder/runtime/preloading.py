@@ -8,9 +8,10 @@ from contextlib import nullcontext
 
 import torch
 
-from ..backends import TRITON
+from ..backends import TRITON, inductor
 from ..backends.registry import TACTICS
 from ..cuda.graphs import LOCK
+from ..cuda.torch_api import import_inductors_loader
 from ..graph.block import block_graph
 from ..graph.part import Part
 from ..kernels.int8_operators import triton_multiplies_int8
@@ -34,6 +35,8 @@ def load_in_background(network: BoundNetwork, store: Store, find: Callable[[], M
             if manifest := find():
                 with torch.cuda.device(network.device) if network.device.type == "cuda" else nullcontext():
                     _load(network, store, manifest)
+            elif network.device.type == "cuda" and inductor.is_available(network.device):
+                import_inductors_loader()  # The host now reads its files. A new engine may arrive in a busy queue.
         except Exception:  # The call meets the same fault, and reports it.
             log.debug("An engine could not be loaded ahead", exc_info=True)
 

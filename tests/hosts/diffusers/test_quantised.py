@@ -84,7 +84,7 @@ def test_a_unet_in_torchao_keeps_its_result():
     actual = small_pipelines.render(small_pipelines.fast(ours, vae=False))
     assert relative_error(actual, small_pipelines.render(plain)) < LATENT_TOLERANCE
     ran = report(ours)  # On the torch backend, a UNet has no plans until it is tuned.
-    assert ran.engines and not ran.pytorch and (ran.plan_runs or ON_GPU), str(ran)
+    assert ran.engines and not ran.pytorch and (ran.plan_runs or ran.replays), str(ran)
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["cast before", "cast after"])

@@ -83,7 +83,7 @@ class Recorder:
             with (
                 with_weights(block, weights),
                 hooked(block, targets, self._layer),
-                in_one_slice(block, self._host.packages),
+                in_one_slice(block, self._host.packages, family.slice_budgets),
                 self._host.intercepting(self._attention, self._whole_operator, self._rotary),
                 builder.symbols.watching(builder.on_operator),
                 _StandIns(self._scaled_dot_product),

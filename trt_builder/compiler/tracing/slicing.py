@@ -17,18 +17,17 @@ from ...cuda.symbolic import expression_of
 from ...models.layers import defining_modules
 
 _ALL = sys.maxsize // 2
-_BUDGETS = ("STRIP_ELEMS",)
 
 
 @contextmanager
-def in_one_slice(block: nn.Module, packages: tuple[str, ...]) -> Iterator[None]:
+def in_one_slice(block: nn.Module, packages: tuple[str, ...], budgets: tuple[str, ...]) -> Iterator[None]:
     """Meanwhile, the host's files that define a block's layers have our `max` and `range`, and ample budgets."""
     with ExitStack() as stack:
         for name in defining_modules([block], packages) & sys.modules.keys():
             names = vars(sys.modules[name])
             if names.keys().isdisjoint(("max", "range")):
-                budgets = dict.fromkeys(names.keys() & _BUDGETS, _ALL)
-                stack.enter_context(with_entries(names, {"max": _max, "range": _range, **budgets}))
+                ample = dict.fromkeys(names.keys() & budgets, _ALL)
+                stack.enter_context(with_entries(names, {"max": _max, "range": _range, **ample}))
         yield
 
 

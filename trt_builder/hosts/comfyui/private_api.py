@@ -184,7 +184,10 @@ VAES = Feature(
         "VAE.temporal_compression_decode",
         "comfy.ldm.modules.diffusionmodules.model": "Decoder Encoder",
     },
-    {"comfy.sd": "first_stage_model vae_dtype output_device output_channels memory_used_decode"},
+    {
+        "comfy.sd": "first_stage_model vae_dtype output_device output_channels memory_used_decode latent_dim "
+        "process_input"
+    },
 )
 STAGES = Feature(
     "only models, and the VAEs of Stable Diffusion, Flux, Wan and LTX, run on engines",

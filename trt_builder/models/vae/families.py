@@ -99,7 +99,11 @@ LDM_VAE = _image_vae(
 DIFFUSERS_VAE = _image_vae(
     name="diffusers-vae", classes=("ResnetBlock2D", "Upsample2D", "Downsample2D", "Conv2d", "GroupNorm")
 )
-WAN_VAE = Vae(name="wan-vae", classes=("ResidualBlock", "Resample", "CausalConv3d", "RMS_norm", "DupUp3D", "AvgDown3D"))
+WAN_VAE = Vae(
+    name="wan-vae",
+    classes=("ResidualBlock", "Resample", "CausalConv3d", "RMS_norm", "DupUp3D", "AvgDown3D"),
+    slice_budgets=("STRIP_ELEMS",),
+)
 LTX_VAE = Vae(
     name="ltx-vae",
     network="comfy.ldm.lightricks.vae.causal_video_autoencoder.Encoder",

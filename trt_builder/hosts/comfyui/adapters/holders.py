@@ -14,6 +14,7 @@ from ....runtime.selection import Preferences
 from ..panel.status import Status
 from ..weights.memory import releasing_clone
 from ..weights.reloading import shorten_loads
+from .pixels import with_pixels_on_the_card
 from .stage import Stage
 
 SOURCE = "trt_builder_source"
@@ -50,6 +51,8 @@ def holder_with_engines(holder: Any, preferences: Preferences, status: Status) -
     ours, view = patcher if is_bare else copy.copy(holder), _View.of(network, stages, status)
     places = [key for key, x in vars(holder).items() if isinstance(x, nn.Module) and vars(x) is vars(network)]
     vars(ours).update(dict.fromkeys(places, view) | {SOURCE: holder} | ({} if is_bare else {"patcher": patcher}))
+    if not known:
+        ours.__class__ = with_pixels_on_the_card(holder.__class__)
     if is_bare:  # The host keeps count of a loaded model only while the object that it has loaded lives.
         vars(holder).setdefault("trt_builder_views", []).append(view)
     return ours

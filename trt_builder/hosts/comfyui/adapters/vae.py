@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ....core.errors import BuildFailed
-from ....core.overrides import replaced
 from ....core.reasons import Reason
-from ....cuda.downloads import downloaded, filled_in_the_background
+from ....cuda.downloads import filled_in_the_background
 from ....models.layers import stand_in
 from ....runtime.accelerator import Accelerator
 from ....runtime.guards.patches import patch_on
@@ -30,9 +28,7 @@ from ..weights.reloading import shorten_loads
 from .building import wait_for
 from .describe_vae import describe_vae
 from .holders import SOURCE, holder_with_engines
-
-# For each value of the result: the decoder's own, and ComfyUI's two copies in float32.
-_FINISHING_BYTES = 10
+from .pixels import with_pixels_on_the_card
 
 
 def vae_with_engines(vae: Any, preferences: Preferences, node_id: str | None = None) -> Any:
@@ -61,7 +57,7 @@ def _on_engines(vae: Any, preferences: Preferences, status: Status) -> Any:
     shorten_loads(patcher, halves["decoder"].accelerator)  # One load serves both halves.
     # Other VAEs share these layers, so only stand-ins get other methods.
     ours.patcher, ours.first_stage_model = patcher, stand_in(patcher.model, **changes)
-    ours.__class__ = _with_images(vae.__class__)
+    ours.__class__ = _with_images(with_pixels_on_the_card(vae.__class__))
     ours.trt_builder_halves, ours.trt_builder_source = halves, vae
     return ours
 
@@ -72,15 +68,8 @@ def _with_images(base: type) -> type:
 
     def method(name: str, half: str) -> Callable[..., Any]:
         def run(vae: Any, *args: Any, **kwargs: Any) -> Any:
-            def work() -> Any:
-                # ComfyUI turns to tiles when the card is full, and those must not stay there.
-                with replaced(vae, output_device=vae.device if on_the_card else outside):
-                    return downloaded(getattr(base, name)(vae, *args, **kwargs), outside)
-
-            outside = vars(vae).get("trt_builder_output", vae.output_device)
-            on_the_card = name == "decode" and bool(args) and _can_finish_on_the_card(vae, args[0].shape)
-            with replaced(vae, trt_builder_output=outside):
-                return vae.trt_builder_halves[half].image(work)
+            work = functools.partial(getattr(base, name), vae, *args, **kwargs)
+            return vae.trt_builder_halves[half].image(work)
 
         return run
 
@@ -90,14 +79,6 @@ def _with_images(base: type) -> type:
     methods["__deepcopy__"] = lambda vae, memo: copy.deepcopy(vae.trt_builder_source, memo)
     methods |= {"clone": lambda vae: vae.trt_builder_source.clone()} if hasattr(base, "clone") else {}
     return type(base.__name__, (base,), methods)
-
-
-def _can_finish_on_the_card(vae: Any, latent: torch.Size) -> bool:
-    """Tell whether ComfyUI's passes over the pixels, which are slow in RAM, fit in what the decoder has freed."""
-    if latent[0] != 1 or getattr(vae.first_stage_model, "comfy_has_chunked_io", False):
-        return False
-    pixels = math.prod(latent[2:]) * vae.spacial_compression_decode() ** 2 * (vae.temporal_compression_decode() or 1)
-    return 4 * _FINISHING_BYTES * vae.output_channels * pixels <= vae.memory_used_decode(latent, vae.vae_dtype)
 
 
 class _Half:

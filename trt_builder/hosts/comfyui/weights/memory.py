@@ -93,6 +93,15 @@ def _linger(first: Any, networks: list[BoundNetwork]) -> None:
     timer.start()
 
 
+def give_way(patcher: Any, needed: float) -> None:
+    """Free the graphs of other models' blocks, if `patcher` lacks room. ComfyUI itself can only evict weights."""
+    others = (network for key, network in list(_networks.items()) if key[0] != id(vars(patcher.model)))
+    holding = [each for each in others if each.family.traced and each.executor.holds_memory and not each.open_images]
+    if holding and patcher.get_free_memory(patcher.load_device) < needed:
+        for network in holding:
+            network.drop_graphs()
+
+
 def load_with_room(accelerator: Accelerator, frozen: Hashable, load: Callable[[], Any], patcher: Any) -> Any:
     """Load an image's models. What we hold already, ComfyUI sees as used."""
     from comfy import model_management
