@@ -16,16 +16,17 @@ class Shown:
         self.joins_a_build = False
         """Whether that was under way before this image had shown anything."""
         self._examples: set[Example] = set()
-        self._sizes: set[CallShape] = set()
+        self.sizes: set[CallShape] = set()
+        """A network's loaders share these, since each change of a LoRA makes a new one."""
 
     def has_size_of(self, call: CallShape) -> bool:
-        return replace(call, tokens=0) in self._sizes
+        return replace(call, tokens=0) in self.sizes
 
     def note_unserved(self, call: CallShape, is_being_built: bool) -> None:
         self.unserved = call
         self.joins_a_build = is_being_built and (self.joins_a_build or not self._examples)
         if not is_being_built:
-            self._sizes.clear()
+            self.sizes.clear()
 
     def add(self, examples: Iterable[Example]) -> list[Example]:
         """Return those that are new in this image."""
@@ -35,7 +36,7 @@ class Shown:
 
     def finish_size(self) -> None:
         if self.unserved and self._examples:
-            self._sizes.add(replace(self.unserved, tokens=0))
+            self.sizes.add(replace(self.unserved, tokens=0))
 
     def next_image(self) -> None:
         self.finish_size()

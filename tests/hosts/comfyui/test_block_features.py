@@ -302,11 +302,11 @@ def test_a_call_in_which_no_plan_ran_is_not_the_engines(flux, monkeypatch):
     assert not report(fast).engines and report(fast).pytorch.total() == 3
 
 
-def test_while_its_engine_is_being_built_a_loader_watches_one_call_of_each_size(own_store, monkeypatch):
+def test_while_its_engine_is_being_built_the_loaders_watch_one_call_of_each_size(own_store, monkeypatch):
     learn, watched, model = TracedRun._learn, [], FLUX.load()
     monkeypatch.setattr(TracedRun, "_learn", lambda *given: watched.append(None) or learn(*given))
     first, second = (loader(model, "build in background") for _ in range(2))
-    for fast, width, calls in ((first, 64, 3), (first, 64, 0), (second, 64, 1), (second, 64, 0), (second, 80, 1)):
+    for fast, width, calls in ((first, 64, 3), (first, 64, 0), (second, 64, 0), (second, 80, 1), (first, 80, 0)):
         watched.clear()
         assert torch.equal(sample(fast, width=width), sample(model, width=width))
         assert len(watched) == 4 * calls and list(report(fast).fallbacks.values()) == [3]
