@@ -11,8 +11,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from trt_builder.backends import INDUCTOR, inductor
 from trt_builder.compiler.passes import run_passes
 from trt_builder.core.open_sizes import Constraints, allowing_ones, holds
+from trt_builder.cuda.channels_last import channels_first, channels_last, convolution
 from trt_builder.cuda.symbolic import SymbolicSizes
+from trt_builder.graph.convolutions import SAME_3X3
 from trt_builder.models.accuracy import relative_error
+from trt_builder.weights.seeded import seeded_tensor
 
 
 @pytest.mark.parametrize("limits", [(0.0, 65504, -65504), (), (1.0, 100.0, -200.0)])
@@ -101,3 +104,11 @@ def test_our_tiles_and_the_epilogue_give_pytorchs_result(width):
     operands = [torch.randn(shape, dtype=DTYPE, device=DEVICE) for shape in ([3, 77, width], *shapes[1:])]
     (actual,) = inductor.LoadedPlan(plan, None, DEVICE).kernel(())(operands)
     assert relative_error(actual, *feed_forward(*operands)) < 2e-3
+
+
+@pytest.mark.parametrize("tf32", [True, False])
+def test_a_convolution_in_float32_is_as_precise_as_the_hosts(tf32, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+    x, weight = (seeded_tensor(shape, torch.float32, DEVICE) for shape in ((1, 32, 32, 64), (64, 3, 3, 64)))
+    expected = channels_last(F.conv2d(channels_first(x), channels_first(weight), padding=1))
+    assert torch.equal(convolution(x, weight, *SAME_3X3), expected)

@@ -43,10 +43,10 @@ def _compute(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any
         frames = _compute(x.flatten(0, 1), weight[:, 0], stride[1:], padding[1:], dilation[1:], groups)
         return frames.unflatten(0, x.shape[:2])
     cudnn = torch.backends.cudnn
-    if not (x.is_cuda and cudnn.enabled):
+    if not (x.is_cuda and cudnn.enabled) or x.dtype == torch.float32:  # The host's setting then decides on TF32.
         return _plainly(x, weight, stride, padding, dilation, groups)
-    # PyTorch 2.9 and 2.10 would take a kernel of their own in three dimensions, which needs many times the memory.
-    settings = padding, stride, dilation, groups, cudnn.benchmark, cudnn.deterministic, x.dtype != torch.float32
+    # PyTorch 2.9 and 2.10 would take a kernel of their own for 16 bits in 3D, which needs many times the memory.
+    settings = padding, stride, dilation, groups, cudnn.benchmark, cudnn.deterministic, True
     return channels_last(torch.cudnn_convolution(channels_first(x), channels_first(weight), *settings)).contiguous()
 
 
