@@ -19,7 +19,7 @@ from ..models.accuracy import relative_error
 from ..service.jobs import JOBS
 from .faults import require_every_tactic
 from .fixtures import comfyui_workflows
-from .meters import card_time, measuring, off_card_gib, say
+from .meters import card_time, measuring, off_card_gib, python_ms, say
 from .options import EMPTY_STORE, FULL_STORE, HALF_ON_THE_CARD, OURS, RESIDENT, STOCK
 from .transformers import REQUESTS
 from .workload import Result, Workload
@@ -88,18 +88,20 @@ def _replay(images: list[Workload], loras: list[Any], way: str) -> tuple[Result,
             model = images[at].through_the_loader(model) if way == OURS else model
         return images[at].sample_anyhow(model)
 
-    times, latents, on_engines = [], [], 0
+    times, paces, latents, on_engines = [], [], [], 0
     running.sampling.add(queued := object())
     JOBS.tuning_is_held = False
     for at, work in enumerate(images):
         ms, latent = work.timed(functools.partial(image, at))
         times.append(round(ms, 1))
+        paces.append(python_ms())
         latents.append(streams_of(latent).cpu().contiguous())
         report = getattr(model.get_attachment(KEY), "report", None)
         on_engines += bool(report and report.engines and not (report.pytorch or report.left_out))
     running.sampling.discard(queued)
     JOBS.tuning_is_held = True
     row = {"total_s": round(sum(times) / 1000, 2), "images_ms": times, "off_card_gib": off_card_gib(model)}
+    row["python_ms"] = round(statistics.mean(paces), 2)
     if changes := times[IMAGES_PER_LORA::IMAGES_PER_LORA]:
         row["after_a_change_ms"] = statistics.median(changes)
     say(f"{way}: {row}")

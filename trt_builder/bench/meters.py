@@ -5,6 +5,7 @@ import statistics
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -172,6 +173,11 @@ def own_ram_gib() -> float:
     """Return this process's RAM without mapped files, which the system may drop."""
     memory = psutil.Process().memory_info()
     return round((memory.rss - getattr(memory, "shared", 0)) / GIB, 3)
+
+
+def python_ms() -> float:
+    """Time some fixed work in Python. On a machine that shares its cores, that can drift by half within minutes."""
+    return timeit.timeit(lambda: {str(at): [at] for at in range(1000)}, number=20) * 1000
 
 
 def matmul_tflops(device: torch.device) -> float:
