@@ -87,6 +87,11 @@ def test_a_burst_of_another_programs_work_changes_no_timing(start):
     assert race(timers([2.0, 1.5, 3.0], slowdowns)) == ([2.0, 1.5, 3.0], True)
 
 
+def test_beside_a_program_that_hardly_rests_a_lucky_sample_does_not_decide():
+    slowdowns = itertools.chain([2.5, 1], itertools.repeat(2.5))
+    assert race(timers([0.45, 0.8], slowdowns)) == (pytest.approx([0.45, 0.8]), False)
+
+
 def test_timings_that_never_settle_say_so():
     slowdowns = iter([1, 3, 3, 1] * (MAX_ROUNDS // 2))
     assert race(timers([2.0, 1.5], slowdowns)) == ([2.0, 1.5], False)

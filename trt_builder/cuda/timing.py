@@ -51,6 +51,7 @@ def race(timers: Sequence[Callable[[], float]]) -> tuple[list[float], bool]:
     """Return each timer's ms, and whether they were steady. They take turns, so that all meet the same conditions.
 
     Other programs can only add time. So a round counts if all of its samples are near their timer's least.
+    Beside a program that hardly rests, one lucky sample must not decide. The medians then do, scaled down by it.
     """
     rounds: list[list[float]] = []
     while len(rounds) < MAX_ROUNDS:
@@ -59,7 +60,9 @@ def race(timers: Sequence[Callable[[], float]]) -> tuple[list[float], bool]:
         calm = [each for each in rounds if all(x <= _CALM * best for x, best in zip(each, least, strict=True))]
         if len(calm) >= CALM_ROUNDS:
             return [statistics.median(samples) for samples in zip(*calm, strict=True)], True
-    return least, False
+    medians = [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+    alone = min(best / median for best, median in zip(least, medians, strict=True))
+    return [alone * median for median in medians], False
 
 
 def elapsed_ms(work: Callable[[], Any], device: torch.device) -> float:

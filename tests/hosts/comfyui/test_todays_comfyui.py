@@ -15,7 +15,9 @@ from workflow import IS_TODAYS, assert_honoured, loader, report, sample
 from zoo import ZOO
 
 from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+from trt_builder.compiler.tune.speedup import longest
 from trt_builder.core.reasons import Code
+from trt_builder.graph.block import block_graph
 from trt_builder.hosts.comfyui.adapters.vae import vae_with_engines
 from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.weights.quantizing import format_entry, linear_layers
@@ -143,6 +145,17 @@ def test_the_prompts_keys_that_the_host_keeps_in_pages_of_their_own_reach_the_pl
         filled.clear()
         assert_same(lambda each, tokens=tokens: qwen.sample(each, tokens), fast, model)
         assert model.is_dynamic() and len(filled) == 2
+
+
+def test_the_tuners_verdict_goes_by_a_step_and_not_by_the_prompts_own_pass(own_store):
+    qwen = ZOO["Qwen-Image 2.1"]
+    qwen.sample(loader(qwen.load(), "build in background"))
+    finish_builds()
+    traces = [(each, block_graph(each.graph)) for each in own_store.open(own_store.names()[0]).traces]
+    attends = [any(call.heads for call in graph.calls) for _, graph in traces]
+    assert attends[0] is False and len({each.kind for each, _ in traces}) == 1
+    for order in (traces, traces[::-1]):
+        assert longest(order) == [traces[attends.index(True)]]
 
 
 def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ def without_idle_plans(choices: Sequence[Choice]) -> list[Choice]:
 
 
 def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[Choice], link: Link) -> float:
-    """Return the speed-up over the host's blocks and their Python, by the first trace of each kind and method."""
+    """Return the speed-up over the host's blocks and their Python, by the longest trace of each kind and method."""
 
     def timed(trace: Trace, graph: BlockGraph) -> list[float]:
         both = _turns(context, analysis.family, engine, trace, graph)
@@ -53,9 +53,19 @@ def speedup_of(context: BuildContext, analysis: BlockTraces, choices: Sequence[C
         return [analysis.counts[trace.kind] * ms for ms in times]
 
     engine = Engine(choices, context.plan)
-    firsts = {(x.kind, x.example.method): (x, graph) for x, graph in [*analysis.graphs()][::-1]}.values()
-    times = [link.in_a_turn(functools.partial(timed, *each), context.leave_the_card) for each in firsts]
+    chosen = longest(analysis.graphs())
+    times = [link.in_a_turn(functools.partial(timed, *each), context.leave_the_card) for each in chosen]
     return sum(theirs for theirs, _ in times) / sum(ours for _, ours in times) if times else 0.0
+
+
+def longest(traces: Iterable[tuple[Trace, BlockGraph]]) -> list[tuple[Trace, BlockGraph]]:
+    """Return one for each kind and method. A model may first run its blocks on the prompt alone."""
+
+    def elements(each: tuple[Trace, BlockGraph]) -> int:
+        shapes = (shape for step in each[1].steps for shape in step.shapes)
+        return sum(math.prod(shape_under(shape, each[1].sizes.example)) for shape in shapes)
+
+    return list({(x.kind, x.example.method): (x, graph) for x, graph in sorted(traces, key=elements)}.values())
 
 
 def _ms(choice: Choice) -> float:
