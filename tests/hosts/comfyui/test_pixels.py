@@ -72,7 +72,7 @@ def test_a_vae_of_no_family_finishes_on_the_card_too(own_store, tmp_path, monkey
     assert brought == [DEVICE.type]
 
 
-def test_tiles_after_a_full_card_go_to_ram(own_store, vae, monkeypatch):
+def test_after_a_full_card_the_tiles_and_the_result_stay_in_ram(own_store, vae, monkeypatch):
     import comfy.utils
 
     def full(*args, **kwargs):
@@ -83,6 +83,7 @@ def test_tiles_after_a_full_card_go_to_ram(own_store, vae, monkeypatch):
     decode, fast.output_device = fast.first_stage_model.decode, torch.device("cpu", 0)
     monkeypatch.setattr(fast.first_stage_model, "decode", full)
     monkeypatch.setattr(comfy.utils, "tiled_scale", lambda *x, **y: devices.add(y["output_device"]) or tiled(*x, **y))
+    monkeypatch.setattr(pixels, "downloaded", lambda x, device: devices.add(fast.output_device) or x)
     assert fast.decode(LATENT).shape == (1, 32, 48, 3) and devices == {fast.output_device} != {fast.device}
 
 

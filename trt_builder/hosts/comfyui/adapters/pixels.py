@@ -42,9 +42,9 @@ def with_pixels_on_the_card(base: Any) -> type:
 
     def in_tiles(name: str) -> Callable[..., Any]:
         def run(vae: Any, *args: Any, **kwargs: Any) -> Any:
-            """ComfyUI turns to tiles when the card is full, and those must not stay there."""
-            with replaced(vae, output_device=vars(vae).get("trt_builder_output", vae.output_device)):
-                return getattr(base, name)(vae, *args, **kwargs)
+            """ComfyUI turns to tiles when the card is full. Neither those nor the whole result may then go there."""
+            vae.output_device = vars(vae).get("trt_builder_output", vae.output_device)
+            return getattr(base, name)(vae, *args, **kwargs)
 
         return run
 
