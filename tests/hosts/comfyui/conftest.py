@@ -34,6 +34,17 @@ def checkpoint_file(tmp_path_factory):
     return write_small(tmp_path_factory.mktemp("checkpoints") / "small.safetensors")
 
 
+@pytest.fixture(scope="module")
+def vae():
+    """Stable Diffusion's, at its full size."""
+    import torch
+
+    from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
+
+    with torch.inference_mode():
+        return seeded_vae()
+
+
 @pytest.fixture
 def model(checkpoint_file):
     """A freshly loaded small SD 1.5, whose ranged engine is in the store."""

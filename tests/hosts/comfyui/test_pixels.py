@@ -1,14 +1,15 @@
 """A VAE's pixels on their way to the card and from it, and the room that it needs there."""
 
+import functools
+
 import pytest
 import torch
 from machine import CALL_TOLERANCE, DEVICE, assert_ran_on_plans
 from small_models import FLUX
 from test_block_features import timed_at
-from workflow import CPU, loader, node, report
+from workflow import CPU, loader, report, vae_loader
 
 from trt_builder.bench.fixtures.comfyui_stages import STAGES
-from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
 from trt_builder.hosts.comfyui.adapters import pixels
 from trt_builder.hosts.comfyui.adapters.obstacles import KEY
 from trt_builder.models.accuracy import relative_error
@@ -17,14 +18,7 @@ from trt_builder.weights.seeded import seeded_tensor
 LATENT = seeded_tensor((1, 4, 4, 6), torch.float32, CPU)
 
 
-def through_the_loader(vae):
-    return node("TensorRTVAELoader").load(vae, when_no_engine_fits="use PyTorch", node_id="9")[0]
-
-
-@pytest.fixture(scope="module")
-def vae():
-    with torch.inference_mode():
-        return seeded_vae()
+through_the_loader = functools.partial(vae_loader, when_no_engine_fits="use PyTorch")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from machine import ON_GPU, assert_ran_on_plans, finish_builds
-from workflow import CPU, node
+from workflow import CPU, node, vae_loader
 
 from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
 from trt_builder.core.reasons import Code
@@ -21,16 +21,6 @@ TOLERANCE = 0.05 if ON_GPU else 1e-4
 LATENT = seeded_tensor((2, 4, 4, 6), torch.float32, CPU)
 
 
-@pytest.fixture(scope="module")
-def vae():
-    with torch.inference_mode():
-        return seeded_vae()
-
-
-def on_engines(vae, **inputs):
-    return node("TensorRTVAELoader").load(vae, node_id="9", **inputs)[0]
-
-
 def report(vae, half):
     return vae.trt_builder_halves[half].accelerator.report
 
@@ -38,7 +28,7 @@ def report(vae, half):
 def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae, shared_store):
     for engine in (each for each in shared_store.engines() if each.spec.architecture.label == "VAE decoder"):
         shared_store.remove(engine.name)
-    fast, expected = on_engines(vae), vae.decode(LATENT)
+    fast, expected = vae_loader(vae), vae.decode(LATENT)
     assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert Code.BEING_BUILT in report(fast, "decoder").codes
     finish_builds()
@@ -51,7 +41,7 @@ def test_decoding_runs_in_pytorch_until_its_engine_is_built(vae, shared_store):
 
 
 def test_the_switch_puts_a_vae_on_engines_and_keeps_the_users_loader(vae):
-    users = on_engines(vae, wait=True)
+    users = vae_loader(vae, wait=True)
     users.decode(LATENT)
     assert node(INSERTED["VAE"]).load(users)[0] is users
     (fast,) = node(INSERTED["VAE"]).load(vae)
@@ -60,7 +50,7 @@ def test_the_switch_puts_a_vae_on_engines_and_keeps_the_users_loader(vae):
 
 
 def test_encoding_waits_for_its_engine_on_request(vae):
-    image, fast = seeded_tensor((1, 35, 50, 3), torch.float32, CPU).sigmoid(), on_engines(vae, wait=True)
+    image, fast = seeded_tensor((1, 35, 50, 3), torch.float32, CPU).sigmoid(), vae_loader(vae, wait=True)
     assert relative_error(fast.encode(image), vae.encode(image)) < TOLERANCE
     assert_ran_on_plans(report(fast, "encoder"))
 
@@ -68,7 +58,7 @@ def test_encoding_waits_for_its_engine_on_request(vae):
 def test_crops_and_tiles_run_on_the_same_engine_with_one_check(vae, shared_store, monkeypatch):
     from trt_builder.runtime.block.segment import TracedBlock
 
-    fast, tiles = on_engines(vae, wait=True), {"tile_x": 4, "tile_y": 4, "overlap": 1}
+    fast, tiles = vae_loader(vae, wait=True), {"tile_x": 4, "tile_y": 4, "overlap": 1}
     fast.decode(LATENT)
     monkeypatch.setattr(TracedBlock, "check", None)
     for height, width in [(2, 9), (7, 3), (7, 3), (7, 3), (7, 3)]:
@@ -85,14 +75,14 @@ def test_a_large_image_is_checked_on_a_corner(vae, monkeypatch):
 
     sides, check = [], TracedBlock.check
     monkeypatch.setattr(TracedBlock, "check", lambda it, *rest: sides.append(it.inputs[0].shape[2]) or check(it, *rest))
-    fast, latent = on_engines(seeded_vae(), wait=True), seeded_tensor((1, 4, 2, 20), torch.float32, CPU)
+    fast, latent = vae_loader(seeded_vae(), wait=True), seeded_tensor((1, 4, 2, 20), torch.float32, CPU)
     assert relative_error(fast.decode(latent), vae.decode(latent)) < TOLERANCE
     assert_ran_on_plans(report(fast, "decoder"))
     assert max(sides) == 64 and not report(fast, "decoder").left_out
 
 
 def test_each_part_of_the_decoder_can_run_on_our_kernels(vae, shared_store):
-    (fast := on_engines(vae, wait=True)).decode(LATENT)
+    (fast := vae_loader(vae, wait=True)).decode(LATENT)
     traces = shared_store.open(min(report(fast, "decoder").engines)).traces
     parts = [part for trace in traces for part in block_graph(trace.graph).parts.values()]
     assert len(parts) >= 10 and all(part.fused for part in parts)
@@ -102,7 +92,7 @@ def test_each_part_of_the_decoder_can_run_on_our_kernels(vae, shared_store):
 @pytest.mark.parametrize("kind", ["flux", "flux2"])
 def test_the_vaes_of_flux(kind):
     plain = seeded_vae(kind)
-    fast, latent = on_engines(plain, wait=True), seeded_tensor((1, plain.latent_channels, 2, 3), torch.float32, CPU)
+    fast, latent = vae_loader(plain, wait=True), seeded_tensor((1, plain.latent_channels, 2, 3), torch.float32, CPU)
     assert relative_error(fast.decode(latent), image := plain.decode(latent)) < TOLERANCE
     assert relative_error(fast.encode(image), plain.encode(image)) < TOLERANCE
     for half in ("decoder", "encoder"):
@@ -113,7 +103,7 @@ def test_a_wrong_engine_is_set_aside(monkeypatch):
     from trt_builder.runtime.dispatch import Dispatch
 
     vae = seeded_vae()
-    fast, part = on_engines(vae, wait=True), Dispatch.part
+    fast, part = vae_loader(vae, wait=True), Dispatch.part
     monkeypatch.setattr(Dispatch, "part", lambda *arguments: tuple(x * 1.3 for x in part(*arguments)))
     assert relative_error(fast.decode(LATENT), vae.decode(LATENT)) < TOLERANCE
     assert Code.BLOCKS_SET_ASIDE in report(fast, "decoder").codes and not report(fast, "decoder").engines
@@ -121,7 +111,7 @@ def test_a_wrong_engine_is_set_aside(monkeypatch):
 
 def test_seamless_tiling_is_honoured():
     plain = seeded_vae()
-    fast = on_engines(plain, wait=True)
+    fast = vae_loader(plain, wait=True)
     before = replaying(fast).decode(LATENT)
     for model in (plain, fast):
         for layer in model.first_stage_model.modules():
@@ -142,7 +132,7 @@ def replaying(fast):
 
 def test_a_size_that_comes_again_is_one_segment_and_if_small_one_graph(either_vram, monkeypatch):
     expected = (plain := seeded_vae()).decode(LATENT)
-    fast = replaying(on_engines(plain, wait=True))
+    fast = replaying(vae_loader(plain, wait=True))
     assert relative_error(fast.decode(LATENT), expected) < TOLERANCE
     assert report(fast, "decoder").replays == 2 and not report(fast, "decoder").reasons
     monkeypatch.setattr("trt_builder.hosts.vaes._MAX_GRAPH_PIXELS", 32 * 48 - 1)
@@ -154,7 +144,7 @@ def test_a_size_that_comes_again_is_one_segment_and_if_small_one_graph(either_vr
 
 @pytest.mark.parametrize("path", ["", "mid.attn_1", "mid.block_1", "mid.block_1.conv1"])
 def test_a_hook_that_comes_after_the_graph_runs_at_every_call(vae, path):
-    fast, calls = replaying(on_engines(vae, wait=True)), []
+    fast, calls = replaying(vae_loader(vae, wait=True)), []
     layer = vae.first_stage_model.decoder.get_submodule(path)
     with layer.register_forward_hook(lambda layer, given, result: calls.append(1) or 0.5 * result):
         expected = vae.decode(LATENT[:1])
@@ -166,7 +156,7 @@ def test_a_hook_that_comes_after_the_graph_runs_at_every_call(vae, path):
 
 
 def test_a_vae_that_the_host_drops_is_gone_at_once(either_vram):
-    fast = replaying(on_engines(plain := seeded_vae(), wait=True))
+    fast = replaying(vae_loader(plain := seeded_vae(), wait=True))
     model = weakref.ref(plain.first_stage_model)
     del plain, fast
     assert model() is None

@@ -36,6 +36,10 @@ def loader(model, when_no_engine_fits="stop with an error", **inputs):
     return node("TensorRTUNetLoader").load(model, when_no_engine_fits=when_no_engine_fits, node_id="7", **inputs)[0]
 
 
+def vae_loader(vae, **inputs):
+    return node("TensorRTVAELoader").load(vae, node_id="9", **inputs)[0]
+
+
 def report(model):
     return model.get_attachment("trt_builder").report
 
