@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 class Accelerator:
     def __init__(self, network: BoundNetwork, selector: EngineSelector) -> None:
         self.network, self.selector = network, selector
-        selector.shown.sizes = network.sizes_shown
         self.report = Report()
         """Of the current image, or the last one."""
         self.in_image = False

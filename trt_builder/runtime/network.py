@@ -11,7 +11,6 @@ from torch import nn
 
 from ..core.host import Architecture, Host
 from ..core.precisions import PRECISIONS
-from ..core.profiles import CallShape
 from ..core.reasons import Reason
 from ..cuda.graphs import LOCK, give_back_memory
 from ..models import FAMILIES
@@ -49,7 +48,6 @@ class BoundNetwork:
         """Those that outlive a reload: of each kind of block, and of weights that are known by their values."""
         self.unsuited: dict[Hashable, None] = {}
         """Traces that expect other results of a block's patches than those gave last, each with the call's sizes."""
-        self.sizes_shown: set[CallShape] = set()
         self.images, self.open_images, self.prompt_work = 0, 0, PromptWork()
         self.ran_on_plans = False
         """Whether every block of its last call did."""

@@ -99,7 +99,7 @@ class EngineSelector:
         self._verified: set[tuple[str, float]] = set()
         self.asked_for: dict[str, Order] = {}
         """The engines that the user has ordered for the calls of this image, by name."""
-        self.shown = Shown()
+        self.shown = Shown((self._store.home, self._architecture.id, preferences.precision))
         self._trials: dict[CallShape, Trial] = {}
         self._in_this_call: ExitStack | None = None
         self._said: Reason | None = None
