@@ -58,9 +58,10 @@ def settle(ours: Callable[[], Any], options: Options) -> None:
 
 
 def see_the_trial_through(ours: Callable[[], Any], device: torch.device) -> None:
-    """Make the calls by which a loader compares a loaded engine with PyTorch. After a long one it makes no other."""
+    """Make the calls by which a loader compares an engine with PyTorch. A good verdict on a long call needs none."""
+    is_favoured = all((engine.speedup or 1) >= 1 for engine in running.store().engines())
     for _ in range(_TRIAL_CALLS):
-        if timed(ours, device)[0] > _LONG_MS:
+        if timed(ours, device)[0] > _LONG_MS and is_favoured:
             break
 
 

@@ -37,7 +37,7 @@ def tune(engine: str | None = None) -> None:
     while job := _next_tuning(engine):
         while job.is_pending and job.stage != WAITING_FOR_A_TURN:
             time.sleep(0.05)
-        with measuring("the tactics"):
+        with measuring(f"the tactics of {job.name}"):
             _let_tuner_run(job, until=lambda: False)
         found, name = listing(Store(Path(job.request.home))), job.wait().name
         found["engines"] = [row for row in found["engines"] if row["name"] == name]

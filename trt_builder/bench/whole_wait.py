@@ -37,10 +37,11 @@ def run(work: Workload) -> Result:
     ours = Networks(*(switched(each, options) for each in stock))
     latent = work.video_or_image(stock.model, 2)
     encode, decode = functools.partial(_encode, work, ours.clip, 0), functools.partial(_decode, ours.vae, latent)
-    settle(lambda: (encode(), work.sample_anyhow(ours.model, 2), decode()), options)
+    stages = encode, functools.partial(work.sample_anyhow, ours.model, 2), decode
+    settle(lambda: [stage() for stage in stages], options)
     require_every_tactic()
     with measuring("the whole wait"):
-        for stage in (encode, decode):
+        for stage in stages:
             see_the_trial_through(stage, work.device)
         (row, pixels), reports = _in_a_row(work, ours), _reports(ours)
         stocks, expected = _in_a_row(work, stock)
