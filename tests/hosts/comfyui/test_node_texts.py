@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from machine import copy_store, rewrite, wait_until
-from workflow import CPU, build, loader, node, sample, with_lora
+from workflow import CPU, build, loader, node, sample, vae_loader, with_lora
 
 from trt_builder.bench.fixtures.comfyui_vaes import seeded_vae
 from trt_builder.compiler.process.request import Request
@@ -109,7 +109,7 @@ def test_a_failed_build_of_a_vae_is_reported_and_can_be_tried_again(own_store, m
         wait_until(lambda: not JOBS.pending(own_store))
         return len(set(tries))
 
-    tries, (fast,) = [], node("TensorRTVAELoader").load(seeded_vae(), node_id="9")
+    tries, fast = [], vae_loader(seeded_vae())
     monkeypatch.setattr(jobs, "_run_child", fail)
     monkeypatch.setattr(actions, "_findings", list)
     assert [decode(), decode()] == [1, 1]

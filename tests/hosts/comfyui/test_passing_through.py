@@ -7,7 +7,7 @@ import pytest
 import torch
 from machine import LATENT_TOLERANCE
 from small_models import FLUX
-from workflow import CPU, build, load_checkpoint, loader, node, report, sample
+from workflow import CPU, build, load_checkpoint, loader, node, report, sample, vae_loader
 
 from trt_builder.core.errors import BadProfile, NoEngineFits, TRTBuilderError, UnknownOption
 from trt_builder.hosts.comfyui import running
@@ -64,7 +64,7 @@ def test_a_vae_without_blocks():
     import comfy.sd
 
     vae = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(1)})
-    assert node("TensorRTVAELoader").load(vae, node_id="9")[0] is vae and "no repeated blocks" in text_of("9")
+    assert vae_loader(vae) is vae and "no repeated blocks" in text_of("9")
 
 
 @pytest.mark.parametrize("policy", LENIENT)
