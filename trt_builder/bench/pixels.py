@@ -12,7 +12,7 @@ from .fixtures.comfyui_stages import STAGES
 from .fixtures.comfyui_vaes import seeded_vae
 from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import OURS, STOCK
-from .stages import holders_of, report_of, see_the_trial_through, settle
+from .stages import accelerator_of, holders_of, see_the_trial_through, settle
 from .workload import Result, Workload
 
 _BY_A_TRIAL = Code.ON_TRIAL, Code.ENGINE_SLOWER
@@ -39,7 +39,7 @@ class Decoders:
     def figures(self, models: dict[str, Any]) -> Result:
         work = self._work
         with measuring("all ways to pixels"):
-            see_the_trial_through(self._runs[OURS], work.device)
+            see_the_trial_through(self._runs[OURS], accelerator_of(self._vaes[OURS], "decode"))
             rows = self.in_turns()
             for way, run in self._runs.items():
                 rows[way]["peak_vram_gib"] = allocated_gib(run, work.device)
@@ -58,7 +58,7 @@ class Decoders:
     def _decode(self, way: str, latent: Tensor) -> Tensor:
         pixels = self._vaes[way].decode(latent)
         if way == OURS:
-            report = report_of(self._vaes[way], "decode")
+            report = accelerator_of(self._vaes[way], "decode").report
             if (report.pytorch or not report.engines) and report.codes.isdisjoint(_BY_A_TRIAL):
                 raise EngineError(f"The engine did not decode. {report}")
             for note in report.notes:

@@ -13,19 +13,19 @@ from ..hosts.comfyui import running
 from ..hosts.comfyui.adapters.any_network import any_with_engines
 from ..hosts.comfyui.adapters.holders import stages_of
 from ..hosts.comfyui.weights.allocation_graph import end_node
-from ..runtime.report import Report
+from ..runtime.accelerator import Accelerator
 from ..runtime.selection import Preferences
 from ..service.jobs import JOBS
 from .fixtures.comfyui_sampling import device
 from .fixtures.comfyui_stages import STAGES, SeededStage
 from .fixtures.quantised_files import in_scaled_fp8, with_int8_blocks
-from .meters import allocated_gib, card_time, measuring, say, take_turns, timed
+from .meters import allocated_gib, card_time, measuring, say, take_turns
 from .options import FP8_FILE, INT8_FILE, OURS, STOCK, Options
 from .tuning import finish_engines
 from .workload import Result
 
 _FORMATS: dict[str | None, Any] = {FP8_FILE: lambda x: in_scaled_fp8(x, device()), INT8_FILE: with_int8_blocks}
-_LONG_MS, _TRIAL_CALLS, _MAX_BUILDS = 1000, 5, 3
+_MAX_BUILDS = 3
 
 
 def loaded(stage: SeededStage, file: Path, stored: str | None) -> Any:
@@ -57,19 +57,18 @@ def settle(ours: Callable[[], Any], options: Options) -> None:
     finish_engines(running.store(), options.tune)
 
 
-def see_the_trial_through(ours: Callable[[], Any], device: torch.device) -> None:
-    """Make the calls by which a loader compares an engine with PyTorch. A good verdict on a long call needs none."""
-    is_favoured = all((engine.speedup or 1) >= 1 for engine in running.store().engines())
-    for _ in range(_TRIAL_CALLS):
-        if timed(ours, device)[0] > _LONG_MS and is_favoured:
-            break
+def see_the_trial_through(ours: Callable[[], Any], accelerator: Accelerator) -> None:
+    """Make the calls by which a loader compares an engine with PyTorch."""
+    ours()
+    while accelerator.selector.is_trying:
+        ours()
 
 
-def report_of(ours: Any, use: str) -> Report:
+def accelerator_of(ours: Any, use: str) -> Accelerator:
     stages = getattr(ours, "trt_builder_halves", None) or stages_of(ours)
     if not stages:
         raise EngineError(f"This {type(ours).__name__} got no engine.")
-    return next((x for name, x in stages.items() if use in name), next(iter(stages.values()))).accelerator.report
+    return next((x for name, x in stages.items() if use in name), next(iter(stages.values()))).accelerator
 
 
 def stage_figures(options: Options, folder: Path) -> Result:
@@ -82,9 +81,9 @@ def stage_figures(options: Options, folder: Path) -> Result:
             settle(ways[OURS], options)
             ways[STOCK]()
             with measuring(name := f"{use} {'x'.join(map(str, size))}"):
-                see_the_trial_through(ways[OURS], device())
+                see_the_trial_through(ways[OURS], accelerator := accelerator_of(holders[OURS], use))
                 row = take_turns(ways, options.rounds, device())
-            rows[name] = {"ways": row, "report": str(report_of(holders[OURS], use))}
+            rows[name] = {"ways": row, "report": str(accelerator.report)}
             usual.setdefault(use, (row, ways))
             for way, each in ways.items():
                 row[way]["peak_vram_gib"] = allocated_gib(each, device())

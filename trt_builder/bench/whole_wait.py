@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..cuda.graphs import give_back_memory
 from ..hosts.comfyui import running
+from ..hosts.comfyui.adapters.obstacles import KEY
 from ..hosts.comfyui.private_api import release
 from ..models.accuracy import relative_error
 from ..service.jobs import JOBS
@@ -16,7 +17,7 @@ from .fixtures.comfyui_stages import STAGES, cut_to
 from .fixtures.comfyui_vaes import seeded_vae
 from .meters import card_time, measuring, peak_of, say, vram_in_use
 from .options import OURS, STOCK
-from .stages import as_a_node, loaded, report_of, see_the_trial_through, settle, switched
+from .stages import accelerator_of, as_a_node, loaded, see_the_trial_through, settle, switched
 from .transformers import REQUESTS
 from .workload import Result, Workload
 
@@ -41,9 +42,15 @@ def run(work: Workload) -> Result:
     settle(lambda: [stage() for stage in stages], options)
     require_every_tactic()
     with measuring("the whole wait"):
-        for stage in stages:
-            see_the_trial_through(stage, work.device)
-        (row, pixels), reports = _in_a_row(work, ours), _reports(ours)
+        accelerators = (
+            accelerator_of(ours.clip, "encode"),
+            ours.model.get_attachment(KEY),
+            accelerator_of(ours.vae, "decode"),
+        )
+        for stage, accelerator in zip(stages, accelerators, strict=True):
+            see_the_trial_through(stage, accelerator)
+        row, pixels = _in_a_row(work, ours)
+        reports = {stage: str(each.report) for stage, each in zip(_STAGES, accelerators, strict=True)}
         stocks, expected = _in_a_row(work, stock)
         rows = {STOCK: stocks | {"latent_error": 0.0}, OURS: row | {"latent_error": relative_error(pixels, expected)}}
         say(f"{rows}. {reports}")
@@ -107,7 +114,3 @@ def _encode(work: Workload, clip: Any, more_tokens: int) -> Tensor:
 
 def _decode(vae: Any, latent: Tensor) -> Tensor:
     return as_a_node(type(vae).decode, vae, latent)
-
-
-def _reports(ours: Networks) -> dict[str, str]:
-    return {"encoding": str(report_of(ours.clip, "encode")), "decoding": str(report_of(ours.vae, "decode"))}

@@ -99,7 +99,7 @@ class EngineSelector:
         self._verified: set[tuple[str, float]] = set()
         self.asked_for: dict[str, Order] = {}
         """The engines that the user has ordered for the calls of this image, by name."""
-        self.shown = Shown((self._store.home, self._architecture.id, preferences.precision))
+        self._shown = Shown((self._store.home, self._architecture.id, preferences.precision))
         self._trials: dict[CallShape, Trial] = {}
         self._in_this_call: ExitStack | None = None
         self._said: Reason | None = None
@@ -124,7 +124,7 @@ class EngineSelector:
         return next((spec.name for spec in self.target.being_built() if self._serves(spec, call)), None)
 
     def next_image(self) -> None:
-        self.shown.next_image()
+        self._shown.next_image()
         self._look_again()
         self._trials.clear()
         self.target.before_image()
@@ -142,6 +142,11 @@ class EngineSelector:
             self._in_this_call = outer
         self.target.note_time(call, time.perf_counter() - started)
 
+    @property
+    def is_trying(self) -> bool:
+        """Whether a trial of the last image's engines has its first tries still to come."""
+        return not all(trial.is_settled for trial in self._trials.values())
+
     def note_use(self, engine: Manifest, trace: Trace) -> None:
         if (now := time.monotonic()) >= self._noted.get(trace.id, now):
             self._noted[trace.id] = now + _SECONDS_BETWEEN_NOTES
@@ -149,7 +154,7 @@ class EngineSelector:
 
     def order_for(self, engine: Manifest | None) -> Order | None:
         """Return how a traced model's chosen engine comes by more traces, or None if nothing is to be built."""
-        policy, call, waits = self.preferences.when_no_engine_fits, self.shown.unserved, self.preferences.wait
+        policy, call, waits = self.preferences.when_no_engine_fits, self._shown.unserved, self.preferences.wait
         if engine:  # It fits every call, so the policy only says whether PyTorch may run meanwhile.
             asked = self.asked_for.get(engine.name)
             waits |= policy == STOP or bool(asked and asked.waits)
@@ -160,20 +165,20 @@ class EngineSelector:
         if call is None or policy != BUILD:
             return None
         if coming := next((spec for spec in self.target.being_built() if self._serves(spec, call)), None):
-            is_new = waits or not self.shown.has_size_of(call)
+            is_new = waits or not self._shown.has_size_of(call)
             return Order(functools.partial(self.target.extend, coming, wait=waits), waits) if is_new else None
         wanted = call, self.preferences.backend, self.preferences.precision
         return Order(functools.partial(self.target.order, *wanted, wait=waits), waits)
 
     def place(self, order: Order, examples: Sequence[Example]) -> tuple[Reason | None, bool]:
         """Order each example once in an image. Returns what came of it, and whether to choose again."""
-        if new := self.shown.add(examples):
+        if new := self._shown.add(examples):
             self._said = order.place(new)
             if order.waits:
                 self._look_again()
-            elif self.shown.unserved and self.shown.joins_a_build:
-                self.shown.finish_size()
-                self._chosen.pop(self.shown.unserved, None)
+            elif self._shown.unserved and self._shown.joins_a_build:
+                self._shown.finish_size()
+                self._chosen.pop(self._shown.unserved, None)
         return self._said, bool(new) and order.waits
 
     def choose(self, call: CallShape) -> Manifest | Reason:
@@ -205,7 +210,7 @@ class EngineSelector:
         self._store.keep(name)
 
     def _look_again(self) -> None:
-        self._engines = self.shown.unserved = None
+        self._engines = self._shown.unserved = None
         self._opened.clear()
         self._chosen.clear()
 
@@ -301,7 +306,7 @@ class EngineSelector:
     def _without_engine(self, call: CallShape, reason: Reason) -> Reason:
         preferences, coming = self.preferences, self.being_built(call)
         if FAMILIES[self._architecture.family].traced and not self._architecture.is_image_vae:
-            self.shown.note_unserved(call, bool(coming))
+            self._shown.note_unserved(call, bool(coming))
             if self.order_for(None):
                 return reason
         if coming:

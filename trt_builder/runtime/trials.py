@@ -40,6 +40,19 @@ class Trial:
     def is_on_the_engine(self) -> bool:
         return self._side == ENGINE
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the side that leads keeps the next images, but for a rare try."""
+        return self._images >= 2 * _FIRST_TRY or self._needs_no_try
+
+    @property
+    def _leads(self) -> bool:
+        return self.speedup >= 1 if self.speedup else self._is_favoured
+
+    @property
+    def _needs_no_try(self) -> bool:
+        return self._leads and self._is_favoured and min(self._seconds.get(ENGINE, [0])) > _LONG_CALL
+
     def next_image(self) -> None:
         calls = self._timeline.seconds()
         if calls and self.is_on_the_engine and not self._is_loaded:  # Its first call has loaded and checked it.
@@ -50,11 +63,10 @@ class Trial:
         if calls:
             self._seconds[self._side] = [*self._seconds.get(self._side, ()), min(x.total() for x in calls)][-_KEPT:]
         self._images += 1
-        is_a_try, leads = self._images == self._next_try, self.speedup >= 1 if self.speedup else self._is_favoured
-        if is_a_try:
+        if is_a_try := self._images == self._next_try:
             self._next_try *= 2 if self._images == _FIRST_TRY else _BACKOFF
-        is_a_try &= not (leads and self._is_favoured and min(self._seconds.get(ENGINE, [0])) > _LONG_CALL)
-        self._side, self._timeline = ENGINE if leads != is_a_try else PYTORCH, Timeline(self._device)
+        is_a_try &= not self._needs_no_try
+        self._side, self._timeline = ENGINE if self._leads != is_a_try else PYTORCH, Timeline(self._device)
 
     def timing(self) -> AbstractContextManager[None]:
         """Time one call of the network, by the card's clock and without waiting for it."""
