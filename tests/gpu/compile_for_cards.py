@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from trt_builder.kernels import int8, int8_products, launch, lora, toolkit
-from trt_builder.kernels.attention import dense, few_keys, rope, rounding, sparse
+from trt_builder.kernels.attention import dense, few_keys, neighbourhood, rope, rounding, sparse
 from trt_builder.kernels.attention.operands import Operand, Operands, Sparsity
 
 CARD, SHARED_BYTES = map(int, sys.argv[1:])
@@ -77,4 +77,5 @@ with torch.device("meta"), torch.no_grad():
         for dtype in lora.DTYPES:
             lora.compile_for(dtype, torch.bfloat16)
         attention_kernels()
+        neighbourhood.attend(*[empty(1, 9, 16, 16, 4, 64, dtype=torch.bfloat16)] * 3, (11, 11, 11), 1.0)
 print(json.dumps(found))

@@ -14,9 +14,9 @@ from trt_builder.models.accuracy import relative_error
 from trt_builder.weights.formats import Kitchen
 
 rope = pytest.importorskip("trt_builder.kernels.attention.rope", reason="TRITON IS ABSENT, so no kernel was tested.")
-dense, sparse, routing, rounding, softmax = (
+dense, sparse, routing, rounding, softmax, neighbourhood = (
     pytest.importorskip(f"trt_builder.kernels.attention.{name}")
-    for name in ("dense", "sparse", "routing", "rounding", "softmax")
+    for name in ("dense", "sparse", "routing", "rounding", "softmax", "neighbourhood")
 )
 DTYPE = torch.bfloat16 if ON_GPU else torch.float16  # Triton's interpreter has no bfloat16.
 
@@ -156,3 +156,32 @@ def test_single_keys_are_the_best_outside_the_exact_blocks_and_bring_the_result_
 def test_with_room_for_all_keys_sparse_attention_is_exact(either_card):
     given = in_clusters(330, heads=1)
     assert relative_error(sparse.attend(given, Sparsity(4.0, token_aug=256)), exact(given)) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 5, 9, 6, 1, 16), (3, 7, 7)),
+        ((1, 13, 5, 18, 2, 64), (11, 11, 11)),
+        ((1, 1, 6, 21, 1, 32), (3, 4, 13)),
+        ((1, 6, 2, 3, 1, 128), (1, 1, 1)),
+    ],
+)
+def test_neighbourhood_attention_sees_a_whole_window_also_at_the_borders(shape, window):
+    q, k, v = (noise(*shape, seed=seed).to(DTYPE) for seed in range(3))
+    seen = torch.ones(1, 1, device=DEVICE)
+    for side, length in zip(shape[1:4], map(min, window, shape[1:4]), strict=True):
+        at = torch.arange(side, device=DEVICE)
+        first = (at - length // 2).clamp(0, side - length)[:, None]
+        seen = torch.kron(seen, ((first <= at) & (at < first + length)).float())
+    flat = (x.flatten(1, 3).transpose(1, 2).float() for x in (q, k, v))
+    expected = F.scaled_dot_product_attention(*flat, seen.bool(), scale=0.3).transpose(1, 2).reshape(shape)
+    assert relative_error(neighbourhood.attend(q, k, v, window, 0.3), expected) < 0.005
+    if hasattr(Kitchen.code, "na3d"):
+        assert relative_error(Kitchen.code.na3d(q, k, v, list(window), None, 0.3), expected) < 0.005
+
+
+@pytest.mark.parametrize(("size", "window"), [(64, 15), (24, 3)])
+def test_neighbourhood_attention_declines_what_its_tiles_cannot_hold(size, window):
+    with pytest.raises(NotImplementedError):
+        neighbourhood.attend(*[noise(1, 2, 2, 20, 1, size).to(DTYPE)] * 3, [window] * 3, 1.0)

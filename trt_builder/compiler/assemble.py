@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import torch
 
@@ -14,6 +15,7 @@ from ..backends.tensorrt_library import crash_remedy
 from ..core.errors import BuildFailed, NotOnThisCard, UnsupportedModel, is_out_of_memory, summary
 from ..core.reasons import Reason
 from ..cuda.timing import race
+from ..graph.part import Part
 from ..models.unet.convolutional import DOWNSAMPLE, FIRST_LAYER
 from ..models.unet.spatial_transformer import TO_IMAGE
 from ..runtime.engine import is_stale
@@ -80,7 +82,8 @@ def _first_tactic(context: BuildContext, choice: Choice) -> str | None:
     if starts_on_inductor(spec):
         usual = (*_usual_winners(context.device, choice), backends.TRITON, backends.INDUCTOR)
         return next((name for name in usual if name in suited), None)
-    return lossy or (spec.environment.backend if _gets_a_plan(spec, choice) else None)
+    is_planned = _gets_a_plan(spec, choice) and cast(Part, context.part(choice)).takes_plans
+    return lossy or (spec.environment.backend if is_planned else None)
 
 
 def _usual_winners(device: torch.device, choice: Choice) -> tuple[str, ...]:

@@ -91,7 +91,9 @@ class BuildContext:
         return replace(engine, shares_halves=self.analysis.shares_halves(self.spec), copy_bytes=copy_bytes)
 
     def tactics_for(self, choice: Choice) -> list[Tactic]:
-        return [x for x in TACTICS.values() if x.suits(self.spec, self.part(choice), choice, self.device)]
+        part = self.part(choice)
+        allowed = (x for x in TACTICS.values() if not (part and x.load) or part.takes_plans)
+        return [x for x in allowed if x.suits(self.spec, part, choice, self.device)]
 
     def free_memory(self) -> None:
         """Give cached memory back, which is slow, once the card has filled by some amount."""

@@ -56,8 +56,9 @@ def _assign_stages(graph: fx.Graph) -> dict[fx.Node, int]:
 
     for node in [node for node in graph.nodes if node.op != "placeholder" and not _is_free(node)]:
         leaves_the_part = node.op == "output" or node.target in (ops.attention, ops.call_out, ops.segment_rows)
-        own = stages[node] = stages[node.args[0]] if node.target is operator.getitem else stage + leaves_the_part
-        stage += 2 * leaves_the_part
+        step = 2 if node.target is ops.neighbourhood else leaves_the_part
+        own = stages[node] = stages[node.args[0]] if node.target is operator.getitem else stage + step
+        stage += 2 * step
         with graph.inserting_before(node):
             node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda x, own=own: local(x, own))  # type: ignore[misc]
     graph.eliminate_dead_code()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..cuda.channels_last import channels_first, channels_last, convolution, dense
-from .operators import operator
+from .operators import neighbourhood, operator
 
 Settings = tuple[list[int], list[int], list[int], int]
 """A convolution's stride, padding, dilation and groups."""
@@ -49,6 +49,12 @@ def group_norm(
     return F.silu(normed) if silu else normed
 
 
+def _neighbourhood(q: Tensor, k: Tensor, v: Tensor, window: list[int], scale: float) -> Tensor:
+    from ..kernels.attention.neighbourhood import attend
+
+    return attend(q, k, v, window, scale)
+
+
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, settings: Settings) -> Tensor:
     from ..kernels.pointwise import add_into
 
@@ -76,5 +82,6 @@ def _group_norm(x: Tensor, shift: Any, gain: Tensor, bias: Tensor, groups: int, 
 
 
 KERNELS: dict[Any, Callable[..., Tensor]] = {convolve: _convolve, upsample: _upsample, group_norm: _group_norm}
+KERNELS[neighbourhood] = _neighbourhood
 # No kernel writes into its inputs, so a copy is needed only where the order in memory changes.
 KERNELS[torch.ops.aten.clone.default] = lambda x, memory_format=None: x.contiguous()

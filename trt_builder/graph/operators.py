@@ -73,6 +73,12 @@ def rotary(result: Tensor, x: Tensor, table: Tensor, split: bool) -> Tensor:
 
 
 @operator
+def neighbourhood(q: Tensor, k: Tensor, v: Tensor, window: list[int], scale: float) -> Tensor:
+    """Attend to a box of keys around each query. It is a part by itself, so that this kernel competes with ours."""
+    return torch.ops.comfy_kitchen.na3d(q, k, v, window, [False] * len(window), scale)
+
+
+@operator
 def segment_rows(run: Run, ends: list[int], rows: list[int]) -> Tensor:
     """Return, for each token, the row of the segment that it lies in."""
     result = torch.empty(ends[-1], dtype=torch.int32, device=run.device)

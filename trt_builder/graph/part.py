@@ -20,7 +20,7 @@ from .token_wise import TokenAxes, token_axes
 
 Tensors = tuple[Tensor, ...]
 _NARROW = torch.float16, torch.bfloat16
-_ON_KERNELS = {"convolve", "upsample", "group_norm"}
+_ON_KERNELS = {"convolve", "upsample", "group_norm", "neighbourhood"}
 _BESIDE_KERNELS = {
     INPUT,
     OUTPUT,
@@ -48,6 +48,9 @@ class Part:
     """How many of the inputs have the batch as their first axis, if not all."""
     dtypes: tuple[str, ...] = ()
     """The inputs' dtypes, where those are not the model's."""
+
+    takes_plans: bool = True
+    """False if it is one kernel of the host's, which no compiler can look into."""
 
     def dtypes_of(self, count: int, usual: torch.dtype) -> list[torch.dtype]:
         return [getattr(torch, name) for name in self.dtypes] or [usual] * count
@@ -97,6 +100,7 @@ class TracedPart(Part):
         covered = targets & _ON_KERNELS and targets <= _ON_KERNELS | _BESIDE_KERNELS
         function, fused = functools.partial(_in_pytorch, text, dtypes), functools.partial(_on_kernels, text)
         own: Any = {"batched": 0, "dtypes": dtypes, "shapes": shapes, "text": text}
+        own["takes_plans"] = "neighbourhood" not in targets
         return cls(name, function, tuple(weights), fused if covered else None, **own)
 
     def token_axes(self, symbol: str) -> TokenAxes | None:

@@ -27,7 +27,7 @@ _OPERATORS = frozenset([*_ATEN.split(), "reshape", "sym_size"])
 """Those that models are known to use. For any other, PyTorch is loaded and asked."""
 OUR_OPERATORS = frozenset(
     ("weight", "linear", "attention", "call_out", "part", "symbol", "size_input", "device_of", "getitem")
-) | {"convolve", "double", "upsample", "group_norm", "operand", "segment_rows"}
+) | {"convolve", "double", "upsample", "group_norm", "operand", "segment_rows", "neighbourhood"}
 _ON_SIZES = frozenset(f"size.{function.__name__}" for function in ARITHMETIC.values())
 _ATTENTION_NAME = r"optimized_attention\w*|attention_pytorch|attention_function"
 _PATH = r"(?!.*__)[\w.]*"

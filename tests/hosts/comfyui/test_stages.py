@@ -17,6 +17,7 @@ from trt_builder.bench.fixtures.comfyui_stages import STAGES
 from trt_builder.bench.fixtures.quantised_files import in_scaled_fp8, with_int8_blocks
 from trt_builder.core.reasons import Code
 from trt_builder.cuda.timeline import ENGINE, Timeline
+from trt_builder.graph.block import block_graph
 from trt_builder.hosts.comfyui.adapters.any_network import has_a_loader
 from trt_builder.hosts.comfyui.adapters.holders import stages_of
 from trt_builder.hosts.comfyui.panel.node_texts import text_of
@@ -300,3 +301,6 @@ def test_code_that_goes_through_a_video_in_slices_is_traced_once_for_all_sizes(l
     engines = own_store.engines()
     assert_same(decode, fast, vae, (3, 3, 2), "decode")
     assert own_store.engines() == engines
+    parts = (part for engine in engines for trace in engine.traces for part in block_graph(trace.graph).parts.values())
+    (attention,) = (part for part in parts if not part.takes_plans)
+    assert attention.fused and not any(choice.rejected for engine in engines for choice in engine.choices)

@@ -185,7 +185,10 @@ class Recorder:
         return self._call_out(SDPA, args, kwargs, _like(q), [*q.shape[:-1], v.shape[-1]], Code.DIRECT_ATTENTION())
 
     def _whole_operator(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Record a call-out to one of the host's operators. Its own shape rule tells the result."""
+        """Record one of the host's operators: as ours, or as a call-out whose own shape rule tells the result."""
+        match name.rpartition(".")[2], *args:
+            case "na3d", q, k, v, window, [False, False, False], float(scale):
+                return self.builder.operator(ops.neighbourhood, q.shape, q, k, v, list(window), scale)
         with self.builder.paused():
             result = (leaves := self._leaves()).split(function(*args, **kwargs))
         reason = Code.UNKNOWN_OPERATOR(name.rpartition(".")[2])
