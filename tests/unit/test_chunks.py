@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from trt_builder.core.open_sizes import shape_under
 from trt_builder.graph.part import with_weights
+from trt_builder.models.stages import IMAGE_STAGE
 from trt_builder.runtime.block import chunks
 
 TOKENS = 700
@@ -30,6 +31,7 @@ def part_of(middle):
 @pytest.fixture(autouse=True)
 def little_room(monkeypatch):
     monkeypatch.setattr(chunks, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(chunks, "STRIP_BYTES", 1000)
 
 
 @pytest.mark.parametrize(
@@ -98,3 +100,48 @@ def test_a_part_that_is_modulated_frame_by_frame_runs_in_chunks_of_whole_frames(
     with with_weights(copy, step.what.weights(block)):
         assert_close(found.run(functools.partial(step.what.function, copy), inputs), [block(*given, 143)])
     assert not frames_first or chunks.shorter_sizes(graph, sizes, [143]) == (1, 286, WIDTH, 1, 2, WIDTH, 143)
+
+
+def convolving(middle):
+    def body(block, x):
+        return block.last(F.silu(middle(block, block.first(x))))
+
+    layers = {"first": {"padding": 1}, "last": {"padding": 1}, "wide": {"padding": 2, "dilation": 2}}
+    layers |= {"halving": {"padding": 1, "stride": 2}, "valid": {}, "round": {"padding": 1, "padding_mode": "circular"}}
+    block = Block(body, group=nn.GroupNorm(2, 4), **{name: nn.Conv2d(4, 4, 3, **x) for name, x in layers.items()})
+    (part,) = traced(block, noise(1, 10, 12, 4), family=IMAGE_STAGE).parts.values()
+    return block, part
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda block, h: h,
+        lambda block, h: h + block.wide(F.normalize(h, dim=1)),
+        lambda block, h: block.wide(block.first(F.interpolate(h, scale_factor=2.0))),
+    ],
+)
+def test_an_images_convolutions_give_the_same_in_strips(middle):
+    (block, part), heights = convolving(middle), []
+    copy = replica(block)
+    for height in (64, 65, 97, 131):
+        x, found = noise(1, height, 6, 4), chunks.chunks_for(part, [(1, height, 6, 4)])
+        with with_weights(copy, part.weights(block)):
+            actual = found.run(lambda some: heights.append(some.shape[1]) or part.function(copy, some), [x])
+        assert_close(actual, [IMAGE_STAGE.forward(block, x)])
+    assert len(set(heights)) <= 4 and max(heights) < 64
+    assert chunks.chunks_for(part, [(2, 131, 6, 4)]) is None
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda block, h: block.group(h),
+        lambda block, h: block.halving(h),
+        lambda block, h: block.valid(h),
+        lambda block, h: block.round(h),
+        lambda block, h: h - h.mean((2, 3), keepdim=True),
+    ],
+)
+def test_convolutions_run_whole_if_far_rows_meet_or_rows_move(middle):
+    assert chunks.chunks_for(convolving(middle)[1], [(1, 132, 6, 4)]) is None

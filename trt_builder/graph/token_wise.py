@@ -1,4 +1,4 @@
-"""Whether a part treats each token by itself, so that it can run on a few at a time."""
+"""Whether a part treats each token by itself, or each row with its neighbours, and so can run on a few at a time."""
 
 import math
 import sys
@@ -28,6 +28,13 @@ class TokenAxes:
     products: Types
     """These are the large tensors that a plan has to store."""
     results: Types
+    images: Types
+    """Those that a plan has to store for its convolutions."""
+    halo: int
+    """So many tokens to either side of one may bear on its result."""
+
+    def largest_image(self, symbols: Symbols) -> int:
+        return max(_bytes(self.images, symbols), default=0)
 
     def bytes_spared(self, symbols: Symbols) -> int:
         """Return by how much the largest product is larger than the results."""
@@ -35,7 +42,7 @@ class TokenAxes:
 
 
 def token_axes(nodes: Nodes, symbol: str) -> TokenAxes | None:
-    """Return where the tokens are, if `symbol` counts tokens, or frames of them, and the part treats each alone."""
+    """Return where the tokens are, if `symbol` counts tokens, frames or rows, and only convolutions mix those."""
     axes: dict[int, int | None] = {}
     """For each node that depends on the tokens or on their number. Sizes and lists of tensors have no axis."""
     for place, (target, args, kwargs, kind) in enumerate(nodes[:-1]):
@@ -51,8 +58,25 @@ def token_axes(nodes: Nodes, symbol: str) -> TokenAxes | None:
                 return None
     inputs = [at for at, node in enumerate(nodes) if node[0] == INPUT and node[3]]
     outputs, products = _read(nodes[-1][1]), [at for at in axes if nodes[at][0] == "linear"]
-    types = ([(getattr(torch, nodes[x][3][0]).itemsize, nodes[x][3][1]) for x in some] for some in (products, outputs))
-    return TokenAxes(tuple(map(axes.get, inputs)), tuple(map(axes.get, outputs)), *types)
+    convolutions, doubled = ([at for at in axes if nodes[at][0] == name] for name in ("convolve", "upsample"))
+    convolved = [x for at in convolutions if (x := nodes[at][1][0]["value"]) not in inputs]
+    halo = len(doubled) + sum(_padding(nodes, at, axes) or 0 for at in convolutions)
+    stored = _types(nodes, products), _types(nodes, outputs), _types(nodes, convolved + doubled)
+    return TokenAxes(tuple(map(axes.get, inputs)), tuple(map(axes.get, outputs)), *stored, halo)
+
+
+def _types(nodes: Nodes, places: list[int]) -> Types:
+    return [(getattr(torch, nodes[at][3][0]).itemsize, nodes[at][3][1]) for at in places]
+
+
+def _padding(nodes: Nodes, place: int, axes: dict[int, Any]) -> int | None:
+    """Return a convolution's padding along the tokens, if it leaves each where it is."""
+    x, weight, *_, (stride, padding, _, _) = nodes[place][1]
+    axis, source = axes[place], x["value"]
+    if axis not in range(1, len(stride) + 1) or axes.get(source) != axis or weight["value"] in axes:
+        return None
+    keeps_length = nodes[source][3][1][axis] == nodes[place][3][1][axis]
+    return padding[axis - 1] if keeps_length and stride[axis - 1] == 1 else None
 
 
 def _is_a_multiple(size: Expression, symbol: str) -> bool:
@@ -68,6 +92,10 @@ def _keeps_tokens(nodes: Nodes, place: int, read: list[int], axes: dict[int, Any
     if name == "reshape" and tensors:  # With the same axes before it, the symbol stays the outermost factor of its own.
         before, after = ([size for size in nodes[at][3][1][: axes[at]] if size != 1] for at in (tensors[0], place))
         return before == after
+    if target == "convolve":
+        return _padding(nodes, place, axes) is not None
+    if target == "upsample":
+        return read == [args[0]["value"]] and axes[place] in (1, 2)
     if name == "index_select":
         return args[0]["value"] not in read
     if name == "native_layer_norm":

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -24,7 +24,7 @@ from .block.whole_call import WholeTracedCall, pure_blocks
 from .call import Call
 from .executor import MAX_VERDICTS, Outcome
 from .guards.finite import FiniteCheck, SetAside
-from .interception import unfused
+from .interception import unfused, wider_slices
 from .network import BoundNetwork, EngineInUse
 from .preloading import load_in_background
 from .report import Report
@@ -142,7 +142,8 @@ class Accelerator:
         with self.network.intercepted(None):
             if isinstance(using := choose(), Reason) and not self.selector.order_for(None):
                 return self.in_pytorch(call.original, using)
-            with unfused(cast(TracedFamily, self.network.family), self.network.module):
+            family, module = cast(TracedFamily, self.network.family), self.network.module
+            with unfused(family, module), nullcontext() if isinstance(using, Reason) else wider_slices(family, module):
                 if call.pure and isinstance(using, EngineInUse):
                     return self._run_pure(call, using, choose)
                 return self._by_block(call.original, choose, Outcome(), None)

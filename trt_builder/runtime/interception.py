@@ -1,6 +1,7 @@
 """Putting our forwards on the host's blocks for the length of one call."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -12,6 +13,7 @@ from ..core.overrides import with_entries
 from ..models.traced import TracedFamily
 from ..store.manifest import METHOD_KEYWORD
 
+_WIDER = 4
 Method = Callable[..., Any] | None
 """What is set on a module, or None for its class's own."""
 
@@ -38,6 +40,12 @@ def unfused(family: TracedFamily, network: nn.Module) -> Iterator[None]:
             if flags := dict.fromkeys(filter(state.get, family.fused_paths), False):
                 stack.enter_context(with_entries(state, flags))
         yield
+
+
+def wider_slices(family: TracedFamily, network: nn.Module) -> AbstractContextManager[None]:
+    """Meanwhile, the host's code between the blocks calls them on fewer slices, since each call costs Python."""
+    names = vars(sys.modules[type(network).__module__]) if family.slice_budgets else {}
+    return with_entries(names, {name: _WIDER * names[name] for name in names.keys() & family.slice_budgets})
 
 
 def with_forwards(forwards: Mapping[nn.Module, Method]) -> AbstractContextManager[None]:

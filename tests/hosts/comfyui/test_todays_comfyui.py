@@ -23,6 +23,7 @@ from trt_builder.hosts.comfyui.headless import load_diffusion_model
 from trt_builder.hosts.comfyui.weights.quantizing import format_entry, linear_layers
 from trt_builder.models.accuracy import relative_error
 from trt_builder.runtime import dispatch
+from trt_builder.runtime.block import chunks
 from trt_builder.runtime.block import run as traced_run
 from trt_builder.runtime.selection import Preferences
 
@@ -176,17 +177,22 @@ def test_flux_2s_vae_runs_on_plans_in_place_of_its_fused_path(monkeypatch):
     assert fused == [1]
 
 
-def test_qwen_image_2_1s_vae_is_traced_once_though_the_host_takes_large_images_in_strips(own_store):
-    from comfy.ldm.wan.vae2_2 import STRIP_ELEMS
+def test_qwen_image_2_1s_vae_is_traced_once_though_the_host_takes_large_images_in_strips(own_store, monkeypatch):
+    from comfy.ldm.wan import vae2_2
 
+    taken, run = [], chunks.Chunks.run
+    monkeypatch.setattr(vae2_2, "STRIP_ELEMS", 1 << 20)
+    monkeypatch.setattr(chunks, "MAX_BYTES", 1 << 24)
+    monkeypatch.setattr(chunks, "STRIP_BYTES", 1 << 21)
+    monkeypatch.setattr(chunks.Chunks, "run", lambda own, *given: taken.append(own.axes.halo) or run(own, *given))
     vae, small = seeded_vae("qwen21", dim=8, dec_dim=8), noise(1, 64, 4, 6)
     (fast := vae_with_engines(vae, Preferences(wait=True), "9")).decode(small)
     traces, large = own_store.engines()[0].traces, noise(1, 64, 66, 64)
-    assert 16 * 256 * large[0, 0].numel() > STRIP_ELEMS
     for latent in (small, large):
         assert relative_error(fast.decode(latent), vae.decode(latent)) < LATENT_TOLERANCE
         assert_ran_on_plans(found := fast.trt_builder_halves["decoder"].accelerator.report)
         assert not (found.left_out or found.notes or found.within_blocks) and own_store.engines()[0].traces == traces
+    assert set(taken) == {1, 2} and vae2_2.STRIP_ELEMS == 1 << 20
 
 
 def test_the_clone_of_a_vae_is_the_hosts_own():

@@ -186,8 +186,8 @@ class Recorder:
 
     def _whole_operator(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Record one of the host's operators: as ours, or as a call-out whose own shape rule tells the result."""
-        match name.rpartition(".")[2], *args:
-            case "na3d", q, k, v, window, [False, False, False], float(scale):
+        match args:
+            case q, k, v, window, [False, False, False], float(scale) if name.endswith(".na3d"):
                 return self.builder.operator(ops.neighbourhood, q.shape, q, k, v, list(window), scale)
         with self.builder.paused():
             result = (leaves := self._leaves()).split(function(*args, **kwargs))

@@ -1,4 +1,7 @@
-"""Running a part on some tokens at a time, so that a long video's feed-forward layer is never in memory whole."""
+"""Running a part on some tokens at a time, so that a long video's feed-forward layer is never in memory whole.
+
+A large image's convolutions run in the same way, on strips of rows.
+"""
 
 import functools
 import math
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 
 from ...backends.tactic import shapes_of
 from ...core.lru import keep_recent
-from ...core.open_sizes import bind, shape_under
+from ...core.open_sizes import Symbols, bind, shape_under
 from ...graph.block import BlockGraph
 from ...graph.call_outs import OPERATOR
 from ...graph.part import TracedPart
@@ -18,7 +21,8 @@ from ..dispatch import Dispatch
 
 MAX_BYTES = 512 << 20
 """By which a product may be larger than its part's results. Chunks of this size still fill the largest card."""
-_ROWS, _MAX_SOLVED = 128, 256
+STRIP_BYTES = 64 << 20
+_ROWS, _MAX_SOLVED, _FEWEST_STRIPS = 128, 256, 5
 _solved: dict[Hashable, "Chunks | None"] = {}
 _WIDEST = 16
 """No product is so many times as large as its part's largest input."""
@@ -31,31 +35,40 @@ class Chunks(NamedTuple):
     length: int
     """So many of those are taken at a time."""
 
-    def of(self, tensors: Sequence[Tensor], axes: Sequence[int | None], start: int) -> list[Tensor]:
-        def narrowed(x: Tensor, axis: int) -> Tensor:
-            return x.narrow(axis, start * (each := x.shape[axis] // self.count), self.length * each)
+    @property
+    def window(self) -> int:
+        """How many a chunk has with its halo. At either end it moves inwards, so that all have one shape."""
+        return self.length + 2 * self.axes.halo
 
-        return [x if axis is None else narrowed(x, axis) for x, axis in zip(tensors, axes, strict=True)]
+    def of(self, tensors: Sequence[Tensor], axes: Sequence[int | None], start: int) -> list[Tensor]:
+        return [_cut(x, axis, self.count, start, self.window) for x, axis in zip(tensors, axes, strict=True)]
 
     def run(self, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
         results, axes = list[Tensor](), self.axes
         for start in range(0, self.count, self.length):
-            start = min(start, self.count - self.length)  # The last chunk overlaps, so that all have one shape.
-            some = function(*self.of(inputs, axes.inputs, start))
+            first = max(0, min(start - axes.halo, self.count - self.window))
+            some, new = function(*self.of(inputs, axes.inputs, first)), min(self.length, self.count - start)
             results = results or list(map(self._whole, some, axes.outputs))
-            for at, target in enumerate(self.of(results, axes.outputs, start)):
-                target.copy_(some[at])
+            for at, axis in enumerate(axes.outputs):
+                _cut(results[at], axis, self.count, start, new).copy_(
+                    _cut(some[at], axis, self.window, start - first, new)
+                )
             del some
         return results
 
     def _whole(self, chunk: Tensor, axis: int | None) -> Tensor:
         sizes = enumerate(chunk.shape)
-        return chunk.new_empty([size // self.length * self.count if at == axis else size for at, size in sizes])
+        return chunk.new_empty([size // self.window * self.count if at == axis else size for at, size in sizes])
+
+
+def _cut(x: Tensor, axis: int | None, count: int, start: int, length: int) -> Tensor:
+    """Return some of the `count` tokens along an axis."""
+    return x if axis is None else x.narrow(axis, start * (each := x.shape[axis] // count), length * each)
 
 
 def chunks_for(part: TracedPart, shapes: Sequence[Sequence[int]]) -> Chunks | None:
     """Return the chunks in which to run a part, or None to run it whole."""
-    if (key := (part.text, MAX_BYTES, *map(tuple, shapes))) not in _solved:
+    if (key := (part.text, MAX_BYTES, STRIP_BYTES, *map(tuple, shapes))) not in _solved:
         keep_recent(_solved, key, _solve(part, shapes), _MAX_SOLVED)
     return _solved[key]
 
@@ -63,11 +76,21 @@ def chunks_for(part: TracedPart, shapes: Sequence[Sequence[int]]) -> Chunks | No
 def _solve(part: TracedPart, shapes: Sequence[Sequence[int]]) -> Chunks | None:
     symbols = bind([size for shape in part.shapes for size in shape], [size for shape in shapes for size in shape])
     for name, count in sorted(symbols.items(), key=lambda item: -item[1]):
-        if (axes := part.token_axes(name)) and (spared := axes.bytes_spared(symbols)) > MAX_BYTES:
-            step = _ROWS if count > 4 * _ROWS else 1
-            if (length := math.ceil(count / math.ceil(spared / MAX_BYTES) / step) * step) < count:
-                return Chunks(axes, count, length)
+        if axes := part.token_axes(name):
+            chunks = Chunks(axes, count, _length(axes, count, symbols, shapes))
+            if chunks.window < count:
+                return chunks
     return None
+
+
+def _length(axes: TokenAxes, count: int, symbols: Symbols, shapes: Sequence[Sequence[int]]) -> int:
+    if (spared := axes.bytes_spared(symbols)) > MAX_BYTES:
+        step = _ROWS if count > 4 * _ROWS else 1
+        return math.ceil(count / math.ceil(spared / MAX_BYTES) / step) * step
+    strips = math.ceil(axes.largest_image(symbols) / STRIP_BYTES)
+    are_views = all(math.prod(shape[: axis or 0]) == 1 for shape, axis in zip(shapes, axes.inputs, strict=True))
+    # A strip of several frames would be copied first. Thin ones would be mostly halo.
+    return max(math.ceil(count / strips), 8 * axes.halo) if are_views and strips >= _FEWEST_STRIPS else count
 
 
 def by_chunk(dispatch: Dispatch, part: TracedPart, block: nn.Module, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
