@@ -60,6 +60,15 @@ def test_one_disturbed_call_does_not_keep_a_faster_engine_out(own_store, monkeyp
         assert_ran_on_plans(report)
 
 
+def test_a_blocks_python_counts_as_in_its_quickest_stretch_of_launches():
+    engine, known = Engine([], None), []
+    for stretch in ([9.0] * 6, [9.0], [0.1] + [2.0] * 6, [30.0] * 7):
+        for ms in stretch:
+            engine.note_launch("graph", ms)
+        known.append(engine.launch_ms("graph"))
+    assert known == [0, 9, 2, 2]
+
+
 def test_only_the_kernels_of_the_latest_shapes_are_kept():
     class Kernel:
         def __init__(self, shapes):

@@ -54,6 +54,7 @@ class Engine:
         self._caching, self._compiled = caching, dict[Hashable, None]()
         self._renewed: set[str] = set()
         self._launches: dict[str, list[float]] = {}
+        self._launch_ms: dict[str, float] = {}
         self.kinds = frozenset(kind for kind, _ in self._choices)
         self.can_be_captured, self.is_loaded_ahead, self.settings_read = can_be_captured, False, frozenset[str]()
         self.traces: list[tuple[Trace, Signature]] = []
@@ -85,14 +86,15 @@ class Engine:
         return next((choice.timings.get(choice.tactic, 0.0) for choice in self._choices.get((kind, part), ())), 0.0)
 
     def note_launch(self, graph: str, ms: float) -> None:
-        """Note the time of a launch. Only the first count: later, Python may be waiting for the card."""
-        if len(times := self._launches.setdefault(graph, [])) < LAUNCHES_TIMED:
-            times.append(ms)
+        """Note the time of a launch. The quickest stretch counts: in others, Python may wait or share a core."""
+        (times := self._launches.setdefault(graph, [])).append(ms)
+        if len(times) == LAUNCHES_TIMED:
+            median = statistics.median(self._launches.pop(graph))
+            self._launch_ms[graph] = min(median, self._launch_ms.get(graph, median))
 
     def launch_ms(self, graph: str) -> float:
         """Return how long this machine's CPU takes to launch a traced block's kernels. It is 0 until that is known."""
-        times = self._launches.get(graph, ())
-        return statistics.median(times) if len(times) == LAUNCHES_TIMED else 0.0
+        return self._launch_ms.get(graph, 0.0)
 
     def why_no_plan(self, kind: str) -> Reason:
         if kind not in self.kinds:
