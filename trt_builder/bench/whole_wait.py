@@ -49,6 +49,8 @@ def run(work: Workload) -> Result:
         )
         for stage, accelerator in zip(stages, accelerators, strict=True):
             see_the_trial_through(stage, accelerator)
+        for at in range(options.rounds):  # Else the first way would wait for cuDNN to compile what both use.
+            work.with_prompts(work.seeded_prompts(_more_tokens(work, at))).sample_anyhow(stock.model, 1)
         row, pixels = _in_a_row(work, ours)
         reports = {stage: str(each.report) for stage, each in zip(_STAGES, accelerators, strict=True)}
         stocks, expected = _in_a_row(work, stock)
@@ -76,12 +78,17 @@ def _networks(work: Workload) -> Networks:
     return Networks(clip, work.load(), vae)
 
 
+def _more_tokens(work: Workload, at: int) -> int:
+    """Return the further tokens of a round's prompt, which has a new length unless the model pads it."""
+    return (at + 1) * _MORE_TOKENS * (not REQUESTS[work.options.arch].pads_prompts)
+
+
 def _in_a_row(work: Workload, networks: Networks) -> tuple[Result, Tensor]:
-    """Return a row, and the last pixels. Each round has a prompt of another length, unless the model pads them."""
+    """Return a row, and the last pixels."""
     _image(work, networks, 0, 2)
-    more, times = _MORE_TOKENS * (not REQUESTS[work.options.arch].pads_prompts), []
+    times = []
     for at in range(work.options.rounds):
-        stages, pixels = _image(work, networks, more * (at + 1))
+        stages, pixels = _image(work, networks, _more_tokens(work, at))
         times.append(stages)
     totals = list(map(sum, times))
     row = {"image_ms": statistics.median(totals), "min_ms": min(totals), "max_ms": max(totals)}
@@ -91,7 +98,7 @@ def _in_a_row(work: Workload, networks: Networks) -> tuple[Result, Tensor]:
 
 def _on_the_card(work: Workload, networks: Networks, weights: int) -> Result:
     with peak_of(lambda: vram_in_use(work.device), 0.002) as peak:
-        times = card_time(lambda: _image(work, networks, 0))
+        times = card_time(lambda: _image(work, networks, _more_tokens(work, work.options.rounds)))
     return times | {"peak_vram_gib": peak.gib_above(weights)}
 
 
