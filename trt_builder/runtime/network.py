@@ -137,6 +137,14 @@ class BoundNetwork:
                 self.lender.end_call(graphs_remain=False)
                 self.executor.drop_graphs()
 
+    def drop_passing_graphs(self) -> None:
+        """Free the shared graphs if the last image's shapes were new. The next one may well have others again."""
+        with LOCK:
+            if self.replays.last_new_shapes == self.images and self.executor.shared_graphs:
+                self.executor.shared_graphs.clear()
+                self.lender.end_call(self.executor.holds_memory)
+                give_back_memory(self.device)
+
     def _whole_binding(self) -> Binding:
         layers, package = dict(self.module.named_modules()), self.host.package
         # What is set on the network itself wraps the call from outside, and runs as ever.

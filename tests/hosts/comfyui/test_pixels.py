@@ -81,12 +81,16 @@ def test_after_a_full_card_the_tiles_and_the_result_stay_in_ram(own_store, vae, 
     assert fast.decode(LATENT).shape == (1, 32, 48, 3) and devices == {fast.output_device} != {fast.device}
 
 
-def test_a_models_graphs_give_way_only_to_a_vae_that_lacks_room(vae, monkeypatch):
+def test_a_models_graphs_give_way_to_a_vae_after_a_new_prompt_or_if_that_lacks_room(vae, monkeypatch):
     timed_at(monkeypatch, 0, launch_ms=1e6)
     FLUX.build(model := FLUX.load())
     fast, decoder = loader(model), through_the_loader(vae)
     FLUX.sample(fast)
     assert_ran_on_plans(report(fast))
+    assert fast.get_attachment(KEY).holds_memory
+    decoder.decode(LATENT)
+    assert not fast.get_attachment(KEY).holds_memory
+    FLUX.sample(fast)
     decoder.decode(LATENT)
     assert fast.get_attachment(KEY).holds_memory
     decoder.memory_used_decode = lambda *_: 2 * vae.patcher.get_free_memory(vae.device)

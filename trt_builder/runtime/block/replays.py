@@ -38,6 +38,8 @@ class Replays:
     def __init__(self, device: torch.device) -> None:
         self.backlog, self.times, self._device = Backlog(device), CardTimes(device), device
         self._shared_replays = 0
+        self.last_new_shapes = 0
+        """The latest image in which a short block had shapes that no earlier one had."""
         self._first_images: dict[Hashable, int] = {}
 
     def forget_shapes(self) -> None:
@@ -48,6 +50,7 @@ class Replays:
     ) -> str | None:
         """Return the graph for a short block, if any. `has_own` is None where its weights do not stay in place."""
         recurs = keep_recent(self._first_images, form, self._first_images.get(form, image), _MAX_FORMS) != image
+        self.last_new_shapes = self.last_new_shapes if recurs else image
         to_capture = OWN if recurs and has_own is False else None
         if self.backlog.is_long():  # Python has time to spare: for a capture, or to spare the card a replay's copies.
             return to_capture

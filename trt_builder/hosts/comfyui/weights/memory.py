@@ -94,9 +94,11 @@ def _linger(first: Any, networks: list[BoundNetwork]) -> None:
 
 
 def give_way(patcher: Any, needed: float) -> None:
-    """Free the graphs of other models' blocks, if `patcher` lacks room. ComfyUI itself can only evict weights."""
+    """Free graphs of other models' blocks, and all if `patcher` lacks room. ComfyUI itself can only evict weights."""
     others = (network for key, network in list(_networks.items()) if key[0] != id(vars(patcher.model)))
     holding = [each for each in others if each.family.traced and each.executor.holds_memory and not each.open_images]
+    for network in holding:
+        network.drop_passing_graphs()
     if holding and patcher.get_free_memory(patcher.load_device) < needed:
         for network in holding:
             network.drop_graphs()
