@@ -303,4 +303,4 @@ def test_code_that_goes_through_a_video_in_slices_is_traced_once_for_all_sizes(l
     assert own_store.engines() == engines
     parts = (part for engine in engines for trace in engine.traces for part in block_graph(trace.graph).parts.values())
     (attention,) = (part for part in parts if not part.takes_plans)
-    assert attention.fused and not any(choice.rejected for engine in engines for choice in engine.choices)
+    assert attention.fused and not any(choice.uncompiled for engine in engines for choice in engine.choices)
