@@ -70,6 +70,7 @@ with torch.device("meta"), torch.no_grad():
     unet_kernels(toolkit.Toolkit())
     for size in (40, 64, 160):
         few_keys.attend(*[empty(2, 77, 8 * size)] * 3, 8)
+    neighbourhood.attend(*[empty(1, 9, 16, 16, 4, 64)] * 3, (11, 11, 11), 1.0)
     if CARD >= 89:
         unet_kernels(toolkit.Fp8Toolkit({}, lambda key, compute: compute()))
     if CARD >= 80:
@@ -77,5 +78,4 @@ with torch.device("meta"), torch.no_grad():
         for dtype in lora.DTYPES:
             lora.compile_for(dtype, torch.bfloat16)
         attention_kernels()
-        neighbourhood.attend(*[empty(1, 9, 16, 16, 4, 64, dtype=torch.bfloat16)] * 3, (11, 11, 11), 1.0)
 print(json.dumps(found))
