@@ -188,6 +188,7 @@ def test_qwen_image_2_1s_vae_is_traced_once_though_the_host_takes_large_images_i
     vae, small = seeded_vae("qwen21", dim=8, dec_dim=8), noise(1, 64, 4, 6)
     (fast := vae_with_engines(vae, Preferences(wait=True), "9")).decode(small)
     traces, large = own_store.engines()[0].traces, noise(1, 64, 66, 64)
+    assert 16 * 256 * large[0, 0].numel() > vae2_2.STRIP_ELEMS
     for latent in (small, large):
         assert relative_error(fast.decode(latent), vae.decode(latent)) < LATENT_TOLERANCE
         assert_ran_on_plans(found := fast.trt_builder_halves["decoder"].accelerator.report)
