@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 # The diffusers that Optimum needs scripts a function as it is imported, and PyTorch 2.16 has no TorchScript.
 vars(torch.jit).setdefault("script", lambda function: function)
+sys.modules["torchao"] = None  # That diffusers also fails to import beside the torchao of the other tests.
 from optimum.onnxruntime import ORTPipelineForImage2Image, ORTPipelineForText2Image  # noqa: E402
 
 folder = Path(sys.argv[1])
