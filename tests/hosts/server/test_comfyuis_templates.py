@@ -88,7 +88,7 @@ def test_the_most_used_give_stocks_results_from_engines(server, page, name):
         return {node: torch.tensor(each["values"]) for node, each in outputs.items() if "values" in each}
 
     def builds():
-        return [job for job in server.ask("/trt_builder/status")["jobs"] if job["state"] in ("queued", "running")]
+        return {job["id"]: job["state"] for job in server.ask("/trt_builder/status")["jobs"]}
 
     sent, known = as_sent(page, name)["output"], server.ask("/object_info")
     if absent := [key for key, node in sent.items() if node.get("class_type") not in known]:
@@ -96,11 +96,11 @@ def test_the_most_used_give_stocks_results_from_engines(server, page, name):
     prompt = made_small(sent, known)
     expected = run("off")
     for _ in range(4):  # A loader orders no more than four builds at once.
-        actual = run("on")
+        earlier, actual = builds(), run("on")
         errors = {name: relative_error(actual[name], values) for name, values in expected.items()}
         assert max(errors.values()) < 20 * LATENT_TOLERANCE, errors
-        if not builds():
+        if builds().keys() <= earlier.keys():  # A build may have started and ended within a long run.
             break
-        wait_until(lambda: not builds(), 900, pause=1)
+        wait_until(lambda: {"queued", "running"}.isdisjoint(builds().values()), 900, pause=1)
     last = server.ask("/trt_builder/status")["last_run"]
     assert last["ran_on"]["sampling"] == ["engine"] and all("engine" in each for each in last["ran_on"].values()), last
